@@ -1,0 +1,37 @@
+"""The errors and warnings that anygpu raises."""
+
+
+class Error(Exception):
+    """The base of every error that anygpu raises."""
+
+
+class ModelError(Error):
+    """A model is missing, damaged or not valid."""
+
+
+class InputError(Error, ValueError):
+    """An argument or an input has the wrong name, type, shape or value."""
+
+
+class UnsupportedError(Error):
+    """The work is valid, but cannot run on the chosen device."""
+
+
+class DeviceError(Error):
+    """A device cannot be opened, or its driver failed."""
+
+
+class OutOfMemoryError(DeviceError):
+    """The device, or the host on its behalf, is out of memory."""
+
+
+class DeviceLostError(DeviceError):
+    """The driver reset the device. Everything on it is gone."""
+
+
+class CompileError(Error):
+    """A shader did not compile."""
+
+
+class FallbackWarning(UserWarning):
+    """Work runs on a slower path than the one that was asked for."""
