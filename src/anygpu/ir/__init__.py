@@ -1,0 +1,1 @@
+"""The intermediate representation: types, symbolic sizes and graphs of pure values."""

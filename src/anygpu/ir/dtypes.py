@@ -1,0 +1,58 @@
+"""Element types. They are NumPy's, with bfloat16 from ml_dtypes."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from anygpu.errors import InputError, UnsupportedError
+
+DType = np.dtype[Any]
+Array = NDArray[Any]
+
+bool_: DType = np.dtype(np.bool_)
+int8: DType = np.dtype(np.int8)
+int16: DType = np.dtype(np.int16)
+int32: DType = np.dtype(np.int32)
+int64: DType = np.dtype(np.int64)
+uint8: DType = np.dtype(np.uint8)
+uint16: DType = np.dtype(np.uint16)
+uint32: DType = np.dtype(np.uint32)
+uint64: DType = np.dtype(np.uint64)
+bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
+float16: DType = np.dtype(np.float16)
+float32: DType = np.dtype(np.float32)
+float64: DType = np.dtype(np.float64)
+
+FLOATS = frozenset({bfloat16, float16, float32, float64})
+SIGNED = frozenset({int8, int16, int32, int64})
+UNSIGNED = frozenset({uint8, uint16, uint32, uint64})
+INTEGERS = SIGNED | UNSIGNED
+NUMBERS = FLOATS | INTEGERS
+ALL = NUMBERS | {bool_}
+
+
+def as_dtype(dtype: DTypeLike) -> DType:
+    try:
+        result = np.dtype(dtype)
+    except TypeError:
+        raise InputError(f"{dtype!r} is not an element type") from None
+    if result not in ALL:
+        raise UnsupportedError(f"tensors of type {result} are not supported")
+    return result
+
+
+def widened(dtype: DType) -> DType:
+    """The type that arithmetic runs in: 16-bit floats compute in float32."""
+    return float32 if dtype in (float16, bfloat16) else dtype
+
+
+def lowest(dtype: DType) -> float:
+    """The identity of `maximum`."""
+    return -np.inf if dtype in FLOATS else 0 if dtype == bool_ else int(np.iinfo(dtype).min)
+
+
+def highest(dtype: DType) -> float:
+    """The identity of `minimum`."""
+    return np.inf if dtype in FLOATS else 1 if dtype == bool_ else int(np.iinfo(dtype).max)

@@ -1,0 +1,98 @@
+"""What was assumed about symbolic sizes, so that it can be checked for later inputs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from anygpu.errors import InputError
+from anygpu.ir import sizes
+from anygpu.ir.sizes import Bindings, Size, Symbol
+
+_RELATIONS: dict[str, Callable[[int], bool]] = {
+    "==": lambda difference: difference == 0,
+    "!=": lambda difference: difference != 0,
+    ">=": lambda difference: difference >= 0,
+}
+
+
+@dataclass(frozen=True)
+class Condition:
+    """`difference <relation> 0`."""
+
+    difference: Size
+    relation: str
+    message: str = field(default="", compare=False)
+
+    def __str__(self) -> str:
+        return self.message or f"{self.difference} {self.relation} 0 was assumed"
+
+
+class Guards:
+    """Answers questions about sizes from example values, and remembers the answers."""
+
+    def __init__(self, examples: Bindings | None = None) -> None:
+        self.examples: dict[Symbol, int] = dict(examples or {})
+        self.conditions: dict[Condition, None] = {}
+
+    def example(self, size: Size) -> int | None:
+        """The example value, which is a hint: nothing that must be right may rest on it."""
+        try:
+            return sizes.evaluate(size, self.examples)
+        except KeyError:
+            return None
+
+    def equal(self, a: Size, b: Size) -> bool:
+        """Whether `a == b`. Without examples, sizes that differ in form count as different."""
+        difference = self.example(a - b)
+        if difference is None:
+            return False
+        self._record(Condition(a - b, "!=" if difference else "=="))
+        return difference == 0
+
+    def at_most(self, a: Size, b: Size) -> bool:
+        """Whether `a <= b`. Without examples, it is assumed."""
+        difference = self.example(b - a)
+        holds = difference is None or difference >= 0
+        self._record(Condition(b - a if holds else a - b - 1, ">="))
+        return holds
+
+    def fix(self, size: Size) -> int:
+        """Specialise on the example value of `size`."""
+        value = self.example(size)
+        if value is None:
+            raise InputError(f"a fixed size is needed here, but {size} is symbolic")
+        self._record(Condition(size - value, "=="))
+        return value
+
+    def require_equal(self, a: Size, b: Size, message: str) -> None:
+        self._require(Condition(a - b, "==", message))
+
+    def require_at_most(self, a: Size, b: Size, message: str) -> None:
+        self._require(Condition(b - a, ">=", message))
+
+    def _require(self, condition: Condition) -> None:
+        difference = self.example(condition.difference)
+        if difference is not None and not _RELATIONS[condition.relation](difference):
+            values = sorted(
+                f"{symbol} = {self.examples[symbol]}"
+                for symbol in sizes.symbols_of(condition.difference)
+            )
+            raise InputError(f"{condition}, with {', '.join(values)}" if values else str(condition))
+        self._record(condition)
+
+    def _record(self, condition: Condition) -> None:
+        proven = condition.relation == ">=" and sizes.is_nonnegative(condition.difference)
+        if not proven and not isinstance(condition.difference, int):
+            self.conditions.setdefault(condition)
+
+    def checker(self) -> Callable[[Bindings], Condition | None]:
+        """A function that gives the first condition that some bindings break."""
+        conditions = list(self.conditions)
+        differences = sizes.evaluator([condition.difference for condition in conditions])
+
+        def first_broken(bindings: Bindings) -> Condition | None:
+            for condition, difference in zip(conditions, differences(bindings), strict=True):
+                if not _RELATIONS[condition.relation](difference):
+                    return condition
+            return None
+
+        return first_broken

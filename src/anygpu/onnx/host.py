@@ -1,0 +1,54 @@
+"""Operator inputs that are consumed on the host, as shapes or as attributes."""
+
+import onnx_ir
+
+from anygpu.errors import ModelError, UnsupportedError
+from anygpu.ir import dtypes
+from anygpu.ir.dtypes import Array, DType
+from anygpu.ir.graph import Source, Value, walk
+from anygpu.ir.interpret import interpret
+from anygpu.ir.sizes import Shape
+from anygpu.ops.known import known_sizes, symbols_in
+
+
+class NeedsValue(Exception):
+    """An operator needs the elements of a value that depends on the graph's inputs.
+
+    The tracer answers by importing the node again with that input known, in a later stage if it
+    has to be read back first.
+    """
+
+    def __init__(self, value: Value) -> None:
+        self.value = value
+
+
+def sizes_of(value: Value) -> Shape:
+    """The elements of an integer tensor, flattened. They may be symbolic."""
+    if value.source is Source.INPUTS:
+        raise NeedsValue(value)
+    items = known_sizes(value)
+    return tuple(int(item) for item in array_of(value).flat) if items is None else tuple(items.flat)
+
+
+def ints_of(value: Value) -> tuple[int, ...]:
+    """The elements of an integer tensor, flattened. The graph is specialised on them."""
+    return tuple(map(value.graph.guards.fix, sizes_of(value)))
+
+
+def array_of(value: Value) -> Array:
+    """The elements of any tensor. The graph is specialised on them."""
+    if value.source is Source.INPUTS:
+        raise NeedsValue(value)
+    symbols = sorted(symbols_in(walk([value])), key=lambda symbol: symbol.serial)
+    return interpret([value], {}, {symbol: value.graph.guards.fix(symbol) for symbol in symbols})[0]
+
+
+def dtype_of(code: int) -> DType:
+    """The type that a `TensorProto.DataType` number stands for."""
+    try:
+        declared = onnx_ir.DataType(code)
+    except ValueError:
+        raise ModelError(f"{code} is not an ONNX type") from None
+    if declared is onnx_ir.DataType.UNDEFINED or declared.numpy() not in dtypes.ALL:
+        raise UnsupportedError(f"tensors of type {declared.name} are not supported")
+    return declared.numpy()

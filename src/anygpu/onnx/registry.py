@@ -1,0 +1,100 @@
+"""The table of ONNX operators, and how a node is handed to its function.
+
+An operator is one function. The node's inputs are its positional parameters, with None for an
+optional one that is absent. The node's attributes are its keyword-only parameters, with the
+specification's defaults: strings as `str`, lists as tuples, tensors as arrays. A function that
+has a keyword parameter `context` gets a `Context`. It returns a value, or one for each output.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import onnx_ir
+
+from anygpu.errors import ModelError, UnsupportedError
+from anygpu.ir.graph import Graph, Value
+
+Function = TypeVar("Function", bound=Callable[..., "Value | Sequence[Value | None]"])
+
+
+@dataclass(frozen=True)
+class Context:
+    graph: Graph
+    opset: int
+    outputs: int  # how many the node lists
+
+
+@dataclass(frozen=True)
+class Entry:
+    function: Callable[..., "Value | Sequence[Value | None]"]
+    since: int
+    signature: inspect.Signature
+
+
+OPERATORS: dict[tuple[str, str], list[Entry]] = {}
+
+
+def operator(*names: str, since: int = 1, domain: str = "") -> Callable[[Function], Function]:
+    """Register a function for the opsets from `since` up to the next function's."""
+
+    def register(function: Function) -> Function:
+        for name in names:
+            entries = OPERATORS.setdefault((domain, name), [])
+            entries.append(Entry(function, since, inspect.signature(function)))
+            entries.sort(key=lambda entry: -entry.since)
+        return function
+
+    return register
+
+
+def _attribute(attribute: onnx_ir.Attr) -> Any:
+    if attribute.type is onnx_ir.AttributeType.TENSOR:
+        return attribute.as_tensor().numpy()
+    if attribute.type in (onnx_ir.AttributeType.GRAPH, onnx_ir.AttributeType.STRING):
+        return attribute.value
+    return tuple(attribute.value) if isinstance(attribute.value, Sequence) else attribute.value
+
+
+def import_node(
+    graph: Graph, node: onnx_ir.Node, inputs: Sequence[Value | None], opsets: Mapping[str, int]
+) -> list[Value | None]:
+    """The values of the node's outputs. Raises UnsupportedError for what we cannot express."""
+    if node.domain not in opsets:
+        raise ModelError(f"the model imports no opset for the domain {node.domain!r}")
+    opset = opsets[node.domain]
+    entries = OPERATORS.get((node.domain, node.op_type), [])
+    entry = next((entry for entry in entries if entry.since <= opset), None)
+    if entry is None:
+        raise UnsupportedError(
+            f"the operator is not implemented{f' in opset {opset}' * bool(entries)}"
+        )
+
+    parameters = entry.signature.parameters
+    keywords = {name: _attribute(attribute) for name, attribute in node.attributes.items()}
+    for name in keywords:
+        known = name in parameters and parameters[name].kind is inspect.Parameter.KEYWORD_ONLY
+        if not known or name == "context":
+            raise UnsupportedError(f"the attribute {name!r} is not implemented")
+    if "context" in parameters:
+        keywords["context"] = Context(graph, opset, len(node.outputs))
+
+    arguments = list(inputs)
+    while arguments and arguments[-1] is None:
+        arguments.pop()
+    try:
+        bound = entry.signature.bind(*arguments, **keywords)
+    except TypeError as error:
+        raise ModelError(f"its inputs or attributes do not fit the operator: {error}") from None
+    for name, argument in bound.arguments.items():
+        if argument is None and parameters[name].default is inspect.Parameter.empty:
+            raise ModelError(f"its input {name!r} is missing")
+
+    result = entry.function(*arguments, **keywords)
+    values = [result] if isinstance(result, Value) else list(result)
+    values += [None] * (len(node.outputs) - len(values))
+    for position, (output, value) in enumerate(zip(node.outputs, values, strict=False)):
+        if value is None and (output.uses() or output.is_graph_output()):
+            raise UnsupportedError(f"its output {position} is not implemented")
+    return values[: len(node.outputs)]

@@ -1,0 +1,154 @@
+"""Convolutions over any number of spatial axes, on (batch, channels, *spatial)."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from anygpu.errors import InputError
+from anygpu.ir import dtypes, sizes
+from anygpu.ir.dtypes import Array
+from anygpu.ir.graph import Kind, Op, Value
+from anygpu.ir.sizes import Expr, Size
+from anygpu.ops import views
+from anygpu.ops._checks import common_type
+from anygpu.ops.norms import per_channel
+
+PerAxis: TypeAlias = int | Sequence[int]
+Padding: TypeAlias = Size | Sequence[Size | tuple[Size, Size]]
+Widths: TypeAlias = tuple[tuple[Size, Size], ...]
+
+
+def per_axis(name: str, value: PerAxis, count: int) -> tuple[int, ...]:
+    result = tuple(map(int, value)) if isinstance(value, Sequence) else (int(value),) * count
+    if len(result) != count:
+        raise InputError(f"{name} {list(result)} does not fit {count} spatial axes")
+    return result
+
+
+def pad_widths(padding: Padding, count: int) -> Widths:
+    """(before, after) for each axis, from one size, a size an axis or a pair an axis."""
+    listed = [padding] * count if isinstance(padding, int | Expr) else list(padding)
+    if len(listed) != count:
+        raise InputError(f"padding {listed} does not fit {count} spatial axes")
+    pairs = (views.as_shape(p if isinstance(p, Sequence) else (p, p)) for p in listed)
+    return tuple((before, after) for before, after in pairs)
+
+
+def _conv(
+    x: Array,
+    w: Array,
+    stride: Sequence[int],
+    padding: Sequence[tuple[int, int]],
+    dilation: Sequence[int],
+    groups: int,
+) -> Any:
+    n = x.ndim - 2
+    shape = (
+        *x.shape[:2],
+        *(size + a + b for size, (a, b) in zip(x.shape[2:], padding, strict=True)),
+    )
+    padded = views.PAD.numpy(x, (0, 0, *(a for a, _ in padding)), shape, 0)
+    patches = views.WINDOWS.numpy(padded, w.shape[2:], stride, dilation)
+    spatial, depth = patches.shape[2 : 2 + n], math.prod(w.shape[1:])
+    patches = patches.transpose(0, 1, *range(2 + n, 2 + 2 * n), *range(2, 2 + n))
+    columns = patches.reshape(x.shape[0], groups, depth, math.prod(spatial))
+    rows = w.reshape(groups, w.shape[0] // groups, depth)
+    return np.matmul(rows, columns).reshape(x.shape[0], w.shape[0], *spatial)
+
+
+CONV = Op("conv", Kind.KERNEL, _conv)
+
+
+def _check(name: str, x: Value, w: Value, channels: Size, groups: int) -> None:
+    common_type(name, [x, w], dtypes.NUMBERS)
+    message = f"{name}: weights {list(w.shape)} in {groups} groups do not fit input {list(x.shape)}"
+    if x.rank < 3 or w.rank != x.rank or groups < 1:
+        raise InputError(message)
+    x.graph.guards.require_equal(x.shape[1], channels, message)
+    x.graph.guards.require_equal(w.shape[0] % groups, 0, message)
+
+
+def conv(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Value:
+    """Cross-correlation with weights of shape (out channels, channels / groups, *kernel)."""
+    _check("conv", x, weights, weights.shape[1] * groups if weights.rank > 1 else 0, groups)
+    n = x.rank - 2
+    stride, dilation = per_axis("stride", stride, n), per_axis("dilation", dilation, n)
+    widths = pad_widths(padding, n)
+    x = views.reshape(x, (x.shape[0], weights.shape[1] * groups, *x.shape[2:]))
+    patches = views.windows(views.pad(x, widths), weights.shape[2:], stride, dilation)
+    shape = (x.shape[0], weights.shape[0], *patches.shape[2 : 2 + n])
+    attrs = {"stride": stride, "padding": widths, "dilation": dilation, "groups": groups}
+    y = x.graph.add(CONV, [x, weights], x.dtype, shape, **attrs)
+    return y if bias is None else y + per_channel(bias, y)
+
+
+def _spread(x: Value, axis: int, gap: int) -> Value:
+    """Put `gap - 1` zeros between the elements along an axis."""
+    if gap == 1:
+        return x
+    size = x.shape[axis]
+    spread = views.pad(views.move_axis(x, axis, -1)[..., None], [(0, gap - 1)])
+    spread = views.reshape(spread, (*spread.shape[:-2], size * gap))
+    return views.move_axis(views.narrow(spread, -1, 0, (size - 1) * gap + 1), -1, axis)
+
+
+def conv_transpose(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Value:
+    """The gradient of `conv`, with weights of shape (channels, out channels / groups, *kernel).
+
+    Each of the `stride` phases of the output is an ordinary convolution with every `stride`-th
+    weight, so this is one convolution with more channels, interleaved. It multiplies no inserted
+    zeros, and needs no kernel of its own.
+    """
+    _check("conv_transpose", x, weights, weights.shape[0] if weights.rank else 0, groups)
+    n = x.rank - 2
+    stride, extra = per_axis("stride", stride, n), per_axis("output_padding", output_padding, n)
+    w = weights
+    for axis, gap in enumerate(per_axis("dilation", dilation, n), 2):
+        w = _spread(w, axis, gap)
+    kernel = w.shape[2:]
+    taps = [sizes.ceil_divide(k, s) for k, s in zip(kernel, stride, strict=True)]
+    inputs, outputs = w.shape[0] // groups, w.shape[1]
+
+    # (group, in, out, tap, phase, tap, phase...) to (group, phase..., out, in, reversed tap...)
+    w = views.pad(w, [(0, t * s - k) for t, s, k in zip(taps, stride, kernel, strict=True)])
+    split = [size for pair in zip(taps, stride, strict=True) for size in pair]
+    w = views.reshape(w, (groups, inputs, outputs, *split))
+    w = views.transpose(w, (0, *range(4, 3 + 2 * n, 2), 2, 1, *range(3, 3 + 2 * n, 2)))
+    w = views.reshape(w, (groups * math.prod(stride) * outputs, inputs, *taps))
+    w = w[(..., *[slice(None, None, -1)] * n)]
+
+    y = conv(x, w, padding=[t - 1 for t in taps], groups=groups)
+    batch, spatial = y.shape[0], y.shape[2:]
+    y = views.reshape(y, (batch, groups, *stride, outputs, *spatial))
+    interleaved = [axis for i in range(n) for axis in (3 + n + i, 2 + i)]
+    y = views.transpose(y, (0, 1, 2 + n, *interleaved))
+    full = [size * s for size, s in zip(spatial, stride, strict=True)]
+    y = views.reshape(y, (batch, groups * outputs, *full))
+
+    crops = []
+    for i, (before, after) in enumerate(pad_widths(padding, n)):
+        wanted = (x.shape[2 + i] - 1) * stride[i] + kernel[i] + extra[i] - after
+        crops.append((-before, wanted - full[i]))
+    y = views.pad(y, crops)
+    return y if bias is None else y + per_channel(bias, y)

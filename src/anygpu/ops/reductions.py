@@ -1,0 +1,88 @@
+"""Reductions over any axes."""
+
+from typing import Any
+
+import numpy as np
+
+from anygpu.ir import dtypes, sizes
+from anygpu.ir.dtypes import Array
+from anygpu.ir.graph import Kind, Op, Value
+from anygpu.ops import elementwise, views
+from anygpu.ops._checks import Axes, axes_of, axis_of, common_type
+
+
+def _reduce(x: Array, how: str, axes: tuple[int, ...]) -> Any:
+    if how == "max":
+        return x.max(axes, keepdims=True, initial=dtypes.lowest(x.dtype))
+    if how == "min":
+        return x.min(axes, keepdims=True, initial=dtypes.highest(x.dtype))
+    wide = np.float64 if x.dtype in dtypes.FLOATS else x.dtype
+    if how == "prod":
+        return x.prod(axes, wide, keepdims=True)
+    total = x.sum(axes, wide, keepdims=True)
+    return total if how == "sum" else total / np.prod([x.shape[axis] for axis in axes])
+
+
+def _arg_reduce(x: Array, how: str, axes: tuple[int]) -> Any:
+    return (np.argmax if how == "argmax" else np.argmin)(x, axes[0], keepdims=True)
+
+
+REDUCE = Op("reduce", Kind.KERNEL, _reduce)
+ARG_REDUCE = Op("arg_reduce", Kind.KERNEL, _arg_reduce)
+
+
+def _reduction(op: Op, how: str, x: Value, axes: Axes, keepdims: bool) -> Value:
+    axes = axes_of(axes, x.rank)
+    if not axes:
+        return x
+    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    dtype = x.dtype if op is REDUCE else dtypes.int32
+    result = x.graph.add(op, [x], dtype, shape, how=how, axes=axes)
+    return result if keepdims else views.squeeze(result, axes)
+
+
+def reduce_sum(x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
+    common_type("reduce_sum", [x], dtypes.NUMBERS)
+    return _reduction(REDUCE, "sum", x, axes, keepdims)
+
+
+def reduce_prod(x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
+    common_type("reduce_prod", [x], dtypes.NUMBERS)
+    return _reduction(REDUCE, "prod", x, axes, keepdims)
+
+
+def reduce_mean(x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
+    if x.dtype in dtypes.FLOATS:
+        return _reduction(REDUCE, "mean", x, axes, keepdims)
+    count = sizes.product(x.shape[axis] for axis in axes_of(axes, x.rank))
+    return reduce_sum(x, axes, keepdims=keepdims) / count
+
+
+def reduce_max(x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
+    return _reduction(REDUCE, "max", x, axes, keepdims)
+
+
+def reduce_min(x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
+    return _reduction(REDUCE, "min", x, axes, keepdims)
+
+
+def _arg_reduction(how: str, x: Value, axis: int, keepdims: bool, last: bool) -> Value:
+    axis = axis_of(axis, x.rank)
+    common_type(how, [x], dtypes.NUMBERS)
+    x.graph.guards.require_at_most(1, x.shape[axis], f"{how} over the empty axis {axis}")
+    if last:
+        backwards = views.slice_axis(x, axis, None, None, -1)
+        at = (x.shape[axis] - 1) - _reduction(ARG_REDUCE, how, backwards, axis, keepdims)
+    else:
+        at = _reduction(ARG_REDUCE, how, x, axis, keepdims)
+    return elementwise.cast(at, dtypes.int64)
+
+
+def argmax(x: Value, axis: int, *, keepdims: bool = False, last: bool = False) -> Value:
+    """The index of the first largest element, or of the `last`. NaN counts as the largest."""
+    return _arg_reduction("argmax", x, axis, keepdims, last)
+
+
+def argmin(x: Value, axis: int, *, keepdims: bool = False, last: bool = False) -> Value:
+    """The index of the first smallest element, or of the `last`. NaN counts as the smallest."""
+    return _arg_reduction("argmin", x, axis, keepdims, last)
