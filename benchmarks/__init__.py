@@ -1,0 +1,1 @@
+"""Times anygpu beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,58 @@
+"""Describes the machine, and reads the GPU's clock where NVIDIA's `pynvml` is installed."""
+
+import os
+import platform
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+
+def describe() -> dict[str, Any]:
+    return {
+        "system": platform.platform(),
+        "python": platform.python_version(),
+        "cpu": _cpu_name(),
+        "cores": os.cpu_count(),
+        "gpu": _query(lambda nvml, gpu: nvml.nvmlDeviceGetName(gpu)),
+        "driver": _query(lambda nvml, gpu: nvml.nvmlSystemGetDriverVersion()),
+    }
+
+
+def gpu_clock() -> int | None:
+    """Return the first NVIDIA GPU's clock in MHz, if it can be read."""
+    clock: int | None = _query(
+        lambda nvml, gpu: nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_SM)
+    )
+    return clock
+
+
+def _query(question: Callable[[Any, Any], Any]) -> Any:
+    if (nvml := _nvml()) is None:
+        return None
+    try:
+        return question(nvml, nvml.nvmlDeviceGetHandleByIndex(0))
+    except nvml.NVMLError:
+        return None
+
+
+@cache
+def _nvml() -> Any:
+    try:
+        import pynvml
+    except ImportError:
+        return None
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return None
+    return pynvml
+
+
+def _cpu_name() -> str:
+    # platform.processor() gives only the architecture on Linux.
+    info = Path("/proc/cpuinfo")
+    for line in info.read_text().splitlines() if info.exists() else []:
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor()

@@ -1,0 +1,1 @@
+"""Whole models, checked against ONNX Runtime's CPU provider."""

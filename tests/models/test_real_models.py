@@ -1,0 +1,63 @@
+"""Published models with their trained weights. Sizes are small, to suit a software driver."""
+
+import pytest
+
+from tests.models import samples, zoo
+from tests.models.matching import PRECISIONS, assert_matches, compared_outputs
+
+pytestmark = pytest.mark.models
+each_precision = pytest.mark.parametrize("precision", PRECISIONS)
+
+
+def minilm_feeds():
+    return [samples.sentences(zoo.minilm_tokenizer(), count) for count in (3, 1, 2)]
+
+
+def resnet50_feeds():
+    sizes = [(1, 96, 96), (2, 64, 64), (1, 75, 101)]
+    return [{"pixel_values": samples.photos(*size)} for size in sizes]
+
+
+def ocr_detector_feeds():
+    return [{"x": samples.page(*size)} for size in [(96, 160), (64, 128), (128, 160)]]
+
+
+def ocr_recogniser_feeds():
+    return [{"x": samples.lines(*size)} for size in [(1, 160), (2, 184), (1, 131)]]
+
+
+def ocr_classifier_feeds():
+    return [{"x": samples.lines_either_way_up(*size)} for size in [(2, 192), (1, 192), (3, 150)]]
+
+
+@each_precision
+def test_minilm(precision):
+    assert_matches(zoo.minilm(), minilm_feeds(), precision)
+
+
+@each_precision
+def test_resnet50(precision):
+    assert_matches(zoo.resnet50(), resnet50_feeds(), precision)
+
+
+def test_ocr_detector():
+    assert_matches(zoo.ocr_detector(), ocr_detector_feeds(), "model")
+
+
+def test_ocr_detector_finds_the_same_text_in_fp16():
+    # Its steep sigmoid magnifies rounding at the edges of the text, so compare masks.
+    threshold = 0.3
+    for label, *maps in compared_outputs(zoo.ocr_detector(), ocr_detector_feeds(), "fp16"):
+        actual, expected = (probability > threshold for probability in maps)
+        assert expected.mean() > 0.05, f"{label}: the reference found too little text"
+        assert (actual & expected).sum() / (actual | expected).sum() >= 0.98, label
+
+
+@each_precision
+def test_ocr_recogniser(precision):
+    assert_matches(zoo.ocr_recogniser(), ocr_recogniser_feeds(), precision)
+
+
+@each_precision
+def test_ocr_classifier(precision):
+    assert_matches(zoo.ocr_classifier(), ocr_classifier_feeds(), precision)
