@@ -48,8 +48,8 @@ class BertLayer(nn.Module):
 
     def forward(self, x: Tensor, bias: Tensor) -> Tensor:
         x = self.attention_norm(self.output(self.attend(x, bias)) + x)
-        x = self.output_norm(self.narrow(functional.gelu(self.widen(x))) + x)
-        return x
+        y: Tensor = self.output_norm(self.narrow(functional.gelu(self.widen(x))) + x)
+        return y
 
     def attend(self, x: Tensor, bias: Tensor) -> Tensor:
         # Constant shapes keep shape arithmetic, which WebGPU leaves to the CPU, out of the export.
