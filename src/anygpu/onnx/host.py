@@ -1,14 +1,19 @@
 """Operator inputs that are consumed on the host, as shapes or as attributes."""
 
+from collections.abc import Sequence
+from typing import TypeVar
+
 import onnx_ir
 
-from anygpu.errors import ModelError, UnsupportedError
+from anygpu.errors import InputError, ModelError, UnsupportedError
 from anygpu.ir import dtypes
 from anygpu.ir.dtypes import Array, DType
 from anygpu.ir.graph import Source, Value, walk
 from anygpu.ir.interpret import interpret
-from anygpu.ir.sizes import Shape
+from anygpu.ir.sizes import Shape, Size
 from anygpu.ops.known import known_sizes, symbols_in
+
+T = TypeVar("T")
 
 
 class NeedsValue(Exception):
@@ -41,6 +46,30 @@ def array_of(value: Value) -> Array:
         raise NeedsValue(value)
     symbols = sorted(symbols_in(walk([value])), key=lambda symbol: symbol.serial)
     return interpret([value], {}, {symbol: value.graph.guards.fix(symbol) for symbol in symbols})[0]
+
+
+def size_of(value: Value) -> Size:
+    """The one element of an integer tensor. It may be symbolic."""
+    return _only(sizes_of(value))
+
+
+def int_of(value: Value) -> int:
+    """The one element of an integer tensor. The graph is specialised on it."""
+    return _only(ints_of(value))
+
+
+def _only(items: Sequence[T]) -> T:
+    if len(items) != 1:
+        raise InputError(f"expected one number, but got {len(items)}")
+    return items[0]
+
+
+def constant_of(value: Value) -> float | None:
+    """The one element of a constant, or None for any other value."""
+    if value.source is Source.CONSTANTS and value.size == 1:
+        number: float = array_of(value).item()
+        return number
+    return None
 
 
 def dtype_of(code: int) -> DType:

@@ -15,7 +15,10 @@ import onnx_ir
 
 from anygpu.errors import ModelError, UnsupportedError
 from anygpu.ir.graph import Graph, Value
+from anygpu.ir.sizes import Size
 
+K = TypeVar("K")
+T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., "Value | Sequence[Value | None]"])
 
 
@@ -24,6 +27,8 @@ class Context:
     graph: Graph
     opset: int
     outputs: int  # how many the node lists
+    seed: Callable[[], Size]  # gives a number below 2**31 that differs from run to run
+    name: str  # of its first output, which no other node of its graph shares
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,13 @@ def operator(*names: str, since: int = 1, domain: str = "") -> Callable[[Functio
     return register
 
 
+def choose(name: str, choice: K, options: Mapping[K, T]) -> T:
+    """The meaning of an attribute that has a few allowed values."""
+    if choice not in options:
+        raise UnsupportedError(f"its {name} is {choice!r}, which is none of {list(options)}")
+    return options[choice]
+
+
 def _attribute(attribute: onnx_ir.Attr) -> Any:
     if attribute.type is onnx_ir.AttributeType.TENSOR:
         return attribute.as_tensor().numpy()
@@ -57,8 +69,16 @@ def _attribute(attribute: onnx_ir.Attr) -> Any:
     return tuple(attribute.value) if isinstance(attribute.value, Sequence) else attribute.value
 
 
+def _no_seed() -> Size:
+    raise UnsupportedError("random numbers need a seed for each run")
+
+
 def import_node(
-    graph: Graph, node: onnx_ir.Node, inputs: Sequence[Value | None], opsets: Mapping[str, int]
+    graph: Graph,
+    node: onnx_ir.Node,
+    inputs: Sequence[Value | None],
+    opsets: Mapping[str, int],
+    seed: Callable[[], Size] = _no_seed,
 ) -> list[Value | None]:
     """The values of the node's outputs. Raises UnsupportedError for what we cannot express."""
     if node.domain not in opsets:
@@ -78,7 +98,9 @@ def import_node(
         if not known or name == "context":
             raise UnsupportedError(f"the attribute {name!r} is not implemented")
     if "context" in parameters:
-        keywords["context"] = Context(graph, opset, len(node.outputs))
+        keywords["context"] = Context(
+            graph, opset, len(node.outputs), seed, node.outputs[0].name or ""
+        )
 
     arguments = list(inputs)
     while arguments and arguments[-1] is None:

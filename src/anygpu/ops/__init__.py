@@ -1,7 +1,17 @@
 """The operator library. Each function adds to the graph of its operands and returns a value."""
 
-from anygpu.ops.activations import elu, gelu, hard_sigmoid, leaky_relu, relu, sigmoid, softplus
-from anygpu.ops.attend import attention
+from anygpu.ops.activations import (
+    elu,
+    gelu,
+    hard_sigmoid,
+    leaky_relu,
+    relu,
+    sigmoid,
+    silu,
+    softplus,
+)
+from anygpu.ops.attend import attention, rotary_embedding
+from anygpu.ops.contraction import einsum
 from anygpu.ops.convolution import conv, conv_transpose
 from anygpu.ops.creation import full, iota
 from anygpu.ops.elementwise import (
@@ -52,16 +62,21 @@ from anygpu.ops.elementwise import (
 from anygpu.ops.indexing import gather, gather_elements, gather_nd, update_slice
 from anygpu.ops.matrix import matmul
 from anygpu.ops.norms import batch_norm, group_norm, layer_norm, normalize, rms_norm, softmax
-from anygpu.ops.pooling import average_pool, lp_pool, max_pool
+from anygpu.ops.pooling import average_pool, lp_pool, max_pool, max_pool_indices
+from anygpu.ops.random import random_normal, random_uniform
 from anygpu.ops.reductions import (
     argmax,
     argmin,
+    log_sum_exp,
     reduce_max,
     reduce_mean,
     reduce_min,
     reduce_prod,
     reduce_sum,
 )
+from anygpu.ops.resize import resize
+from anygpu.ops.scans import cumulative_max, cumulative_prod, cumulative_sum
+from anygpu.ops.trigonometry import acos, acosh, asin, asinh, atan, atanh, cosh, sinh, tan
 from anygpu.ops.views import (
     broadcast_to,
     concat,
@@ -69,19 +84,27 @@ from anygpu.ops.views import (
     move_axis,
     narrow,
     pad,
+    repeat,
     reshape,
     split,
     squeeze,
+    stack,
     tile,
     transpose,
 )
 
 __all__ = [
     "absolute",
+    "acos",
+    "acosh",
     "add",
     "argmax",
     "argmin",
+    "asin",
+    "asinh",
+    "atan",
     "atan2",
+    "atanh",
     "attention",
     "average_pool",
     "batch_norm",
@@ -97,7 +120,12 @@ __all__ = [
     "conv",
     "conv_transpose",
     "cos",
+    "cosh",
+    "cumulative_max",
+    "cumulative_prod",
+    "cumulative_sum",
     "divide",
+    "einsum",
     "elu",
     "equal",
     "erf",
@@ -125,9 +153,11 @@ __all__ = [
     "less_equal",
     "log",
     "log1p",
+    "log_sum_exp",
     "lp_pool",
     "matmul",
     "max_pool",
+    "max_pool_indices",
     "maximum",
     "minimum",
     "mod",
@@ -139,26 +169,35 @@ __all__ = [
     "not_equal",
     "pad",
     "power",
+    "random_normal",
+    "random_uniform",
     "reduce_max",
     "reduce_mean",
     "reduce_min",
     "reduce_prod",
     "reduce_sum",
     "relu",
+    "repeat",
     "reshape",
+    "resize",
     "rint",
     "rms_norm",
+    "rotary_embedding",
     "shift_left",
     "shift_right",
     "sigmoid",
     "sign",
+    "silu",
     "sin",
+    "sinh",
     "softmax",
     "softplus",
     "split",
     "sqrt",
     "squeeze",
+    "stack",
     "subtract",
+    "tan",
     "tanh",
     "tile",
     "transpose",

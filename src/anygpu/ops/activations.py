@@ -32,6 +32,10 @@ def sigmoid(x: Value) -> Value:
     return 1 / (1 + exp(-x))
 
 
+def silu(x: Value) -> Value:
+    return x * sigmoid(x)
+
+
 def hard_sigmoid(x: Value, alpha: float = 1 / 6, beta: float = 0.5) -> Value:
     return clip(x * alpha + beta, 0, 1)
 

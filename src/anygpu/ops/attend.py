@@ -49,19 +49,26 @@ def _attention(
     return (np.where(peak == -np.inf, 0, weights) if zero_masked else weights) @ v
 
 
-def _decompose(
-    q: Value, k: Value, v: Value, *operands: Value, steps: tuple[Step, ...], zero_masked: bool
-) -> Value:
+def scores_of(q: Value, k: Value, steps: Sequence[Step], operands: Sequence[Value]) -> Value:
     def call(op: Op, arguments: list[Value]) -> Value:
         wide = dtypes.widened(q.dtype)
         cast = [elementwise.cast(x, wide) if x.dtype in dtypes.FLOATS else x for x in arguments]
         return elementwise.apply(op, wide, cast)
 
-    scores = run_steps(steps, matmul(q, swap_last(k)), operands, call)
-    weights = softmax(scores)
-    if zero_masked:
-        masked = elementwise.equal(reduce_max(scores, -1, keepdims=True), -math.inf)
-        weights = elementwise.where(masked, 0, weights)
+    return run_steps(steps, matmul(q, swap_last(k)), operands, call)
+
+
+def masked_softmax(scores: Value) -> Value:
+    """Softmax, but 0 for a row with no finite score."""
+    masked = elementwise.equal(reduce_max(scores, -1, keepdims=True), -math.inf)
+    return elementwise.where(masked, 0, softmax(scores))
+
+
+def _decompose(
+    q: Value, k: Value, v: Value, *operands: Value, steps: tuple[Step, ...], zero_masked: bool
+) -> Value:
+    scores = scores_of(q, k, steps, operands)
+    weights = masked_softmax(scores) if zero_masked else softmax(scores)
     return matmul(elementwise.cast(weights, v.dtype), v)
 
 
@@ -91,45 +98,77 @@ def attention_with_steps(
     return q.graph.add(ATTENTION, [q, k, v, *operands], dtype, shape, **attrs)
 
 
-def _share_heads(x: Value, heads: sizes.Size) -> Value:
+def share_heads(x: Value, heads: sizes.Size) -> Value:
     """Repeat each head of grouped keys or values, as a view."""
     if x.rank < 3 or x.shape[-3] in (1, heads):
         return x
-    *batch, own, length, depth = x.shape
-    repeated = views.broadcast_to(x[..., None, :, :], (*batch, own, heads // own, length, depth))
-    return views.reshape(repeated, (*batch, heads, length, depth))
+    own = x.shape[-3]
+    x.graph.guards.require_equal(heads % own, 0, f"{heads} heads cannot share {own} of keys")
+    shared = views.repeat(x, heads // own, -3)
+    return views.reshape(shared, (*x.shape[:-3], heads, *x.shape[-2:]))
+
+
+def score_steps(
+    q: Value, masks: Sequence[Value], scale: float | None, softcap: float
+) -> tuple[list[Step], list[Value]]:
+    """The steps that scale, cap and mask the scores, and their operands."""
+
+    def number(value: float) -> Value:
+        return creation.scalar(q.graph, value, dtypes.widened(q.dtype))
+
+    scale = 1 / math.sqrt(q.graph.guards.fix(q.shape[-1])) if scale is None else scale
+    multiply = Step(elementwise.multiply.op, 0, 1)
+    steps, operands = [multiply], [number(scale / softcap if softcap else scale)]
+    if softcap:
+        steps += [Step(elementwise.tanh.op, 0, 0), multiply]
+        operands.append(number(softcap))
+    for mask in masks:
+        if mask.dtype == dtypes.bool_:
+            steps.append(Step(elementwise.WHERE, 1, 2))
+            operands += [mask, number(-math.inf)]
+        else:
+            common_type("the mask of attention", [mask], dtypes.FLOATS)
+            steps.append(Step(elementwise.add.op, 0, 1))
+            operands.append(mask)
+    return steps, operands
 
 
 def attention(
     q: Value,
     k: Value,
     v: Value,
-    mask: Value | None = None,
-    *,
+    *masks: Value,
     scale: float | None = None,
     causal: bool = False,
+    softcap: float = 0,
 ) -> Value:
     """Scaled dot-product attention on (..., heads, length, depth).
 
-    Keys and values may have fewer heads than the queries. `mask` is added to the scores or, if it
-    is bool, is true where a query may attend. With `causal`, the last query sees the last key. A
-    query that may attend nowhere gives zeros.
+    Keys and values may have fewer heads than the queries. A mask is added to the scores or, if it
+    is bool, is true where a query may attend. With `causal`, the last query sees the last key.
+    `softcap` bounds the scores with tanh before the masks. A query that may attend nowhere gives
+    zeros.
     """
-    graph, wide = q.graph, dtypes.widened(q.dtype)
     if q.rank >= 3:
-        k, v = _share_heads(k, q.shape[-3]), _share_heads(v, q.shape[-3])
-    scale = 1 / math.sqrt(graph.guards.fix(q.shape[-1])) if scale is None else scale
-    steps, operands = [Step(elementwise.multiply.op, 0, 1)], [creation.scalar(graph, scale, wide)]
-    masks = [] if mask is None else [mask]
+        k, v = share_heads(k, q.shape[-3]), share_heads(v, q.shape[-3])
     if causal:
-        newest = creation.iota(graph, q.shape[-2])[:, None] + (k.shape[-2] - q.shape[-2])
-        masks.append(creation.iota(graph, k.shape[-2]) <= newest)
-    for each in masks:
-        if each.dtype == dtypes.bool_:
-            steps.append(Step(elementwise.WHERE, 1, 2))
-            operands += [each, creation.scalar(graph, -math.inf, wide)]
-        else:
-            common_type("the mask of attention", [each], dtypes.FLOATS)
-            steps.append(Step(elementwise.add.op, 0, 1))
-            operands.append(each)
-    return attention_with_steps(q, k, v, steps, operands, zero_masked=True)
+        newest = creation.iota(q.graph, q.shape[-2])[:, None] + (k.shape[-2] - q.shape[-2])
+        masks = (*masks, creation.iota(q.graph, k.shape[-2]) <= newest)
+    return attention_with_steps(q, k, v, *score_steps(q, masks, scale, softcap), zero_masked=True)
+
+
+def rotary_embedding(x: Value, cos: Value, sin: Value, *, interleaved: bool = False) -> Value:
+    """Rotate pairs along the last axis, one for each entry on the last axis of `cos` and `sin`.
+
+    A pair is two neighbours if `interleaved`, else one element from each half of the rotated part.
+    """
+    half, depth = cos.shape[-1], x.shape[-1]
+    turned, rest = views.split(x, [2 * half, depth - 2 * half], -1)
+    axis = -1 if interleaved else -2
+    pairs = views.reshape(turned, (*x.shape[:-1], *((half, 2) if interleaved else (2, half))))
+    signs = x.graph.constant([-1, 1] if interleaved else [[-1], [1]], x.dtype)
+    partners = views.slice_axis(pairs, axis, None, None, -1)
+    cos, sin = views.expand_dims(cos, axis), views.expand_dims(sin, axis)
+    return views.concat(
+        [views.reshape(pairs * cos + partners * sin * signs, turned.shape), rest], -1
+    )

@@ -89,6 +89,7 @@ add = Pointwise("add", np.add, NUMBERS)
 subtract = Pointwise("subtract", np.subtract, NUMBERS)
 multiply = Pointwise("multiply", np.multiply, NUMBERS)
 divide = Pointwise("divide", _divide, NUMBERS)  # integers round towards zero
+divide_exact = Pointwise("divide_exact", np.divide, FLOATS)  # correctly rounded, and slower
 fmod = Pointwise("fmod", np.fmod, NUMBERS)  # has the sign of the dividend
 _general_power = Pointwise("power", _power, NUMBERS)
 minimum = Pointwise("minimum", np.minimum, ALL)
@@ -171,9 +172,12 @@ def constant_number(x: Operand) -> float | None:
 def power(x: Operand, exponent: Operand) -> Value:
     base, power = _as_values("power", (x, exponent))
     number = constant_number(power)
-    if number not in (1, 2, 3, 4):
+    if number not in (0.5, 1, 2, 3, 4):
         return _general_power(base, power)
+    common_type("power", [base, power], NUMBERS)
     base = views.broadcast_to(base, views.broadcast_shape(base, power.shape))
+    if number == 0.5:
+        return sqrt(base)
     square = base * base
     return {1: base, 2: square, 3: square * base, 4: square * square}[int(number)]
 

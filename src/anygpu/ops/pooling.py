@@ -69,6 +69,25 @@ def max_pool(
     return reductions.reduce_max(window.slide(x, dtypes.lowest(x.dtype)), window.axes)
 
 
+def max_pool_indices(
+    x: Value,
+    kernel: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+) -> Value:
+    """Where in the flattened `x` each window has its first largest element."""
+    window = Window.over(x, kernel, stride, padding, dilation, ceil_mode)
+    values, nowhere = window.slide(x, dtypes.lowest(x.dtype)), dtypes.highest(dtypes.int32)
+    peak = reductions.reduce_max(values, window.axes, keepdims=True)
+    is_peak = elementwise.equal(values, peak) | elementwise.not_equal(values, values)
+    places = window.slide(views.reshape(creation.iota(x.graph, x.size), x.shape), nowhere)
+    first = reductions.reduce_min(elementwise.where(is_peak, places, nowhere), window.axes)
+    return elementwise.cast(first, dtypes.int64)
+
+
 def average_pool(
     x: Value,
     kernel: PerAxis,

@@ -66,6 +66,14 @@ def reduce_min(x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
     return _reduction(REDUCE, "min", x, axes, keepdims)
 
 
+def log_sum_exp(x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
+    peak = reduce_max(x, axes, keepdims=True)
+    peak = elementwise.where(elementwise.absolute(peak) < np.inf, peak, 0)
+    total = reduce_sum(elementwise.exp(x - peak), axes, keepdims=True)
+    result = elementwise.log(total) + peak
+    return result if keepdims else views.squeeze(result, axes_of(axes, x.rank))
+
+
 def _arg_reduction(how: str, x: Value, axis: int, keepdims: bool, last: bool) -> Value:
     axis = axis_of(axis, x.rank)
     common_type(how, [x], dtypes.NUMBERS)

@@ -346,4 +346,24 @@ def tile(x: Value, repeats: Sequence[Size]) -> Value:
     return reshape(x, [count * own for count, own in pairs])
 
 
+def repeat(x: Value, count: Size, axis: int) -> Value:
+    """Each element along an axis, `count` times in a row."""
+    axis = axis_of(axis, x.rank)
+    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    x = broadcast_to(expand_dims(x, axis + 1), (*before, size, count, *after))
+    return reshape(x, (*before, size * count, *after))
+
+
+def flatten(x: Value, axis: int) -> Value:
+    """A matrix, whose rows stand for the axes before `axis`."""
+    if not -x.rank <= axis <= x.rank:
+        raise InputError(f"axis {axis} is out of range for a tensor of rank {x.rank}")
+    return reshape(x, (sizes.product(x.shape[:axis]), sizes.product(x.shape[axis:])))
+
+
+def stack(parts: Sequence[Value], axis: int = 0) -> Value:
+    """Join tensors of one shape along a new axis."""
+    return concat([expand_dims(part, axis) for part in parts], axis)
+
+
 OPERATORS["getitem"] = getitem

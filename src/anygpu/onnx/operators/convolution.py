@@ -1,0 +1,120 @@
+"""Convolutions, and the padding rules that pooling shares with them."""
+
+from collections.abc import Sequence
+
+from anygpu import ops
+from anygpu.errors import InputError
+from anygpu.ir import sizes
+from anygpu.ir.graph import Value
+from anygpu.ir.sizes import Size
+from anygpu.onnx.registry import choose, operator
+from anygpu.ops.convolution import per_axis
+
+Ints = tuple[int, ...]
+Widths = list[tuple[Size, Size]]
+
+_IS_SAME = {"": False, "NOTSET": False, "VALID": False, "SAME_UPPER": True, "SAME_LOWER": True}
+
+
+def explicit_padding(pads: Ints, count: int) -> Widths:
+    """ONNX lists every axis's start, and then every axis's end."""
+    if pads and len(pads) != 2 * count:
+        raise InputError(f"pads {list(pads)} do not fit {count} spatial axes")
+    return [(pads[i], pads[i + count]) if pads else (0, 0) for i in range(count)]
+
+
+def _halves(total: Size, auto_pad: str) -> tuple[Size, Size]:
+    half = total // 2
+    return (half, total - half) if auto_pad == "SAME_UPPER" else (total - half, half)
+
+
+def _spans(x: Value, kernel: Sequence[Size], dilations: Ints) -> list[Size]:
+    if len(kernel) != x.rank - 2:
+        raise InputError(f"a kernel of {list(kernel)} does not fit the input {list(x.shape)}")
+    gaps = per_axis("dilations", dilations or 1, len(kernel))
+    return [(k - 1) * gap + 1 for k, gap in zip(kernel, gaps, strict=True)]
+
+
+def padding_of(
+    x: Value, kernel: Sequence[Size], auto_pad: str, pads: Ints, strides: Ints, dilations: Ints
+) -> Widths:
+    spans = _spans(x, kernel, dilations)
+    if not choose("auto_pad", auto_pad, _IS_SAME):
+        return explicit_padding(() if auto_pad == "VALID" else pads, len(spans))
+    widths = []
+    steps = per_axis("strides", strides or 1, len(spans))
+    for size, span, step in zip(x.shape[2:], spans, steps, strict=True):
+        total = (sizes.ceil_divide(size, step) - 1) * step + span - size
+        may_be_negative = not sizes.is_nonnegative(span - step)
+        widths.append(_halves(sizes.maximum(total, 0) if may_be_negative else total, auto_pad))
+    return widths
+
+
+def with_kernel(w: Value, kernel_shape: Ints) -> Value:
+    """The weights, with the sizes that the attribute declares."""
+    message = f"kernel_shape {list(kernel_shape)} does not fit the weights {list(w.shape)}"
+    if kernel_shape and len(kernel_shape) != w.rank - 2:
+        raise InputError(message)
+    for size, declared in zip(w.shape[2:], kernel_shape, strict=False):
+        w.graph.guards.require_equal(size, declared, message)
+    return ops.reshape(w, (*w.shape[:2], *map(w.graph.guards.fix, w.shape[2:])))
+
+
+@operator("Conv")
+def conv(
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    w = with_kernel(w, kernel_shape)
+    padding = padding_of(x, w.shape[2:], auto_pad, pads, strides, dilations)
+    return ops.conv(
+        x, w, bias, stride=strides or 1, padding=padding, dilation=dilations or 1, groups=group
+    )
+
+
+@operator("ConvTranspose")
+def conv_transpose(
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    w, n = with_kernel(w, kernel_shape), x.rank - 2
+    spans, steps = _spans(x, w.shape[2:], dilations), per_axis("strides", strides or 1, n)
+    extra = per_axis("output_padding", output_padding or 0, n)
+    padding = explicit_padding(() if auto_pad == "VALID" else pads, n)
+    if choose("auto_pad", auto_pad, _IS_SAME) or output_shape:
+        for i, size in enumerate(x.shape[2:]):
+            wanted = per_axis("output_shape", output_shape[-n:], n)[i] if output_shape else None
+            full = (size - 1) * steps[i] + extra[i] + spans[i]
+            total = full - (size * steps[i] if wanted is None else wanted)
+            # An output longer than the weights reach grows at its end.
+            padding[i] = (
+                _halves(total, auto_pad) if x.graph.guards.at_most(0, total) else (0, total)
+            )
+    return ops.conv_transpose(
+        x,
+        w,
+        bias,
+        stride=steps,
+        padding=padding,
+        output_padding=extra,
+        dilation=dilations or 1,
+        groups=group,
+    )

@@ -1,0 +1,42 @@
+"""Matrix products."""
+
+from anygpu import ops
+from anygpu.ir.graph import Value
+from anygpu.onnx.operators.arithmetic import in_floats
+from anygpu.onnx.registry import operator
+from anygpu.ops.matrix import swap_last
+
+
+def scaled(x: Value, factor: float) -> Value:
+    if factor == 1:
+        return x
+    return x * factor if factor >= 0 and factor % 1 == 0 else in_floats(lambda v: v * factor, x)
+
+
+def transposed(x: Value, swap: int) -> Value:
+    return swap_last(x) if swap and x.rank > 1 else x
+
+
+@operator("MatMul")
+def matmul(a: Value, b: Value) -> Value:
+    return a @ b
+
+
+@operator("Gemm")
+def gemm(
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    y = scaled(transposed(a, transA) @ transposed(b, transB), alpha)
+    return y if c is None or beta == 0 else y + ops.broadcast_to(scaled(c, beta), y.shape)
+
+
+@operator("Einsum")
+def einsum(*operands: Value, equation: str) -> Value:
+    return ops.einsum(equation, *operands)

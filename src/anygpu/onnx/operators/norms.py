@@ -1,0 +1,116 @@
+"""Normalisations. Statistics are always kept in float32 at least, whatever `stash_type` allows."""
+
+from anygpu import ops
+from anygpu.ir import dtypes
+from anygpu.ir.graph import Value
+from anygpu.onnx import host
+from anygpu.onnx.registry import Context, choose, operator
+from anygpu.ops import views
+from anygpu.ops._checks import Axes, axis_of
+
+
+def moments(x: Value, axes: Axes) -> tuple[Value, Value]:
+    """The mean and the variance, in float32 at least, with the axes kept."""
+    wide = ops.cast(x, dtypes.widened(x.dtype))
+    mean = ops.reduce_mean(wide, axes, keepdims=True)
+    return mean, ops.reduce_mean((wide - mean) ** 2, axes, keepdims=True)
+
+
+@operator("BatchNormalization", since=7)
+def batch_norm(
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    context: Context,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+) -> list[Value]:
+    rows = x if spatial and x.rank > 1 else views.flatten(x, 1)
+    if not (training_mode or (context.opset < 14 and context.outputs > 1)):
+        y = ops.batch_norm(rows, scale, bias, mean, variance, epsilon=epsilon)
+        return [ops.reshape(y, x.shape)]
+    current = moments(rows, [0, *range(2, rows.rank)])
+    running = [
+        old * momentum + ops.cast(ops.reshape(new, old.shape), old.dtype) * (1 - momentum)
+        for old, new in zip((mean, variance), current, strict=True)
+    ]
+    y = ops.batch_norm(rows, scale, bias, *current, epsilon=epsilon)
+    return [ops.reshape(y, x.shape), *running]
+
+
+@operator("InstanceNormalization")
+def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+    channels = x.graph.guards.fix(x.shape[axis_of(1, x.rank)])
+    return ops.group_norm(x, channels, scale, bias, epsilon=epsilon)
+
+
+@operator("GroupNormalization")
+def group_norm(
+    x: Value,
+    scale: Value,
+    bias: Value,
+    *,
+    context: Context,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Value:
+    if context.opset < 21:  # one entry a group
+        scale, bias = (views.repeat(v, x.shape[1] // v.size, 0) for v in (scale, bias))
+    return ops.group_norm(x, num_groups, scale, bias, epsilon=epsilon)
+
+
+@operator("LayerNormalization")
+def layer_norm(
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    context: Context,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> list[Value]:
+    axes = range(axis_of(axis, x.rank), x.rank)
+    y = ops.layer_norm(x, scale, bias, axes=axes, epsilon=epsilon)
+    if context.outputs == 1:
+        return [y]
+    (mean, variance), stash = moments(x, axes), host.dtype_of(stash_type)
+    return [y, ops.cast(mean, stash), ops.cast(1 / ops.sqrt(variance + epsilon), stash)]
+
+
+@operator("RMSNormalization", "SimplifiedLayerNormalization")
+def rms_norm(
+    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
+    y = ops.rms_norm(x, axes=range(axis_of(axis, x.rank), x.rank), epsilon=epsilon)
+    return ops.cast(y, scale.dtype) * scale
+
+
+@operator("MeanVarianceNormalization")
+def mean_variance_norm(
+    x: Value, *, axes: tuple[int, ...] = (0, 2, 3), epsilon: float = 1e-9
+) -> Value:
+    mean, variance = moments(x, axes or None)
+    return ops.cast((ops.cast(x, mean.dtype) - mean) / (ops.sqrt(variance) + epsilon), x.dtype)
+
+
+@operator("LpNormalization")
+def lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    powers = choose("p", p, {1: ops.absolute(x), 2: x * x})
+    norm = ops.reduce_sum(powers, axis, keepdims=True) ** (1 / p)
+    return ops.where(ops.equal(norm, 0), 0, x / norm)
+
+
+@operator("LRN")
+def local_response_norm(
+    x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Value:
+    padded = ops.pad(ops.move_axis(x, 1, -1), [((size - 1) // 2, size // 2)])
+    energy = ops.reduce_mean(views.windows(padded, [size], [1], [1]) ** 2, -1)
+    return x / (bias + alpha * ops.move_axis(energy, -1, 1)) ** beta

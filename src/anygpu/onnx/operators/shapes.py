@@ -1,0 +1,222 @@
+"""Operators that rearrange, cut and pad."""
+
+from collections.abc import Sequence
+
+from anygpu import ops
+from anygpu.errors import InputError
+from anygpu.ir import dtypes, sizes
+from anygpu.ir.graph import Value
+from anygpu.ir.sizes import Size
+from anygpu.onnx import host
+from anygpu.onnx.registry import Context, choose, operator
+from anygpu.ops import creation, indexing, views
+from anygpu.ops._checks import axis_of
+
+
+@operator("Identity")
+def identity(x: Value) -> Value:
+    return x
+
+
+@operator("Reshape", since=5)
+def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
+    guards, wanted = x.graph.guards, list(host.sizes_of(shape))
+    for axis, size in enumerate(wanted):
+        if size in x.shape[axis : axis + 1] or guards.at_most(0 if allowzero else 1, size):
+            continue
+        wanted[axis] = guards.fix(size)
+        if wanted[axis] == 0 and axis < x.rank:
+            wanted[axis] = x.shape[axis]
+    return ops.reshape(x, wanted)
+
+
+@operator("Flatten")
+def flatten(x: Value, *, axis: int = 1) -> Value:
+    return views.flatten(x, axis)
+
+
+@operator("Squeeze")
+def squeeze_by_attribute(x: Value, *, axes: tuple[int, ...] = ()) -> Value:
+    return ops.squeeze(x, axes or None)
+
+
+@operator("Squeeze", since=13)
+def squeeze(x: Value, axes: Value | None = None) -> Value:
+    return ops.squeeze(x, None if axes is None else host.ints_of(axes))
+
+
+@operator("Unsqueeze")
+def unsqueeze_by_attribute(x: Value, *, axes: tuple[int, ...]) -> Value:
+    return ops.expand_dims(x, axes)
+
+
+@operator("Unsqueeze", since=13)
+def unsqueeze(x: Value, axes: Value) -> Value:
+    return ops.expand_dims(x, host.ints_of(axes))
+
+
+@operator("Transpose")
+def transpose(x: Value, *, perm: tuple[int, ...] | None = None) -> Value:
+    return ops.transpose(x, perm)
+
+
+@operator("Expand")
+def expand(x: Value, shape: Value) -> Value:
+    return ops.broadcast_to(x, views.broadcast_shape(x, host.sizes_of(shape)))
+
+
+@operator("Tile", since=6)
+def tile(x: Value, repeats: Value) -> Value:
+    return ops.tile(x, host.sizes_of(repeats))
+
+
+@operator("Concat")
+def concat(*parts: Value, axis: int) -> Value:
+    return ops.concat(parts, axis)
+
+
+def _split(x: Value, lengths: Sequence[Size], axis: int, count: int) -> list[Value]:
+    if not lengths:
+        size = x.shape[axis_of(axis, x.rank)]
+        each = sizes.ceil_divide(size, count)
+        even = x.graph.guards.equal(each * count, size)
+        lengths = [each] * (count - 1) + [each if even else size - each * (count - 1)]
+    if len(lengths) != count:
+        raise InputError(f"{len(lengths)} lengths do not fit {count} outputs")
+    return ops.split(x, lengths, axis)
+
+
+@operator("Split", since=2)
+def split_by_attribute(
+    x: Value, *, context: Context, axis: int = 0, split: tuple[int, ...] = ()
+) -> list[Value]:
+    return _split(x, split, axis, context.outputs)
+
+
+@operator("Split", since=13)
+def split(
+    x: Value, lengths: Value | None = None, *, context: Context, axis: int = 0, num_outputs: int = 0
+) -> list[Value]:
+    listed = () if lengths is None else host.sizes_of(lengths)
+    return _split(x, listed, axis, num_outputs or context.outputs)
+
+
+def _slice(
+    x: Value,
+    starts: Sequence[Size],
+    ends: Sequence[Size],
+    axes: Sequence[int],
+    steps: Sequence[int],
+) -> Value:
+    axes, steps = axes or range(len(starts)), steps or [1] * len(starts)
+    if not len(starts) == len(ends) == len(axes) == len(steps):
+        raise InputError("starts, ends, axes and steps differ in length")
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        x = views.slice_axis(x, axis, start, end, step)
+    return x
+
+
+@operator("Slice")
+def slice_by_attributes(
+    x: Value, *, starts: tuple[int, ...], ends: tuple[int, ...], axes: tuple[int, ...] = ()
+) -> Value:
+    return _slice(x, starts, ends, axes, ())
+
+
+@operator("Slice", since=10)
+def slice_(
+    x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
+) -> Value:
+    fixed = [() if each is None else host.ints_of(each) for each in (axes, steps)]
+    return _slice(x, host.sizes_of(starts), host.sizes_of(ends), *fixed)
+
+
+def _pad(
+    x: Value, pads: Sequence[Size], axes: Sequence[int], mode: str, fill: Value | float
+) -> Value:
+    if len(pads) != 2 * len(axes):
+        raise InputError(f"pads {list(pads)} do not fit {len(axes)} axes")
+    widths: list[tuple[Size, Size]] = [(0, 0)] * x.rank
+    for i, axis in enumerate(axes):
+        widths[axis_of(axis, x.rank)] = pads[i], pads[i + len(axes)]
+    if mode != "constant":
+        x = ops.pad(x, [(sizes.minimum(a, 0), sizes.minimum(b, 0)) for a, b in widths])
+        grown = [(sizes.maximum(a, 0), sizes.maximum(b, 0)) for a, b in widths]
+        return indexing.pad_from_inside(x, grown, mode)
+    if not isinstance(fill, Value):
+        return ops.pad(x, widths, fill)
+    inside = ops.pad(ops.full(x.graph, x.shape, True, dtypes.bool_), widths)
+    return ops.where(inside, ops.pad(x, widths), ops.reshape(fill, ()))
+
+
+@operator("Pad", since=2)
+def pad_by_attributes(
+    x: Value, *, pads: tuple[int, ...], mode: str = "constant", value: float = 0.0
+) -> Value:
+    return _pad(x, pads, range(x.rank), mode, value)
+
+
+@operator("Pad", since=11)
+def pad(
+    x: Value,
+    pads: Value,
+    value: Value | None = None,
+    axes: Value | None = None,
+    *,
+    mode: str = "constant",
+) -> Value:
+    fill: Value | float = 0
+    if value is not None and value.size != 0:
+        number = host.constant_of(value)
+        fill = value if number is None else number
+    listed = range(x.rank) if axes is None else host.ints_of(axes)
+    return _pad(x, host.sizes_of(pads), listed, mode, fill)
+
+
+@operator("CenterCropPad")
+def center_crop_pad(x: Value, shape: Value, *, axes: tuple[int, ...] = ()) -> Value:
+    listed, wanted = axes or range(x.rank), host.sizes_of(shape)
+    if len(wanted) != len(listed):
+        raise InputError(f"the shape {list(wanted)} does not fit {len(listed)} axes")
+    growth = [size - x.shape[axis_of(a, x.rank)] for a, size in zip(listed, wanted, strict=True)]
+    before = [sizes.maximum(n, 0) // 2 - sizes.maximum(-n, 0) // 2 for n in growth]
+    after = [n - part for n, part in zip(growth, before, strict=True)]
+    return _pad(x, before + after, listed, "constant", 0)
+
+
+@operator("Trilu")
+def trilu(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+    if x.rank < 2:
+        raise InputError(f"expected matrices, but got {list(x.shape)}")
+    diagonal = creation.positions(x, -1) - creation.positions(x, -2)
+    if k is not None:
+        diagonal = ops.cast(diagonal, k.dtype) - ops.reshape(k, ())
+    return ops.where(diagonal >= 0 if upper else diagonal <= 0, x, 0)
+
+
+def _image_shape(x: Value) -> tuple[Size, Size, Size, Size]:
+    if x.rank != 4:
+        raise InputError(f"expected (batch, channels, height, width), but got {list(x.shape)}")
+    return x.shape[0], x.shape[1], x.shape[2], x.shape[3]
+
+
+@operator("DepthToSpace")
+def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    batch, depth, height, width = _image_shape(x)
+    channels, block = depth // blocksize**2, (blocksize, blocksize)
+    forms = {
+        "DCR": ((*block, channels), (0, 3, 4, 1, 5, 2)),
+        "CRD": ((channels, *block), (0, 1, 4, 2, 5, 3)),
+    }
+    parts, order = choose("mode", mode, forms)
+    x = ops.transpose(ops.reshape(x, (batch, *parts, height, width)), order)
+    return ops.reshape(x, (batch, channels, height * blocksize, width * blocksize))
+
+
+@operator("SpaceToDepth")
+def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    batch, channels, height, width = _image_shape(x)
+    rows, columns = height // blocksize, width // blocksize
+    order = choose("mode", mode, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)})
+    x = ops.reshape(x, (batch, channels, rows, blocksize, columns, blocksize))
+    return ops.reshape(ops.transpose(x, order), (batch, channels * blocksize**2, rows, columns))

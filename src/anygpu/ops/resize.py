@@ -1,0 +1,253 @@
+"""Resampling along any axes.
+
+Source coordinates are exact fractions of integers. In floats, a GPU's inexact division would move
+a coordinate that lies on a pixel's edge to the wrong pixel.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from anygpu.errors import InputError
+from anygpu.ir import dtypes, sizes
+from anygpu.ir.dtypes import DType
+from anygpu.ir.graph import Graph, Value
+from anygpu.ir.sizes import Size
+from anygpu.ops import creation, views
+from anygpu.ops.elementwise import absolute, cast, clip, maximum, rint, where
+from anygpu.ops.indexing import take
+from anygpu.ops.reductions import reduce_sum
+
+Ratio = tuple[Size, Size]  # numerator, denominator
+Taps = list[tuple[Value, Value]]  # indices and weights, each with one entry an output position
+
+_RADIUS = {"linear": 1, "cubic": 2}
+
+
+def as_fraction(number: float) -> Fraction:
+    """A short fraction that rounds to the same float32: 3/5 for 0.6."""
+    if not math.isfinite(number):
+        raise InputError(f"cannot resize by {number}")
+    candidates = (Fraction(number).limit_denominator(4**digits) for digits in range(12))
+    same = (each for each in candidates if np.float32(float(each)) == np.float32(number))
+    return next(same, Fraction(number).limit_denominator(2**24))
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Output position `i` lies at `(step * i + start) / unit` of the input."""
+
+    axis: int
+    size: Size
+    length: Size  # of the output
+    step: Size
+    start: Size
+    unit: Size
+
+    @classmethod
+    def mapping(
+        cls,
+        x: Value,
+        axis: int,
+        length: Size,
+        scale: Ratio,
+        coordinates: str,
+        region: tuple[float, float],
+    ) -> "Axis":
+        size, (p, q) = x.shape[axis], scale
+        line: tuple[Size, Size, Size]
+        if coordinates == "half_pixel":
+            line = 2 * q, q - p, 2 * p
+        elif coordinates == "pytorch_half_pixel":
+            line = (2 * q, q - p, 2 * p) if x.graph.guards.at_most(2, length) else (0, 0, 1)
+        elif coordinates == "half_pixel_symmetric":
+            line = 2 * q, (size - 1) * p - (length - 1) * q, 2 * p
+        elif coordinates == "tf_half_pixel_for_nn":
+            line = 2 * q, q, 2 * p
+        elif coordinates == "asymmetric":
+            line = q, 0, p
+        elif coordinates == "align_corners":
+            line = size - 1, 0, sizes.maximum(length - 1, 1)
+        elif coordinates == "tf_crop_and_resize":
+            unit = math.lcm(*(as_fraction(end).denominator for end in region))
+            first, last = (int(as_fraction(end) * unit) * (size - 1) for end in region)
+            if x.graph.guards.at_most(2, length):
+                line = last - first, first * (length - 1), unit * (length - 1)
+            else:
+                line = 0, first + last, 2 * unit
+        else:
+            raise InputError(f"unknown coordinate transformation {coordinates!r}")
+        return cls(axis, size, length, *line)
+
+    def numerators(self, graph: Graph) -> Value:
+        ends = self.start, self.start + self.step * self.length
+        reach = functools.reduce(sizes.maximum, (*ends, *(-end for end in ends)))
+        narrow = graph.guards.at_most(reach + self.unit * (self.size + 2), 2**29)
+        dtype = dtypes.int32 if narrow else dtypes.int64
+        return creation.iota(graph, self.length, dtype) * self.step + self.start
+
+    def clamp(self, index: Value) -> Value:
+        return cast(clip(index, 0, self.size - 1), dtypes.int32)
+
+    def along(self, vector: Value, rank: int) -> Value:
+        return views.reshape(vector, (*vector.shape, *(1,) * (rank - 1 - self.axis)))
+
+
+def _nearest(x: Value, line: Axis, rounding: str) -> Value:
+    # Rounding is the floor of the doubled fraction, after adding this to its numerator.
+    nudges = {
+        "floor": 0,
+        "ceil": 2 * line.unit - 1,
+        "round_prefer_ceil": line.unit,
+        "round_prefer_floor": line.unit - 1,
+    }
+    if rounding not in nudges:
+        raise InputError(f"unknown rounding {rounding!r}")
+    first, step, unit = 2 * line.start + nudges[rounding], 2 * line.step, 2 * line.unit
+    if isinstance(first, int) and isinstance(step, int) and isinstance(unit, int):
+        repeats = 0 <= first < step and unit % step == 0
+        if repeats and line.length == line.size * (unit // step):
+            return views.repeat(x, unit // step, line.axis)
+    # A negative coordinate clamps to 0 whichever way it rounds, so truncation serves as floor.
+    index = (2 * line.numerators(x.graph) + nudges[rounding]) / unit
+    return take(x, line.clamp(index), line.axis)
+
+
+def filter_weight(mode: str, distance: Value, a: float = -0.75) -> Value:
+    """The triangle filter, or Keys' cubic one with the coefficient `a`."""
+    d = absolute(distance)
+    if mode == "linear":
+        return maximum(1 - d, 0)
+    near, far = ((a + 2) * d - (a + 3)) * d * d + 1, a * (d - 1) * (d - 2) * (d - 2)
+    return where(d <= 1, near, where(d < 2, far, 0))
+
+
+def _floor_and_fraction(graph: Graph, line: Axis, dtype: DType) -> tuple[Value, Value]:
+    numerators = line.numerators(graph)
+    return numerators // line.unit, cast(numerators % line.unit, dtype) / line.unit
+
+
+def _blend(x: Value, axes: Sequence[tuple[Axis, Taps]], dtype: DType) -> Value:
+    """Every `take` reads the input itself, so that nothing is stored between the axes."""
+    if not axes:
+        return cast(x, dtype)
+    (line, taps), *rest = axes
+    terms = (
+        _blend(take(x, line.clamp(index), line.axis), rest, dtype) * line.along(weight, x.rank)
+        for index, weight in taps
+    )
+    return functools.reduce(operator.add, terms)
+
+
+@dataclass(frozen=True)
+class _Filter:
+    radius: int
+    weight: Callable[[Value], Value]
+    exclude_outside: bool
+    dtype: DType
+
+    def _weigh(self, line: Axis, index: Value, distance: Value) -> Value:
+        if self.exclude_outside:
+            return where((index >= 0) & (index < line.size), self.weight(distance), 0)
+        return self.weight(distance)
+
+    def taps(self, graph: Graph, line: Axis) -> Taps:
+        base, fraction = _floor_and_fraction(graph, line, self.dtype)
+        offsets = range(1 - self.radius, 1 + self.radius)
+        taps = [(base + k, self._weigh(line, base + k, k - fraction)) for k in offsets]
+        if not self.exclude_outside:
+            return taps
+        total = functools.reduce(operator.add, (weight for _, weight in taps))
+        return [(index, weight / total) for index, weight in taps]
+
+    def stretched(self, x: Value, line: Axis, scale: Ratio) -> Value:
+        """Widen the filter by the reduction. Its taps are an axis, so their count may vary."""
+        p, q = sizes.minimum(*scale), scale[1]
+        radius = sizes.ceil_divide(self.radius * q, p)
+        base, fraction = _floor_and_fraction(x.graph, line, self.dtype)
+        offsets = creation.iota(x.graph, 2 * radius, base.dtype) + (1 - radius)
+        index = base[:, None] + offsets
+        weights = self._weigh(line, index, (cast(offsets, self.dtype) - fraction[:, None]) * p / q)
+        weights = weights / reduce_sum(weights, 1, keepdims=True)
+        taken = cast(take(x, line.clamp(index), line.axis), self.dtype)
+        return reduce_sum(taken * line.along(weights, x.rank), line.axis + 1)
+
+
+def _ratio(scale: float | Ratio) -> Ratio:
+    if not isinstance(scale, tuple):
+        if scale <= 0:
+            raise InputError(f"cannot resize by {scale}")
+        return as_fraction(scale).as_integer_ratio()
+    p, q = scale
+    if isinstance(p, int) and isinstance(q, int):
+        return Fraction(p, q).as_integer_ratio() if q else (1, 1)
+    if isinstance(whole := sizes.divide_exactly(p, q), int):
+        return whole, 1
+    return (1, whole) if isinstance(whole := sizes.divide_exactly(q, p), int) else scale
+
+
+def resize(
+    x: Value,
+    shape: Sequence[Size] | None = None,
+    *,
+    scales: Sequence[float | Ratio] | None = None,
+    mode: str = "linear",
+    coordinates: str = "half_pixel",
+    rounding: str = "round_prefer_floor",
+    antialias: bool = False,
+    cubic_coefficient: float = -0.75,
+    exclude_outside: bool = False,
+    region: Sequence[tuple[float, float]] | None = None,
+    fill: float = 0,
+) -> Value:
+    """Resample the last axes to `shape`, or by `scales`, which may be (numerator, denominator).
+
+    `mode` is nearest, linear or cubic. `coordinates` and `rounding` take the names that ONNX's
+    Resize gives them. With `tf_crop_and_resize`, `region` has each axis's start and end as parts
+    of its length, and what lies outside the input is `fill`.
+    """
+    given = [each for each in (shape, scales, region) if each is not None]
+    count = len(given[0]) if given else 0
+    if (shape is None and scales is None) or count > x.rank or set(map(len, given)) != {count}:
+        raise InputError(f"cannot resize {list(x.shape)} to {shape} by {scales}")
+    if mode != "nearest" and mode not in _RADIUS:
+        raise InputError(f"unknown interpolation {mode!r}")
+
+    guards, cropped = x.graph.guards, coordinates == "tf_crop_and_resize"
+    lines: list[tuple[Axis, Ratio]] = []
+    for i, axis in enumerate(range(x.rank - count, x.rank)):
+        size = x.shape[axis]
+        p, q = _ratio(scales[i] if scales else (views.as_shape(shape or ())[i], size))
+        length = views.as_shape(shape)[i] if shape else size * p // q
+        ends = region[i] if region and cropped else (0, 1)
+        if ends != (0, 1) or not (guards.equal(p, q) and guards.equal(length, size)):
+            message = f"cannot resize axis {axis} of {list(x.shape)} to {length}"
+            guards.require_at_most(0, length, message)
+            guards.require_at_most(sizes.minimum(length, 1), size, message)
+            lines.append((Axis.mapping(x, axis, length, (p, q), coordinates, ends), (p, q)))
+
+    y, wide = x, dtypes.widened(x.dtype) if x.dtype in dtypes.FLOATS else dtypes.float32
+    if mode == "nearest":
+        for line, _ in lines:
+            y = _nearest(y, line, rounding)
+    elif lines:
+        weight = functools.partial(filter_weight, mode, a=cubic_coefficient)
+        kernel = _Filter(_RADIUS[mode], weight, exclude_outside, wide)
+        if antialias:
+            for line, scale in lines:
+                y = kernel.stretched(y, line, scale)
+        else:
+            y = _blend(y, [(line, kernel.taps(x.graph, line)) for line, _ in lines], wide)
+        if x.dtype not in dtypes.FLOATS:
+            y = clip(rint(y), dtypes.lowest(x.dtype), dtypes.highest(x.dtype))
+        y = cast(y, x.dtype)
+
+    for line, _ in lines if cropped else ():
+        at = line.along(line.numerators(x.graph), x.rank)
+        y = where((at >= 0) & (at <= (line.size - 1) * line.unit), y, fill)
+    return y
