@@ -1,0 +1,56 @@
+"""Set anygpu up in .venv, bring a Vulkan driver if there is none, and run the tests.
+
+Arguments other than those below go to pytest, which runs in the root of the checkout.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+
+import drivers
+from environment import PYTHON, ROOT, prepare
+
+HAS_NO_DEVICE = 3
+PROBE = f"import sys, anygpu; sys.exit(0 if anygpu.devices() else {HAS_NO_DEVICE})"
+
+
+def pytest(arguments: list[str], variables: dict[str, str]) -> int:
+    command = [PYTHON, "-m", "pytest", *arguments]
+    return subprocess.run(command, cwd=ROOT, env=os.environ | variables).returncode
+
+
+def on_this_machines_driver(arguments: list[str]) -> int:
+    has_none = subprocess.run([PYTHON, "-c", PROBE], cwd=ROOT).returncode == HAS_NO_DEVICE
+    return pytest(arguments, drivers.any_driver() if has_none else {})
+
+
+def on_both_software_drivers(arguments: list[str]) -> int:
+    """Only the newer driver has cooperative matrices; the older one runs the portable kernels."""
+    debian = drivers.debian_driver(validation=True) | {"ANYGPU_VALIDATE": "1"}
+    conda = drivers.conda_driver(loader=False)
+
+    print("All tests, on conda-forge's driver", flush=True)
+    first = pytest(["-n", "2", *arguments], conda)
+    print("Kernels and runtime, on Debian's driver with the validation layer", flush=True)
+    second = pytest(["-n", "2", "tests/kernels", "tests/runtime", *arguments], debian)
+    return first or second
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument(
+        "--all-drivers",
+        action="store_true",
+        help="test on Debian's and conda-forge's software drivers, as CI does (needs apt and "
+        "micromamba)",
+    )
+    options, arguments = parser.parse_known_args()
+    prepare("test")
+    if options.all_drivers:
+        return on_both_software_drivers(arguments)
+    return on_this_machines_driver(arguments)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,30 @@
+"""The `anygpu` command."""
+
+import sys
+
+import typer
+
+from anygpu.cli import console, devices, run
+from anygpu.errors import Error
+
+app = typer.Typer(
+    help="Machine learning on whatever GPU you have.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(devices.devices)
+app.command()(run.run)
+
+
+def main() -> None:
+    """Run the command line, turning every expected failure into one message."""
+    try:
+        with console.plain_warnings():
+            app(prog_name="anygpu")
+    except Error as error:
+        console.error(str(error))
+        sys.exit(1)
+    except MemoryError as error:
+        console.error(f"out of memory. {error}")
+        sys.exit(1)

@@ -1,0 +1,43 @@
+"""`anygpu devices`: list what can run a model."""
+
+import sys
+
+import anygpu
+from anygpu.cli import console
+
+
+def devices() -> None:
+    """List the GPUs that anygpu can use."""
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    found = anygpu.devices()
+    if not found:
+        console.say("No GPU was found, so models will run on the CPU.")
+        console.say(_driver_advice())
+        return
+
+    headings = ("Device", "Name", "Kind", "Memory", "Driver", "Features")
+    table = Table(*(Column(heading, overflow="fold") for heading in headings), box=None)
+    table.columns[0].no_wrap = True
+    for info in found:
+        memory = f"{info.memory / 2**30:.1f} GiB"
+        table.add_row(info.id, info.name, info.kind, memory, info.driver, ", ".join(info.features))
+    Console(markup=False, emoji=False, highlight=False).print(table)
+
+    if all(info.kind == "software" for info in found):
+        console.say(
+            "There is only a software driver, which is slower than the CPU path. "
+            f"Models use it only when asked to, with --device {found[0].id}."
+        )
+        console.say(_driver_advice())
+
+
+def _driver_advice() -> str:
+    advice = {
+        "win32": "Install the current graphics driver from the GPU's maker.",
+        "darwin": "On macOS that is MoltenVK, which comes with the Vulkan SDK.",
+        "linux": "On Debian and Ubuntu, install libvulkan1 and either mesa-vulkan-drivers "
+        "(AMD, Intel) or NVIDIA's driver.",
+    }
+    return f"A GPU needs a driver for Vulkan 1.2 or later. {advice.get(sys.platform, '')}".strip()
