@@ -25,7 +25,8 @@ Function = TypeVar("Function", bound=Callable[..., "Value | Sequence[Value | Non
 @dataclass(frozen=True)
 class Context:
     graph: Graph
-    opset: int
+    opsets: Mapping[str, int]
+    opset: int  # of the node's domain
     outputs: int  # how many the node lists
     seed: Callable[[], Size]  # gives a number below 2**31 that differs from run to run
     name: str  # of its first output, which no other node of its graph shares
@@ -99,7 +100,7 @@ def import_node(
             raise UnsupportedError(f"the attribute {name!r} is not implemented")
     if "context" in parameters:
         keywords["context"] = Context(
-            graph, opset, len(node.outputs), seed, node.outputs[0].name or ""
+            graph, opsets, opset, len(node.outputs), seed, node.outputs[0].name or ""
         )
 
     arguments = list(inputs)
@@ -120,3 +121,23 @@ def import_node(
         if value is None and (output.uses() or output.is_graph_output()):
             raise UnsupportedError(f"its output {position} is not implemented")
     return values[: len(node.outputs)]
+
+
+def import_graph(context: Context, body: onnx_ir.Graph, x: Value) -> Value:
+    """Apply a graph of one input and one output, which reads nothing from around it."""
+    if len(body.inputs) != 1 or len(body.outputs) != 1:
+        raise ModelError(f"its graph {body.name!r} must have one input and one output")
+    values: dict[onnx_ir.Value | None, Value | None] = {None: None, body.inputs[0]: x}
+    for weight in body.initializers.values():
+        if weight.const_value is not None:
+            values[weight] = context.graph.constant(weight.const_value.numpy())
+    for node in body:
+        if not all(source in values for source in node.inputs):
+            raise UnsupportedError(f"its graph {body.name!r} reads values from outside")
+        inputs = [values[source] for source in node.inputs]
+        results = import_node(context.graph, node, inputs, context.opsets, context.seed)
+        values.update(zip(node.outputs, results, strict=True))
+    result = values.get(body.outputs[0])
+    if result is None:
+        raise ModelError(f"its graph {body.name!r} does not compute its output")
+    return result

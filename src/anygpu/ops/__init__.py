@@ -59,10 +59,12 @@ from anygpu.ops.elementwise import (
     tanh,
     where,
 )
-from anygpu.ops.indexing import gather, gather_elements, gather_nd, update_slice
-from anygpu.ops.matrix import matmul
+from anygpu.ops.fourier import dft
+from anygpu.ops.indexing import gather, gather_elements, gather_nd, reverse_sequence, update_slice
+from anygpu.ops.matrix import determinant, matmul
 from anygpu.ops.norms import batch_norm, group_norm, layer_norm, normalize, rms_norm, softmax
 from anygpu.ops.pooling import average_pool, lp_pool, max_pool, max_pool_indices
+from anygpu.ops.quantization import dequantize, quantize
 from anygpu.ops.random import random_normal, random_uniform
 from anygpu.ops.reductions import (
     argmax,
@@ -75,7 +77,10 @@ from anygpu.ops.reductions import (
     reduce_sum,
 )
 from anygpu.ops.resize import resize
+from anygpu.ops.sampling import grid_sample
 from anygpu.ops.scans import cumulative_max, cumulative_prod, cumulative_sum
+from anygpu.ops.scattering import scatter_elements, scatter_nd
+from anygpu.ops.sorting import argsort, top_k
 from anygpu.ops.trigonometry import acos, acosh, asin, asinh, atan, atanh, cosh, sinh, tan
 from anygpu.ops.views import (
     broadcast_to,
@@ -100,6 +105,7 @@ __all__ = [
     "add",
     "argmax",
     "argmin",
+    "argsort",
     "asin",
     "asinh",
     "atan",
@@ -124,6 +130,9 @@ __all__ = [
     "cumulative_max",
     "cumulative_prod",
     "cumulative_sum",
+    "dequantize",
+    "determinant",
+    "dft",
     "divide",
     "einsum",
     "elu",
@@ -142,6 +151,7 @@ __all__ = [
     "gelu",
     "greater",
     "greater_equal",
+    "grid_sample",
     "group_norm",
     "hard_sigmoid",
     "invert",
@@ -169,6 +179,7 @@ __all__ = [
     "not_equal",
     "pad",
     "power",
+    "quantize",
     "random_normal",
     "random_uniform",
     "reduce_max",
@@ -180,9 +191,12 @@ __all__ = [
     "repeat",
     "reshape",
     "resize",
+    "reverse_sequence",
     "rint",
     "rms_norm",
     "rotary_embedding",
+    "scatter_elements",
+    "scatter_nd",
     "shift_left",
     "shift_right",
     "sigmoid",
@@ -200,6 +214,7 @@ __all__ = [
     "tan",
     "tanh",
     "tile",
+    "top_k",
     "transpose",
     "update_slice",
     "where",

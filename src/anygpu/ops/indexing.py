@@ -52,6 +52,14 @@ def take(x: Value, indices: Value, axis: int) -> Value:
     return x.graph.add(TAKE, [x, indices], x.dtype, shape, axis=axis)
 
 
+def take_along(x: Value, indices: Value, axis: int) -> Value:
+    """`gather_elements` for int32 indices that cannot be out of range. They may broadcast."""
+    indices = views.broadcast_to(
+        indices, (*x.shape[:axis], indices.shape[axis], *x.shape[axis + 1 :])
+    )
+    return x.graph.add(TAKE_ALONG, [x, indices], x.dtype, indices.shape, axis=axis)
+
+
 def gather(x: Value, indices: Value, axis: int = 0) -> Value:
     """NumPy's `take`: the axes of `indices` replace `axis`."""
     axis = axis_of(axis, x.rank)
@@ -99,6 +107,30 @@ def update_slice(x: Value, update: Value, starts: Sequence[Size]) -> Value:
         x.graph.guards.require_at_most(start + length, size, message)
     dtype = common_type("update_slice", [x, update], dtypes.ALL)
     return x.graph.add(UPDATE_SLICE, [x, update], dtype, x.shape, starts=views.as_shape(starts))
+
+
+def update_rows(x: Value, update: Value, starts: Value, axis: int, *, wrap: bool = False) -> Value:
+    """`x`, with `update` written along `axis` from a start of its own for each entry of axis 0."""
+    axis = axis_of(axis, x.rank)
+    size, length = x.shape[axis], update.shape[axis_of(axis, update.rank)]
+    message = f"{list(update.shape)} does not fit in {list(x.shape)}"
+    x.graph.guards.require_at_most(length, size, message)
+    if x.graph.guards.equal(length, 0):
+        return x
+    update = views.broadcast_to(update, (*x.shape[:axis], length, *x.shape[axis + 1 :]))
+    starts = views.reshape(starts, (starts.size, *(1,) * (x.rank - 1)))
+    starts = wrap_index(starts % size, size) if wrap else wrap_index(starts, size - length + 1)
+    at = (creation.positions(x, axis) - starts) % size
+    written = take_along(update, elementwise.minimum(at, length - 1), axis)
+    return elementwise.where(at < length, written, x)
+
+
+def reverse_sequence(x: Value, lengths: Value, *, time_axis: int = 0, batch_axis: int = 1) -> Value:
+    """Reverse the first `lengths[i]` steps of each sequence `i`, and leave the rest."""
+    time_axis, batch_axis = axis_of(time_axis, x.rank), axis_of(batch_axis, x.rank)
+    time, shape = creation.positions(x, time_axis), creation.positions(x, batch_axis).shape
+    lengths = views.reshape(wrap_index(lengths, x.shape[time_axis] + 1), shape)
+    return take_along(x, elementwise.where(time < lengths, lengths - 1 - time, time), time_axis)
 
 
 def pad_from_inside(x: Value, widths: Sequence[tuple[Size, Size]], mode: str) -> Value:

@@ -5,8 +5,11 @@ import numpy as np
 from anygpu.errors import InputError
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import OPERATORS, Kind, Op, Value
-from anygpu.ops import views
+from anygpu.ops import creation, views
 from anygpu.ops._checks import common_type
+from anygpu.ops.elementwise import absolute, cast, equal, where
+from anygpu.ops.indexing import take_along
+from anygpu.ops.reductions import argmax
 
 # Its operands have the same batch axes.
 MATMUL = Op("matmul", Kind.KERNEL, np.matmul)
@@ -41,6 +44,24 @@ def matmul(a: Value, b: Value) -> Value:
         return views.reshape(matmul(rows, views.reshape(b, b.shape[-2:])), (*leading, b.shape[-1]))
     a, b = broadcast_batch(a, b)
     return a.graph.add(MATMUL, [a, b], dtype, (*a.shape[:-1], b.shape[-1]))
+
+
+def determinant(x: Value) -> Value:
+    """Of the matrices on the last two axes, by elimination with partial pivoting."""
+    dtype = common_type("determinant", [x], dtypes.FLOATS)
+    if x.rank < 2 or not x.graph.guards.equal(x.shape[-1], x.shape[-2]):
+        raise InputError(f"expected square matrices, but got {list(x.shape)}")
+    n = x.graph.guards.fix(x.shape[-1])
+    x = cast(views.reshape(x, (*x.shape[:-2], n, n)), dtypes.widened(dtype))
+    result = creation.full(x.graph, (*x.shape[:-2], 1, 1), 1, x.dtype)
+    for _ in range(n):
+        best = cast(argmax(absolute(x[..., :1]), -2, keepdims=True), dtypes.int32)
+        row = take_along(x, best, x.rank - 2)
+        pivot = row[..., :1]
+        result = result * where(best > 0, -pivot, pivot)
+        rest = where(equal(creation.positions(x, -2), best), x[..., :1, :], x)[..., 1:, :]
+        x = rest[..., 1:] - rest[..., :1] / where(equal(pivot, 0), 1, pivot) * row[..., 1:]
+    return cast(views.squeeze(result, (-2, -1)), dtype)
 
 
 OPERATORS["matmul"] = matmul

@@ -3,12 +3,15 @@
 import functools
 import math
 
+import onnx_ir
+
 from anygpu import ops
 from anygpu.errors import InputError, ModelError
 from anygpu.ir import dtypes
 from anygpu.ir.graph import Operand, Value
 from anygpu.ir.sizes import Size
-from anygpu.onnx.registry import Context, choose, operator
+from anygpu.onnx import host
+from anygpu.onnx.registry import Context, choose, import_graph, operator
 from anygpu.ops import attend
 
 
@@ -113,3 +116,77 @@ def rotary_embedding(
     cos, sin = (ops.narrow(table, -1, 0, half)[:, None] for table in (cos, sin))
     y = ops.rotary_embedding(heads, cos, sin, interleaved=bool(interleaved))
     return merge_heads(y) if x.rank == 3 else y
+
+
+@operator("FlexAttention", domain="ai.onnx.preview")
+def flex_attention(
+    q: Value,
+    k: Value,
+    v: Value,
+    *,
+    context: Context,
+    prob_mod: onnx_ir.Graph | None = None,
+    scale: float | None = None,
+    score_mod: onnx_ir.Graph | None = None,
+    softmax_precision: int | None = None,
+) -> Value:
+    if score_mod is None and prob_mod is None:
+        return ops.attention(q, k, v, scale=scale)
+    k, v = attend.share_heads(k, q.shape[1]), attend.share_heads(v, q.shape[1])
+    scores = attend.scores_of(q, k, *attend.score_steps(q, [], scale, 0))
+    if softmax_precision is not None:
+        scores = ops.cast(scores, host.dtype_of(softmax_precision))
+    weights = ops.softmax(scores if score_mod is None else import_graph(context, score_mod, scores))
+    weights = weights if prob_mod is None else import_graph(context, prob_mod, weights)
+    return ops.cast(weights, v.dtype) @ v
+
+
+@operator("LinearAttention")
+def linear_attention(
+    query: Value,
+    key: Value,
+    value: Value,
+    past: Value | None = None,
+    decay: Value | None = None,
+    beta: Value | None = None,
+    *,
+    context: Context,
+    kv_num_heads: int,
+    q_num_heads: int,
+    chunk_size: int = 64,  # only a hint
+    scale: float = 0.0,
+    update_rule: str = "gated_delta",
+    v_num_heads: int = 0,
+) -> list[Value]:
+    """Unrolled over a power of two of tokens. Those past the end are zeros, and change nothing."""
+    rules = {"linear": (0, 0), "gated": (1, 0), "delta": (0, 1), "gated_delta": (1, 1)}
+    if choose("update_rule", update_rule, rules) != (decay is not None, beta is not None):
+        raise ModelError(f"its inputs decay and beta do not fit the rule {update_rule!r}")
+    guards, (batch, length, _), heads = query.graph.guards, query.shape, v_num_heads or kv_num_heads
+    steps = next(2**n for n in range(32) if guards.at_most(length, 2**n))
+
+    def prepare(x: Value, own: Size, wanted: Size) -> Value:
+        x = attend.share_heads(split_heads(ops.cast(x, dtypes.float32), own), wanted)
+        return ops.pad(x, [(0, steps - length), (0, 0)])
+
+    q = prepare(query, q_num_heads, v_num_heads or q_num_heads)
+    k, v = prepare(key, kv_num_heads, heads), prepare(value, heads, heads)
+    kept = None if decay is None else ops.exp(prepare(decay, heads, heads))
+    rate = None if beta is None else prepare(beta, beta.shape[-1], beta.shape[-1])
+    shape = (batch, heads, k.shape[-1], v.shape[-1])
+    state = ops.full(q.graph, shape, 0) if past is None else ops.cast(past, dtypes.float32)
+    outputs, states = [], []
+    for t in range(steps):
+        state = state if kept is None else state * kept[:, :, t, :, None]
+        update = v[:, :, t, None]
+        if rate is not None:
+            update = rate[:, :, t, None] * (update - k[:, :, t, None] @ state)
+        state = state + k[:, :, t, :, None] * update
+        outputs.append(q[:, :, t, None] @ attend.share_heads(state, q.shape[1]))
+        states.append(state)
+
+    y = ops.narrow(ops.concat(outputs, 2), 2, 0, length)
+    y = merge_heads(y) * (scale or 1 / math.sqrt(guards.fix(k.shape[-1])))
+    results = [state, ops.narrow(ops.stack(states, 1), 1, 0, length)][: context.outputs - 1]
+    stored = query.dtype if past is None else past.dtype
+    return [ops.cast(y, query.dtype), *(ops.cast(each, stored) for each in results)]

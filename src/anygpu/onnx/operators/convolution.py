@@ -7,7 +7,9 @@ from anygpu.errors import InputError
 from anygpu.ir import sizes
 from anygpu.ir.graph import Value
 from anygpu.ir.sizes import Size
+from anygpu.onnx import host
 from anygpu.onnx.registry import choose, operator
+from anygpu.ops import indexing
 from anygpu.ops.convolution import per_axis
 
 Ints = tuple[int, ...]
@@ -118,3 +120,56 @@ def conv_transpose(
         dilation=dilations or 1,
         groups=group,
     )
+
+
+@operator("CausalConvWithState")
+def causal_conv(
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    state: Value | None = None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+) -> list[Value]:
+    w, length = with_kernel(w, ()), x.shape[-1]
+    history = (w.shape[-1] - 1) * dilation
+    whole = ops.pad(x, [(history, 0)]) if state is None else ops.concat([state, x], 2)
+    if not x.graph.guards.equal(length, 0):
+        x = ops.conv(whole, w, bias, dilation=dilation, groups=x.graph.guards.fix(w.shape[0]))
+    gated = choose("activation", activation, {"none": False, "silu": True, "swish": True})
+    return [ops.silu(x) if gated else x, ops.narrow(whole, 2, length, history)]
+
+
+@operator("Col2Im")
+def col2im(
+    x: Value,
+    image_shape: Value,
+    block_shape: Value,
+    *,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    """One axis at a time, each pixel gathers from the blocks that cover it."""
+    image, n = host.sizes_of(image_shape), len(host.ints_of(block_shape))
+    block, padding = (
+        per_axis("block_shape", host.ints_of(block_shape), len(image)),
+        explicit_padding(pads, n),
+    )
+    gaps, steps = per_axis("dilations", dilations or 1, n), per_axis("strides", strides or 1, n)
+    counts = [
+        (image[i] + before + after - (block[i] - 1) * gaps[i] - 1) // steps[i] + 1
+        for i, (before, after) in enumerate(padding)
+    ]
+    batch, channels = x.shape[0], x.shape[1] // sizes.product(block)
+    x = ops.reshape(x, (batch, channels, *block, *counts))
+    for i in range(n):
+        x = ops.move_axis(ops.move_axis(x, 2 + n - i, -1), 2, -1)
+        x = ops.reshape(x, (*x.shape[:-2], counts[i] * block[i]))
+        tap = ops.iota(x.graph, block[i])
+        start = ops.iota(x.graph, image[i])[:, None] + padding[i][0] - tap * gaps[i]
+        at = ops.clip(start / steps[i], 0, counts[i] - 1)
+        taken = indexing.take(x, at * block[i] + tap, x.rank - 1)
+        x = ops.reduce_sum(ops.where(ops.equal(at * steps[i], start), taken, 0), -1)
+    return x

@@ -40,3 +40,16 @@ def gemm(
 @operator("Einsum")
 def einsum(*operands: Value, equation: str) -> Value:
     return ops.einsum(equation, *operands)
+
+
+@operator("GroupedMatMul")
+def grouped_matmul(
+    x: Value, weights: Value, groups: Value, bias: Value | None = None, *, transB: int = 0
+) -> Value:
+    y = ops.squeeze(x[:, None, None] @ ops.gather(transposed(weights, transB), groups), 2)
+    return y if bias is None else y + ops.gather(bias, groups)
+
+
+@operator("Det")
+def determinant(x: Value) -> Value:
+    return ops.determinant(x)

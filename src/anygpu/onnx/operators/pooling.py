@@ -5,8 +5,10 @@ from typing import TypedDict
 from anygpu import ops
 from anygpu.ir import sizes
 from anygpu.ir.graph import Value
-from anygpu.onnx.operators.convolution import Ints, Widths, padding_of
+from anygpu.onnx import host
+from anygpu.onnx.operators.convolution import Ints, Widths, explicit_padding, padding_of
 from anygpu.onnx.registry import Context, operator
+from anygpu.ops.convolution import per_axis
 
 
 class _Window(TypedDict):
@@ -100,3 +102,23 @@ def global_max_pool(x: Value) -> Value:
 @operator("GlobalLpPool", since=2)
 def global_lp_pool(x: Value, *, p: int = 2) -> Value:
     return ops.reduce_sum(ops.absolute(x) ** p, range(2, x.rank), keepdims=True) ** (1 / p)
+
+
+@operator("MaxUnpool")
+def max_unpool(
+    x: Value,
+    indices: Value,
+    output_shape: Value | None = None,
+    *,
+    kernel_shape: Ints,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    n = x.rank - 2
+    kernel, steps = per_axis("kernel_shape", kernel_shape, n), per_axis("strides", strides or 1, n)
+    axes = zip(x.shape[2:], kernel, steps, explicit_padding(pads, n), strict=True)
+    shape = (*x.shape[:2], *((size - 1) * s + k - a - b for size, k, s, (a, b) in axes))
+    shape = shape if output_shape is None else host.sizes_of(output_shape)
+    zeros = ops.full(x.graph, [sizes.product(shape)], 0, x.dtype)
+    indices, x = (ops.reshape(each, [x.size]) for each in (indices, x))
+    return ops.reshape(ops.scatter_elements(zeros, indices, x), shape)

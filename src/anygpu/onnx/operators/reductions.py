@@ -1,8 +1,10 @@
 """Reductions and running totals."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from anygpu import ops
+from anygpu.ir import dtypes
 from anygpu.ir.graph import Value
 from anygpu.onnx import host
 from anygpu.onnx.operators.arithmetic import in_floats
@@ -67,3 +69,14 @@ def cumulative_sum(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 
 def cumulative_prod(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
     along = host.int_of(axis)
     return ops.cumulative_prod(x, along, exclusive=bool(exclusive), reverse=bool(reverse))
+
+
+@operator("LogCumSumExp")
+def log_cumulative_sum_exp(x: Value, *, axis: int = 0) -> Value:
+    """Each step doubles the reach of every prefix. No one shift suits them all, as in softmax."""
+    y, reach = ops.cast(ops.move_axis(x, axis, -1), dtypes.widened(x.dtype)), 1
+    while not x.graph.guards.at_most(y.shape[-1], reach):
+        earlier = ops.pad(y, [(reach, -reach)], -math.inf)
+        gap = ops.where(ops.equal(y, earlier), 0, ops.absolute(y - earlier))
+        y, reach = ops.maximum(y, earlier) + ops.log1p(ops.exp(-gap)), 2 * reach
+    return ops.cast(ops.move_axis(y, -1, axis), x.dtype)

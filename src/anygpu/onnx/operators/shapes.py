@@ -13,9 +13,14 @@ from anygpu.ops import creation, indexing, views
 from anygpu.ops._checks import axis_of
 
 
-@operator("Identity")
+@operator("Identity", "OptionalGetElement")
 def identity(x: Value) -> Value:
     return x
+
+
+@operator("OptionalHasElement")
+def has_element(x: Value | None = None, *, context: Context) -> Value:
+    return context.graph.constant(x is not None)
 
 
 @operator("Reshape", since=5)

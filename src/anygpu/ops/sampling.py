@@ -1,0 +1,104 @@
+"""Reading images between their pixels, at coordinates that a tensor holds."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Sequence
+
+from anygpu.errors import InputError
+from anygpu.ir import dtypes, sizes
+from anygpu.ir.graph import Value
+from anygpu.ir.sizes import Size
+from anygpu.ops import creation, views
+from anygpu.ops.elementwise import absolute, cast, clip, floor, fmod, minimum, rint, where
+from anygpu.ops.indexing import take
+from anygpu.ops.resize import filter_weight
+
+_OFFSETS = {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}
+
+
+def _reflect(at: Value, size: Size, about_centres: bool) -> Value:
+    low, span = (0, sizes.maximum(size - 1, 1)) if about_centres else (-0.5, size)
+    at = fmod(absolute(at - low), 2 * span)
+    return minimum(at, 2 * span - at) + low
+
+
+def _taps(
+    at: Value, size: Size, mode: str, padding: str, about_centres: bool
+) -> list[tuple[Value, Value]]:
+    """The pixels that a coordinate reads along one axis, and their weights."""
+
+    def fold(place: Value) -> Value:
+        place = _reflect(place, size, about_centres) if padding == "reflection" else place
+        return place if padding == "zeros" else clip(place, 0, size - 1)
+
+    # The wide cubic filter is centred on the coordinate as given, and only its taps are folded.
+    at = at if mode == "cubic" else fold(at)
+    taps = []
+    for offset in _OFFSETS[mode]:
+        place = rint(at) if mode == "nearest" else floor(at) + offset
+        weight = filter_weight(mode, at - place) if mode != "nearest" else 1
+        place = fold(place) if mode == "cubic" else place
+        inside = (place >= 0) & (place <= size - 1)
+        index = cast(where(inside, place, 0), dtypes.int32)
+        taps.append((index, where(inside, weight, creation.scalar(at.graph, 0, at.dtype))))
+    return taps
+
+
+def weighted_pixels(
+    x: Value,
+    image: Value,
+    coordinates: Sequence[Value],
+    mode: str = "linear",
+    padding: str = "zeros",
+    *,
+    about_centres: bool = False,
+) -> list[Value]:
+    """The terms whose sum samples `x`, each of shape (*points, channels) in the coordinates' type.
+
+    `x` is (batch, channels, *spatial). For each point, the int32 `image` picks from the batch, and
+    `coordinates` give a position in pixels on each spatial axis.
+    """
+    if mode not in _OFFSETS or padding not in ("zeros", "border", "reflection"):
+        raise InputError(f"unknown interpolation {mode!r} or padding {padding!r}")
+    spatial = x.shape[2:]
+    x.graph.guards.require_at_most(1, sizes.product(spatial), "cannot sample an empty image")
+    rows = views.flatten(views.move_axis(x, 1, -1), -1)
+    axes = zip(coordinates, spatial, strict=True)
+    terms = []
+    for taps in itertools.product(*(_taps(*axis, mode, padding, about_centres) for axis in axes)):
+        row = image
+        for (index, _), size in zip(taps, spatial, strict=True):
+            row = row * size + index
+        weight = functools.reduce(operator.mul, (weight for _, weight in taps))[..., None]
+        # A tap outside the image reads some other pixel, which may be infinite.
+        term = cast(take(rows, row, 0), weight.dtype) * weight
+        terms.append(where(absolute(weight) <= 0, 0, term))
+    return terms
+
+
+def grid_sample(
+    x: Value,
+    grid: Value,
+    *,
+    mode: str = "linear",
+    padding: str = "zeros",
+    align_corners: bool = False,
+) -> Value:
+    """Sample (batch, channels, *spatial) at `grid`, which is (batch, *points, coordinate).
+
+    Coordinates run from -1 to 1, and list the last spatial axis first. `mode` is nearest, linear
+    or cubic; `padding` is zeros, border or reflection.
+    """
+    message = f"the grid {list(grid.shape)} does not fit {list(x.shape)}"
+    if x.rank < 3 or grid.rank != x.rank:
+        raise InputError(message)
+    x.graph.guards.require_equal(grid.shape[0], x.shape[0], message)
+    x.graph.guards.require_equal(grid.shape[-1], x.rank - 2, message)
+    grid, coordinates = cast(grid, dtypes.widened(grid.dtype)), []
+    for axis, size in enumerate(x.shape[2:]):
+        unit = grid[..., x.rank - 3 - axis] + 1
+        coordinates.append((unit * (size - 1) if align_corners else unit * size - 1) * 0.5)
+    image = creation.positions(coordinates[0], 0)
+    terms = weighted_pixels(x, image, coordinates, mode, padding, about_centres=align_corners)
+    return cast(views.move_axis(functools.reduce(operator.add, terms), -1, 1), x.dtype)
