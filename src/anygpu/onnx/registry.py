@@ -9,11 +9,11 @@ has a keyword parameter `context` gets a `Context`. It returns a value, or one f
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import onnx_ir
 
-from anygpu.errors import ModelError, UnsupportedError
+from anygpu.errors import Error, ModelError, UnsupportedError
 from anygpu.ir.graph import Graph, Value
 from anygpu.ir.sizes import Size
 
@@ -48,7 +48,7 @@ def operator(*names: str, since: int = 1, domain: str = "") -> Callable[[Functio
     def register(function: Function) -> Function:
         for name in names:
             entries = OPERATORS.setdefault((domain, name), [])
-            entries.append(Entry(function, since, inspect.signature(function)))
+            entries.append(Entry(function, since, inspect.signature(function, eval_str=True)))
             entries.sort(key=lambda entry: -entry.since)
         return function
 
@@ -68,6 +68,12 @@ def _attribute(attribute: onnx_ir.Attr) -> Any:
     if attribute.type in (onnx_ir.AttributeType.GRAPH, onnx_ir.AttributeType.STRING):
         return attribute.value
     return tuple(attribute.value) if isinstance(attribute.value, Sequence) else attribute.value
+
+
+def _is_missing(argument: object, parameter: inspect.Parameter) -> bool:
+    if parameter.kind is inspect.Parameter.VAR_POSITIONAL and isinstance(argument, tuple):
+        return None in argument
+    return argument is None and type(None) not in get_args(parameter.annotation)
 
 
 def _no_seed() -> Size:
@@ -111,10 +117,17 @@ def import_node(
     except TypeError as error:
         raise ModelError(f"its inputs or attributes do not fit the operator: {error}") from None
     for name, argument in bound.arguments.items():
-        if argument is None and parameters[name].default is inspect.Parameter.empty:
+        if _is_missing(argument, parameters[name]):
             raise ModelError(f"its input {name!r} is missing")
 
-    result = entry.function(*arguments, **keywords)
+    try:
+        result = entry.function(*arguments, **keywords)
+    except Error:
+        raise
+    except (IndexError, TypeError, ValueError, ZeroDivisionError) as error:
+        # A rank or an attribute that the specification forbids, and that has no check of its own.
+        shapes = [None if x is None else list(x.shape) for x in arguments]
+        raise ModelError(f"inputs of shapes {shapes} do not fit its attributes: {error}") from error
     values = [result] if isinstance(result, Value) else list(result)
     values += [None] * (len(node.outputs) - len(values))
     for position, (output, value) in enumerate(zip(node.outputs, values, strict=False)):

@@ -117,6 +117,9 @@ def _slice(
     if not len(starts) == len(ends) == len(axes) == len(steps):
         raise InputError("starts, ends, axes and steps differ in length")
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        # Backwards from before the first element, ONNX starts at that one. Python takes nothing.
+        if step < 0 and not x.graph.guards.at_most(-x.shape[axis_of(axis, x.rank)], start):
+            start = 0
         x = views.slice_axis(x, axis, start, end, step)
     return x
 

@@ -1,0 +1,202 @@
+"""ONNX Runtime's fused operators, from the domain com.microsoft. We fuse for ourselves."""
+
+from collections.abc import Callable, Sequence
+
+from anygpu import ops
+from anygpu.errors import InputError
+from anygpu.ir import dtypes
+from anygpu.ir.graph import Value
+from anygpu.onnx.operators import activations, convolution, matrix
+from anygpu.onnx.operators.convolution import Ints
+from anygpu.onnx.operators.norms import moments
+from anygpu.onnx.registry import choose, operator
+
+MICROSOFT = "com.microsoft"
+
+
+def plus(x: Value, *others: Value | None) -> Value:
+    """The sum of the operands that are present."""
+    return sum((other for other in others if other is not None), x)
+
+
+@operator("Gelu", "BiasGelu", domain=MICROSOFT)
+def gelu(x: Value, bias: Value | None = None) -> Value:
+    return ops.gelu(plus(x, bias))
+
+
+@operator("FastGelu", domain=MICROSOFT)
+def fast_gelu(x: Value, bias: Value | None = None) -> Value:
+    return ops.gelu(plus(x, bias), approximate=True)
+
+
+@operator("QuickGelu", domain=MICROSOFT)
+def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
+    return activations.swish(x, alpha=alpha)
+
+
+@operator("BiasSplitGelu", domain=MICROSOFT)
+def bias_split_gelu(x: Value, bias: Value) -> Value:
+    left, right = ops.split(x + bias, [x.shape[-1] // 2] * 2, -1)
+    return left * ops.gelu(right)
+
+
+@operator("BiasAdd", domain=MICROSOFT)
+def bias_add(x: Value, bias: Value, skip: Value) -> Value:
+    return x + bias + skip
+
+
+@operator("SkipLayerNormalization", domain=MICROSOFT)
+def skip_layer_norm(
+    x: Value,
+    skip: Value,
+    gamma: Value,
+    beta: Value | None = None,
+    bias: Value | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> list[Value]:
+    total = plus(x, bias, skip)
+    mean, variance = moments(total, -1)
+    y = ops.layer_norm(total, gamma, beta, epsilon=epsilon)
+    return [y, mean, 1 / ops.sqrt(variance + epsilon), total]
+
+
+@operator("SkipSimplifiedLayerNormalization", domain=MICROSOFT)
+def skip_rms_norm(
+    x: Value, skip: Value, gamma: Value, bias: Value | None = None, *, epsilon: float = 1e-12
+) -> list[Value | None]:
+    total = plus(x, bias, skip)
+    return [ops.rms_norm(total, gamma, epsilon=epsilon), None, None, total]
+
+
+@operator("EmbedLayerNormalization", domain=MICROSOFT)
+def embed_layer_norm(
+    tokens: Value,
+    segments: Value | None,
+    words: Value,
+    position_table: Value,
+    segment_table: Value | None,
+    gamma: Value,
+    beta: Value,
+    mask: Value | None = None,
+    positions: Value | None = None,
+    *,
+    epsilon: float = 1e-12,
+    mask_index_type: int = 1,
+) -> list[Value]:
+    if tokens.rank != 2:
+        raise InputError(f"expected (batch, length), but got {list(tokens.shape)}")
+    total = ops.gather(words, tokens)
+    if positions is None:
+        total = total + ops.narrow(position_table, 0, 0, tokens.shape[1])
+    else:
+        total = total + ops.gather(position_table, positions)
+    if segments is not None and segment_table is not None:
+        total = total + ops.gather(segment_table, segments)
+    mask = ops.full(tokens.graph, tokens.shape, 0, dtypes.int32) if mask is None else mask
+    lengths = ops.reduce_sum(ops.cast(ops.equal(mask, 1), dtypes.int32), 1)
+    return [ops.layer_norm(total, gamma, beta, epsilon=epsilon), lengths, total]
+
+
+@operator("GroupNorm", domain=MICROSOFT)
+def group_norm(
+    x: Value,
+    gamma: Value,
+    beta: Value,
+    *,
+    activation: int,
+    groups: int,
+    channels_last: int = 1,
+    epsilon: float = 1e-5,
+) -> Value:
+    axis, gamma, beta = (
+        -1 if channels_last else 1,
+        ops.cast(gamma, x.dtype),
+        ops.cast(beta, x.dtype),
+    )
+    y = ops.group_norm(ops.move_axis(x, axis, 1), groups, gamma, beta, epsilon=epsilon)
+    return ops.move_axis(ops.silu(y) if activation else y, 1, axis)
+
+
+@operator("FusedMatMul", "TransposeMatMul", domain=MICROSOFT)
+def fused_matmul(
+    a: Value,
+    b: Value,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Value:
+    a = ops.move_axis(a, 0, -2) if transBatchA else a
+    b = ops.move_axis(b, 0, -2) if transBatchB else b
+    return matrix.scaled(matrix.transposed(a, transA) @ matrix.transposed(b, transB), alpha)
+
+
+def _activate(x: Value, name: str, parameters: Sequence[float]) -> Value:
+    """`parameters` are those that the node lists: the function's defaults stand for the rest."""
+    functions: dict[str, Callable[..., Value]] = {
+        "": lambda *_: x,
+        "Relu": lambda *_: ops.relu(x),
+        "Tanh": lambda *_: ops.tanh(x),
+        "Sigmoid": lambda *_: ops.sigmoid(x),
+        "Softplus": lambda *_: ops.softplus(x),
+        "Softsign": lambda *_: activations.softsign(x),
+        "HardSwish": lambda *_: activations.hard_swish(x),
+        "Elu": lambda alpha=1.0, *_: ops.elu(x, alpha),
+        "LeakyRelu": lambda alpha=0.01, *_: ops.leaky_relu(x, alpha),
+        "HardSigmoid": lambda alpha=0.2, beta=0.5, *_: ops.hard_sigmoid(x, alpha, beta),
+        "Clip": lambda low=None, high=None, *_: ops.clip(x, low, high),
+    }
+    return choose("activation", name, functions)(*parameters)
+
+
+@operator("FusedGemm", domain=MICROSOFT)
+def fused_gemm(
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    activation: str = "",
+    activation_alpha: float | None = None,
+    activation_beta: float = 0.5,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    y = matrix.gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    return _activate(
+        y, activation, [] if activation_alpha is None else [activation_alpha, activation_beta]
+    )
+
+
+@operator("FusedConv", domain=MICROSOFT)
+def fused_conv(
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    residual: Value | None = None,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    y = convolution.conv(
+        x,
+        w,
+        bias,
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+    return _activate(plus(y, residual), activation, activation_params)

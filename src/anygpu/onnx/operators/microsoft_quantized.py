@@ -1,0 +1,283 @@
+"""The quantised operators of the domain com.microsoft."""
+
+from collections.abc import Callable
+
+from anygpu import ops
+from anygpu.errors import ModelError, UnsupportedError
+from anygpu.ir import dtypes, sizes
+from anygpu.ir.graph import Value
+from anygpu.onnx.operators import activations, matrix, pooling
+from anygpu.onnx.operators.convolution import Ints
+from anygpu.onnx.operators.microsoft import MICROSOFT, plus
+from anygpu.onnx.operators.microsoft_attention import attend_projected, refuse
+from anygpu.onnx.operators.quantization import dynamic_quantize, matmul_integer, requantize
+from anygpu.onnx.registry import choose, operator
+from anygpu.ops._checks import axis_of
+from anygpu.ops.matrix import swap_last
+from anygpu.ops.quantization import unpack_bits
+
+
+def _through_floats(
+    function: Callable[[Value], Value],
+    x: Value,
+    x_scale: Value,
+    x_zero: Value | None,
+    y_scale: Value,
+    y_zero: Value | None,
+) -> Value:
+    return ops.quantize(function(_real(x, x_scale, x_zero)), *_scalars(y_scale, y_zero), x.dtype)
+
+
+def _scalars(scale: Value, zero: Value | None) -> tuple[Value, Value | None]:
+    return ops.reshape(scale, ()), None if zero is None else ops.reshape(zero, ())
+
+
+def _real(x: Value, scale: Value, zero: Value | None) -> Value:
+    return ops.dequantize(x, *_scalars(scale, zero))
+
+
+def _register_binary(name: str, function: Callable[[Value, Value], Value]) -> None:
+    @operator(name, domain=MICROSOFT)
+    def binary(
+        a: Value,
+        a_scale: Value,
+        a_zero: Value | None,
+        b: Value,
+        b_scale: Value,
+        b_zero: Value | None,
+        y_scale: Value,
+        y_zero: Value | None = None,
+    ) -> Value:
+        other = _real(b, b_scale, b_zero)
+        return _through_floats(lambda x: function(x, other), a, a_scale, a_zero, y_scale, y_zero)
+
+
+_register_binary("QLinearAdd", ops.add)
+_register_binary("QLinearMul", ops.multiply)
+
+
+@operator("QLinearSigmoid", domain=MICROSOFT)
+def sigmoid(
+    x: Value, x_scale: Value, x_zero: Value | None, y_scale: Value, y_zero: Value | None = None
+) -> Value:
+    return _through_floats(ops.sigmoid, x, x_scale, x_zero, y_scale, y_zero)
+
+
+@operator("QLinearLeakyRelu", domain=MICROSOFT)
+def leaky_relu(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value | None,
+    y_scale: Value,
+    y_zero: Value | None = None,
+    *,
+    alpha: float = 0.01,
+) -> Value:
+    return _through_floats(lambda v: ops.leaky_relu(v, alpha), x, x_scale, x_zero, y_scale, y_zero)
+
+
+@operator("QLinearSoftmax", domain=MICROSOFT)
+def softmax(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value | None,
+    y_scale: Value,
+    y_zero: Value,
+    *,
+    opset: int,
+    axis: int = -1,
+) -> Value:
+    function = activations.softmax if opset >= 13 else activations.flat_softmax
+    return _through_floats(lambda v: function(v, axis=axis), x, x_scale, x_zero, y_scale, y_zero)
+
+
+@operator("QLinearGlobalAveragePool", domain=MICROSOFT)
+def global_average_pool(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+    *,
+    channels_last: int = 0,
+) -> Value:
+    axes = range(1, x.rank - 1) if channels_last else range(2, x.rank)
+    mean = ops.reduce_mean(_real(x, x_scale, x_zero), axes, keepdims=True)
+    return ops.quantize(mean, *_scalars(y_scale, y_zero))
+
+
+@operator("QLinearAveragePool", domain=MICROSOFT)
+def average_pool(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value | None,
+    y_scale: Value,
+    y_zero: Value | None = None,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    channels_last: int = 0,
+    count_include_pad: int = 0,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    axis = -1 if channels_last else 1
+    y = pooling.average_pool(
+        ops.move_axis(_real(x, x_scale, x_zero), axis, 1),
+        kernel_shape=kernel_shape,
+        auto_pad=auto_pad,
+        ceil_mode=ceil_mode,
+        count_include_pad=count_include_pad,
+        pads=pads,
+        strides=strides,
+    )
+    return ops.quantize(ops.move_axis(y, 1, axis), *_scalars(y_scale, y_zero), x.dtype)
+
+
+@operator("QLinearConcat", domain=MICROSOFT)
+def concat(y_scale: Value, y_zero: Value, *triples: Value, axis: int) -> Value:
+    if len(triples) % 3:
+        raise ModelError("each tensor needs a scale and a zero point")
+    parts = [_real(*triples[i : i + 3]) for i in range(0, len(triples), 3)]
+    return ops.quantize(ops.concat(parts, axis), *_scalars(y_scale, y_zero))
+
+
+@operator("QLinearWhere", domain=MICROSOFT)
+def where(
+    condition: Value,
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+) -> Value:
+    y = ops.where(condition, _real(a, a_scale, a_zero), _real(b, b_scale, b_zero))
+    return ops.quantize(y, *_scalars(y_scale, y_zero))
+
+
+@operator("QGemm", domain=MICROSOFT)
+def gemm(
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    c: Value | None = None,
+    y_scale: Value | None = None,
+    y_zero: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    a, b = matrix.transposed(a, transA), matrix.transposed(b, transB)
+    total, scale = plus(matmul_integer(a, b, a_zero, b_zero), c), alpha * a_scale * b_scale
+    if y_scale is None or y_zero is None:
+        return ops.dequantize(total, scale)
+    return requantize(total, scale, y_scale, y_zero)
+
+
+@operator("MatMulIntegerToFloat", domain=MICROSOFT)
+def matmul_to_float(
+    a: Value,
+    b: Value,
+    a_scale: Value,
+    b_scale: Value,
+    a_zero: Value | None = None,
+    b_zero: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    return plus(ops.dequantize(matmul_integer(a, b, a_zero, b_zero), a_scale * b_scale), bias)
+
+
+@operator("DynamicQuantizeMatMul", domain=MICROSOFT)
+def dynamic_matmul(
+    x: Value, b: Value, b_scale: Value, b_zero: Value | None = None, bias: Value | None = None
+) -> Value:
+    a, a_scale, a_zero = dynamic_quantize(x)
+    return matmul_to_float(a, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+@operator("QAttention", domain=MICROSOFT)
+def attention(
+    x: Value,
+    weights: Value,
+    bias: Value,
+    x_scale: Value,
+    weight_scale: Value,
+    mask: Value | None = None,
+    x_zero: Value | None = None,
+    weight_zero: Value | None = None,
+    past: Value | None = None,
+    *,
+    num_heads: int,
+    mask_filter_value: float = -10000.0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> list[Value | None]:
+    projected = matmul_to_float(x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
+    scoring = mask, None, unidirectional, mask_filter_value, scale
+    return attend_projected(projected, (), num_heads, past, scoring)
+
+
+def _dequantize_blocks(
+    packed: Value, scales: Value, zeros: Value | None, bits: int, block_size: int
+) -> Value:
+    """Bytes of codes along the last axis, with a scale and a zero point for each block."""
+    choose("bits", bits, dict.fromkeys([2, 4, 8]))
+    codes = ops.cast(unpack_bits(packed, bits), scales.dtype)
+    length, blocks = codes.shape[-1], scales.shape[-1]
+    codes = ops.pad(codes, [(0, blocks * block_size - length)])
+    codes = ops.reshape(codes, (*scales.shape, block_size))
+    if zeros is not None and zeros.dtype == dtypes.uint8:
+        zeros = ops.cast(ops.narrow(unpack_bits(zeros, bits), -1, 0, blocks), scales.dtype)
+    y = (codes - (1 << (bits - 1) if zeros is None else zeros[..., None])) * scales[..., None]
+    return ops.narrow(ops.reshape(y, (*scales.shape[:-1], blocks * block_size)), -1, 0, length)
+
+
+@operator("MatMulNBits", domain=MICROSOFT)
+def matmul_n_bits(
+    a: Value,
+    b: Value,
+    scales: Value,
+    zeros: Value | None = None,
+    g_idx: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    accuracy_level: int = 0,  # the least that is allowed
+    bits: int = 4,
+    weight_prepacked: int = 0,
+) -> Value:
+    refuse(g_idx=g_idx, weight_prepacked=weight_prepacked)
+    b, scales = ops.reshape(b, (N, -1)), ops.reshape(scales, (N, sizes.ceil_divide(K, block_size)))
+    zeros = None if zeros is None else ops.reshape(zeros, (N, -1))
+    weights = ops.narrow(_dequantize_blocks(b, scales, zeros, bits, block_size), 1, 0, K)
+    return plus(a @ swap_last(weights), bias)
+
+
+@operator("GatherBlockQuantized", domain=MICROSOFT)
+def gather_blocks(
+    table: Value,
+    indices: Value,
+    scales: Value,
+    zeros: Value | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Value:
+    axes = axis_of(gather_axis, table.rank), axis_of(quantize_axis, table.rank)
+    if table.dtype != dtypes.uint8 or table.rank < 2 or axes != (0, table.rank - 1):
+        raise UnsupportedError("only rows of uint8, quantised along the last axis, are implemented")
+    table, scales = ops.gather(table, indices), ops.gather(scales, indices)
+    zeros = None if zeros is None else ops.gather(zeros, indices)
+    return _dequantize_blocks(table, scales, zeros, bits, block_size)

@@ -1,0 +1,42 @@
+"""A bad argument gets a message that names it."""
+
+import re
+
+import pytest
+
+from anygpu import ops
+from anygpu.errors import InputError
+from anygpu.ir.graph import Graph
+from anygpu.ir.interpret import interpret
+
+MISTAKES = {
+    "shapes [2, 3, 4] and [2, 3] do not broadcast": lambda x: x + x[..., 0],
+    "add needs operands of one type, but got float32 and int32": lambda x: x + ops.cast(x, "int32"),
+    "sqrt is not defined for int32": lambda x: ops.sqrt(ops.cast(x, "int32")),
+    "cannot reshape [2, 3, 4] to [5, -1]": lambda x: ops.reshape(x, (5, -1)),
+    "axis 3 is out of range for a tensor of rank 3": lambda x: ops.softmax(x, 3),
+    "cannot multiply [2, 3, 4] by [2, 3, 4]": lambda x: x @ x,
+    "the equation 'ij->k' does not fit [[2, 3, 4]]": lambda x: ops.einsum("ij->k", x),
+    "unknown interpolation 'area'": lambda x: ops.resize(x, [2], mode="area"),
+    "cannot resize by -1": lambda x: ops.resize(x, scales=[-1]),
+    "a window of [5] does not fit": lambda x: ops.max_pool(x, 5),
+    "cannot take 5 elements": lambda x: ops.top_k(x, 5),
+    "expected square matrices, but got [2, 3, 4]": ops.determinant,
+    "cannot transform axis 1 of [2, 3, 4]": ops.dft,
+    "the grid [2, 3, 4] does not fit [2, 3, 4]": lambda x: ops.grid_sample(x, x),
+    "a random key is uint32[2], but got float32[2, 3, 4]": lambda x: ops.random_normal(x, [1]),
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_mistakes(message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        MISTAKES[message](Graph().input("x", (2, 3, 4)))
+
+
+def test_a_scatter_out_of_range_fails_the_run():
+    graph = Graph()
+    x = graph.constant([1.0, 2.0])
+    y = ops.scatter_elements(x, graph.constant([0, 2]), x)
+    with pytest.raises(InputError, match="index 2 is out of range for an axis of size 2"):
+        interpret([y], {}, {})
