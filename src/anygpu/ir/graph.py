@@ -140,7 +140,7 @@ class Graph:
         self.inputs: dict[str, Value] = {}
         self.guards = Guards()
         self._symbols: dict[str, Symbol] = {}
-        self._origin: tuple[str, ...] = ()
+        self.current_origin: tuple[str, ...] = ()
         self._values: weakref.WeakValueDictionary[object, Value] = weakref.WeakValueDictionary()
 
     def input(self, name: str, shape: Sequence[Size | str], dtype: DTypeLike = "float32") -> Value:
@@ -200,18 +200,18 @@ class Graph:
         if value is None:
             own = Source.SIZES if _is_symbolic((shape, *attrs.values())) else Source.CONSTANTS
             source = max([Source.INPUTS if op is INPUT else own, *(x.source for x in inputs)])
-            value = Value(self, op, inputs, attrs, dtype, shape, source, self._origin)
+            value = Value(self, op, inputs, attrs, dtype, shape, source, self.current_origin)
             self._values[key] = value
         return value
 
     @contextmanager
     def origin(self, names: Iterable[str]) -> Iterator[None]:
         """Attribute the values made in this block to the front end's nodes `names`."""
-        outer, self._origin = self._origin, tuple(dict.fromkeys(names))
+        outer, self.current_origin = self.current_origin, tuple(dict.fromkeys(names))
         try:
             yield
         finally:
-            self._origin = outer
+            self.current_origin = outer
 
 
 def walk(outputs: Iterable[Value], stop: Callable[[Value], bool] | None = None) -> list[Value]:

@@ -7,6 +7,8 @@ from anygpu.errors import InputError
 from anygpu.ir import sizes
 from anygpu.ir.sizes import Bindings, Size, Symbol
 
+_SMALLEST_BUCKET = 256
+
 _RELATIONS: dict[str, Callable[[int], bool]] = {
     "==": lambda difference: difference == 0,
     "!=": lambda difference: difference != 0,
@@ -61,6 +63,17 @@ class Guards:
         if value is None:
             raise InputError(f"a fixed size is needed here, but {size} is symbolic")
         self._record(Condition(size - value, "=="))
+        return value
+
+    def roughly(self, size: Size) -> int:
+        """The example value, to choose a kernel by. The choice stands within a factor of 4."""
+        value = self.example(size)
+        assert value is not None, "kernels are chosen only once every size has an example"
+        low, high = 0, _SMALLEST_BUCKET
+        while value > high:
+            low, high = high + 1, high * 4
+        self._record(Condition(size - low, ">="))
+        self._record(Condition(high - size, ">="))
         return value
 
     def require_equal(self, a: Size, b: Size, message: str) -> None:

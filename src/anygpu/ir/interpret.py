@@ -20,11 +20,16 @@ def _concrete(thing: Any, bindings: Bindings) -> Any:
 
 
 def interpret(
-    outputs: Sequence[Value], given: Mapping[Value, Array], bindings: Bindings
+    outputs: Sequence[Value],
+    given: Mapping[Value, Array],
+    bindings: Bindings,
+    *,
+    rounded: bool = True,
 ) -> list[Array]:
     """The arrays of `outputs`, which may be views of constants or of what was given.
 
-    As on a GPU, 16-bit floats are computed in float32. Only casts and the outputs round.
+    As on a GPU, 16-bit floats are computed in float32. Only casts round, and the outputs if
+    they are `rounded`.
     """
     order = walk(outputs, stop=given.__contains__)
     uses = Counter(x for value in order if value not in given for x in value.inputs)
@@ -46,7 +51,7 @@ def interpret(
                 uses[x] -= 1
                 if not uses[x]:
                     del arrays[x]
-        return [arrays[value].astype(value.dtype, copy=False) for value in outputs]
+        return [arrays[x].astype(x.dtype, copy=False) if rounded else arrays[x] for x in outputs]
 
 
 def describe(value: Value) -> str:

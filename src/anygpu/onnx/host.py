@@ -1,6 +1,8 @@
 """Operator inputs that are consumed on the host, as shapes or as attributes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 import onnx_ir
@@ -27,10 +29,29 @@ class NeedsValue(Exception):
         self.value = value
 
 
-def sizes_of(value: Value) -> Shape:
-    """The elements of an integer tensor, flattened. They may be symbolic."""
+_answers: ContextVar[Mapping[Value, Value]] = ContextVar("answers")
+
+
+@contextmanager
+def answering(answers: Mapping[Value, Value]) -> Iterator[None]:
+    """In this block, the elements of each key are those of its value, which needs no input."""
+    token = _answers.set(answers)
+    try:
+        yield
+    finally:
+        _answers.reset(token)
+
+
+def _known(value: Value) -> Value:
+    value = _answers.get({}).get(value, value)
     if value.source is Source.INPUTS:
         raise NeedsValue(value)
+    return value
+
+
+def sizes_of(value: Value) -> Shape:
+    """The elements of an integer tensor, flattened. They may be symbolic."""
+    value = _known(value)
     items = known_sizes(value)
     return tuple(int(item) for item in array_of(value).flat) if items is None else tuple(items.flat)
 
@@ -42,8 +63,7 @@ def ints_of(value: Value) -> tuple[int, ...]:
 
 def array_of(value: Value) -> Array:
     """The elements of any tensor. The graph is specialised on them."""
-    if value.source is Source.INPUTS:
-        raise NeedsValue(value)
+    value = _known(value)
     symbols = sorted(symbols_in(walk([value])), key=lambda symbol: symbol.serial)
     return interpret([value], {}, {symbol: value.graph.guards.fix(symbol) for symbol in symbols})[0]
 

@@ -1,0 +1,1 @@
+"""Graphics APIs behind one small interface, and the shader compiler that serves them."""

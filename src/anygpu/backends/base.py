@@ -1,0 +1,155 @@
+"""The interface that every backend implements."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Every buffer and every block of parameters starts at a multiple of this, which no API exceeds.
+ALIGNMENT = 256
+# The most that one dispatch can read from the parameter buffer.
+PARAMETER_BYTES = 2048
+
+
+class Feature(enum.StrEnum):
+    """What a device may have above the floor. Each can be masked, to test the path without it."""
+
+    FLOAT16 = "float16"
+    FLOAT64 = "float64"
+    INT8 = "int8"
+    INT16 = "int16"
+    INT64 = "int64"
+    SUBGROUPS = "subgroups"
+    DEVICE_ADDRESSES = "device-addresses"
+    COOPERATIVE_MATRIX = "cooperative-matrix"
+    MAPPED_DEVICE_MEMORY = "mapped-device-memory"
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """A device that the machine has."""
+
+    id: str  # such as "vulkan:0"; `Device` takes it
+    uuid: str
+    name: str
+    vendor: str
+    api: str
+    kind: str  # discrete, integrated, virtual, software, cpu or other
+    driver: str
+    memory: int  # bytes
+    features: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class MatrixShape:
+    """A product of m×k by k×n that a subgroup computes in one instruction."""
+
+    m: int
+    n: int
+    k: int
+    operand: str  # the names of NumPy types
+    accumulator: str
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What kernels may use. The defaults are the floor, which every portable kernel fits."""
+
+    features: frozenset[Feature] = frozenset()
+    threads: int = 256
+    shared_memory: int = 32 * 1024
+    buffers: int = 8
+    binding_range: int = 2**27
+    subgroup: int = 0  # the size that pipelines are pinned to, where they use subgroups
+    cores: int = 16  # how many workgroups run side by side; an estimate on most devices
+    matrix_shapes: tuple[MatrixShape, ...] = ()
+
+
+class Memory(enum.Enum):
+    DEVICE = enum.auto()
+    MAPPED_DEVICE = enum.auto()  # device memory that the host can write; an optional feature
+    UPLOAD = enum.auto()
+    READBACK = enum.auto()
+
+
+class Buffer(Protocol):
+    """Memory that is freed once it is unreferenced and the work submitted by then has ended."""
+
+    size: int
+    mapped: NDArray[np.uint8] | None  # valid only while the buffer is referenced
+
+
+class Span(NamedTuple):
+    buffer: Buffer
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Shader:
+    """Slang source with an entry point `run`, and the values of its specialisation constants."""
+
+    source: str
+    constants: tuple[int, ...] = ()
+    subgroup: int = 0  # the subgroup size that it relies on, if any
+
+
+class Pipeline(Protocol):
+    """A shader that is ready to run."""
+
+
+class Dispatch(NamedTuple):
+    pipeline: Pipeline
+    grid: tuple[int, int, int]
+    parameters: Span
+    bindings: tuple[object, ...]  # from `Backend.locate`
+    label: str = ""
+
+
+class Copy(NamedTuple):
+    source: Span
+    target: Span
+
+
+class Barrier(NamedTuple):
+    """Everything before it ends before anything after it begins."""
+
+
+class Timestamp(NamedTuple):
+    """Notes the time at which everything before it has ended."""
+
+
+Command = Dispatch | Copy | Barrier | Timestamp
+
+
+class Recording(Protocol):
+    def timestamps(self) -> list[float]:
+        """In seconds, from its last submission, which must have ended."""
+
+
+class Backend(Protocol):
+    """One open device with one queue. Every method may be called from any thread."""
+
+    info: DeviceInfo
+    capabilities: Capabilities
+
+    def allocate(self, size: int, memory: Memory) -> Buffer: ...
+
+    def allocated(self) -> int:
+        """The bytes that it holds from the driver."""
+
+    def locate(self, span: Span) -> tuple[object, int]:
+        """How a shader reaches `span`: what to bind, if anything, and the slot's parameter."""
+
+    def pipelines(self, shaders: Sequence[Shader]) -> list[Pipeline]: ...
+
+    def record(self, commands: Sequence[Command]) -> Recording:
+        """Commands to submit any number of times, one at a time, after all earlier submissions."""
+
+    def submit(self, recording: Recording) -> int:
+        """Start the work, and return the ticket that `wait` takes."""
+
+    def wait(self, ticket: int) -> None: ...

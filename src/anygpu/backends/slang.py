@@ -1,0 +1,95 @@
+"""Compiles Slang to SPIR-V, with the compiler library that the `slangpy` wheel carries."""
+
+import ctypes
+import functools
+import importlib.util
+import sys
+import threading
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
+from pathlib import Path
+
+from anygpu.backends import cache
+from anygpu.errors import CompileError
+
+_SOURCE_LANGUAGE_SLANG = 1
+_TARGET_SPIRV = 6
+_STAGE_COMPUTE = 6
+
+_SIGNATURES = {
+    "spCreateSession": (c_void_p, c_char_p),
+    "spCreateCompileRequest": (c_void_p, c_void_p),
+    "spDestroyCompileRequest": (None, c_void_p),
+    "spAddCodeGenTarget": (c_int, c_void_p, c_int),
+    "spAddTranslationUnit": (c_int, c_void_p, c_int, c_char_p),
+    "spAddTranslationUnitSourceString": (None, c_void_p, c_int, c_char_p, c_char_p),
+    "spAddEntryPoint": (c_int, c_void_p, c_int, c_char_p, c_int),
+    "spCompile": (c_int, c_void_p),
+    "spGetDiagnosticOutput": (c_char_p, c_void_p),
+    "spGetEntryPointCode": (c_void_p, c_void_p, c_int, POINTER(c_size_t)),
+}
+
+_lock = threading.Lock()  # Slang's session is not thread-safe
+
+
+@functools.cache
+def library_path() -> Path | None:
+    """Found without importing SlangPy, which would load a whole renderer."""
+    spec = importlib.util.find_spec("slangpy")
+    folders = spec.submodule_search_locations if spec else None
+    for folder in folders or ():
+        for path in sorted(Path(folder).glob("*slang-compiler*")):
+            if path.suffix not in (".lib", ".pdb"):
+                return path
+    return None
+
+
+@functools.cache
+def _compiler() -> tuple[ctypes.CDLL, int]:
+    path = library_path()
+    if path is None:
+        raise CompileError("the shader compiler is missing: install the package slangpy")
+    try:
+        if sys.platform == "win32":  # Slang does not look for its optimiser beside itself
+            ctypes.CDLL(str(path.with_name("slang-glslang.dll")))
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise CompileError(f"cannot load the shader compiler: {error}") from None
+    for name, (result, *arguments) in _SIGNATURES.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library, library.spCreateSession(None)
+
+
+def _compile(source: str) -> bytes:
+    library, session = _compiler()
+    request = library.spCreateCompileRequest(session)
+    try:
+        library.spAddCodeGenTarget(request, _TARGET_SPIRV)
+        unit = library.spAddTranslationUnit(request, _SOURCE_LANGUAGE_SLANG, b"kernel")
+        library.spAddTranslationUnitSourceString(request, unit, b"kernel.slang", source.encode())
+        library.spAddEntryPoint(request, unit, b"run", _STAGE_COMPUTE)
+        if library.spCompile(request) < 0:
+            raise CompileError(library.spGetDiagnosticOutput(request).decode(errors="replace"))
+        size = c_size_t()
+        code = library.spGetEntryPointCode(request, 0, ctypes.byref(size))
+        return ctypes.string_at(code, size.value)
+    finally:
+        library.spDestroyCompileRequest(request)
+
+
+@functools.cache
+def _compiler_identity() -> tuple[str, int] | None:
+    path = library_path()
+    return None if path is None else (path.name, path.stat().st_size)
+
+
+def to_spirv(source: str) -> bytes:
+    key = cache.key_of("spirv", _compiler_identity(), source)
+    code = cache.load("shaders", key)
+    if code is None:
+        with _lock:
+            code = cache.load("shaders", key)  # another thread may have been first
+            if code is None:
+                code = _compile(source)
+                cache.store("shaders", key, code)
+    return code

@@ -1,0 +1,1 @@
+"""The tuned backend, which calls Vulkan 1.2 directly."""

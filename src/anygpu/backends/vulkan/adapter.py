@@ -1,0 +1,237 @@
+"""Physical devices: what each one offers, and what to enable to use it."""
+
+import ctypes
+import uuid
+from collections.abc import Collection
+from typing import Any
+
+from anygpu.backends import quirks
+from anygpu.backends.base import Capabilities, DeviceInfo, Feature, MatrixShape
+from anygpu.backends.vulkan import constants as c
+from anygpu.backends.vulkan import structures as s
+from anygpu.backends.vulkan.declare import array, chain, strings
+from anygpu.backends.vulkan.functions import create, listed
+from anygpu.backends.vulkan.instance import Instance, shared_instance
+
+# The most buffers that a kernel takes. More would only make fused kernels too large.
+_MOST_BUFFERS = 24
+
+_SIZE_CONTROL = "VK_EXT_subgroup_size_control"
+_COOPERATIVE_MATRIX = "VK_KHR_cooperative_matrix"
+_PORTABILITY_SUBSET = "VK_KHR_portability_subset"
+
+# The structure of feature flags that each extension adds.
+_FEATURE_STRUCTURES = {
+    _SIZE_CONTROL: s.PhysicalDeviceSubgroupSizeControlFeatures,
+    _COOPERATIVE_MATRIX: s.PhysicalDeviceCooperativeMatrixFeaturesKHR,
+}
+_PROPERTY_STRUCTURES = {
+    _SIZE_CONTROL: s.PhysicalDeviceSubgroupSizeControlProperties,
+    "VK_NV_shader_sm_builtins": s.PhysicalDeviceShaderSMBuiltinsPropertiesNV,
+    "VK_AMD_shader_core_properties": s.PhysicalDeviceShaderCorePropertiesAMD,
+}
+
+_STORAGE_16 = ("shaderInt16", "storageBuffer16BitAccess", "uniformAndStorageBuffer16BitAccess")
+_FULL_SUBGROUPS = ("subgroupSizeControl", "computeFullSubgroups")
+
+# The Vulkan flags behind each of our features.
+_FLAGS = {
+    Feature.FLOAT16: ("shaderFloat16", *_STORAGE_16),
+    Feature.FLOAT64: ("shaderFloat64", "shaderInt64"),
+    Feature.INT8: ("shaderInt8", "storageBuffer8BitAccess", "uniformAndStorageBuffer8BitAccess"),
+    Feature.INT16: _STORAGE_16,
+    Feature.INT64: ("shaderInt64",),
+    Feature.SUBGROUPS: _FULL_SUBGROUPS,
+    Feature.DEVICE_ADDRESSES: ("bufferDeviceAddress", "shaderInt64"),
+    Feature.COOPERATIVE_MATRIX: (
+        "cooperativeMatrix",
+        "vulkanMemoryModel",
+        "vulkanMemoryModelDeviceScope",
+    ),
+}
+_NEEDS = {
+    Feature.COOPERATIVE_MATRIX: {Feature.FLOAT16, Feature.SUBGROUPS},
+    Feature.DEVICE_ADDRESSES: {Feature.INT64},
+    Feature.FLOAT64: {Feature.INT64},
+}
+
+
+def _member(structures: Collection[Any], name: str) -> Any:
+    """The field `name` of whichever structure has it, or 0."""
+    return next((getattr(item, name) for item in structures if hasattr(item, name)), 0)
+
+
+def _feature_chain(extensions: Collection[str]) -> tuple[Any, list[Any]]:
+    """The head of a chain of feature structures, and the structures that hold the flags."""
+    head = s.PhysicalDeviceFeatures2()
+    links = [s.PhysicalDeviceVulkan11Features(), s.PhysicalDeviceVulkan12Features()]
+    links += [kind() for name, kind in _FEATURE_STRUCTURES.items() if name in extensions]
+    return chain(head, *links), [head.features, *links]
+
+
+class Adapter:
+    def __init__(self, instance: Instance, handle: int, index: int) -> None:
+        self.instance, self.handle = instance, handle
+        vk = instance.vk
+        offered = listed(vk.EnumerateDeviceExtensionProperties, s.ExtensionProperties, handle, None)
+        self._extensions = {item.extensionName.decode() for item in offered}
+
+        head = s.PhysicalDeviceProperties2()
+        links = [s.PhysicalDeviceVulkan11Properties(), s.PhysicalDeviceDriverProperties()]
+        links += [kind() for name, kind in _PROPERTY_STRUCTURES.items() if name in self._extensions]
+        vk.GetPhysicalDeviceProperties2(handle, ctypes.byref(chain(head, *links)))
+        self._properties = [head.properties, head.properties.limits, *links]
+
+        head, self._flags = _feature_chain(self._extensions)
+        vk.GetPhysicalDeviceFeatures2(handle, ctypes.byref(head))
+
+        memory = s.PhysicalDeviceMemoryProperties()
+        vk.GetPhysicalDeviceMemoryProperties(handle, ctypes.byref(memory))
+        self.memory_types = list(memory.memoryTypes[: memory.memoryTypeCount])
+        self.memory_heaps = list(memory.memoryHeaps[: memory.memoryHeapCount])
+
+        families = listed(
+            vk.GetPhysicalDeviceQueueFamilyProperties, s.QueueFamilyProperties, handle
+        )
+        computing = [i for i, item in enumerate(families) if item.queueFlags & c.QUEUE_COMPUTE_BIT]
+        self.queue_family = computing[0] if computing else None
+        self.timestamp_bits = families[computing[0]].timestampValidBits if computing else 0
+        self.info = self._describe(index)
+
+    def property(self, name: str) -> Any:
+        return _member(self._properties, name)
+
+    def _describe(self, index: int) -> DeviceInfo:
+        local = [h.size for h in self.memory_heaps if h.flags & c.MEMORY_HEAP_DEVICE_LOCAL_BIT]
+        driver = b"%s %s" % (self.property("driverName"), self.property("driverInfo"))
+        return DeviceInfo(
+            id=f"vulkan:{index}",
+            uuid=str(uuid.UUID(bytes=bytes(self.property("deviceUUID")))),
+            name=self.property("deviceName").decode(errors="replace"),
+            vendor=quirks.vendor_name(self.property("vendorID")),
+            api="vulkan",
+            kind=self._kind(),
+            driver=driver.decode(errors="replace").strip(),
+            memory=max(local, default=0),
+            features=tuple(sorted(map(str, self.features()))),
+        )
+
+    def _kind(self) -> str:
+        return c.PHYSICAL_DEVICE_TYPES.get(self.property("deviceType"), "other")
+
+    def _subgroup(self) -> int:
+        """The size to pin subgroups to, or 0 if that cannot be done."""
+        needed = c.SUBGROUP_FEATURE_BASIC_BIT | c.SUBGROUP_FEATURE_SHUFFLE_BIT
+        stages = self.property("subgroupSupportedStages")
+        if self.property("subgroupSupportedOperations") & needed != needed:
+            return 0
+        if not stages & self.property("requiredSubgroupSizeStages") & c.SHADER_STAGE_COMPUTE_BIT:
+            return 0
+        smallest, largest = self.property("minSubgroupSize"), self.property("maxSubgroupSize")
+        return int(min(max(32, smallest), largest))
+
+    def _has_mapped_device_memory(self) -> bool:
+        """Without a resizable BAR it is a window of 256 MiB, which the driver itself needs."""
+        wanted = (
+            c.MEMORY_PROPERTY_DEVICE_LOCAL_BIT
+            | c.MEMORY_PROPERTY_HOST_VISIBLE_BIT
+            | c.MEMORY_PROPERTY_HOST_COHERENT_BIT
+        )
+        return any(
+            kind.propertyFlags & wanted == wanted and self.memory_heaps[kind.heapIndex].size > 2**29
+            for kind in self.memory_types
+        )
+
+    def features(self, without: Collection[Feature] = ()) -> frozenset[Feature]:
+        have = {
+            feature
+            for feature, flags in _FLAGS.items()
+            if all(_member(self._flags, flag) for flag in flags)
+        }
+        if not self._subgroup():
+            have.discard(Feature.SUBGROUPS)
+        if self._has_mapped_device_memory():
+            have.add(Feature.MAPPED_DEVICE_MEMORY)
+        have -= set(without)
+        return frozenset(feature for feature in have if _NEEDS.get(feature, set()) <= have)
+
+    def _matrix_shapes(self) -> tuple[MatrixShape, ...]:
+        function = self.instance.vk.GetPhysicalDeviceCooperativeMatrixPropertiesKHR
+        types = c.COMPONENT_TYPES
+        return tuple(
+            MatrixShape(p.MSize, p.NSize, p.KSize, types[p.AType], types[p.CType])
+            for p in listed(function, s.CooperativeMatrixPropertiesKHR, self.handle)
+            if p.scope == c.SCOPE_SUBGROUP
+            and not p.saturatingAccumulation
+            and (p.AType, p.CType) == (p.BType, p.ResultType)
+            and {p.AType, p.CType} <= types.keys()
+        )
+
+    def _cores(self) -> int:
+        units = ("shaderEngineCount", "shaderArraysPerEngineCount", "computeUnitsPerShaderArray")
+        engines, arrays, per_array = map(self.property, units)
+        estimate = {"discrete": 32, "software": 2}.get(self._kind(), 8)
+        return int(self.property("shaderSMCount") or engines * arrays * per_array or estimate)
+
+    def capabilities(self, without: Collection[Feature]) -> Capabilities:
+        features = self.features(without)
+        addressed = Feature.DEVICE_ADDRESSES in features
+        return Capabilities(
+            features=features,
+            threads=self.property("maxComputeWorkGroupInvocations"),
+            shared_memory=self.property("maxComputeSharedMemorySize"),
+            buffers=_MOST_BUFFERS if addressed else Capabilities.buffers,
+            binding_range=self.property(
+                "maxMemoryAllocationSize" if addressed else "maxStorageBufferRange"
+            ),
+            subgroup=self._subgroup() if Feature.SUBGROUPS in features else 0,
+            cores=self._cores(),
+            matrix_shapes=self._matrix_shapes() if Feature.COOPERATIVE_MATRIX in features else (),
+        )
+
+    def meets_floor(self) -> bool:
+        floor = Capabilities()
+        return bool(
+            self.queue_family is not None
+            and self.property("maxComputeWorkGroupInvocations") >= floor.threads
+            and self.property("maxComputeSharedMemorySize") >= floor.shared_memory
+            and self.property("maxPerStageDescriptorStorageBuffers") >= floor.buffers
+        )
+
+    def create_device(self, features: Collection[Feature]) -> int:
+        """A logical device with only `features` enabled, so that validation catches any other."""
+        flags = {"timelineSemaphore"}.union(*(_FLAGS.get(feature, ()) for feature in features))
+        extensions = [
+            name
+            for name, kind in _FEATURE_STRUCTURES.items()
+            if any(hasattr(kind, flag) for flag in flags)
+        ]
+        extensions += self._extensions & {_PORTABILITY_SUBSET}
+        head, holders = _feature_chain(extensions)
+        for flag in flags:
+            setattr(next(item for item in holders if hasattr(item, flag)), flag, True)
+        queue = s.DeviceQueueCreateInfo(
+            queueFamilyIndex=self.queue_family, queueCount=1, pQueuePriorities=array([1.0], "f32")
+        )
+        info = s.DeviceCreateInfo(
+            pNext=head,
+            queueCreateInfoCount=1,
+            pQueueCreateInfos=queue,
+            enabledExtensionCount=len(extensions),
+            ppEnabledExtensionNames=strings(extensions),
+        )
+        return create(self.instance.vk.CreateDevice, self.handle, info)
+
+
+def adapters() -> list[Adapter]:
+    """The devices that have Vulkan 1.2 and the floor. Raises DeviceError if there is no driver."""
+    instance = shared_instance()
+    found: list[Adapter] = []
+    for handle in listed(instance.vk.EnumeratePhysicalDevices, ctypes.c_void_p, instance.handle):
+        basics = s.PhysicalDeviceProperties2()
+        instance.vk.GetPhysicalDeviceProperties2(handle, ctypes.byref(basics))
+        if basics.properties.apiVersion >= c.API_VERSION_1_2:
+            adapter = Adapter(instance, handle, len(found))
+            if adapter.meets_floor():
+                found.append(adapter)
+    return found

@@ -1,0 +1,64 @@
+"""Vulkan behind the backend interface."""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+from typing import cast
+
+from anygpu.backends.base import (
+    ALIGNMENT,
+    Buffer,
+    Command,
+    Feature,
+    Memory,
+    Pipeline,
+    Recording,
+    Shader,
+    Span,
+)
+from anygpu.backends.vulkan.adapter import Adapter
+from anygpu.backends.vulkan.device import LogicalDevice
+from anygpu.backends.vulkan.memory import Allocator
+from anygpu.backends.vulkan.pipelines import Pipelines
+from anygpu.backends.vulkan.recording import VulkanRecording, Window, place
+from anygpu.errors import UnsupportedError
+
+
+class VulkanBackend:
+    def __init__(self, adapter: Adapter, without: Collection[Feature] = ()) -> None:
+        self.capabilities = adapter.capabilities(without)
+        features = tuple(sorted(map(str, self.capabilities.features)))
+        self.info = dataclasses.replace(adapter.info, features=features)
+        self._device = LogicalDevice(adapter, self.capabilities.features)
+        self._allocator = Allocator(self._device)
+        self._pipelines = Pipelines(self._device, self.capabilities)
+
+    def allocate(self, size: int, memory: Memory) -> Buffer:
+        return self._allocator.allocate(size, memory)
+
+    def allocated(self) -> int:
+        return self._allocator.allocated()
+
+    def locate(self, span: Span) -> tuple[object, int]:
+        block, offset = place(span)
+        if block.address:
+            return None, block.address + offset
+        # The window starts with the block where it can, so that new offsets need no new binding.
+        reach = min(self.capabilities.binding_range, 2**31)
+        start = 0 if offset + span.size <= reach else offset // ALIGNMENT * ALIGNMENT
+        if offset + span.size > start + reach:
+            raise UnsupportedError(
+                f"a tensor of {span.size:,} bytes is too large: this device binds {reach:,} at most"
+            )
+        return Window(block, start, max(min(reach, block.size - start), ALIGNMENT)), offset - start
+
+    def pipelines(self, shaders: Sequence[Shader]) -> list[Pipeline]:
+        return list(self._pipelines.get(shaders))
+
+    def record(self, commands: Sequence[Command]) -> Recording:
+        return VulkanRecording(self._device, self._pipelines, commands)
+
+    def submit(self, recording: Recording) -> int:
+        return self._device.submit(cast(VulkanRecording, recording).handle)
+
+    def wait(self, ticket: int) -> None:
+        self._device.wait(ticket)

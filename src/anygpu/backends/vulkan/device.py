@@ -1,0 +1,98 @@
+"""A logical device and its queue, which also decides when released things can be destroyed."""
+
+import collections
+import ctypes
+import threading
+import weakref
+from collections.abc import Callable, Collection
+from typing import Any
+
+from anygpu.backends.base import Feature
+from anygpu.backends.vulkan import constants as c
+from anygpu.backends.vulkan import structures as s
+from anygpu.backends.vulkan.adapter import Adapter
+from anygpu.backends.vulkan.declare import array
+from anygpu.backends.vulkan.functions import Functions, create
+
+# Python handles Ctrl-C only between calls, so no call may wait for longer than this.
+_WAIT_SLICE_NANOSECONDS = 100_000_000
+
+
+class LogicalDevice:
+    """Submissions are numbered by one timeline semaphore; a number is a ticket."""
+
+    def __init__(self, adapter: Adapter, features: Collection[Feature]) -> None:
+        self.adapter = adapter
+        self.features = features
+        self.handle = handle = adapter.create_device(features)
+        self.vk = Functions(lambda name: adapter.instance.vk.GetDeviceProcAddr(handle, name))
+
+        self._queue = ctypes.c_void_p()
+        self.vk.GetDeviceQueue(handle, adapter.queue_family, 0, ctypes.byref(self._queue))
+        timeline = s.SemaphoreTypeCreateInfo(semaphoreType=c.SEMAPHORE_TYPE_TIMELINE)
+        self._semaphore = self.create("Semaphore", s.SemaphoreCreateInfo(pNext=timeline))
+        self._semaphores = array([self._semaphore], "u64")
+
+        self._submit_lock = threading.Lock()
+        self._submitted = ctypes.c_uint64(0)
+        self._command_buffer = ctypes.c_void_p()
+        self._submit_info = s.SubmitInfo(
+            pNext=s.TimelineSemaphoreSubmitInfo(
+                signalSemaphoreValueCount=1, pSignalSemaphoreValues=self._submitted
+            ),
+            commandBufferCount=1,
+            pCommandBuffers=self._command_buffer,
+            signalSemaphoreCount=1,
+            pSignalSemaphores=self._semaphores,
+        )
+
+        self._released: collections.deque[tuple[int, Callable[[], None]]] = collections.deque()
+        self._collect_lock = threading.Lock()
+
+    def create(self, kind: str, info: Any) -> int:
+        return create(getattr(self.vk, f"Create{kind}"), self.handle, info)
+
+    def destroy(self, kind: str, handle: int) -> None:
+        getattr(self.vk, f"Destroy{kind}")(self.handle, handle, None)
+
+    def submit(self, command_buffer: int) -> int:
+        with self._submit_lock:
+            self._command_buffer.value = command_buffer
+            self._submitted.value += 1
+            try:
+                self.vk.QueueSubmit(self._queue, 1, ctypes.byref(self._submit_info), 0)
+            except Exception:
+                self._submitted.value -= 1
+                raise
+            return self._submitted.value
+
+    def completed(self) -> int:
+        value = ctypes.c_uint64()
+        self.vk.GetSemaphoreCounterValue(self.handle, self._semaphore, ctypes.byref(value))
+        return value.value
+
+    def wait(self, ticket: int) -> None:
+        info = s.SemaphoreWaitInfo(
+            semaphoreCount=1, pSemaphores=self._semaphores, pValues=ctypes.c_uint64(ticket)
+        )
+        wait = self.vk.WaitSemaphores
+        while wait(self.handle, ctypes.byref(info), _WAIT_SLICE_NANOSECONDS) == c.TIMEOUT:
+            pass
+        self.collect()
+
+    def when_unused(self, owner: object, destroy: Callable[[], None]) -> None:
+        """Call `destroy` once `owner` is garbage and all work submitted until then has ended."""
+        weakref.finalize(owner, self._release, destroy).atexit = False
+
+    def _release(self, destroy: Callable[[], None]) -> None:
+        # The garbage collector calls this from anywhere, so nothing here may wait for a lock.
+        self._released.append((self._submitted.value, destroy))
+
+    def collect(self) -> None:
+        if self._released and self._collect_lock.acquire(blocking=False):
+            try:
+                completed = self.completed()
+                while self._released and self._released[0][0] <= completed:
+                    self._released.popleft()[1]()
+            finally:
+                self._collect_lock.release()

@@ -1,0 +1,124 @@
+"""The Vulkan functions that we use, loaded by name. One that fails raises a typed error."""
+
+import ctypes
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from anygpu.backends.vulkan import constants as c
+from anygpu.backends.vulkan.declare import TYPES
+from anygpu.errors import DeviceError, DeviceLostError, OutOfMemoryError
+
+_CREATE = "result ptr ptr ptr ptr"
+_DESTROY = "void ptr u64 ptr"
+
+# The result, then the parameters.
+_SIGNATURES = {
+    "EnumerateInstanceExtensionProperties": "result ptr ptr ptr",
+    "CreateInstance": "result ptr ptr ptr",
+    "EnumeratePhysicalDevices": "result ptr ptr ptr",
+    "EnumerateDeviceExtensionProperties": "result ptr ptr ptr ptr",
+    "GetPhysicalDeviceProperties2": "void ptr ptr",
+    "GetPhysicalDeviceFeatures2": "void ptr ptr",
+    "GetPhysicalDeviceMemoryProperties": "void ptr ptr",
+    "GetPhysicalDeviceQueueFamilyProperties": "void ptr ptr ptr",
+    "GetPhysicalDeviceCooperativeMatrixPropertiesKHR": "result ptr ptr ptr",
+    "GetDeviceProcAddr": "ptr ptr ptr",
+    "DestroyDevice": "void ptr ptr",
+    "DeviceWaitIdle": "result ptr",
+    "GetDeviceQueue": "void ptr u32 u32 ptr",
+    "AllocateMemory": _CREATE,
+    "FreeMemory": _DESTROY,
+    "MapMemory": "result ptr u64 u64 u64 u32 ptr",
+    "GetBufferMemoryRequirements": "void ptr u64 ptr",
+    "BindBufferMemory": "result ptr u64 u64 u64",
+    "GetBufferDeviceAddress": "u64 ptr ptr",
+    "CreateComputePipelines": "result ptr u64 u32 ptr ptr ptr",
+    "GetPipelineCacheData": "result ptr u64 ptr ptr",
+    "AllocateDescriptorSets": "result ptr ptr ptr",
+    "UpdateDescriptorSets": "void ptr u32 ptr u32 ptr",
+    "AllocateCommandBuffers": "result ptr ptr ptr",
+    "BeginCommandBuffer": "result ptr ptr",
+    "EndCommandBuffer": "result ptr",
+    "CmdBindPipeline": "void ptr u32 u64",
+    "CmdBindDescriptorSets": "void ptr u32 u64 u32 u32 ptr u32 ptr",
+    "CmdDispatch": "void ptr u32 u32 u32",
+    "CmdCopyBuffer": "void ptr u64 u64 u32 ptr",
+    "CmdPipelineBarrier": "void ptr u32 u32 u32 u32 ptr u32 ptr u32 ptr",
+    "CmdResetQueryPool": "void ptr u64 u32 u32",
+    "CmdWriteTimestamp": "void ptr u32 u64 u32",
+    "CmdBeginDebugUtilsLabelEXT": "void ptr ptr",
+    "CmdEndDebugUtilsLabelEXT": "void ptr",
+    "GetQueryPoolResults": "result ptr u64 u32 u32 size ptr u64 u32",
+    "QueueSubmit": "result ptr u32 ptr u64",
+    "GetSemaphoreCounterValue": "result ptr u64 ptr",
+    "WaitSemaphores": "result ptr ptr u64",
+}
+
+_LOADERS = {
+    "win32": ("vulkan-1.dll",),
+    "darwin": ("libvulkan.1.dylib", "libMoltenVK.dylib"),
+}
+
+
+def check(name: str, result: int) -> int:
+    if result >= 0:
+        return result
+    message = f"vk{name} failed: {c.ERROR_NAMES.get(result, f'error {result}')}"
+    if result in (c.ERROR_OUT_OF_HOST_MEMORY, c.ERROR_OUT_OF_DEVICE_MEMORY):
+        raise OutOfMemoryError(f"out of memory ({message})")
+    raise (DeviceLostError if result == c.ERROR_DEVICE_LOST else DeviceError)(message)
+
+
+class Functions:
+    """The functions of one instance or device, as attributes without the `vk`."""
+
+    def __init__(self, look_up: Callable[[bytes], int | None]) -> None:
+        self._look_up = look_up
+
+    def __getattr__(self, name: str) -> Any:
+        signature = _SIGNATURES.get(name) or (_DESTROY if name.startswith("Destroy") else _CREATE)
+        result, *parameters = signature.split()
+        address = self._look_up(f"vk{name}".encode())
+        if not address:
+            raise DeviceError(f"the Vulkan driver lacks vk{name}")
+        returns = {**TYPES, "void": None, "result": ctypes.c_int32}[result]
+        function = ctypes.CFUNCTYPE(returns, *(TYPES[kind] for kind in parameters))(address)
+        if result == "result":
+            function.errcheck = lambda code, *_: check(name, code)  # type: ignore[assignment, misc]
+        setattr(self, name, function)
+        return function
+
+
+@functools.cache
+def _loader() -> Any:
+    names = _LOADERS.get(sys.platform, ("libvulkan.so.1",))
+    for name in names:
+        try:
+            function = ctypes.CDLL(name).vkGetInstanceProcAddr
+        except OSError:
+            continue
+        function.restype, function.argtypes = ctypes.c_void_p, (ctypes.c_void_p, ctypes.c_char_p)
+        return function
+    raise DeviceError(f"no Vulkan driver is installed: {names[0]} was not found")
+
+
+def instance_functions(instance: int | None) -> Functions:
+    return Functions(functools.partial(_loader(), instance))
+
+
+def create(function: Any, parent: int, info: Any) -> int:
+    """Call a function of the form `vkCreateThing(parent, info, allocator, &thing)`."""
+    handle = ctypes.c_uint64()
+    function(parent, ctypes.byref(info), None, ctypes.byref(handle))
+    return handle.value
+
+
+def listed(function: Any, item: Any, *arguments: Any) -> list[Any]:
+    """Call a function of the form `vkEnumerateThings(..., &count, things)`."""
+    count = ctypes.c_uint32()
+    function(*arguments, ctypes.byref(count), None)
+    items = (item * count.value)(*(item() for _ in range(count.value)))
+    function(*arguments, ctypes.byref(count), items)
+    return list(items[: count.value])

@@ -1,0 +1,157 @@
+"""Sub-allocates buffers from blocks, since drivers allow few allocations and make them slowly."""
+
+import bisect
+import ctypes
+import threading
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anygpu.backends.base import ALIGNMENT, PARAMETER_BYTES, Feature, Memory
+from anygpu.backends.vulkan import constants as c
+from anygpu.backends.vulkan import structures as s
+from anygpu.backends.vulkan.device import LogicalDevice
+from anygpu.backends.vulkan.functions import create
+from anygpu.errors import OutOfMemoryError
+
+_SMALLEST_BLOCK = 4 << 20
+_LARGEST_SHARED_BLOCK = 64 << 20
+
+_LOCAL = c.MEMORY_PROPERTY_DEVICE_LOCAL_BIT
+_MAPPED = c.MEMORY_PROPERTY_HOST_VISIBLE_BIT | c.MEMORY_PROPERTY_HOST_COHERENT_BIT
+_CACHED = c.MEMORY_PROPERTY_HOST_CACHED_BIT
+
+# The flags that each kind of memory needs, and the flags that it would best have.
+_FLAGS = {
+    Memory.DEVICE: (_LOCAL, _LOCAL),
+    Memory.MAPPED_DEVICE: (_LOCAL | _MAPPED, _LOCAL | _MAPPED),
+    Memory.UPLOAD: (_MAPPED, _MAPPED | _CACHED),
+    Memory.READBACK: (_MAPPED, _MAPPED | _CACHED),
+}
+
+
+class Block:
+    """One allocation, with one VkBuffer over all of it."""
+
+    def __init__(self, device: LogicalDevice, size: int, memory: Memory) -> None:
+        self._device, self.size = device, size
+        self.free: list[tuple[int, int]] = [(0, size)]  # (start, end), sorted
+        self.address = self._memory = 0
+        self.mapped: NDArray[np.uint8] | None = None
+
+        addressed = Feature.DEVICE_ADDRESSES in device.features
+        usage = (
+            c.BUFFER_USAGE_TRANSFER_SRC_BIT
+            | c.BUFFER_USAGE_TRANSFER_DST_BIT
+            | c.BUFFER_USAGE_UNIFORM_BUFFER_BIT
+            | c.BUFFER_USAGE_STORAGE_BUFFER_BIT
+            | c.BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT * addressed
+        )
+        # Parameters are bound as a window of fixed size, which must not pass the buffer's end.
+        info = s.BufferCreateInfo(size=size + PARAMETER_BYTES, usage=usage)
+        self.handle = device.create("Buffer", info)
+        try:
+            self._bind(memory, addressed)
+        except BaseException:
+            self.destroy()
+            raise
+
+    def _bind(self, memory: Memory, addressed: bool) -> None:
+        device, vk = self._device, self._device.vk
+        needs = s.MemoryRequirements()
+        vk.GetBufferMemoryRequirements(device.handle, self.handle, ctypes.byref(needs))
+        required, best = _FLAGS[memory]
+        _, index = min(
+            ((kind.propertyFlags ^ best).bit_count(), index)
+            for index, kind in enumerate(device.adapter.memory_types)
+            if needs.memoryTypeBits >> index & 1 and kind.propertyFlags & required == required
+        )
+        flags = s.MemoryAllocateFlagsInfo(flags=c.MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT * addressed)
+        info = s.MemoryAllocateInfo(pNext=flags, allocationSize=needs.size, memoryTypeIndex=index)
+        self._memory = create(vk.AllocateMemory, device.handle, info)
+        vk.BindBufferMemory(device.handle, self.handle, self._memory, 0)
+
+        if addressed:
+            query = s.BufferDeviceAddressInfo(buffer=self.handle)
+            self.address = vk.GetBufferDeviceAddress(device.handle, ctypes.byref(query))
+        if memory is not Memory.DEVICE:
+            pointer = ctypes.c_void_p()
+            vk.MapMemory(device.handle, self._memory, 0, self.size, 0, ctypes.byref(pointer))
+            host = (ctypes.c_uint8 * self.size).from_address(pointer.value or 0)
+            self.mapped = np.frombuffer(host, np.uint8)
+
+    def take(self, size: int) -> int | None:
+        """The offset of a range from the smallest gap that fits."""
+        gaps = [(end - start, i) for i, (start, end) in enumerate(self.free) if end - start >= size]
+        if not gaps:
+            return None
+        start, end = self.free.pop(index := min(gaps)[1])
+        if start + size < end:
+            self.free.insert(index, (start + size, end))
+        return start
+
+    def give_back(self, start: int, end: int) -> None:
+        index = bisect.bisect(self.free, (start, end))
+        if index < len(self.free) and self.free[index][0] == end:
+            end = self.free.pop(index)[1]
+        if index and self.free[index - 1][1] == start:
+            index -= 1
+            start = self.free.pop(index)[0]
+        self.free.insert(index, (start, end))
+
+    def destroy(self) -> None:
+        self._device.destroy("Buffer", self.handle)
+        self._device.vk.FreeMemory(self._device.handle, self._memory, None)
+
+
+class VulkanBuffer:
+    def __init__(self, block: Block, offset: int, size: int) -> None:
+        self.block, self.offset, self.size = block, offset, size
+        self.mapped = None if block.mapped is None else block.mapped[offset : offset + size]
+
+
+class Allocator:
+    def __init__(self, device: LogicalDevice) -> None:
+        self._device = device
+        self._blocks: dict[Memory, list[Block]] = {memory: [] for memory in Memory}
+        self._lock = threading.Lock()
+
+    def allocated(self) -> int:
+        self._device.collect()
+        with self._lock:
+            return sum(block.size for blocks in self._blocks.values() for block in blocks)
+
+    def allocate(self, size: int, memory: Memory) -> VulkanBuffer:
+        limit = self._device.adapter.property("maxMemoryAllocationSize") - PARAMETER_BYTES
+        if size > limit:
+            raise OutOfMemoryError(
+                f"out of memory: {size:,} bytes are needed at once, and the device allows {limit:,}"
+            )
+        self._device.collect()
+        size = max(-(-size // ALIGNMENT), 1) * ALIGNMENT
+        with self._lock:
+            block, offset = self._find(size, memory)
+        buffer = VulkanBuffer(block, offset, size)
+        self._device.when_unused(buffer, lambda: self._free(memory, block, offset, size))
+        return buffer
+
+    def _find(self, size: int, memory: Memory) -> tuple[Block, int]:
+        blocks = self._blocks[memory]
+        for block in blocks:
+            if (offset := block.take(size)) is not None:
+                return block, offset
+        # Blocks grow with the total, so that both the waste and their number stay small.
+        usual = sum(block.size for block in blocks) // 4 // ALIGNMENT * ALIGNMENT
+        usual = min(max(usual, _SMALLEST_BLOCK), _LARGEST_SHARED_BLOCK)
+        blocks.append(Block(self._device, size if size > usual // 2 else usual, memory))
+        blocks[-1].take(size)
+        return blocks[-1], 0
+
+    def _free(self, memory: Memory, block: Block, offset: int, size: int) -> None:
+        with self._lock:
+            block.give_back(offset, offset + size)
+            blocks = self._blocks[memory]
+            spare = len(blocks) == 1 and block.size <= _SMALLEST_BLOCK
+            if block.free == [(0, block.size)] and not spare:
+                blocks.remove(block)
+                block.destroy()

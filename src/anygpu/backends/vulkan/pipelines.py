@@ -1,0 +1,137 @@
+"""Compute pipelines, which all share one layout, and their disk cache."""
+
+import ctypes
+import os
+import threading
+import weakref
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from anygpu.backends import cache, slang
+from anygpu.backends.base import Capabilities, Feature, Shader
+from anygpu.backends.vulkan import constants as c
+from anygpu.backends.vulkan import structures as s
+from anygpu.backends.vulkan.declare import array, text
+from anygpu.backends.vulkan.device import LogicalDevice
+
+_CONSTANT_BYTES = 4
+
+
+class VulkanPipeline:
+    def __init__(self, device: LogicalDevice, handle: int) -> None:
+        self.handle = handle
+        device.when_unused(self, lambda: device.destroy("Pipeline", handle))
+
+
+class Pipelines:
+    """Binding 0 is the parameters. Without device addresses, the slots follow it."""
+
+    def __init__(self, device: LogicalDevice, capabilities: Capabilities) -> None:
+        self._device = device
+        self.slots = (
+            0 if Feature.DEVICE_ADDRESSES in capabilities.features else capabilities.buffers
+        )
+        kinds = [c.DESCRIPTOR_TYPE_UNIFORM_BUFFER_DYNAMIC]
+        kinds += [c.DESCRIPTOR_TYPE_STORAGE_BUFFER] * self.slots
+        bindings = [
+            s.DescriptorSetLayoutBinding(
+                binding=i,
+                descriptorType=kind,
+                descriptorCount=1,
+                stageFlags=c.SHADER_STAGE_COMPUTE_BIT,
+            )
+            for i, kind in enumerate(kinds)
+        ]
+        self.set_layout = device.create(
+            "DescriptorSetLayout",
+            s.DescriptorSetLayoutCreateInfo(bindingCount=len(bindings), pBindings=array(bindings)),
+        )
+        self.layout = device.create(
+            "PipelineLayout",
+            s.PipelineLayoutCreateInfo(
+                setLayoutCount=1, pSetLayouts=array([self.set_layout], "u64")
+            ),
+        )
+        self._live: weakref.WeakValueDictionary[Shader, VulkanPipeline] = (
+            weakref.WeakValueDictionary()
+        )
+        self._lock = threading.Lock()
+
+    def get(self, shaders: Sequence[Shader]) -> list[VulkanPipeline]:
+        with self._lock:
+            found = {shader: p for shader in shaders if (p := self._live.get(shader)) is not None}
+        # One shader of each source goes first, so that the driver works while Slang does.
+        missing = [shader for shader in dict.fromkeys(shaders) if shader not in found]
+        firsts = set({shader.source: shader for shader in missing}.values())
+        missing.sort(key=lambda shader: shader not in firsts)
+        if missing:
+            with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1)) as pool:
+                found.update(zip(missing, pool.map(self._load, missing), strict=True))
+            with self._lock:
+                self._live.update(found)
+        return [found[shader] for shader in shaders]
+
+    def _load(self, shader: Shader) -> VulkanPipeline:
+        """Each pipeline has a cache file of its own, so a start reads only what it needs."""
+        device, adapter = self._device, self._device.adapter
+        code = slang.to_spirv(shader.source)
+        driver = (
+            bytes(adapter.property("pipelineCacheUUID")),
+            adapter.info.uuid,
+            adapter.info.driver,
+        )
+        key = cache.key_of(driver, shader)
+        stored = cache.load("pipelines", key) or b""
+        info = s.PipelineCacheCreateInfo(
+            initialDataSize=len(stored), pInitialData=ctypes.create_string_buffer(stored)
+        )
+        pipeline_cache = device.create("PipelineCache", info)
+        try:
+            pipeline = self._create(shader, code, pipeline_cache)
+            if not stored:
+                size = ctypes.c_size_t()
+                read = device.vk.GetPipelineCacheData
+                read(device.handle, pipeline_cache, ctypes.byref(size), None)
+                data = ctypes.create_string_buffer(size.value)
+                read(device.handle, pipeline_cache, ctypes.byref(size), data)
+                cache.store("pipelines", key, data.raw[: size.value])
+            return pipeline
+        finally:
+            device.destroy("PipelineCache", pipeline_cache)
+
+    def _create(self, shader: Shader, code: bytes, pipeline_cache: int) -> VulkanPipeline:
+        device = self._device
+        entries = [
+            s.SpecializationMapEntry(constantID=i, offset=i * _CONSTANT_BYTES, size=_CONSTANT_BYTES)
+            for i in range(len(shader.constants))
+        ]
+        constants = s.SpecializationInfo(
+            mapEntryCount=len(entries),
+            pMapEntries=array(entries, "SpecializationMapEntry"),
+            dataSize=len(entries) * _CONSTANT_BYTES,
+            pData=array(shader.constants, "i32"),
+        )
+        pinned = s.PipelineShaderStageRequiredSubgroupSizeCreateInfo(
+            requiredSubgroupSize=shader.subgroup
+        )
+        module = device.create(
+            "ShaderModule",
+            s.ShaderModuleCreateInfo(codeSize=len(code), pCode=ctypes.create_string_buffer(code)),
+        )
+        stage = s.PipelineShaderStageCreateInfo(
+            pNext=pinned if shader.subgroup else None,
+            flags=c.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT * bool(shader.subgroup),
+            stage=c.SHADER_STAGE_COMPUTE_BIT,
+            module=module,
+            pName=text("main"),
+            pSpecializationInfo=constants,
+        )
+        info = s.ComputePipelineCreateInfo(stage=stage, layout=self.layout)
+        handle = ctypes.c_uint64()
+        try:
+            device.vk.CreateComputePipelines(
+                device.handle, pipeline_cache, 1, ctypes.byref(info), None, ctypes.byref(handle)
+            )
+        finally:
+            device.destroy("ShaderModule", module)
+        return VulkanPipeline(device, handle.value)

@@ -1,0 +1,200 @@
+"""Encodes commands into a command buffer that can be submitted again and again."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
+
+from anygpu.backends.base import PARAMETER_BYTES, Barrier, Command, Copy, Dispatch, Span, Timestamp
+from anygpu.backends.vulkan import constants as c
+from anygpu.backends.vulkan import structures as s
+from anygpu.backends.vulkan.declare import array, text
+from anygpu.backends.vulkan.device import LogicalDevice
+from anygpu.backends.vulkan.memory import Block, VulkanBuffer
+from anygpu.backends.vulkan.pipelines import Pipelines, VulkanPipeline
+from anygpu.errors import UnsupportedError
+
+
+class Window(NamedTuple):
+    """The part of a block that a descriptor shows."""
+
+    block: Block
+    start: int
+    size: int
+
+
+class _Scope(NamedTuple):
+    stages: int
+    writes: int
+    accesses: int
+
+
+_SHADER = _Scope(
+    c.PIPELINE_STAGE_COMPUTE_SHADER_BIT,
+    c.ACCESS_SHADER_WRITE_BIT,
+    c.ACCESS_SHADER_READ_BIT | c.ACCESS_SHADER_WRITE_BIT,
+)
+_ANY = _Scope(
+    _SHADER.stages | c.PIPELINE_STAGE_TRANSFER_BIT,
+    _SHADER.writes | c.ACCESS_TRANSFER_WRITE_BIT,
+    _SHADER.accesses
+    | c.ACCESS_UNIFORM_READ_BIT
+    | c.ACCESS_TRANSFER_READ_BIT
+    | c.ACCESS_TRANSFER_WRITE_BIT,
+)
+_HOST = _Scope(c.PIPELINE_STAGE_HOST_BIT, 0, c.ACCESS_HOST_READ_BIT)
+
+
+def place(span: Span) -> tuple[Block, int]:
+    buffer = cast(VulkanBuffer, span.buffer)
+    return buffer.block, buffer.offset + span.offset
+
+
+def _near_copy(commands: Sequence[Command], position: int) -> bool:
+    """Whether a copy lies between the barrier at `position` and the one before or after it."""
+    for step in (-1, 1):
+        at = position + step
+        while 0 <= at < len(commands) and not isinstance(commands[at], Barrier):
+            if isinstance(commands[at], Copy):
+                return True
+            at += step
+    return False
+
+
+class VulkanRecording:
+    """It has pools of its own, so that recording needs no lock."""
+
+    def __init__(
+        self, device: LogicalDevice, pipelines: Pipelines, commands: Sequence[Command]
+    ) -> None:
+        self._device, self._pipelines = device, pipelines
+        self._commands = commands  # keeps their buffers and pipelines alive
+        self._timestamps = sum(isinstance(command, Timestamp) for command in commands)
+
+        pool_info = s.CommandPoolCreateInfo(queueFamilyIndex=device.adapter.queue_family)
+        info = s.CommandBufferAllocateInfo(
+            commandPool=self._own("CommandPool", pool_info), commandBufferCount=1
+        )
+        handle = ctypes.c_void_p()
+        device.vk.AllocateCommandBuffers(device.handle, ctypes.byref(info), ctypes.byref(handle))
+        self.handle = handle.value or 0
+
+        device.vk.BeginCommandBuffer(self.handle, ctypes.byref(s.CommandBufferBeginInfo()))
+        self._barrier(_ANY, _ANY)  # after earlier submissions, which may share its memory
+        self._encode(commands)
+        self._barrier(_ANY, _HOST)
+        device.vk.EndCommandBuffer(self.handle)
+
+    def _own(self, kind: str, info: Any) -> int:
+        device = self._device
+        handle = device.create(kind, info)
+        device.when_unused(self, lambda: device.destroy(kind, handle))
+        return handle
+
+    def _encode(self, commands: Sequence[Command]) -> None:
+        vk = self._device.vk
+        sets = self._descriptor_sets([x for x in commands if isinstance(x, Dispatch)])
+        if self._timestamps:
+            if not self._device.adapter.timestamp_bits:
+                raise UnsupportedError("this device has no timestamps")
+            info = s.QueryPoolCreateInfo(
+                queryType=c.QUERY_TYPE_TIMESTAMP, queryCount=self._timestamps
+            )
+            self._queries = self._own("QueryPool", info)
+            vk.CmdResetQueryPool(self.handle, self._queries, 0, self._timestamps)
+
+        query = 0
+        for position, command in enumerate(commands):
+            if isinstance(command, Dispatch):
+                self._dispatch(command, sets)
+            elif isinstance(command, Copy):
+                (source, start), (target, offset) = place(command.source), place(command.target)
+                region = s.BufferCopy(srcOffset=start, dstOffset=offset, size=command.source.size)
+                vk.CmdCopyBuffer(self.handle, source.handle, target.handle, 1, ctypes.byref(region))
+            elif isinstance(command, Barrier):
+                scope = _ANY if _near_copy(commands, position) else _SHADER
+                self._barrier(scope, scope)
+            else:
+                stage = c.PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
+                vk.CmdWriteTimestamp(self.handle, stage, self._queries, query)
+                query += 1
+
+    def _barrier(self, before: _Scope, after: _Scope) -> None:
+        memory = s.MemoryBarrier(srcAccessMask=before.writes, dstAccessMask=after.accesses)
+        self._device.vk.CmdPipelineBarrier(
+            self.handle, before.stages, after.stages, 0, 1, ctypes.byref(memory), 0, None, 0, None
+        )
+
+    @staticmethod
+    def _windows(dispatch: Dispatch) -> tuple[Window, ...]:
+        parameters = Window(place(dispatch.parameters)[0], 0, PARAMETER_BYTES)
+        return (parameters, *cast(tuple[Window, ...], dispatch.bindings))
+
+    def _descriptor_sets(self, dispatches: Sequence[Dispatch]) -> dict[tuple[Window, ...], Any]:
+        """A set for each distinct list of windows. With device addresses there is only one."""
+        device = self._device
+        distinct = list(dict.fromkeys(map(self._windows, dispatches)))
+        if not distinct:
+            return {}
+        uniform, storage = (
+            c.DESCRIPTOR_TYPE_UNIFORM_BUFFER_DYNAMIC,
+            c.DESCRIPTOR_TYPE_STORAGE_BUFFER,
+        )
+        counts = [
+            s.DescriptorPoolSize(type=kind, descriptorCount=each * len(distinct))
+            for kind, each in ((uniform, 1), (storage, self._pipelines.slots))
+            if each
+        ]
+        pool_info = s.DescriptorPoolCreateInfo(
+            maxSets=len(distinct), poolSizeCount=len(counts), pPoolSizes=array(counts)
+        )
+        info = s.DescriptorSetAllocateInfo(
+            descriptorPool=self._own("DescriptorPool", pool_info),
+            descriptorSetCount=len(distinct),
+            pSetLayouts=array([self._pipelines.set_layout] * len(distinct), "u64"),
+        )
+        handles = array([0] * len(distinct), "u64")
+        device.vk.AllocateDescriptorSets(device.handle, ctypes.byref(info), handles)
+
+        writes = [
+            s.WriteDescriptorSet(
+                dstSet=handle,
+                dstBinding=binding,
+                descriptorCount=1,
+                descriptorType=storage if binding else uniform,
+                pBufferInfo=s.DescriptorBufferInfo(buffer=block.handle, offset=start, range=size),
+            )
+            for handle, windows in zip(handles, distinct, strict=True)
+            for binding, (block, start, size) in enumerate(windows)
+        ]
+        device.vk.UpdateDescriptorSets(device.handle, len(writes), array(writes), 0, None)
+        return {key: array([handle], "u64") for key, handle in zip(distinct, handles, strict=True)}
+
+    def _dispatch(self, dispatch: Dispatch, sets: dict[tuple[Window, ...], Any]) -> None:
+        vk, instance = self._device.vk, self._device.adapter.instance
+        compute, layout = c.PIPELINE_BIND_POINT_COMPUTE, self._pipelines.layout
+        labelled = dispatch.label and instance.has_labels
+        if labelled:
+            label = s.DebugUtilsLabelEXT(pLabelName=text(dispatch.label))
+            instance.vk.CmdBeginDebugUtilsLabelEXT(self.handle, ctypes.byref(label))
+        offset = ctypes.byref(ctypes.c_uint32(place(dispatch.parameters)[1]))
+        descriptors = sets[self._windows(dispatch)]
+        vk.CmdBindPipeline(self.handle, compute, cast(VulkanPipeline, dispatch.pipeline).handle)
+        vk.CmdBindDescriptorSets(self.handle, compute, layout, 0, 1, descriptors, 1, offset)
+        vk.CmdDispatch(self.handle, *dispatch.grid)
+        if labelled:
+            instance.vk.CmdEndDebugUtilsLabelEXT(self.handle)
+
+    def timestamps(self) -> list[float]:
+        device, ticks = self._device, array([0] * self._timestamps, "u64")
+        device.vk.GetQueryPoolResults(
+            device.handle,
+            self._queries,
+            0,
+            len(ticks),
+            ctypes.sizeof(ticks),
+            ticks,
+            ctypes.sizeof(ctypes.c_uint64),
+            c.QUERY_RESULT_64_BIT,
+        )
+        seconds = device.adapter.property("timestampPeriod") * 1e-9
+        return [(tick - ticks[0]) % 2**device.adapter.timestamp_bits * seconds for tick in ticks]

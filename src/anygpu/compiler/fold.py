@@ -1,0 +1,99 @@
+"""Computes now what depends only on constants or sizes, and drops what changes nothing."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from anygpu.compiler.algebra import ADD, DIVIDE, MULTIPLY, SUBTRACT, with_number
+from anygpu.ir import dtypes
+from anygpu.ir.graph import CONSTANT, Kind, Source, Value, walk
+from anygpu.ir.interpret import interpret
+from anygpu.ir.rewrite import rewrite
+from anygpu.kernels.problem import PLAIN_VIEWS
+from anygpu.ops import creation, elementwise, known, views
+from anygpu.ops.elementwise import constant_number
+
+# A result is folded if it has at most this many elements, or is not far larger than its operands.
+_ALWAYS_FOLDED = 4096
+_MOST_GROWTH = 4
+
+
+def _constant(value: Value) -> Value | None:
+    if value.source is not Source.CONSTANTS or value.op in (
+        CONSTANT,
+        views.BROADCAST,
+        views.WINDOWS,
+    ):
+        return None
+    size = value.graph.guards.fix(value.size)
+    if size > _ALWAYS_FOLDED:
+        held = sum(x.attrs["array"].size for x in walk([value]) if x.op is CONSTANT)
+        if size > _MOST_GROWTH * held:
+            return None
+
+    if value.op in PLAIN_VIEWS and value.inputs[0].op is CONSTANT:  # often with no copy
+        array = value.op.numpy(value.inputs[0].attrs["array"], **value.attrs)
+    else:
+        (array,) = interpret([value], {}, {}, rounded=False)
+    array = np.asarray(array)
+    if 1 < size <= _ALWAYS_FOLDED and array.tobytes() == array.flat[:1].tobytes() * size:
+        return views.broadcast_to(value.graph.unrounded(array.flat[:1], value.dtype), value.shape)
+    return value.graph.unrounded(array, value.dtype)
+
+
+def _sizes(value: Value) -> Value | None:
+    if value.source is not Source.SIZES or value.op.kind is Kind.LEAF:
+        return None
+    items = known.known_sizes(value)
+    if items is None:
+        return None
+    return value.graph.size_tensor(list(items.flat), items.shape, value.dtype)
+
+
+def _view_of_number(value: Value) -> Value | None:
+    if value.op in (views.RESHAPE, views.TRANSPOSE, views.SLICE, views.WINDOWS) and value.size != 1:
+        number = constant_number(value.inputs[0])
+        if number is not None:
+            return creation.full(value.graph, value.shape, number, value.dtype)
+    return None
+
+
+def _identity(value: Value) -> Value | None:
+    if value.op in (ADD, MULTIPLY):
+        found = with_number(value, value.op)
+        return found[0] if found and found[1] == (value.op is MULTIPLY) else None
+    if value.op in (SUBTRACT, DIVIDE) and constant_number(value.inputs[1]) == (value.op is DIVIDE):
+        return value.inputs[0]
+    if (
+        value.op is elementwise.WHERE
+        and (condition := constant_number(value.inputs[0])) is not None
+    ):
+        return value.inputs[1 if condition else 2]
+    if value.op is elementwise.bitwise_and.op and value.dtype == dtypes.bool_:
+        found = with_number(value, value.op)
+        return found[0] if found and found[1] else None
+    return None
+
+
+def _scaled_twice(value: Value) -> Value | None:
+    """(x * a) * b, where a power of two makes the regrouping exact."""
+    outer = with_number(value, MULTIPLY) if value.op is MULTIPLY else None
+    inner = with_number(outer[0], MULTIPLY) if outer and value.dtype in dtypes.FLOATS else None
+    if not outer or not inner or inner[1] not in (0.5, 2) or not math.isfinite(outer[1]):
+        return None
+    factor = inner[1] * outer[1]
+    return views.broadcast_to(inner[0] if factor == 1 else inner[0] * factor, value.shape)
+
+
+def _broadcast_last(value: Value) -> Value | None:
+    """Folding exposes broadcasts, and what follows one is cheaper before it."""
+    if value.op.kind is Kind.POINTWISE and all(x.op is views.BROADCAST for x in value.inputs):
+        return elementwise.apply(value.op, value.dtype, list(value.inputs), **value.attrs)
+    return None
+
+
+def fold(outputs: Sequence[Value]) -> list[Value]:
+    return rewrite(
+        outputs, _view_of_number, _constant, _sizes, _identity, _scaled_twice, _broadcast_last
+    )

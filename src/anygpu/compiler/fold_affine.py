@@ -1,0 +1,58 @@
+"""Folds constant scales and shifts of channels, such as a batch norm, into the convolution before.
+
+It applies where the weights are constant and nothing else reads the steps in between.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from anygpu.compiler.algebra import ADD, MULTIPLY
+from anygpu.ir import dtypes
+from anygpu.ir.graph import Source, Value
+from anygpu.ir.rewrite import rebuild, users
+from anygpu.ops import convolution, views
+
+
+class _Affine(NamedTuple):
+    conv: Value
+    bias: Value | None
+
+
+def _per_channel(value: Value) -> Value | None:
+    value = views.unbroadcast(value)
+    flat = all(size == 1 for axis, size in enumerate(value.shape) if axis != 1)
+    return value if flat and value.source is Source.CONSTANTS else None
+
+
+def _scaled(affine: _Affine, scale: Value) -> _Affine:
+    conv, (x, weights) = affine.conv, affine.conv.inputs
+    weights = weights * views.reshape(scale, (-1, *[1] * (weights.rank - 1)))
+    with conv.graph.origin(conv.origin + conv.graph.current_origin):
+        conv = conv.graph.add(conv.op, [x, weights], conv.dtype, conv.shape, **conv.attrs)
+    return _Affine(conv, None if affine.bias is None else affine.bias * scale)
+
+
+def fold_affine(outputs: Sequence[Value]) -> list[Value]:
+    readers = users(outputs)
+    chains: dict[Value, _Affine] = {}
+
+    def rule(old: Value, new: Value) -> Value | None:
+        if new.op is convolution.CONV and new.dtype in dtypes.FLOATS:
+            if new.inputs[1].source is Source.CONSTANTS:
+                chains[old] = _Affine(new, None)
+            return None
+        if new.op not in (ADD, MULTIPLY):
+            return None
+        for x, other in zip(old.inputs, reversed(new.inputs), strict=True):
+            constant = _per_channel(other)
+            if x in chains and len(readers[x]) == 1 and constant is not None:
+                conv, bias = chains[x]
+                if new.op is MULTIPLY:
+                    conv, bias = _scaled(chains[x], constant)
+                else:
+                    bias = constant if bias is None else bias + constant
+                chains[old] = _Affine(conv, bias)
+                return conv if bias is None else conv + bias
+        return None
+
+    return rebuild(outputs, rule)

@@ -1,0 +1,164 @@
+"""Decides which values are stored. All others are computed inside the kernels that read them.
+
+It works from the outputs backwards. A value joins the kernel that reads it, unless that would
+compute it more than once, and a value that needs a kernel of its own takes over the kernel that
+reads it as its epilogue.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from anygpu.compiler.precision import matrix_operands
+from anygpu.ir.graph import CONSTANT, INPUT, Kind, Source, Value, walk
+from anygpu.ir.rewrite import users
+from anygpu.kernels.problem import PACK, PLAIN_VIEWS, base_of
+from anygpu.kernels.registry import implementations
+from anygpu.ops import attend, indexing, views
+
+_MOST_OPERATIONS = 96  # in one kernel, which bounds its compile time
+_MOST_REPEATED = 6  # operations that are cheaper to repeat than to store
+_RESERVED_BUFFERS = 2  # the result and the status word
+
+# The views between a kernel's root and a value, each with the number of the input that leads on.
+Path = tuple[tuple[Value, int], ...]
+
+
+@dataclass(eq=False)
+class Group:
+    """The values that one kernel computes."""
+
+    root: Value
+    anchor: Value | None = None
+    path: tuple[Value, ...] = ()  # the views from the anchor to the root
+    members: set[Value] = field(default_factory=set)
+    reads: dict[Value, set[Path]] = field(default_factory=lambda: defaultdict(set))
+    open: set[Value] = field(default_factory=set)  # what it would have to load, as it stands
+
+
+class _Use(NamedTuple):
+    group: Group
+    path: Path
+    must_load: bool = False  # the kernel reads it many times over
+
+    @property
+    def repeats(self) -> bool:
+        expanding = (views.BROADCAST, views.WINDOWS, indexing.TAKE, indexing.TAKE_ALONG)
+        return any(view.op in expanding for view, _ in self.path)
+
+    @property
+    def is_epilogue(self) -> bool:
+        """Whether each element here becomes exactly one element of the root."""
+        invertible = (views.RESHAPE, views.TRANSPOSE)
+        return not self.must_load and all(view.op in invertible for view, _ in self.path)
+
+
+def is_weight(value: Value) -> bool:
+    """Whether this is a constant tensor. Packing one happens as it is uploaded."""
+    if value.op is PACK and value.attrs["output"] is None:
+        return value.inputs[0].op is CONSTANT
+    return value.op is CONSTANT and value.size != 1
+
+
+def _is_given(value: Value) -> bool:
+    return value.op is INPUT or is_weight(value)
+
+
+def _needs_buffer(value: Value) -> bool:
+    base = base_of(value)
+    return base.op.kind is not Kind.LEAF or _is_given(base)
+
+
+class _Fuser:
+    def __init__(self, outputs: Sequence[Value], stored: Collection[Value], buffers: int) -> None:
+        self.order = walk(outputs, stop=_is_given)
+        self.forced = {*outputs, *stored}
+        self.buffers = buffers - _RESERVED_BUFFERS
+        self.uses: dict[Value, set[_Use]] = defaultdict(set)
+        self.groups: list[Group] = []
+
+        readers = users(outputs)
+        self.cost: dict[Value, float] = {}  # operations, to compute it from the graph's leaves
+        self.ends_epilogue: set[Value] = set()
+        for value in self.order:
+            if _is_given(value):
+                self.cost[value] = 0
+                continue
+            stored = value.op.kind is Kind.KERNEL or value.op is PACK
+            own = math.inf if stored else bool(value.inputs) and value.op not in PLAIN_VIEWS
+            self.cost[value] = own + sum(self.cost[x] for x in value.inputs)
+            follows = value.op.kind is Kind.POINTWISE or value.op in (
+                views.RESHAPE,
+                views.TRANSPOSE,
+            )
+            if takes_epilogue(value) or (
+                follows
+                and any(x in self.ends_epilogue and len(readers[x]) == 1 for x in value.inputs)
+            ):
+                self.ends_epilogue.add(value)
+
+    def has_room(self, group: Group, value: Value) -> bool:
+        needed = (group.open - {value}) | set(filter(_needs_buffer, value.inputs))
+        return len(needed) <= self.buffers and len(group.members) < _MOST_OPERATIONS
+
+    def can_join(self, value: Value, uses: set[_Use]) -> bool:
+        if value in self.forced or value.op is PACK:
+            return False
+        if value.op in PLAIN_VIEWS or value.op.kind is Kind.LEAF:
+            return True
+        if any(use.must_load or not self.has_room(use.group, value) for use in uses):
+            return False
+        if self.cost[value] <= _MOST_REPEATED:
+            return True
+        (use, *others) = uses
+        if others or use.repeats:
+            return False
+        if value.op.kind is Kind.KERNEL:
+            return takes_epilogue(value) and use.is_epilogue and use.group.anchor is None
+        return use.is_epilogue or value not in self.ends_epilogue
+
+    def join(self, value: Value, use: _Use) -> None:
+        group = use.group
+        group.members.add(value)
+        group.open.discard(value)
+        group.open.update(filter(_needs_buffer, value.inputs))
+        if value.op.kind is Kind.KERNEL:
+            group.anchor, group.path = value, tuple(view for view, _ in reversed(use.path))
+        for number, x in enumerate(value.inputs):
+            if value.op.kind is Kind.POINTWISE:
+                self.uses[x].add(_Use(group, use.path))
+            else:
+                must_load = use.must_load if value.op in PLAIN_VIEWS else _rereads(value, number)
+                self.uses[x].add(_Use(group, (*use.path, (value, number)), must_load))
+
+    def run(self) -> list[Group]:
+        for value in reversed(self.order):
+            uses = self.uses.pop(value, set())
+            if not _is_given(value) and self.can_join(value, uses):
+                for use in uses:
+                    self.join(value, use)
+                continue
+            for use in uses:
+                use.group.reads[value].add(use.path)
+            if not _is_given(value):
+                self.groups.append(Group(value))
+                self.join(value, _Use(self.groups[-1], ()))
+        return self.groups[::-1]
+
+
+def takes_epilogue(value: Value) -> bool:
+    kernels = implementations(value.op) if value.op.kind is Kind.KERNEL else []
+    return bool(kernels) and all(kernel.epilogue for kernel in kernels)
+
+
+def _rereads(value: Value, number: int) -> bool:
+    if value.op is attend.ATTENTION and value.inputs[number].source is Source.INPUTS:
+        return True  # every head reads the mask
+    return number < len(matrix_operands(value))
+
+
+def fuse(outputs: Sequence[Value], stored: Collection[Value], buffers: int) -> list[Group]:
+    """The kernels, each after those that it reads. `stored` values are never fused away."""
+    return _Fuser(outputs, stored, buffers).run()

@@ -1,0 +1,153 @@
+"""Chooses a kernel for each fused group, and schedules them into a plan."""
+
+import dataclasses
+import fnmatch
+import graphlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+
+from anygpu.backends.base import Capabilities
+from anygpu.compiler.alias import updates_in_place
+from anygpu.compiler.fuse import Group, is_weight
+from anygpu.compiler.layout import pack
+from anygpu.compiler.memory import Life, byte_size, plan_scratch
+from anygpu.compiler.optimise import Optimised, Options
+from anygpu.compiler.orders import row_major
+from anygpu.compiler.plan import Area, DispatchInfo, Plan, Region, Step, Weight
+from anygpu.errors import UnsupportedError
+from anygpu.ir import dtypes, sizes
+from anygpu.ir.graph import INPUT, Value, walk
+from anygpu.ir.guards import Guards
+from anygpu.ir.interpret import describe
+from anygpu.ir.sizes import Bindings
+from anygpu.kernels.problem import PACK, STATUS, Launch, Problem, Stored
+from anygpu.kernels.registry import Candidate, Implementation, implementations
+
+# The inputs and outputs that are not dense, by area and name.
+Layouts = Mapping[tuple[Area, str], Stored]
+
+
+def weights_of(optimised: Optimised) -> dict[Value, Weight]:
+    """The constants that kernels load, each in the order and type that it is stored in."""
+    weights = {}
+    for group in optimised.placement.groups:
+        for value in filter(is_weight, group.reads):
+            array = (value.inputs[0] if value.op is PACK else value).attrs["array"]
+            dtype = optimised.storage.get(value, value.dtype)
+            weights[value] = Weight(array, optimised.orders[value], dtype)
+    return weights
+
+
+@dataclasses.dataclass
+class Lowering:
+    """Makes one plan, for the sizes around `bindings`."""
+
+    optimised: Optimised
+    weights: Mapping[Value, Weight]
+    capabilities: Capabilities
+    options: Options
+    trusts: Callable[[Implementation], bool]
+    bindings: Bindings
+    layouts: Layouts
+
+    def __post_init__(self) -> None:
+        self._guards = Guards(self.bindings)
+        self._stored: dict[Value, Stored] = {}
+        self._regions: dict[Stored, Region] = {STATUS: Region(Area.STATUS, size=4)}
+
+    def _store(self, value: Value) -> Stored:
+        if value in self._stored:
+            return self._stored[value]
+        optimised = self.optimised
+        output = optimised.placement.outputs.get(value)
+        if output in optimised.aliases:
+            tensor = self._store(optimised.aliases[output])
+        elif output is not None or value.op is INPUT:
+            key = (Area.INPUT, value.attrs["name"]) if output is None else (Area.OUTPUT, output)
+            tensor = self.layouts.get(key) or Stored.dense(value.dtype, value.shape)
+            self._regions[tensor] = Region(*key)
+        else:
+            dtype = optimised.storage.get(value, value.dtype)
+            strides = sizes.dense_strides(value.shape, optimised.orders[value])
+            tensor = Stored(
+                dtype, value.shape, strides, narrowed=value.dtype == dtypes.float32 != dtype
+            )
+            if value in self.weights:
+                self._regions[tensor] = Region(Area.WEIGHT, self.weights[value])
+        self._stored[value] = tensor
+        return tensor
+
+    def _problem(self, group: Group) -> Problem:
+        root, target = group.root, self._store(group.root)
+        output = self.optimised.placement.outputs.get(root, "")
+        if updates_in_place(root, self.optimised.aliases.get(output)):
+            update, whole = root.inputs[1], target
+            start = whole.position(root.attrs["starts"])
+            root = pack(update, row_major(update.rank), output)
+            target = dataclasses.replace(whole, shape=update.shape, offset=start)
+            self._regions[target] = self._regions[whole]
+        return Problem(
+            root=root,
+            target=target,
+            anchor=root if group.anchor is None else group.anchor,
+            path=group.path,
+            stored={value: self._store(value) for value in group.reads},
+            orders=self.optimised.orders,
+            capabilities=self.capabilities,
+            guards=self._guards,
+        )
+
+    def _candidates(self, problem: Problem) -> Iterator[tuple[Implementation, str, Candidate]]:
+        for implementation in implementations(problem.anchor.op):
+            if self.options.metacommands or not implementation.metacommand:
+                for candidate in implementation.offer(problem):
+                    if not implementation.metacommand or self.trusts(implementation):
+                        yield (
+                            implementation,
+                            f"{implementation.name} {candidate.variant}",
+                            candidate,
+                        )
+
+    def _launches(self, group: Group) -> tuple[list[Launch], DispatchInfo]:
+        problem = self._problem(group)
+        choices = self._candidates(problem)
+        if pattern := self.options.prefer:
+            choices = iter(sorted(choices, key=lambda c: not fnmatch.fnmatchcase(c[1], pattern)))
+        for implementation, name, candidate in choices:
+            inside = walk([group.root], stop=lambda value: value not in group.members)
+            nodes = [node for x in inside if x in group.members and x.inputs for node in x.origin]
+            info = DispatchInfo(name, implementation.metacommand, tuple(dict.fromkeys(nodes)))
+            return candidate.build(), info
+        raise UnsupportedError(f"no kernel for {describe(problem.anchor)} fits this device")
+
+    def _schedule(self) -> list[list[tuple[Launch, DispatchInfo]]]:
+        """Each launch goes into the first level after all that it waits for."""
+        after = self.optimised.placement.after
+        ends: dict[Group, int] = {}
+        launches = {group: self._launches(group) for group in self.optimised.placement.groups}
+        for group in graphlib.TopologicalSorter(after).static_order():
+            start = max((ends[earlier] for earlier in after[group]), default=0)
+            ends[group] = start + len(launches[group][0])
+        levels: dict[int, list[tuple[Launch, DispatchInfo]]] = defaultdict(list)
+        for group, (sequence, info) in launches.items():
+            for level, launch in enumerate(sequence, ends[group] - len(sequence)):
+                levels[level].append((launch, info))
+        return [levels[level] for level in range(len(levels))]
+
+    def plan(self) -> Plan:
+        levels = self._schedule()
+        lives: dict[Stored, Life] = {}
+        for number, level in enumerate(levels):
+            for launch, _ in level:
+                for tensor, _ in launch.slots:
+                    if tensor not in self._regions:
+                        lives.setdefault(tensor, Life(tensor, number, number)).last = number
+        offsets, scratch = plan_scratch(list(lives.values()), self._guards)
+        for tensor, offset in offsets.items():
+            self._regions[tensor] = Region(Area.SCRATCH, None, offset, byte_size(tensor))
+
+        def step(launch: Launch, info: DispatchInfo) -> Step:
+            return Step(launch, tuple(self._regions[slot.tensor] for slot in launch.slots), info)
+
+        steps = tuple(tuple(step(*item) for item in level) for level in levels)
+        return Plan(steps, scratch, self._guards)

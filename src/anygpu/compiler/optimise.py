@@ -1,0 +1,82 @@
+"""Runs the passes. Sizes stay symbolic, so this happens once for a graph."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from anygpu.backends.base import Capabilities
+from anygpu.compiler.alias import Placement, place_outputs
+from anygpu.compiler.decompose import decompose
+from anygpu.compiler.fold import fold
+from anygpu.compiler.fold_affine import fold_affine
+from anygpu.compiler.fuse import fuse
+from anygpu.compiler.layout import lay_out, pack
+from anygpu.compiler.merge_products import merge_products
+from anygpu.compiler.orders import Orders, row_major
+from anygpu.compiler.precision import storage_types
+from anygpu.compiler.recognise import recognise
+from anygpu.compiler.recognise_attention import recognise_attention
+from anygpu.errors import InputError, UnsupportedError
+from anygpu.ir.dtypes import DType
+from anygpu.ir.graph import Kind, Value, walk
+from anygpu.ir.interpret import describe
+from anygpu.kernels.matrix.cooperative import half_shapes
+from anygpu.kernels.support import obstacle
+
+PRECISIONS = ("model", "fp16")
+
+_PASSES = (fold, recognise, recognise_attention, decompose, fold_affine, merge_products)
+
+
+@dataclass(frozen=True)
+class Options:
+    precision: str = "model"
+    metacommands: bool = True
+    # A pattern such as "scalar_product 64x64*". Kernels that match it are chosen where they apply.
+    prefer: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.precision not in PRECISIONS:
+            raise InputError(f"precision must be one of {PRECISIONS}, but is {self.precision!r}")
+
+
+@dataclass(frozen=True)
+class Optimised:
+    placement: Placement
+    aliases: Mapping[str, Value]  # the input that each such output overwrites
+    orders: Orders
+    storage: Mapping[Value, DType]
+
+
+def optimise(
+    outputs: Mapping[str, Value],
+    aliases: Mapping[str, Value],
+    capabilities: Capabilities,
+    options: Options,
+) -> Optimised:
+    fp16 = options.precision == "fp16"
+    values = list(outputs.values())
+    for run_pass in _PASSES:
+        values = run_pass(values)
+    cooperative = options.metacommands and bool(half_shapes(capabilities))
+    values = fold(lay_out(fold(values), fp16=fp16, cooperative=cooperative))
+
+    for value in walk(values):
+        if value.op.kind is not Kind.LEAF and (reason := obstacle(value, capabilities)):
+            raise UnsupportedError(f"{describe(value)} cannot run on this device: {reason}")
+
+    copies, overwriting = {}, []
+    for name, value in zip(outputs, values, strict=True):
+        with value.graph.origin(value.origin):
+            if name in aliases:  # it may have to wait in scratch memory for the input's readers
+                value = value if value.inputs else pack(value, row_major(value.rank), f"{name}'")
+                overwriting.append(value)
+            copies[name] = pack(value, row_major(value.rank), name)
+
+    storage = storage_types(values, fp16)
+    for value in overwriting:
+        storage.pop(value, None)
+    orders = Orders()
+    groups = fuse(list(copies.values()), overwriting, capabilities.buffers)
+    return Optimised(
+        place_outputs(groups, copies, aliases, orders, storage), aliases, orders, storage
+    )

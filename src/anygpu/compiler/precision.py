@@ -1,0 +1,101 @@
+"""Chooses the type that each value is stored in. Arithmetic is in float32 either way.
+
+With `fp16`, float32 activations and weights are stored in float16, but not masks, positions,
+squares or sums. A store that overflows all the same fails the run. In a float16 model, such
+overflow-prone intermediates are stored in float32.
+"""
+
+import enum
+from collections.abc import Sequence
+
+import numpy as np
+
+from anygpu.compiler.algebra import DIVIDE, MULTIPLY
+from anygpu.ir import dtypes
+from anygpu.ir.dtypes import DType
+from anygpu.ir.graph import CONSTANT, SIZES, Value, walk
+from anygpu.kernels.problem import base_of
+from anygpu.ops import attend, convolution, creation, elementwise, matrix, norms, reductions
+
+_FLOAT16_LARGEST = 65504.0
+_SMALLEST_TABLE = 1 << 16  # elements; a constant this large is an embedding or the like
+
+_PRODUCTS = (matrix.MATMUL, convolution.CONV)
+_BOUNDED = {"sqrt", "log", "log1p", "tanh", "erf", "normal_cdf", "sin", "cos"}
+
+
+class _Nature(enum.IntEnum):
+    """A pointwise result has the greatest nature among its operands."""
+
+    UNKNOWN = 0  # an input or a constant: narrowed only for a product to multiply
+    POSITION = 1  # an integer at heart, which float16 holds only up to 2,048
+    ACTIVATION = 2
+    LARGE = 3
+
+
+def matrix_operands(value: Value) -> Sequence[Value]:
+    """The inputs that a kernel multiplies as matrices."""
+    count = 2 if value.op in _PRODUCTS else 3 if value.op is attend.ATTENTION else 0
+    return value.inputs[:count]
+
+
+def _constant_nature(value: Value) -> _Nature:
+    array = value.attrs["array"]
+    if array.dtype == dtypes.float16 or not array.size:
+        return _Nature.UNKNOWN
+    if not -_FLOAT16_LARGEST <= array.min() <= array.max() <= _FLOAT16_LARGEST:
+        finite = np.abs(array[np.isfinite(array)])
+        return _Nature.LARGE if finite.max(initial=0) > _FLOAT16_LARGEST else _Nature.UNKNOWN
+    return _Nature.UNKNOWN
+
+
+def _nature(value: Value, operands: list[_Nature]) -> _Nature:
+    op = value.op
+    if op is CONSTANT:
+        return _constant_nature(value)
+    if op in (creation.IOTA, SIZES):
+        return _Nature.POSITION
+    if op is elementwise.CAST and value.inputs[0].dtype in dtypes.INTEGERS:
+        return _Nature.POSITION if value.inputs[0].dtype.itemsize > 1 else _Nature.UNKNOWN
+    if op in (norms.NORMALIZE, attend.ATTENTION):
+        return _Nature.ACTIVATION
+    if op is norms.SOFTMAX:  # small probabilities would underflow
+        return _Nature.UNKNOWN
+    if op in _PRODUCTS:
+        return max(operands, default=_Nature.UNKNOWN) or _Nature.ACTIVATION
+    if (
+        op in (elementwise.exp.op, elementwise.POWER)
+        or (op is MULTIPLY and value.inputs[0] is value.inputs[1])
+        or (op is reductions.REDUCE and value.attrs["how"] in ("sum", "prod"))
+    ):
+        return _Nature.LARGE
+    nature = max(operands, default=_Nature.UNKNOWN)
+    if op.name in _BOUNDED or (op is DIVIDE and operands[1] is _Nature.LARGE):
+        return _Nature.ACTIVATION if nature >= _Nature.ACTIVATION else _Nature.UNKNOWN
+    return nature
+
+
+def storage_types(outputs: Sequence[Value], fp16: bool) -> dict[Value, DType]:
+    """The values that are not stored in their own type, should they be stored at all."""
+    natures: dict[Value, _Nature] = {}
+    multiplied: set[Value] = set()
+    for value in walk(outputs):
+        if value.dtype == dtypes.float16 or (fp16 and value.dtype == dtypes.float32):
+            nature = _nature(value, [natures[x] for x in value.inputs if x in natures])
+            natures[value] = nature
+            if nature is _Nature.ACTIVATION:
+                multiplied.update(map(base_of, matrix_operands(value)))
+
+    types: dict[Value, DType] = {}
+    for value, nature in natures.items():
+        table = value.op is CONSTANT and value.attrs["array"].size >= _SMALLEST_TABLE
+        if value.dtype == dtypes.float16:
+            if (
+                nature is _Nature.LARGE
+                and value not in multiplied
+                and value.op is not elementwise.CAST
+            ):
+                types[value] = dtypes.float32
+        elif nature is _Nature.ACTIVATION or (not nature and (table or value in multiplied)):
+            types[value] = dtypes.float16
+    return types

@@ -1,0 +1,22 @@
+"""GPU kernels: a folder a family, each `.slang` beside the `.py` that chooses and launches it."""
+
+from anygpu.kernels.attention import cooperative as _cooperative_attention
+from anygpu.kernels.attention import portable as _portable_attention
+from anygpu.kernels.elementwise import elementwise as _elementwise
+from anygpu.kernels.matrix import cooperative as _cooperative_matrix
+from anygpu.kernels.matrix import depthwise as _depthwise
+from anygpu.kernels.matrix import scalar as _scalar_matrix
+from anygpu.kernels.reduce import reduce as _reduce
+from anygpu.kernels.rows import rows as _rows
+
+# Importing a family registers it.
+FAMILIES = (
+    _cooperative_attention,
+    _portable_attention,
+    _elementwise,
+    _cooperative_matrix,
+    _depthwise,
+    _scalar_matrix,
+    _reduce,
+    _rows,
+)

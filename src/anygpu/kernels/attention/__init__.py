@@ -1,0 +1,1 @@
+"""Flash attention: the scores never reach memory."""

@@ -1,0 +1,96 @@
+// Portable flash attention. A workgroup takes a block of queries through all the keys, and a
+// team of threads shares ROWS of those queries: each member scores four keys of a block, and
+// sums every TEAM-th run of the values.
+
+#include "attention/running.slang"
+
+#define RUN 4
+static const int TEAMS = THREADS / TEAM;
+static const int ROWS = BLOCK_QUERIES / TEAMS;
+static const int VALUE_RUNS = (VALUE_DEPTH / RUN + TEAM - 1) / TEAM;
+
+static const int PITCH_Q = DEPTH / RUN + 1;
+static const int PITCH_KV = (DEPTH > VALUE_DEPTH ? DEPTH : VALUE_DEPTH) / RUN + 1;
+groupshared float4 queries[BLOCK_QUERIES * PITCH_Q];
+groupshared float4 keys_or_values[BLOCK_KEYS * PITCH_KV];
+groupshared float4 weights[BLOCK_QUERIES * (TEAM + 1)];
+
+#define FOR_EACH_RUN(lines, depth) \
+    for (int n = thread, line = n / (depth / RUN), run = n % (depth / RUN); n < lines * (depth / RUN); \
+         n += THREADS, line = n / (depth / RUN), run = n % (depth / RUN))
+
+// Key 4·member + i lies in line TEAM·i + member, so that a team reads from different banks.
+int line_of(int key) { return key % RUN * TEAM + key / RUN; }
+
+[shader("compute")]
+[numthreads(THREADS, 1, 1)]
+void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
+{
+    if (group_number(id) >= GROUPS) return;
+    int thread = thread_number(local);
+    int member = thread % TEAM, team = thread / TEAM;
+    int batch = group_number(id) / BLOCKS_PER_HEAD;
+    int first_query = (group_number(id) - batch * BLOCKS_PER_HEAD) * BLOCK_QUERIES;
+
+    FOR_EACH_RUN(BLOCK_QUERIES, DEPTH)
+        queries[line * PITCH_Q + run] = load_q(batch, first_query + line, 0, run);
+
+    RunningSoftmax softmax[ROWS];
+    float4 sums[ROWS][VALUE_RUNS] = {};
+    [unroll] for (int r = 0; r < ROWS; r++) softmax[r] = RunningSoftmax();
+
+    for (int first_key = 0; first_key < KEYS; first_key += BLOCK_KEYS)
+    {
+        GroupMemoryBarrierWithGroupSync();
+        FOR_EACH_RUN(BLOCK_KEYS, DEPTH)
+            keys_or_values[line_of(line) * PITCH_KV + run] = load_k(batch, first_key + line, 0, run);
+        GroupMemoryBarrierWithGroupSync();
+
+        float scores[ROWS][RUN] = {};
+        for (int d = 0; d < DEPTH / RUN; d++)
+            [unroll] for (int i = 0; i < RUN; i++)
+            {
+                float4 k = keys_or_values[(i * TEAM + member) * PITCH_KV + d];
+                [unroll] for (int r = 0; r < ROWS; r++)
+                    scores[r][i] += dot(queries[(r * TEAMS + team) * PITCH_Q + d], k);
+            }
+
+        [unroll] for (int r = 0; r < ROWS; r++)
+        {
+            int line = r * TEAMS + team;
+            float row[RUN] = scores[r];
+            adjust_scores(batch, min(first_query + line, QUERIES - 1), first_key / RUN + member, row);
+            float factor = softmax[r].absorb(row, thread);
+            weights[line * (TEAM + 1) + member] = float4(row[0], row[1], row[2], row[3]);
+            [unroll] for (int j = 0; j < VALUE_RUNS; j++) sums[r][j] *= factor;
+        }
+
+        GroupMemoryBarrierWithGroupSync();
+        FOR_EACH_RUN(BLOCK_KEYS, VALUE_DEPTH)
+            keys_or_values[line * PITCH_KV + run] = load_v(batch, first_key + line, 0, run);
+        GroupMemoryBarrierWithGroupSync();
+
+        for (int key = 0; key < BLOCK_KEYS; key += RUN)
+            [unroll] for (int j = 0; j < VALUE_RUNS; j++)
+            {
+                int run = min(j * TEAM + member, VALUE_DEPTH / RUN - 1);
+                [unroll] for (int i = 0; i < RUN; i++)
+                {
+                    float4 v = keys_or_values[(key + i) * PITCH_KV + run];
+                    [unroll] for (int r = 0; r < ROWS; r++)
+                        sums[r][j] += weights[(r * TEAMS + team) * (TEAM + 1) + key / RUN][i] * v;
+                }
+            }
+    }
+
+    [unroll] for (int r = 0; r < ROWS; r++)
+    {
+        float normaliser = softmax[r].normaliser(thread);
+        [unroll] for (int j = 0; j < VALUE_RUNS; j++)
+        {
+            float4 sum = sums[r][j] * normaliser;
+            float results[RUN] = { sum.x, sum.y, sum.z, sum.w };
+            store_run(batch, first_query + r * TEAMS + team, (j * TEAM + member) * RUN, results);
+        }
+    }
+}

@@ -1,0 +1,1 @@
+"""Generates the loaders, element-wise bodies and epilogues that kernels call."""

@@ -1,0 +1,48 @@
+// How kernels reach memory: by a slot and an offset, never by a pointer of their own.
+//
+// A slot is an array of units (uint4, uint2, uint, or a narrow integer for single stores). With
+// DEVICE_ADDRESSES its parameter is an address. Without, it is a typed read-write structured
+// buffer, and its parameter is a byte offset into that.
+
+#if DEVICE_ADDRESSES
+
+#define SLOT_PARAMETER(Unit, slot) Unit* slot
+#define SLOT_BINDING(Unit, slot, number)
+#define UNIT(Unit, slot, index) parameters.slot[index]
+// Slang assumes only the alignment of a vector's elements unless it is told more.
+#define LOAD(Unit, slot, index) loadAligned<sizeof(Unit)>(parameters.slot + (index))
+#define STORE(Unit, slot, index, bits) storeAligned<sizeof(Unit)>(parameters.slot + (index), bits)
+
+#else
+
+#define SLOT_PARAMETER(Unit, slot) uint2 slot
+#define SLOT_BINDING(Unit, slot, number) [[vk::binding(number)]] RWStructuredBuffer<Unit> slot##_buffer;
+#define UNIT(Unit, slot, index) slot##_buffer[parameters.slot.x / sizeof(Unit) + (index)]
+#define LOAD(Unit, slot, index) UNIT(Unit, slot, index)
+#define STORE(Unit, slot, index, bits) UNIT(Unit, slot, index) = bits
+
+#endif
+
+// Stores one element of `width` bits on a device without narrow stores. Its neighbours in the
+// word belong to other threads, hence the atomics.
+#define STORE_PART(slot, element, width, bits)                                               \
+    {                                                                                        \
+        uint shift = uint(element) % (32 / width) * width;                                   \
+        int word = int(uint(element) / (32 / width));                                        \
+        InterlockedAnd(UNIT(uint, slot, word), ~(((1u << width) - 1) << shift));             \
+        InterlockedOr(UNIT(uint, slot, word), ((bits) & ((1u << width) - 1)) << shift);      \
+    }
+
+// Workgroups are numbered along one axis, which wraps because devices limit each axis.
+int group_number(uint3 id) { return int(id.y * GRID_WIDTH + id.x); }
+
+// A thread's number in its workgroup. Where subgroups are used, each has consecutive numbers.
+int thread_number(uint local)
+{
+#if SUBGROUP
+    uint subgroup = spirv_asm { OpCapability GroupNonUniform; result:$$uint = OpLoad builtin(SubgroupId:uint); };
+    return int(subgroup * SUBGROUP + WaveGetLaneIndex());
+#else
+    return int(local);
+#endif
+}

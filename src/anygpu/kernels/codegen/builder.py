@@ -1,0 +1,136 @@
+"""Assembles a shader from a kernel's template and the functions that were generated for it."""
+
+import functools
+import re
+from importlib import resources
+
+import numpy as np
+
+from anygpu.backends.base import PARAMETER_BYTES, Feature, Shader
+from anygpu.errors import UnsupportedError
+from anygpu.ir import dtypes
+from anygpu.ir.dtypes import DType
+from anygpu.ir.sizes import Expr, Size
+from anygpu.kernels.codegen import scalars
+from anygpu.kernels.problem import Check, Launch, Problem, Slot, Stored
+
+# Workgroups along the first axis of a grid; further ones wrap onto the second.
+GRID_WIDTH = 32768
+
+UNITS = {1: "uint8_t", 2: "uint16_t", 4: "uint", 8: "uint2", 16: "uint4"}
+
+
+@functools.cache
+def template(path: str) -> str:
+    """A `.slang` file of this package, with the files that it includes."""
+    text = resources.files("anygpu.kernels").joinpath(path).read_text(encoding="utf-8")
+
+    def included(match: re.Match[str]) -> str:
+        line = text.count("\n", 0, match.end()) + 2
+        return f'{template(match[1])}#line {line} "{path}"'
+
+    return f'#line 1 "{path}"\n' + re.sub(r'^#include "(.+)"$', included, text, flags=re.MULTILINE)
+
+
+class Builder:
+    """Collects what generated code refers to.
+
+    A fixed size becomes a specialisation constant and a symbolic one a parameter, so the source
+    holds no size at all: layers that differ only in their sizes share one compiled shader, and
+    the driver still folds what is fixed.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.functions: list[str] = []
+        self._defines: dict[str, object] = {}
+        self._constants: list[int] = []
+        self._parameters: dict[Expr | Check, str] = {}
+        self._slots: dict[tuple[Stored, int], str] = {}
+        self._written: set[Stored] = set()
+        self._types: set[str] = set()
+
+    def has(self, feature: Feature) -> bool:
+        return feature in self.problem.capabilities.features
+
+    def define(self, **macros: object) -> None:
+        """Settings that shape the code, such as tile sizes."""
+        self._defines.update({k: int(v) if isinstance(v, bool) else v for k, v in macros.items()})
+
+    def sizes(self, **sizes: Size) -> None:
+        """Sizes that the template refers to by name."""
+        self.define(**{name: self.size(size) for name, size in sizes.items()})
+
+    def size(self, size: Size | Check) -> str:
+        if not isinstance(size, int):
+            return self._parameters.setdefault(size, f"parameters.p{len(self._parameters)}")
+        self._constants.append((size + 2**31) % 2**32 - 2**31)
+        return f"c{len(self._constants) - 1}"
+
+    def number(self, number: float, dtype: DType) -> str:
+        wide = np.dtype(f"{'f' if dtype in dtypes.FLOATS else 'i'}{max(dtype.itemsize, 4)}")
+        if dtype == dtypes.bool_:
+            return "true" if number else "false"
+        with np.errstate(over="ignore"):
+            bits = np.array([number], dtypes.widened(dtype)).astype(wide).view(np.int32)
+        words = [f"uint({self.size(int(word))})" for word in bits]
+        if dtype.itemsize < 4:
+            dtype = dtypes.float32 if dtype in dtypes.FLOATS else np.dtype(f"{dtype.kind}4")
+        self.type(dtype)
+        return scalars.from_words(dtype, words)
+
+    def type(self, dtype: DType) -> str:
+        self._types.add(name := scalars.type_name(dtype))
+        return name
+
+    def slot(self, tensor: Stored, unit_bytes: int, *, written: bool = False) -> str:
+        """The first arguments of LOAD and STORE, for `tensor` as an array of such units."""
+        if written:
+            self._written.add(tensor)
+        name = self._slots.setdefault((tensor, unit_bytes), f"slot{len(self._slots)}")
+        return f"{UNITS[unit_bytes]}, {name}"
+
+    def unit_bytes(self, tensor: Stored, wanted: int) -> int:
+        """The unit to access `tensor` by. A bound buffer has one type, so the first use decides."""
+        if self.has(Feature.DEVICE_ADDRESSES):
+            return wanted
+        return next((unit for known, unit in self._slots if known is tensor), wanted)
+
+    def launch(self, path: str, groups: Size, *, subgroups: bool = False) -> Launch:
+        capabilities = self.problem.capabilities
+        self.sizes(GROUPS=groups)
+        if len(self._slots) > capabilities.buffers and not self.has(Feature.DEVICE_ADDRESSES):
+            raise UnsupportedError(f"a kernel needs {len(self._slots)} buffers, which is too many")
+        if 8 * len(self._slots) + 4 * len(self._parameters) > PARAMETER_BYTES:
+            raise UnsupportedError("a kernel has too many symbolic sizes")
+
+        subgroup = capabilities.subgroup if subgroups else 0
+        self.define(
+            DEVICE_ADDRESSES=self.has(Feature.DEVICE_ADDRESSES),
+            HAS_FLOAT16=self.has(Feature.FLOAT16),
+            SUBGROUP=subgroup,
+            GRID_WIDTH=GRID_WIDTH,
+        )
+        for name in ("int", "uint", "int64_t", "uint64_t", "double"):
+            self.define(**{f"USES_{name.upper()}": name in self._types})
+        slots = [f"{UNITS[unit]}, {name}" for (_, unit), name in self._slots.items()]
+        lines = [
+            *(f"#define {name} {value}" for name, value in self._defines.items()),
+            *(template(f"codegen/{name}.slang") for name in ("access", "math", "formats")),
+            '#line 1 "generated"',
+            "struct Parameters {",
+            *(f"    SLOT_PARAMETER({slot});" for slot in slots),
+            *(f"    int p{i};" for i in range(len(self._parameters))),
+            "};",
+            "[[vk::binding(0)]] ConstantBuffer<Parameters> parameters;",
+            *(f"SLOT_BINDING({slot}, {i})" for i, slot in enumerate(slots, 1)),
+            *(f"[vk::constant_id({i})] const int c{i} = 1;" for i in range(len(self._constants))),
+            *self.functions,
+            template(path),
+        ]
+        return Launch(
+            Shader("\n".join(lines), tuple(self._constants), subgroup),
+            tuple(Slot(tensor, tensor in self._written) for tensor, _ in self._slots),
+            tuple(self._parameters),
+            groups,
+        )

@@ -1,0 +1,41 @@
+// Elements as bits of 32-bit words. `unpack` takes a word and which of its elements is meant.
+
+// Rounds to nearest even in integers: the built-in conversions may round towards zero, and
+// drivers may drop one that is followed by its inverse.
+uint float16_bits(float x)
+{
+    uint sign = (asuint(x) >> 16) & 0x8000;
+    uint magnitude = asuint(x) & 0x7FFFFFFF;
+    if (magnitude > 0x7F800000) return sign | 0x7E00;
+    if (magnitude >= 0x477FF000) return sign | 0x7C00;
+    if (magnitude < 0x38800000) return sign | uint(round_even(asfloat(magnitude) * 16777216.0));
+    return sign | ((magnitude - 0x38000000 + 0xFFF + ((magnitude >> 13) & 1)) >> 13);
+}
+
+uint bfloat16_bits(float x)
+{
+    uint bits = asuint(x);
+    return (bits & 0x7FFFFFFF) > 0x7F800000 ? 0x7FC0 : (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
+}
+
+#if HAS_FLOAT16
+float unpack_float16(uint word, int part) { return float(bit_cast<half2>(word)[part]); }
+uint pack_float16(float a, float b) { return bit_cast<uint>(half2(float2(a, b))); }
+#else
+float unpack_float16(uint word, int part) { return unpackHalf2x16ToFloat(word)[part]; }
+uint pack_float16(float a, float b) { return float16_bits(a) | float16_bits(b) << 16; }
+#endif
+
+float unpack_bfloat16(uint word, int part) { return asfloat(word >> (part * 16) << 16); }
+int unpack_int16(uint word, int part) { return int(word << (16 - part * 16)) >> 16; }
+uint unpack_uint16(uint word, int part) { return (word >> (part * 16)) & 0xFFFF; }
+int unpack_int8(uint word, int part) { return int(word << (24 - part * 8)) >> 24; }
+uint unpack_uint8(uint word, int part) { return (word >> (part * 8)) & 0xFF; }
+bool unpack_bool(uint word, int part) { return unpack_uint8(word, part) != 0; }
+
+uint pack_bfloat16(float a, float b) { return bfloat16_bits(a) | bfloat16_bits(b) << 16; }
+uint pack_16(uint a, uint b) { return (a & 0xFFFF) | b << 16; }
+uint pack_8(uint a, uint b, uint c, uint d)
+{
+    return (a & 0xFF) | (b & 0xFF) << 8 | (c & 0xFF) << 16 | d << 24;
+}

@@ -1,0 +1,140 @@
+"""Generated loads and stores. Neighbouring lanes move together, up to 16 bytes at a time."""
+
+from anygpu.backends.base import Feature
+from anygpu.ir import dtypes
+from anygpu.ir.sizes import Size
+from anygpu.kernels.codegen import scalars
+from anygpu.kernels.codegen.builder import UNITS
+from anygpu.kernels.codegen.function import Function, Mask, Term, all_of
+from anygpu.kernels.problem import STATUS, Check, Stored
+
+_WORD = 4
+_WIDEST_UNIT = 16
+_NARROW_STORES = {1: Feature.INT8, 2: Feature.INT16}
+# The smallest float32 that rounds to infinity in float16.
+_FLOAT16_OVERFLOW = 65520.0
+
+
+def _word(array: str, unit: int, number: str) -> str:
+    """Word `number` of an array of units."""
+    count = unit // _WORD
+    if number.isdigit():
+        return f"{array}[{int(number) // count}]" + f"[{int(number) % count}]" * (count > 1)
+    return (
+        f"{array}[{number}]"
+        if count == 1
+        else f"{array}[({number}) / {count}][({number}) % {count}]"
+    )
+
+
+def _run_unit(function: Function, tensor: Stored, position: Size) -> tuple[int, Size] | None:
+    """The unit in which the lanes can move together, and the number of the first one."""
+    itemsize = tensor.dtype.itemsize
+    whole = function.width * itemsize
+    unit = function.builder.unit_bytes(tensor, min(whole, _WIDEST_UNIT))
+    if not max(_WORD, itemsize) <= unit <= whole:
+        return None
+    start = function.run_start(position, unit // itemsize)
+    return None if start is None else (unit, start // (unit // itemsize))
+
+
+def is_run(function: Function, tensor: Stored, position: Size, mask: Mask) -> bool:
+    varying = any(term.varying for term in mask)
+    return not varying and _run_unit(function, tensor, position) is not None
+
+
+def load(function: Function, tensor: Stored, position: Size, mask: Mask) -> Term:
+    """The element at `position`, or zero where `mask` fails."""
+    run = _run_unit(function, tensor, position)
+    if run is None or any(term.varying for term in mask):
+        return _load_one(function, tensor, position, mask)
+
+    dtype, (unit, first) = tensor.dtype, run
+    count = function.width * dtype.itemsize // unit
+    slot, start, name = (
+        function.builder.slot(tensor, unit),
+        function.integer(first),
+        function.name(),
+    )
+    loads = " ".join(f"{name}[{i}] = LOAD({slot}, {start.code} + {i});" for i in range(count))
+    function.before += [
+        f"{UNITS[unit]} {name}[{count}] = {{}};",
+        f"if ({all_of(mask)}) {{ {loads} }}",
+    ]
+
+    parts = max(_WORD // dtype.itemsize, 1)
+    numbers = ["2 * lane", "2 * lane + 1"] if dtype.itemsize == 8 else [f"lane / {parts}"]
+    code = scalars.from_words(dtype, [_word(name, unit, n) for n in numbers], f"lane % {parts}")
+    function.builder.type(dtype)
+    words = [_word(name, unit, str(i)) for i in range(function.width // 2)]
+    return Term(code, True, tuple(words) if dtype == dtypes.float16 else ())
+
+
+def _load_one(function: Function, tensor: Stored, position: Size, mask: Mask) -> Term:
+    dtype, builder = tensor.dtype, function.builder
+    unit = builder.unit_bytes(tensor, max(_WORD, dtype.itemsize))
+    per_unit, parts = unit // dtype.itemsize, max(_WORD // dtype.itemsize, 1)
+    at = function.integer(position)
+    bits = function.let(UNITS[unit], "0", at, *mask)
+    loaded = f"LOAD({builder.slot(tensor, unit)}, int(uint({at.code}) / {per_unit}))"
+    function.emit(f"if ({all_of(mask)}) {bits.code} = {loaded};", bits.varying)
+
+    within = f"int(uint({at.code}) % {per_unit})"
+    numbers = (
+        [f"2 * {within}", f"2 * {within} + 1"] if dtype.itemsize == 8 else [f"{within} / {parts}"]
+    )
+    words = [bits.code] if unit == _WORD else [f"{bits.code}[{number}]" for number in numbers]
+    return function.let(
+        builder.type(dtype), scalars.from_words(dtype, words, f"{within} % {parts}"), bits
+    )
+
+
+def store(function: Function, tensor: Stored, position: Size, term: Term) -> None:
+    dtype, builder = tensor.dtype, function.builder
+    run = _run_unit(function, tensor, position)
+    if run is None:
+        _store_one(function, tensor, position, term)
+        return
+
+    unit, first = run
+    slot, start, name = (
+        builder.slot(tensor, unit, written=True),
+        function.integer(first),
+        function.name(),
+    )
+    if term.words and dtype == dtypes.float16:
+        words = list(term.words)
+    else:
+        function.before.append(f"{builder.type(dtype)} {name}[{function.width}];")
+        function.loop.append(f"{name}[lane] = {term.code};")
+        words = scalars.to_words(dtype, [f"{name}[{lane}]" for lane in range(function.width)])
+    count = unit // _WORD
+    for i in range(len(words) // count):
+        bits = f"{UNITS[unit]}({', '.join(words[i * count : (i + 1) * count])})"
+        function.after.append(f"STORE({slot}, {start.code} + {i}, {bits});")
+
+
+def _store_one(function: Function, tensor: Stored, position: Size, term: Term) -> None:
+    builder, size = function.builder, tensor.dtype.itemsize
+    at, words = function.integer(position), scalars.to_words(tensor.dtype, [term.code])
+    if size >= _WORD or builder.has(_NARROW_STORES[size]):
+        bits = f"{UNITS[size]}({', '.join(words)})"
+        statement = f"STORE({builder.slot(tensor, size, written=True)}, {at.code}, {bits});"
+    else:
+        slot = builder.slot(tensor, _WORD, written=True).split()[-1]
+        statement = f"STORE_PART({slot}, {at.code}, {8 * size}, {words[0]})"
+    function.emit(statement, function.width > 1)
+
+
+def report(function: Function, check: Check) -> str:
+    """A statement that fails the run with the message of `check`."""
+    builder = function.builder
+    return f"STORE({builder.slot(STATUS, _WORD)}, 0, uint({builder.size(check)}));"
+
+
+def check_float16_range(function: Function, term: Term, where: str) -> None:
+    check = Check(f"{where} gives values beyond float16's range; use precision='model'")
+    peak = function.let("float", "0")
+    function.emit(f"{peak.code} = max({peak.code}, abs({term.code}));", term.varying)
+    overflows = f"{peak.code} >= {_FLOAT16_OVERFLOW} && {peak.code} < INFINITY"
+    function.after.append(f"if ({overflows}) {report(function, check)}")

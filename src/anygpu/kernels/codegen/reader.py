@@ -1,0 +1,198 @@
+"""Generates the code for an element of a value: views become index arithmetic, the rest inlines."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from anygpu.ir import dtypes, sizes
+from anygpu.ir.graph import CONSTANT, SIZES, Op, Value
+from anygpu.ir.interpret import describe
+from anygpu.ir.sizes import Shape, Size
+from anygpu.kernels.codegen import memory, scalars
+from anygpu.kernels.codegen.builder import Builder
+from anygpu.kernels.codegen.function import Function, Mask, Term, all_of
+from anygpu.kernels.problem import Check, Problem
+from anygpu.ops import creation, indexing, views
+
+
+class Reader(Function):
+    def __init__(self, builder: Builder, width: int) -> None:
+        super().__init__(builder, width)
+        self.problem = builder.problem
+        self.scattered = 0  # how many accesses could not move their lanes together
+        self._given: dict[Value, Term] = {}
+        self._terms: dict[tuple[Value, Shape, Mask], Term] = {}
+
+    def read(self, value: Value, index: Shape, mask: Mask = ()) -> Term:
+        """The element of `value` at `index`. Where `mask` fails, nothing is loaded."""
+        if value in self._given:
+            return self._given[value]
+        key = (value, index, mask)
+        if key not in self._terms:
+            self._terms[key] = self._compute(value, index, mask)
+        return self._terms[key]
+
+    def _compute(self, value: Value, index: Shape, mask: Mask) -> Term:
+        tensor = self.problem.source(value)
+        if tensor is not None:
+            position = tensor.position(index)
+            if self.varies(position) and not memory.is_run(self, tensor, position, mask):
+                self.scattered += 1
+            return memory.load(self, tensor, position, mask)
+        if value.op.index is not None:
+            return self.read(value.inputs[0], value.op.index(value, index), mask)
+        if value.op in _SPECIAL:
+            return _SPECIAL[value.op](self, value, index, mask)
+        operands = [self.read(x, index, mask) for x in value.inputs]
+        source = value.inputs[-1].dtype
+        code = scalars.pointwise(value.op, source, value.dtype, [x.code for x in operands])
+        if code == operands[0].code:
+            return operands[0]
+        return self.let(self.builder.type(value.dtype), code, *operands)
+
+    def choose(self, value: Value, mask: Mask, a: Term, b: Term) -> Term:
+        code = f"select({all_of(mask)}, {a.code}, {b.code})"
+        return self.let(self.builder.type(value.dtype), code, a, b, *mask)
+
+    def write_root(self, index: Shape) -> None:
+        root, target = self.problem.root, self.problem.target
+        term = self.read(root, index)
+        if target.narrowed:
+            memory.check_float16_range(self, term, describe(root))
+        position = target.position(index)
+        self.scattered += self.width > 1 and not memory.is_run(self, target, position, ())
+        memory.store(self, target, position, term)
+
+    def write_epilogue(self, index: Shape, results: str) -> None:
+        """Take the anchor's element at `index` from the array `results`, on to the root."""
+        lane = self.integer(self.lane)
+        self._given[self.problem.anchor] = Term(f"{results}[{lane.code}]", lane.varying)
+        self.write_root(self.problem.root_index(index))
+
+    def write_lanes(self, results: str, term: Term) -> None:
+        self.emit(f"{results}[{self.integer(self.lane).code}] = {term.code};", self.width > 1)
+
+
+def scattered(problem: Problem, width: int, generate: Callable[[Reader], object]) -> int:
+    """How many of the accesses that `generate` makes would go lane by lane."""
+    trial = Reader(Builder(problem), width)
+    generate(trial)
+    return trial.scattered
+
+
+def widest_run(count: Size, limit: int) -> int:
+    """The largest power of two up to `limit` that is sure to divide `count`."""
+    while not sizes.is_multiple(count, limit):
+        limit //= 2
+    return limit
+
+
+def _constant(reader: Reader, value: Value, index: Shape, mask: Mask) -> Term:
+    return Term(reader.builder.number(np.asarray(value.attrs["array"]).item(), value.dtype))
+
+
+def _iota(reader: Reader, value: Value, index: Shape, mask: Mask) -> Term:
+    at = reader.integer(index[0])
+    return reader.let(reader.builder.type(value.dtype), _from_int(value, at.code), at)
+
+
+def _from_int(value: Value, code: str) -> str:
+    return scalars.cast(dtypes.int32, dtypes.widened(value.dtype), code)
+
+
+def _sizes(reader: Reader, value: Value, index: Shape, mask: Mask) -> Term:
+    def item(size: Size) -> str:
+        if isinstance(size, int):
+            return reader.builder.number(size, value.dtype)
+        return _from_int(value, reader.builder.size(size))
+
+    items, position = value.attrs["items"], sizes.ravel(index, value.shape)
+    if isinstance(position, int):
+        return reader.let(reader.builder.type(value.dtype), item(items[position % len(items)]))
+    at, code = reader.integer(position), item(items[0])
+    for number, size in enumerate(items[1:], 1):
+        code = f"select({at.code} == {number}, {item(size)}, {code})"
+    return reader.let(reader.builder.type(value.dtype), code, at)
+
+
+def _block(
+    reader: Reader, x: Value, starts: Shape, whole: Shape, index: Shape
+) -> tuple[Shape, Mask]:
+    """The index in `x`, which lies at `starts` in a tensor of shape `whole`, and if it is inside."""
+    shifted = tuple(i - start for i, start in zip(index, starts, strict=True))
+    mask: Mask = ()
+    for i, start, size, total in zip(shifted, starts, x.shape, whole, strict=True):
+        if not (sizes.is_nonnegative(-start) and sizes.is_nonnegative(start + size - total)):
+            mask += reader.inside(i, size)
+    return shifted, mask
+
+
+def _pad(reader: Reader, value: Value, index: Shape, mask: Mask) -> Term:
+    x, fill = value.inputs[0], value.attrs["value"]
+    shifted, inside = _block(reader, x, value.attrs["before"], value.shape, index)
+    term = reader.read(x, shifted, mask + inside)
+    if not inside or (fill == 0 and term.words):  # a masked load has already given zeros
+        return term
+    return reader.choose(value, inside, term, Term(reader.builder.number(fill, value.dtype)))
+
+
+def _concat(reader: Reader, value: Value, index: Shape, mask: Mask) -> Term:
+    axis, result = value.attrs["axis"], None
+    start: Size = 0
+    for part in value.inputs:
+        inside = reader.inside(index[axis] - start, part.shape[axis])
+        shifted = (*index[:axis], index[axis] - start, *index[axis + 1 :])
+        term = reader.read(part, shifted, mask + inside)
+        result = term if result is None else reader.choose(value, inside, term, result)
+        start += part.shape[axis]
+    assert result is not None
+    return result
+
+
+def _update_slice(reader: Reader, value: Value, index: Shape, mask: Mask) -> Term:
+    x, update = value.inputs
+    shifted, inside = _block(reader, update, value.attrs["starts"], value.shape, index)
+    new, old = reader.read(update, shifted, mask + inside), reader.read(x, index, mask)
+    return reader.choose(value, inside, new, old)
+
+
+def _take(reader: Reader, value: Value, index: Shape, mask: Mask) -> Term:
+    (x, indices), axis = value.inputs, value.attrs["axis"]
+    end = axis + (indices.rank if value.op is indexing.TAKE else 1)
+    found = reader.read(indices, index[axis:end] if value.op is indexing.TAKE else index, mask)
+    at = reader.as_index(reader.let("int", found.code, found), x.shape[axis])
+    if not sizes.is_nonnegative(x.shape[axis] - 1):  # an empty axis has no safe index
+        mask += reader.inside(0, x.shape[axis])
+    return reader.read(x, (*index[:axis], at, *index[end:]), mask)
+
+
+def _wrap_index(reader: Reader, value: Value, index: Shape, mask: Mask) -> Term:
+    kind = reader.builder.type(value.inputs[0].dtype)
+    given, size = (
+        reader.read(value.inputs[0], index, mask),
+        reader.builder.size(value.attrs["size"]),
+    )
+    at = reader.let(
+        kind, f"{given.code} + select({given.code} < 0, {kind}({size}), {kind}(0))", given
+    )
+    valid = reader.let("bool", f"and({at.code} >= 0, {at.code} < {kind}({size}))", at, *mask)
+    check = Check(
+        f"{describe(value)}: an index is out of range for an axis of size {value.attrs['size']}"
+    )
+    reader.emit(
+        f"if (!{valid.code} && {all_of(mask)}) {memory.report(reader, check)}", valid.varying
+    )
+    return reader.let("int", f"select({valid.code}, int({at.code}), 0)", valid)
+
+
+_SPECIAL: dict[Op, Callable[[Reader, Value, Shape, Mask], Term]] = {
+    CONSTANT: _constant,
+    SIZES: _sizes,
+    creation.IOTA: _iota,
+    views.PAD: _pad,
+    views.CONCAT: _concat,
+    indexing.UPDATE_SLICE: _update_slice,
+    indexing.TAKE: _take,
+    indexing.TAKE_ALONG: _take,
+    indexing.WRAP_INDEX: _wrap_index,
+}

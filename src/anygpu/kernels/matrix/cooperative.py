@@ -1,0 +1,123 @@
+"""The meta-command for float16 matmul and convolution, on cooperative matrices of any shape."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from anygpu import ops
+from anygpu.backends.base import Capabilities, MatrixShape
+from anygpu.ir.graph import Graph, Value
+from anygpu.kernels.codegen.builder import Builder
+from anygpu.kernels.codegen.tiles import HALF_RUN
+from anygpu.kernels.matrix.product import Product, Tile, fill_skeleton, product_of
+from anygpu.kernels.problem import Launch, Problem
+from anygpu.kernels.registry import Candidate, metacommand
+from anygpu.ops import convolution, matrix
+
+UNIT_BYTES = 16
+
+
+def half_shapes(device: Capabilities) -> list[MatrixShape]:
+    """The float16 shapes whose rows are whole units of shared memory, largest first."""
+    usable = {
+        shape
+        for shape in device.matrix_shapes
+        if (shape.operand, shape.accumulator) == ("float16", "float32")
+        and not any(size % HALF_RUN for size in (shape.m, shape.n, shape.k))
+    }
+    return sorted(usable, key=lambda shape: (-shape.m * shape.n * shape.k, shape.m, shape.n))
+
+
+def define_shape(builder: Builder, shape: MatrixShape) -> None:
+    builder.define(MATRIX_M=shape.m, MATRIX_N=shape.n, MATRIX_K=shape.k)
+
+
+@dataclass(frozen=True)
+class Tiling(Tile):
+    subgroups_m: int
+    subgroups_n: int
+    subgroups_k: int
+    efficiency: float  # its rate on a large product, against the best tiling's
+
+    @property
+    def subgroups(self) -> int:
+        return self.subgroups_m * self.subgroups_n * self.subgroups_k
+
+    def fits(
+        self, shape: MatrixShape, device: Capabilities, along_depth: tuple[bool, bool]
+    ) -> bool:
+        stage = sum(
+            outer * (self.k // HALF_RUN + 1) if along else self.k * (outer // HALF_RUN + 1)
+            for outer, along in zip((self.m, self.n), along_depth, strict=True)
+        )
+        results = self.subgroups_k * self.subgroups_m * shape.m * (self.n // 4 + 1)
+        threads = self.subgroups * device.subgroup
+        return (
+            self.m % (self.subgroups_m * shape.m) == 0
+            and self.n % (self.subgroups_n * shape.n) == 0
+            and self.k % (self.subgroups_k * shape.k) == 0
+            and threads <= device.threads
+            and self.m * self.n * self.subgroups_k <= threads * _MOST_SUMS_A_THREAD
+            and max(self.stages * stage, results) * UNIT_BYTES <= device.shared_memory
+        )
+
+    def __str__(self) -> str:
+        grid = f"{self.subgroups_m}x{self.subgroups_n}x{self.subgroups_k}"
+        return f"{self.m}x{self.n}x{self.k}/{grid}/{self.stages}"
+
+
+_MOST_SUMS_A_THREAD = 128  # more would not stay in registers
+
+TILINGS = [
+    Tiling(128, 128, 32, stages=2, subgroups_m=2, subgroups_n=2, subgroups_k=1, efficiency=1.0),
+    Tiling(128, 64, 32, stages=2, subgroups_m=2, subgroups_n=2, subgroups_k=1, efficiency=0.8),
+    Tiling(64, 64, 64, stages=1, subgroups_m=2, subgroups_n=2, subgroups_k=1, efficiency=0.6),
+    Tiling(128, 16, 32, stages=2, subgroups_m=4, subgroups_n=1, subgroups_k=1, efficiency=0.3),
+    Tiling(32, 32, 128, stages=1, subgroups_m=1, subgroups_n=1, subgroups_k=4, efficiency=0.3),
+]
+
+
+def _build(
+    problem: Problem,
+    product: Product,
+    shape: MatrixShape,
+    tiling: Tiling,
+    along_depth: tuple[bool, bool],
+) -> list[Launch]:
+    builder = Builder(problem)
+    groups = fill_skeleton(builder, product, tiling, HALF_RUN, along_depth)
+    define_shape(builder, shape)
+    builder.define(
+        THREADS=tiling.subgroups * problem.capabilities.subgroup,
+        SUBGROUPS_M=tiling.subgroups_m,
+        SUBGROUPS_N=tiling.subgroups_n,
+        SUBGROUPS_K=tiling.subgroups_k,
+    )
+    return [builder.launch("matrix/cooperative.slang", groups, subgroups=True)]
+
+
+def _sample(graph: Graph) -> list[Value]:
+    a, b = graph.input("a", (75, 200), "float16"), graph.input("b", (200, 88), "float16")
+    return [ops.matmul(a, b), ops.matmul(ops.transpose(b), ops.transpose(a))]
+
+
+@metacommand(matrix.MATMUL, convolution.CONV, sample=_sample)
+def cooperative_product(problem: Problem) -> Iterator[Candidate]:
+    """Offer each tiling that fits each matrix shape that the driver reports."""
+    device = problem.capabilities
+    if not half_shapes(device) or not problem.is_half(*problem.anchor.inputs):
+        return
+    product = product_of(problem.anchor)
+    along_depth = product.directions(problem, HALF_RUN)
+    counts = [
+        problem.guards.roughly(size) for size in (product.batch, product.rows, product.columns)
+    ]
+
+    def cost(tiling: Tiling) -> float:
+        return -(-tiling.count(*counts) // device.cores) * tiling.m * tiling.n / tiling.efficiency
+
+    for shape in half_shapes(device):
+        for tiling in sorted(TILINGS, key=cost):
+            if tiling.fits(shape, device, along_depth):
+                build = functools.partial(_build, problem, product, shape, tiling, along_depth)
+                yield Candidate(f"{tiling} m{shape.m}n{shape.n}k{shape.k}", build)

@@ -1,0 +1,132 @@
+// The tile multiply on cooperative matrices. Subgroups form a grid over the tile's rows and
+// columns, and over its depth too where a tile is too small to occupy them all.
+
+#include "matrix/matrices.slang"
+
+#define RUN HALVES
+typealias Run = uint4;
+
+static const int PART_M = TILE_M / SUBGROUPS_M;
+static const int PART_N = TILE_N / SUBGROUPS_N;
+static const int PART_K = TILE_K / SUBGROUPS_K;
+static const int COUNT_M = PART_M / MATRIX_M;
+static const int COUNT_N = PART_N / MATRIX_N;
+
+// A tile lies as it does in memory. One unit of padding a line keeps matrix loads free of bank
+// conflicts.
+static const int PITCH_A = (A_ALONG_DEPTH != 0 ? TILE_K : TILE_M) / RUN + 1;
+static const int PITCH_B = (B_ALONG_DEPTH != 0 ? TILE_K : TILE_N) / RUN + 1;
+static const int UNITS_A = PITCH_A * (A_ALONG_DEPTH != 0 ? TILE_M : TILE_K);
+static const int UNITS_B = PITCH_B * (B_ALONG_DEPTH != 0 ? TILE_N : TILE_K);
+static const int STAGE_UNITS = UNITS_A + UNITS_B;
+
+// The results leave through the same memory, one row of matrices from each subgroup at a time.
+static const int PITCH_C = TILE_N / FLOATS + 1;
+static const int SLAB_ROWS = SUBGROUPS_M * MATRIX_M;
+static const int UNITS_C = SUBGROUPS_K * SLAB_ROWS * PITCH_C;
+
+groupshared uint4 memory[STAGES * STAGE_UNITS > UNITS_C ? STAGES * STAGE_UNITS : UNITS_C];
+
+void put_a(int stage, int2 at, Run run)
+{
+    memory[stage * STAGE_UNITS + (A_ALONG_DEPTH != 0 ? at.x * PITCH_A + at.y : at.y * PITCH_A + at.x)] = run;
+}
+
+void put_b(int stage, int2 at, Run run)
+{
+    int unit = B_ALONG_DEPTH != 0 ? at.x * PITCH_B + at.y : at.y * PITCH_B + at.x;
+    memory[stage * STAGE_UNITS + UNITS_A + unit] = run;
+}
+
+MatrixA matrix_a(int stage, int row, int k)
+{
+#if A_ALONG_DEPTH
+    return MatrixA.Load<BY_ROWS>(memory, stage * STAGE_UNITS + row * PITCH_A + k / RUN, PITCH_A);
+#else
+    return MatrixA.Load<BY_COLUMNS>(memory, stage * STAGE_UNITS + k * PITCH_A + row / RUN, PITCH_A);
+#endif
+}
+
+MatrixB matrix_b(int stage, int column, int k)
+{
+    int start = stage * STAGE_UNITS + UNITS_A;
+#if B_ALONG_DEPTH
+    return MatrixB.Load<BY_COLUMNS>(memory, start + column * PITCH_B + k / RUN, PITCH_B);
+#else
+    return MatrixB.Load<BY_ROWS>(memory, start + k * PITCH_B + column / RUN, PITCH_B);
+#endif
+}
+
+// The place of a thread's subgroup in the grid: (row, column, depth).
+int3 subgroup_place(int thread)
+{
+    uint subgroup = uint(thread) / SUBGROUP;
+    uint row = subgroup / SUBGROUPS_N;
+    return int3(int(row % SUBGROUPS_M), int(subgroup % SUBGROUPS_N), int(row / SUBGROUPS_M % SUBGROUPS_K));
+}
+
+struct Accumulator
+{
+    MatrixC sums[COUNT_M][COUNT_N];
+
+    [mutating] void clear()
+    {
+        [unroll] for (int i = 0; i < COUNT_M; i++)
+            [unroll] for (int j = 0; j < COUNT_N; j++) sums[i][j] = MatrixC(0.0);
+    }
+
+    [mutating] void multiply(int stage, int thread)
+    {
+        int3 first = subgroup_place(thread) * int3(PART_M, PART_N, PART_K);
+        [unroll] for (int k = 0; k < PART_K; k += MATRIX_K)
+        {
+            MatrixB b[COUNT_N];
+            [unroll] for (int j = 0; j < COUNT_N; j++)
+                b[j] = matrix_b(stage, first.y + j * MATRIX_N, first.z + k);
+            [unroll] for (int i = 0; i < COUNT_M; i++)
+            {
+                MatrixA a = matrix_a(stage, first.x + i * MATRIX_M, first.z + k);
+                [unroll] for (int j = 0; j < COUNT_N; j++) sums[i][j] = multiply_add(a, b[j], sums[i][j]);
+            }
+        }
+    }
+
+    // Which thread holds which element of a matrix is the driver's secret, so the epilogue gets
+    // its runs through shared memory. That also makes its stores wide and coalesced.
+    void finish(int batch, int row, int column, int thread)
+    {
+        int3 place = subgroup_place(thread);
+        int corner = (place.z * SLAB_ROWS + place.x * MATRIX_M) * PITCH_C + place.y * (PART_N / FLOATS);
+        [unroll] for (int i = 0; i < COUNT_M; i++)
+        {
+            GroupMemoryBarrierWithGroupSync();
+            [unroll] for (int j = 0; j < COUNT_N; j++)
+                sums[i][j].Store<BY_ROWS>(memory, corner + j * (MATRIX_N / FLOATS), PITCH_C);
+            GroupMemoryBarrierWithGroupSync();
+            store_slab(batch, row + i * MATRIX_M, column, thread);
+        }
+    }
+
+    static void store_slab(int batch, int row, int column, int thread)
+    {
+        const int across = TILE_N / RUN, runs = SLAB_ROWS * across;
+        [unroll] for (int turn = 0; turn < runs; turn += THREADS)
+        {
+            uint number = uint(turn + thread);
+            if (runs % THREADS != 0 && number >= runs) break;
+            int line = int(number / across), run = int(number % across);
+            float4 low = 0, high = 0;
+            [unroll] for (int part = 0; part < SUBGROUPS_K; part++)
+            {
+                int unit = (part * SLAB_ROWS + line) * PITCH_C + run * 2;
+                low = part == 0 ? asfloat(memory[unit]) : low + asfloat(memory[unit]);
+                high = part == 0 ? asfloat(memory[unit + 1]) : high + asfloat(memory[unit + 1]);
+            }
+            float results[RUN] = { low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w };
+            int down = line / MATRIX_M * PART_M + line % MATRIX_M;
+            store_run(batch, row + down, column + run * RUN, results);
+        }
+    }
+};
+
+#include "matrix/skeleton.slang"

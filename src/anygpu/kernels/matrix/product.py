@@ -1,0 +1,113 @@
+"""States a matmul or a convolution as a batch of matrix products, and fills in the skeleton."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from anygpu.ir import sizes
+from anygpu.ir.graph import Value
+from anygpu.ir.sizes import Shape, Size
+from anygpu.kernels.codegen.builder import Builder
+from anygpu.kernels.codegen.epilogue import generate_tile_store
+from anygpu.kernels.codegen.tiles import Tiles
+from anygpu.kernels.problem import Problem
+from anygpu.ops import matrix, views
+
+
+@dataclass(frozen=True)
+class Product:
+    a: Value  # (*batch, rows, depth)
+    b: Value  # (*batch, depth, columns)
+    to_anchor: Callable[[Shape], Shape]
+
+    @property
+    def batch(self) -> Size:
+        return sizes.product(self.a.shape[:-2])
+
+    @property
+    def rows(self) -> Size:
+        return self.a.shape[-2]
+
+    @property
+    def depth(self) -> Size:
+        return self.b.shape[-2]
+
+    @property
+    def columns(self) -> Size:
+        return self.b.shape[-1]
+
+    def directions(self, problem: Problem, run: int) -> tuple[bool, bool]:
+        """For each operand, whether its runs should lie along the depth."""
+        a, b = (Tiles(x, axis, run, run, run) for x, axis in ((self.a, -2), (self.b, -1)))
+        return a.prefers_depth(problem), b.prefers_depth(problem)
+
+
+def patches(conv: Value) -> Value:
+    """The windows that a convolution reads: (batch, channels, *positions, *kernel)."""
+    x, weights = conv.inputs
+    padded = views.pad(x, conv.attrs["padding"])
+    return views.windows(padded, weights.shape[2:], conv.attrs["stride"], conv.attrs["dilation"])
+
+
+def _convolution(conv: Value) -> Product:
+    """Rows are pixels, and the depth runs over the window and, innermost, the channels."""
+    weights, groups, n = conv.inputs[1], conv.attrs["groups"], conv.rank - 2
+    batch, outputs, *spatial = conv.shape
+    _, inputs, *kernel = weights.shape
+    pixels, columns = (batch, *spatial), outputs // groups
+    depth = inputs * sizes.product(kernel)
+
+    a = views.reshape(patches(conv), (batch, groups, inputs, *spatial, *kernel))
+    a = views.transpose(a, (1, 0, *range(3, 3 + 2 * n), 2))
+    b = views.reshape(weights, (groups, columns, inputs, *kernel))
+    b = views.transpose(b, (0, *range(3, 3 + n), 2, 1))
+
+    def to_anchor(index: Shape) -> Shape:
+        group, row, column = index
+        image, *position = sizes.unravel(row, pixels)
+        return (image, group * columns + column, *position)
+
+    a = views.reshape(a, (groups, sizes.product(pixels), depth))
+    return Product(a, views.reshape(b, (groups, depth, columns)), to_anchor)
+
+
+def product_of(anchor: Value) -> Product:
+    if anchor.op is matrix.MATMUL:
+        return Product(anchor.inputs[0], anchor.inputs[1], lambda index: index)
+    return _convolution(anchor)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The part of a product that one workgroup handles in one step."""
+
+    m: int
+    n: int
+    k: int
+    stages: int
+
+    def count(self, batch: int, rows: int, columns: int) -> int:
+        return batch * -(-rows // self.m) * -(-columns // self.n)
+
+
+def fill_skeleton(
+    builder: Builder, product: Product, tile: Tile, run: int, along_depth: tuple[bool, bool]
+) -> Size:
+    """Generate the loaders and the epilogue. Returns the number of workgroups."""
+    Tiles(product.a, -2, tile.m, tile.k, run).generate(builder, "load_a", along_depth[0])
+    Tiles(product.b, -1, tile.n, tile.k, run).generate(builder, "load_b", along_depth[1])
+    generate_tile_store(builder, (*product.a.shape[:-1], product.columns), run, product.to_anchor)
+    builder.define(
+        TILE_M=tile.m,
+        TILE_N=tile.n,
+        TILE_K=tile.k,
+        STAGES=tile.stages,
+        A_ALONG_DEPTH=along_depth[0],
+        B_ALONG_DEPTH=along_depth[1],
+        BATCHED=product.batch != 1,
+    )
+    down, across = (
+        sizes.ceil_divide(product.rows, tile.m),
+        sizes.ceil_divide(product.columns, tile.n),
+    )
+    builder.sizes(TILES_M=down, TILES_N=across, STEPS=sizes.ceil_divide(product.depth, tile.k))
+    return product.batch * down * across

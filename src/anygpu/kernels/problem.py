@@ -1,0 +1,126 @@
+"""What a kernel is asked to do, and the launches that it answers with."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from anygpu.backends.base import Capabilities, Shader
+from anygpu.ir import dtypes, sizes
+from anygpu.ir.dtypes import DType
+from anygpu.ir.graph import Kind, Op, Value
+from anygpu.ir.guards import Guards
+from anygpu.ir.sizes import Shape, Size
+from anygpu.ops import views
+
+# Axes, from the outermost in memory to the innermost.
+Order: TypeAlias = tuple[int, ...]
+
+# Its input, stored with its axes in `order`. This is how weights are packed and layouts change.
+PACK = Op("pack", Kind.POINTWISE, lambda x, order, output=None: x)
+
+# Views that read one tensor at computed indices, so that any loader can go through them.
+PLAIN_VIEWS = (
+    views.RESHAPE,
+    views.TRANSPOSE,
+    views.BROADCAST,
+    views.SLICE,
+    views.PAD,
+    views.WINDOWS,
+)
+
+
+def base_of(value: Value) -> Value:
+    """The value that a chain of plain views reads."""
+    while value.op in PLAIN_VIEWS:
+        value = value.inputs[0]
+    return value
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """A tensor in memory. Strides and offset count elements from a 16-byte boundary."""
+
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    offset: Size = 0
+    narrowed: bool = False  # float16 in place of the model's float32, so overflow is an error
+
+    @classmethod
+    def dense(cls, dtype: DType, shape: Shape, order: Order | None = None) -> "Stored":
+        return cls(dtype, shape, sizes.dense_strides(shape, order))
+
+    def position(self, index: Shape) -> Size:
+        steps = zip(index, self.strides, self.shape, strict=True)
+        return sizes.total([self.offset, *(i * stride for i, stride, size in steps if size != 1)])
+
+
+# The word that a kernel writes a failed check's number to.
+STATUS = Stored.dense(dtypes.uint32, ())
+
+
+class Check(NamedTuple):
+    """A condition that a kernel tests as it runs. Its message becomes the run's error."""
+
+    message: str
+
+
+class Slot(NamedTuple):
+    tensor: Stored
+    written: bool
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One dispatch. Its parameter block has 8 bytes for each slot, then 4 for each parameter."""
+
+    shader: Shader
+    slots: tuple[Slot, ...]
+    parameters: tuple[Size | Check, ...]
+    groups: Size
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Compute `root` into `target`, from stored values.
+
+    At most one value on the way needs a kernel of its own: the `anchor`. What lies before it is
+    fused into its loaders, and what lies after it is its epilogue, whose views are `path`.
+    """
+
+    root: Value
+    target: Stored
+    anchor: Value
+    path: tuple[Value, ...]
+    stored: Mapping[Value, Stored]
+    orders: Mapping[Value, Order]
+    capabilities: Capabilities
+    guards: Guards
+
+    def source(self, value: Value) -> Stored | None:
+        """Where `value` can be loaded from, unless this kernel has to compute it."""
+        return None if value is self.root else self.stored.get(value)
+
+    def is_half(self, *operands: Value) -> bool:
+        """Whether all the operands are views of tensors that are stored in float16."""
+        for value in operands:
+            while self.source(value) is None and value.op in PLAIN_VIEWS:
+                value = value.inputs[0]
+            tensor = self.source(value)
+            if tensor is None or tensor.dtype != dtypes.float16:
+                return False
+        return True
+
+    def root_index(self, index: Shape) -> Shape:
+        """Where the anchor's element at `index` ends up in the root."""
+        for view in self.path:
+            if view.op is views.TRANSPOSE:
+                index = tuple(index[axis] for axis in view.attrs["order"])
+            else:
+                index = views.reshape_index(index, view.inputs[0].shape, view.shape)
+        return index
+
+
+def unravel_in_order(position: Size, shape: Shape, axes: Order) -> dict[int, Size]:
+    """The index along each of `axes`, when `position` counts through them in that order."""
+    return dict(zip(axes, sizes.unravel(position, tuple(shape[a] for a in axes)), strict=True))

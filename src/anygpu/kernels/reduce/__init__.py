@@ -1,0 +1,1 @@
+"""Reductions, which also serve pooling and depthwise convolution."""

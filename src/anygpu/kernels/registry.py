@@ -1,0 +1,70 @@
+"""Which kernels can compute an operation: meta-commands first, then portable ones."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from anygpu.ir.graph import Graph, Kind, Op, Value
+from anygpu.kernels.problem import Launch, Problem
+
+
+class Candidate(NamedTuple):
+    """One way to solve a problem. `variant` tells it from the others of its implementation."""
+
+    variant: str
+    build: Callable[[], list[Launch]]
+
+
+Offer = Callable[[Problem], Iterator[Candidate]]
+Sample = Callable[[Graph], list[Value]]
+
+
+@dataclass(frozen=True)
+class Implementation:
+    name: str
+    offer: Offer  # yields its candidates, best first, or none if it does not apply
+    priority: int
+    epilogue: bool  # whether it can pass each element of its result through an epilogue
+    sample: Sample | None = None  # a meta-command's test: a device must get these values right
+
+    @property
+    def metacommand(self) -> bool:
+        return self.sample is not None
+
+
+# The key None stands for every pointwise operation and view.
+_IMPLEMENTATIONS: dict[Op | None, list[Implementation]] = defaultdict(list)
+
+
+def _register(
+    ops: tuple[Op | None, ...], priority: int, epilogue: bool, sample: Sample | None
+) -> Callable[[Offer], Offer]:
+    def register(offer: Offer) -> Offer:
+        implementation = Implementation(offer.__name__, offer, priority, epilogue, sample)
+        for op in ops:
+            _IMPLEMENTATIONS[op].append(implementation)
+            _IMPLEMENTATIONS[op].sort(key=lambda item: (-item.priority, not item.metacommand))
+        return offer
+
+    return register
+
+
+def kernel(*ops: Op | None, priority: int = 0, epilogue: bool = True) -> Callable[[Offer], Offer]:
+    """Register a portable kernel, which needs only the floor of capabilities.
+
+    A `priority` puts a kernel for a special case before the general ones, meta-commands included.
+    """
+    return _register(ops, priority, epilogue, None)
+
+
+def metacommand(*ops: Op, sample: Sample, priority: int = 0) -> Callable[[Offer], Offer]:
+    """Register a faster kernel that only some devices can run.
+
+    Before a device first uses it, it must agree with the portable kernels on `sample`.
+    """
+    return _register(ops, priority, True, sample)
+
+
+def implementations(op: Op) -> list[Implementation]:
+    return _IMPLEMENTATIONS.get(op if op.kind is Kind.KERNEL else None, [])

@@ -1,0 +1,1 @@
+"""Softmax and normalisation: each reduces a row, then maps it."""

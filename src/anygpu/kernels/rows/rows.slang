@@ -1,0 +1,72 @@
+// A team of threads finds two statistics of a row, then maps it: a softmax or a normalisation.
+//
+// Generated: `load_item` gives WIDTH elements of a row, and `store_item` is the epilogue. A row
+// of up to HELD items a thread stays in registers; with HELD 0 it is read once for each pass.
+
+#include "rows/team.slang"
+
+#if HELD
+#define FOR_EACH_ITEM \
+    [unroll] for (int turn = 0, item = member; turn < HELD; turn++, item += TEAM) if (item < items)
+#define FETCH(values) float values[WIDTH] = held[turn]
+#else
+#define FOR_EACH_ITEM for (int item = member; item < items; item += TEAM)
+#define FETCH(values) float values[WIDTH]; load_item(row, item, values)
+#endif
+
+#define FOR_EACH_ELEMENT(statement)                                \
+    FOR_EACH_ITEM                                                  \
+    {                                                              \
+        FETCH(values);                                             \
+        [unroll] for (int i = 0; i < WIDTH; i++) { float x = values[i]; statement; } \
+    }
+
+[shader("compute")]
+[numthreads(THREADS, 1, 1)]
+void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
+{
+    if (group_number(id) >= GROUPS) return;
+    int thread = thread_number(local);
+    int member = thread % TEAM;
+    int row = group_number(id) * (THREADS / TEAM) + thread / TEAM;
+    int items = row < ROWS ? ITEMS : 0;
+
+#if HELD
+    float held[HELD][WIDTH];
+    FOR_EACH_ITEM load_item(row, item, held[turn]);
+#endif
+
+    float shift = 0, total = 0;
+#if SOFTMAX
+    shift = -INFINITY;
+    FOR_EACH_ELEMENT(shift = max(shift, x))
+    shift = team_max(shift, thread);
+    FOR_EACH_ELEMENT(total += exp(x - shift))
+    total = team_sum(total, thread);
+    float scale = LOGARITHM != 0 ? op_log(total) : 1 / total;
+#else
+    // Two passes, since the mean of the squares less the squared mean cancels badly.
+#if CENTER
+    FOR_EACH_ELEMENT(shift += x)
+    shift = op_divide(team_sum(shift, thread), float(ITEMS * WIDTH));
+#endif
+    FOR_EACH_ELEMENT(total += (x - shift) * (x - shift))
+    float scale = rsqrt(team_sum(total, thread) / float(ITEMS * WIDTH) + EPSILON);
+#endif
+
+    FOR_EACH_ITEM
+    {
+        FETCH(values);
+        [unroll] for (int i = 0; i < WIDTH; i++)
+        {
+#if !SOFTMAX
+            values[i] = (values[i] - shift) * scale;
+#elif LOGARITHM
+            values[i] = values[i] - shift - scale;
+#else
+            values[i] = exp(values[i] - shift) * scale;
+#endif
+        }
+        store_item(row, item, values);
+    }
+}

@@ -1,0 +1,146 @@
+"""Loads an ONNX model, and names what is wrong with one that cannot be loaded."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir
+from google.protobuf.message import DecodeError
+from onnx_ir.passes.common import InlinePass
+
+from anygpu.errors import InputError, ModelError
+from anygpu.ir.dtypes import Array, DType
+
+Source = str | os.PathLike[str] | bytes | onnx.ModelProto
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """An input or output. A size is a number, a name, or None if the model does not say."""
+
+    name: str
+    dtype: DType | None  # None if it is not a tensor
+    shape: tuple[int | str | None, ...] | None
+
+
+def tensor_info(value: onnx_ir.Value) -> TensorInfo:
+    def size(dimension: int | onnx_ir.SymbolicDim) -> int | str | None:
+        if isinstance(dimension, int):
+            return dimension if dimension >= 0 else None
+        return None if dimension.value in (None, "", "?") else str(dimension.value)
+
+    typed = isinstance(value.type, onnx_ir.TensorType) and value.dtype
+    dtype = value.dtype.numpy() if typed and value.dtype else None
+    shape = None if value.shape is None or not typed else tuple(map(size, value.shape))
+    return TensorInfo(value.name or "", dtype, shape)
+
+
+def weight_array(value: onnx_ir.Value) -> Array:
+    assert value.const_value is not None
+    try:
+        return np.asarray(value.const_value.numpy())
+    except (OSError, ValueError, TypeError) as error:
+        raise ModelError(f"the weights {value.name!r} are damaged or missing: {error}") from None
+
+
+def _parse(data: bytes, label: str) -> onnx.ModelProto:
+    if not data:
+        raise ModelError(f"{label} is empty")
+    if data.startswith(_LFS_POINTER):
+        raise ModelError(f"{label} is a Git LFS pointer, not a model; fetch it with `git lfs pull`")
+    try:
+        return onnx.ModelProto.FromString(data)
+    except DecodeError:
+        raise ModelError(f"{label} is not an ONNX model, or is truncated or damaged") from None
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        raise ModelError(f"the model {path} does not exist") from None
+    except OSError as error:
+        raise ModelError(f"cannot read the model {path}: {error.strerror}") from None
+
+
+class Model:
+    """A model with its functions inlined, its nodes named and sorted, and its weights found."""
+
+    def __init__(self, source: Source) -> None:
+        self.path = Path(source) if isinstance(source, str | os.PathLike) else None
+        self.label = f"the model {self.path}" if self.path else "the model"
+        if self.path is not None:
+            self.proto = _parse(_read(self.path), self.label)
+        elif isinstance(source, bytes | bytearray | memoryview):
+            self.proto = _parse(bytes(source), self.label)
+        elif isinstance(source, onnx.ModelProto):
+            self.proto = source
+        else:
+            kind = type(source).__name__
+            raise InputError(f"a model is a path, bytes or an onnx.ModelProto, but got {kind}")
+        if not self.proto.graph.output or not self.proto.opset_import:
+            raise ModelError(
+                f"{self.label} has no outputs or no opset, so it is truncated or not ONNX"
+            )
+
+        try:
+            self.ir = onnx_ir.from_proto(self.proto)
+            if self.ir.functions:
+                InlinePass()(self.ir)
+            self._put_in_order()
+        except (ValueError, RuntimeError, TypeError, KeyError) as error:
+            cause: BaseException = error
+            while cause.__cause__ is not None:
+                cause = cause.__cause__
+            raise ModelError(f"{self.label} is not valid: {cause}") from None
+        self._find_weights()
+
+        graph = self.ir.graph
+        self.opsets = {"" if k == "ai.onnx" else k: v for k, v in graph.opset_imports.items()}
+        self.metadata = dict(self.ir.metadata_props)
+        self.inputs = tuple(tensor_info(x) for x in graph.inputs if x.const_value is None)
+        self.outputs = tuple(map(tensor_info, graph.outputs))
+
+    def _put_in_order(self) -> None:
+        graphs = list(self.ir.graphs())
+        seen: set[onnx_ir.Value | None] = {None}
+        seen.update(x for graph in graphs for x in (*graph.inputs, *graph.initializers.values()))
+        ordered = True
+        for number, node in enumerate(self.ir.graph.all_nodes()):
+            if not node.name:
+                node.name = f"{node.op_type}_{number}"
+            for x in node.inputs:
+                if x is not None and x not in seen and x.producer() is None:
+                    raise ValueError(f"node {node.name!r} reads {x.name!r}, which nothing computes")
+                ordered = ordered and x in seen
+            seen.update(node.outputs)
+        for output in (x for graph in graphs for x in graph.outputs):
+            if output not in seen:
+                raise ValueError(f"nothing computes the output {output.name!r}")
+        if not ordered:
+            self.ir.graph.sort()
+
+    def _find_weights(self) -> None:
+        tensors = [x.const_value for graph in self.ir.graphs() for x in graph.initializers.values()]
+        attributes = (a for node in self.ir.graph.all_nodes() for a in node.attributes.values())
+        tensors += [a.value for a in attributes if a.type is onnx_ir.AttributeType.TENSOR]
+        for tensor in tensors:
+            if not isinstance(tensor, onnx_ir.ExternalTensor):
+                continue
+            place = f"{self.label} keeps weights in {str(tensor.location)!r}"
+            if self.path is None:
+                raise ModelError(f"{place}, so it must be loaded by its path")
+            # Not resolved, since the caches of model hubs link each file to another folder.
+            folder = os.path.abspath(self.path.parent)
+            file = Path(os.path.abspath(os.path.join(folder, tensor.location)))
+            if not file.is_relative_to(folder):
+                raise ModelError(f"{place}, which is outside its folder")
+            if not file.is_file():
+                raise ModelError(f"{place}, which does not exist")
+            if file.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
+                raise ModelError(f"{place}, which is truncated")
+            tensor.base_dir = folder

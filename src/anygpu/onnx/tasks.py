@@ -1,0 +1,49 @@
+"""The nodes that are still to be run, with all that each one reads."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import onnx_ir
+
+# A value of the model, or the answer to a node's n-th question about a value's elements.
+Key = onnx_ir.Value | tuple[onnx_ir.Node, int]
+
+
+class Task(NamedTuple):
+    """A node or, with none, the passing on of one value under another name."""
+
+    node: onnx_ir.Node | None
+    reads: tuple[Key, ...]
+    writes: tuple[onnx_ir.Value, ...]
+
+
+def captured(graph: onnx_ir.Graph) -> list[onnx_ir.Value]:
+    """The values from around a subgraph that it reads."""
+    own = {*graph.inputs, *graph.initializers.values(), *(x for n in graph for x in n.outputs)}
+    read = [*(x for node in graph for x in reads_of(node)), *graph.outputs]
+    return [x for x in dict.fromkeys(read) if x not in own]
+
+
+def reads_of(node: onnx_ir.Node) -> list[onnx_ir.Value]:
+    graphs = (a for a in node.attributes.values() if a.type is onnx_ir.AttributeType.GRAPH)
+    inner = [x for attribute in graphs for x in captured(attribute.as_graph())]
+    return list(dict.fromkeys([*(x for x in node.inputs if x is not None), *inner]))
+
+
+def tasks_of(graph: onnx_ir.Graph) -> list[Task]:
+    """The nodes that the graph's outputs depend on, in order."""
+    needed: set[Key] = set(graph.outputs)
+    tasks = []
+    for node in reversed(graph):
+        if not needed.isdisjoint(node.outputs):
+            tasks.append(Task(node, tuple(reads_of(node)), tuple(node.outputs)))
+            needed.update(tasks[-1].reads)
+    return tasks[::-1]
+
+
+def renames(sources: Sequence[onnx_ir.Value], targets: Iterable[onnx_ir.Value]) -> list[Task]:
+    return [Task(None, (x,), (y,)) for x, y in zip(sources, targets, strict=True)]
+
+
+def describe(node: onnx_ir.Node) -> str:
+    return f"node {node.name!r} ({node.op_type})"

@@ -1,0 +1,1 @@
+"""Devices, tensors and programs: runs what the compiler plans."""

@@ -1,0 +1,175 @@
+"""What every compiled graph does with its arguments, and the program that runs on NumPy."""
+
+import abc
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anygpu.backends.base import Shader
+from anygpu.compiler.plan import DispatchInfo
+from anygpu.errors import InputError, UnsupportedError
+from anygpu.ir import sizes
+from anygpu.ir.dtypes import Array
+from anygpu.ir.graph import Graph, Value
+from anygpu.ir.interpret import interpret
+from anygpu.ir.sizes import Bindings, Symbol
+from anygpu.runtime.queue import Queue, mapped
+from anygpu.runtime.tensor import Tensor
+
+Data = Array | Tensor
+
+
+class Outcome(NamedTuple):
+    outputs: dict[str, Data]
+    dispatches: tuple[DispatchInfo, ...] = ()
+    shaders: frozenset[Shader] = frozenset()
+
+
+class Mismatch(InputError):
+    """The inputs are not what the graph was built for."""
+
+
+class Program(abc.ABC):
+    """A compiled graph. It never changes, and any number of threads may run it at once."""
+
+    def __init__(
+        self,
+        queue: Queue | None,
+        graph: Graph,
+        outputs: Mapping[str, Value],
+        aliases: Mapping[str, str],
+    ) -> None:
+        for name, value in outputs.items():
+            if not isinstance(value, Value) or value.graph is not graph:
+                raise InputError(f"output {name!r} is not a value of this graph")
+        for name, source in aliases.items():
+            if name not in outputs or source not in graph.inputs:
+                raise InputError(f"the alias {name!r}: {source!r} must name an output and an input")
+            y, x = outputs[name], graph.inputs[source]
+            if (y.dtype, y.shape) != (x.dtype, x.shape) or list(aliases.values()).count(source) > 1:
+                raise InputError(
+                    f"output {name!r} {y} cannot take the place of input {source!r} {x}"
+                )
+        self._queue = queue
+        self._inputs = dict(graph.inputs)
+        self._outputs = {name: (value.dtype, value.shape) for name, value in outputs.items()}
+        self._aliases = dict(aliases)
+        self._first_broken = graph.guards.checker()
+
+    def __call__(self, /, **inputs: Any) -> dict[str, Data]:
+        """Run once. The outputs are NumPy arrays, but one that aliases an input is that tensor."""
+        return self.run(inputs)
+
+    def run(
+        self, inputs: Mapping[str, Any], outputs: Mapping[str, Tensor] | None = None
+    ) -> dict[str, Data]:
+        """Run once, on arrays or tensors. `outputs` are tensors to write to, in place of arrays."""
+        given = {k: x if isinstance(x, Tensor) else np.asarray(x) for k, x in inputs.items()}
+        return self.execute(given, outputs or {}, (), {}).outputs
+
+    def time(self, inputs: Mapping[str, Any], repeats: int = 10) -> float:
+        """The seconds that one run keeps the device busy, transfers left out."""
+        raise UnsupportedError("only a GPU has timestamps")
+
+    @abc.abstractmethod
+    def execute(
+        self,
+        inputs: Mapping[str, Data],
+        outputs: Mapping[str, Tensor],
+        kept: Collection[str],
+        known: Bindings,
+    ) -> Outcome:
+        """For front ends: `kept` outputs stay on the device, and `known` binds further symbols."""
+
+    def _bind(
+        self, inputs: Mapping[str, Data], outputs: Mapping[str, Tensor], known: Bindings
+    ) -> dict[Symbol, int]:
+        """The values of the symbols. Raises Mismatch for inputs that the graph cannot take."""
+        if inputs.keys() != self._inputs.keys():
+            raise Mismatch(f"expected the inputs {list(self._inputs)}, but got {list(inputs)}")
+        bindings = dict(known)
+        for name, value in self._inputs.items():
+            data = inputs[name]
+            if data.dtype != value.dtype:
+                raise Mismatch(f"input {name!r} must be {value.dtype}, but is {data.dtype}")
+            fits = len(data.shape) == value.rank and all(
+                actual == (bindings.setdefault(size, actual) if isinstance(size, Symbol) else size)
+                for size, actual in zip(value.shape, data.shape, strict=True)
+            )
+            if not fits:
+                expected = [f"{n}={bindings[n]}" if n in bindings else str(n) for n in value.shape]
+                raise Mismatch(
+                    f"input {name!r} must have shape [{', '.join(expected)}], "
+                    f"but has {list(data.shape)}"
+                )
+        if broken := self._first_broken(bindings):
+            values = ", ".join(f"{symbol} = {value}" for symbol, value in bindings.items())
+            raise Mismatch(f"{broken}, with {values}")
+
+        for name, source in self._aliases.items():
+            if not isinstance(inputs[source], Tensor) or name in outputs:
+                raise InputError(
+                    f"output {name!r} overwrites input {source!r}, which must be a Tensor"
+                )
+        for name, target in outputs.items():
+            if name not in self._outputs:
+                raise InputError(
+                    f"there is no output {name!r}; the outputs are {list(self._outputs)}"
+                )
+            dtype, shape = self._outputs[name][0], self._output_shape(name, bindings)
+            if not isinstance(target, Tensor) or (target.dtype, target.shape) != (dtype, shape):
+                raise InputError(
+                    f"output {name!r} needs a Tensor of {dtype}{list(shape)}, not {target!r}"
+                )
+        return bindings
+
+    def _check_tensors(self, inputs: Mapping[str, Data], outputs: Mapping[str, Tensor]) -> None:
+        tensors = [(k, x) for k, x in (*inputs.items(), *outputs.items()) if isinstance(x, Tensor)]
+        for name, data in tensors:
+            if data._queue is not self._queue:
+                raise InputError(f"the tensor for {name!r} belongs to another device")
+        written = [
+            *outputs.items(),
+            *((source, inputs[source]) for source in self._aliases.values()),
+        ]
+        for name, target in written:
+            if isinstance(target, Tensor) and sum(target.overlaps(x) for _, x in tensors) > 1:
+                raise InputError(
+                    f"{name!r} is written, so it cannot share memory with another argument"
+                )
+
+    def _output_shape(self, name: str, bindings: Bindings) -> tuple[int, ...]:
+        return tuple(sizes.evaluate(size, bindings) for size in self._outputs[name][1])
+
+
+class NumpyProgram(Program):
+    """Runs the NumPy definitions, on the CPU device."""
+
+    def __init__(
+        self, graph: Graph, outputs: Mapping[str, Value], aliases: Mapping[str, str]
+    ) -> None:
+        super().__init__(None, graph, outputs, aliases)
+        self._values = list(outputs.values())
+
+    def execute(
+        self,
+        inputs: Mapping[str, Data],
+        outputs: Mapping[str, Tensor],
+        kept: Collection[str],
+        known: Bindings,
+    ) -> Outcome:
+        bindings = self._bind(inputs, outputs, known)
+        self._check_tensors(inputs, outputs)
+        given = {
+            self._inputs[k]: x.numpy() if isinstance(x, Tensor) else x for k, x in inputs.items()
+        }
+        results: dict[str, Data] = {}
+        for name, array in zip(
+            self._outputs, interpret(self._values, given, bindings), strict=True
+        ):
+            target = inputs[self._aliases[name]] if name in self._aliases else outputs.get(name)
+            if isinstance(target, Tensor):
+                target._over(mapped(target._buffer))[...] = array
+            results[name] = np.array(array, order="C") if target is None else target
+        return Outcome(results)

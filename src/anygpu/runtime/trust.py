@@ -1,0 +1,105 @@
+"""Checks each meta-command against the portable kernels before a device first uses it.
+
+Some drivers advertise matrix instructions that they get wrong. A verdict is cached on disk for the
+device, its driver and this version of the kernels.
+"""
+
+import functools
+import threading
+import warnings
+from importlib import resources
+from importlib.resources.abc import Traversable
+
+import numpy as np
+
+from anygpu.backends import cache
+from anygpu.compiler.optimise import Options
+from anygpu.errors import (
+    CompileError,
+    DeviceError,
+    DeviceLostError,
+    FallbackWarning,
+    OutOfMemoryError,
+)
+from anygpu.ir.dtypes import FLOATS, Array
+from anygpu.ir.graph import Graph, Value
+from anygpu.kernels.registry import Implementation
+from anygpu.runtime.gpu_program import GpuProgram
+from anygpu.runtime.queue import Queue
+
+_TOLERANCE = 1e-2  # of the largest result; rounding in float16 stays far below it
+
+
+def _sources(folder: Traversable) -> list[bytes]:
+    found = []
+    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
+        if entry.is_dir():
+            found += _sources(entry)
+        elif entry.name.endswith((".slang", ".py")):
+            found.append(entry.read_bytes())
+    return found
+
+
+@functools.cache
+def _kernels_version() -> str:
+    return cache.key_of(_sources(resources.files("anygpu.kernels")))
+
+
+def _random(value: Value, generator: np.random.Generator) -> Array:
+    shape = tuple(map(value.graph.guards.fix, value.shape))
+    if value.dtype in FLOATS:
+        return generator.standard_normal(shape).astype(value.dtype)
+    return generator.integers(-128, 128, shape).astype(value.dtype)
+
+
+class Trust:
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
+        self._verdicts: dict[Implementation, bool] = {}
+        self._lock = threading.Lock()
+
+    def __call__(self, metacommand: Implementation) -> bool:
+        with self._lock:
+            if metacommand not in self._verdicts:
+                fault = self._cached_fault(metacommand)
+                self._verdicts[metacommand] = not fault
+                if fault:
+                    message = (
+                        f"{self._queue.backend.info.name} fails the test of {metacommand.name} "
+                        f"({fault}), so slower portable kernels run in its place"
+                    )
+                    warnings.warn(message, FallbackWarning, stacklevel=2)
+            return self._verdicts[metacommand]
+
+    def _cached_fault(self, metacommand: Implementation) -> str:
+        key = cache.key_of(self._queue.backend.info, metacommand.name, _kernels_version())
+        verdict = cache.load("verdicts", key)
+        if verdict is None:
+            verdict = self._fault(metacommand).encode()
+            cache.store("verdicts", key, verdict)
+        return verdict.decode()
+
+    def _fault(self, metacommand: Implementation) -> str:
+        assert metacommand.sample is not None
+        graph = Graph()
+        outputs = {str(i): value for i, value in enumerate(metacommand.sample(graph))}
+        generator = np.random.default_rng(0)
+        inputs = {name: _random(value, generator) for name, value in graph.inputs.items()}
+
+        def run(options: Options) -> list[Array]:
+            program = GpuProgram(
+                self._queue, graph, outputs, {}, options, lambda m: m is metacommand
+            )
+            return [np.asarray(result, np.float64) for result in program.run(inputs).values()]
+
+        expected = run(Options(metacommands=False))
+        try:
+            results = run(Options(prefer=f"{metacommand.name} *"))
+        except (DeviceLostError, OutOfMemoryError):
+            raise
+        except (CompileError, DeviceError) as error:
+            return str(error).strip().splitlines()[0]
+        for result, right in zip(results, expected, strict=True):
+            if not np.abs(result - right).max() <= _TOLERANCE * np.abs(right).max():
+                return "wrong results"
+        return ""

@@ -1,0 +1,81 @@
+"""Checks a run's inputs against what the model declares."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir
+
+from anygpu.errors import InputError
+from anygpu.onnx.model import Model, TensorInfo, tensor_info
+from anygpu.runtime.tensor import Tensor
+
+
+def _shape_text(info: TensorInfo) -> str:
+    return f"[{', '.join('?' if size is None else str(size) for size in info.shape or ())}]"
+
+
+def _from_python(info: TensorInfo, given: Any) -> Any:
+    """Lists and numbers have no type of their own, so they take the model's if nothing is lost."""
+    try:
+        array = np.asarray(given)
+    except ValueError as error:
+        raise InputError(f"input {info.name!r} is not an array: {error}") from None
+    if hasattr(given, "dtype") or info.dtype is None or array.dtype.kind not in "biuf":
+        return array
+    with np.errstate(all="ignore"):
+        converted = array.astype(info.dtype)
+    exact = info.dtype.kind not in "biu" or np.array_equal(converted, array)
+    return converted if exact else array
+
+
+def _checked(info: TensorInfo, given: Any) -> Any:
+    if info.dtype is None:
+        return given
+    data = given if isinstance(given, np.ndarray | Tensor) else _from_python(info, given)
+    if data.dtype != info.dtype:
+        if info.dtype.kind == "O" and data.dtype.kind in "US":
+            data = np.asarray(data, object)
+        elif data.dtype.newbyteorder("=") == info.dtype:
+            data = np.asarray(data, info.dtype)
+        else:
+            raise InputError(f"input {info.name!r} must be {info.dtype}, but is {data.dtype}")
+    if info.shape is not None and data.shape != info.shape:
+        fits = len(data.shape) == len(info.shape) and all(
+            size == actual or not isinstance(size, int)
+            for size, actual in zip(info.shape, data.shape, strict=True)
+        )
+        if not fits:
+            raise InputError(
+                f"input {info.name!r} must have shape {_shape_text(info)}, but has {list(data.shape)}"
+            )
+    return data
+
+
+class Feeds:
+    """An input that has weights in the model, as old exporters wrote them, may be left out."""
+
+    def __init__(self, model: Model) -> None:
+        self._inputs = {x.name: (x, tensor_info(x)) for x in model.ir.graph.inputs}
+        self._required = dict.fromkeys(info.name for info in model.inputs).keys()
+        self.dimensions = {
+            x: info.shape for x, info in self._inputs.values() if info.shape is not None
+        }
+
+    def __call__(self, inputs: Mapping[str, Any]) -> dict[onnx_ir.Value, Any]:
+        if not isinstance(inputs, dict | Mapping):
+            kind = type(inputs).__name__
+            raise InputError(
+                f"expected a dict with the inputs {list(self._required)}, but got {kind}"
+            )
+        if inputs.keys() != self._required:
+            expected = f"the model's inputs are {list(self._required)}"
+            if unknown := [name for name in inputs if name not in self._inputs]:
+                raise InputError(f"there is no input {unknown[0]!r}; {expected}")
+            if missing := [name for name in self._required if name not in inputs]:
+                raise InputError(f"input {missing[0]!r} is missing; {expected}")
+        data = {}
+        for name, given in inputs.items():
+            key, info = self._inputs[name]
+            data[key] = _checked(info, given)
+        return data

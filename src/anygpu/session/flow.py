@@ -1,0 +1,233 @@
+"""Runs a graph as a tree of stages, loops and CPU calls, which grows as runs reach its parts.
+
+A stage is traced when it is first needed, so it sees real sizes, also those that were read back or
+that a CPU call made. A broken guard, such as the other side of an `If`, adds a branch to the tree.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir
+
+from anygpu.errors import InputError, ModelError, UnsupportedError
+from anygpu.onnx.model import weight_array
+from anygpu.onnx.tasks import Key, Task, describe, tasks_of
+from anygpu.onnx.trace import LOOPS, Dimensions, Surroundings, Tracer, as_array
+from anygpu.runtime.device import Device
+from anygpu.runtime.program import Mismatch
+from anygpu.runtime.tensor import Tensor
+from anygpu.session import loops, provider
+from anygpu.session.report import Fallback, Log
+from anygpu.session.stage import Stage
+
+_MOST_BRANCHES = 32  # of one flow; beyond that the least recently used is dropped
+
+Data = dict[Key, Any]
+Step = Callable[[Data, Log], None]
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: Device
+    opsets: Mapping[str, int]
+    options: Mapping[str, Any]  # for `Device.compile`
+    fallback: bool
+    lock: threading.RLock = field(default_factory=threading.RLock)  # guards tracing
+
+
+class _Branch(NamedTuple):
+    stage: Stage
+    steps: Sequence[Step]
+    rest: "Flow | None"
+
+
+def _fetch(key: Key, data: Data, around: Surroundings) -> Any:
+    if key in data:
+        return data[key]
+    if key in around.constants:
+        return around.constants[key]
+    assert isinstance(key, onnx_ir.Value)
+    return weight_array(key)
+
+
+class Flow:
+    """Computes `results` by `tasks`. Those in `on_host` come as arrays; others may be tensors."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        tasks: Sequence[Task],
+        results: Sequence[Key],
+        on_host: Collection[Key],
+        around: Surroundings,
+    ) -> None:
+        self._settings, self._tasks, self._around = settings, tasks, around
+        self._results, self._on_host = results, on_host
+        self._seen: dict[Key, Dimensions] = {}
+        self._branches: list[_Branch] = []
+
+    def run(self, data: Data, log: Log) -> list[Any]:
+        flow = self
+        while True:
+            stage, steps, rest = flow._run_stage(data, log)
+            for step in steps:
+                step(data, log)
+            if rest is None:
+                return [
+                    data[k] if k in data else np.array(_fetch(k, data, stage.after))
+                    for k in self._results
+                ]
+            flow, data = rest, {key: data[key] for key in stage.carried if key in data}
+
+    def _run_stage(self, data: Data, log: Log) -> _Branch:
+        tried: list[_Branch] = []
+        while True:
+            for branch in (branches := self._branches):
+                if not any(branch is other for other in tried):
+                    with contextlib.suppress(Mismatch):
+                        branch.stage.run(data, log)
+                        if branch is not branches[0]:
+                            self._promote(branch)
+                        return branch
+                    tried.append(branch)
+            with self._settings.lock:
+                if branches is self._branches:  # or else another thread has traced meanwhile
+                    self._promote(branch := self._trace(data))
+                    break
+        branch.stage.run(data, log)
+        return branch
+
+    def _promote(self, branch: _Branch) -> None:
+        with self._settings.lock:
+            others = [other for other in self._branches if other is not branch]
+            self._branches = [branch, *others][:_MOST_BRANCHES]
+
+    def _dimensions(self, key: Key, shape: tuple[int, ...]) -> Dimensions:
+        """Where nothing is declared, an axis is fixed until it has been seen to change."""
+        known = self._seen.get(key, self._around.dimensions.get(key, shape))
+        if len(known) != len(shape):
+            known = shape
+        self._seen[key] = [
+            None if isinstance(label, int) and label != size else label
+            for label, size in zip(known, shape, strict=True)
+        ]
+        return self._seen[key]
+
+    def _trace(self, data: Data) -> _Branch:
+        settings, device = self._settings, self._settings.device
+        shaped = {k: x.shape for k, x in data.items() if isinstance(x, np.ndarray | Tensor)}
+        dimensions = {key: self._dimensions(key, shape) for key, shape in shaped.items()}
+        around = replace(self._around, dimensions=dimensions)
+        tracer = Tracer(data, around, settings.opsets, device._obstacle)
+        tracer.trace(self._tasks)
+        if (
+            not tracer.outside
+            and len(tracer.deferred) == len(self._tasks) > 0
+            and not tracer.values
+        ):
+            raise ModelError("the model's nodes wait for each other")
+
+        makers = [self._maker(task, reason) for task, reason in tracer.outside]
+        on_host = {*self._on_host}
+        for task, _ in tracer.outside:
+            on_host.update(() if _is_loop(task) else task.reads)
+        stage = Stage(tracer, around, self._results, on_host, device, settings.options)
+        stage.carried += [key for task, _ in tracer.outside for key in task.writes]
+        steps = [make(stage.after) for make in makers]
+        if not tracer.deferred:
+            return _Branch(stage, steps, None)
+        return _Branch(
+            stage, steps, Flow(settings, tracer.deferred, self._results, self._on_host, stage.after)
+        )
+
+    def _maker(self, task: Task, reason: str) -> Callable[[Surroundings], Step]:
+        if task.node is None:
+            return lambda around: _Rename(task, around)
+        if _is_loop(task):
+            return lambda around: _Loop(self._settings, task, around)
+        if not self._settings.fallback:
+            where = self._settings.device.info.id
+            raise UnsupportedError(f"{describe(task.node)} cannot run on {where}: {reason}")
+        return lambda around: _CpuCall(self._settings, task, around, reason)
+
+
+def _is_loop(task: Task) -> bool:
+    return task.node is not None and (task.node.domain, task.node.op_type) in LOOPS
+
+
+@dataclass
+class _Rename:
+    task: Task
+    around: Surroundings
+
+    def __call__(self, data: Data, log: Log) -> None:
+        data[self.task.writes[0]] = _fetch(self.task.reads[0], data, self.around)
+
+
+class _Loop:
+    def __init__(self, settings: Settings, task: Task, around: Surroundings) -> None:
+        assert task.node is not None
+        self._node, self._task, self._around = task.node, task, around
+        self._loop = loops.loop_of(task.node, settings.opsets[""])
+        body = self._loop.body
+        self._body = Flow(settings, tasks_of(body), body.outputs, self._loop.on_host, around)
+
+    def __call__(self, data: Data, log: Log) -> None:
+        outer = {key: data[key] for key in self._task.reads if key in data}
+
+        def iterate(arguments: Sequence[Any]) -> list[Any]:
+            return self._body.run(
+                outer | dict(zip(self._loop.body.inputs, arguments, strict=True)), log
+            )
+
+        inputs = [None if x is None else _fetch(x, data, self._around) for x in self._node.inputs]
+        data.update(zip(self._task.writes, self._loop.run(inputs, iterate), strict=False))
+
+
+class _CpuCall:
+    """One node on ONNX Runtime or, if that cannot take it, on the NumPy definitions."""
+
+    def __init__(self, settings: Settings, task: Task, around: Surroundings, reason: str) -> None:
+        assert task.node is not None
+        self._settings, self._task, self._node, self._around = settings, task, task.node, around
+        self._fallback = Fallback(task.node.name or "", task.node.op_type, reason)
+        self._run: Callable[[dict[Any, Any]], dict[Key, Any]] | None = None
+
+    def _open(self, inputs: dict[Any, Any]) -> Callable[[dict[Any, Any]], dict[Key, Any]]:
+        try:
+            session, outputs = provider.for_node(self._node, inputs, self._settings.opsets)
+        except UnsupportedError as refusal:
+            return self._on_numpy(refusal)
+
+        def run(inputs: dict[Any, Any]) -> dict[Key, Any]:
+            try:
+                results = session.run({key.name: x for key, x in inputs.items()})
+            except InputError as error:
+                raise InputError(f"{describe(self._node)}: {error}") from None
+            return dict(zip(outputs, results, strict=True))
+
+        return run
+
+    def _on_numpy(self, refusal: Exception) -> Callable[[dict[Any, Any]], dict[Key, Any]]:
+        outputs = [x for x in self._task.writes if x.uses() or x.is_graph_output()]
+        settings = replace(self._settings, device=Device("cpu"), fallback=False)
+        flow = Flow(settings, [self._task], outputs, outputs, Surroundings({}, {}, ()))
+
+        def run(inputs: dict[Any, Any]) -> dict[Key, Any]:
+            try:
+                return dict(zip(outputs, flow.run(inputs, Log("cpu")), strict=True))
+            except UnsupportedError:
+                reasons = f"{self._fallback.reason}, and {refusal}"
+                raise UnsupportedError(f"{describe(self._node)} cannot run: {reasons}") from None
+
+        return run
+
+    def __call__(self, data: Data, log: Log) -> None:
+        inputs = {key: as_array(_fetch(key, data, self._around)) for key in self._task.reads}
+        self._run = self._run or self._open(inputs)
+        data.update(self._run(inputs))
+        log.fallbacks[self._fallback] = None

@@ -1,0 +1,103 @@
+"""Runs models and single nodes on ONNX Runtime's CPU provider, if that is installed."""
+
+import functools
+import importlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir
+from onnx import helper
+
+from anygpu.errors import InputError, UnsupportedError
+from anygpu.onnx.model import Model
+
+_LOG_ONLY_FATAL = 4  # its errors come to us as exceptions
+_SAFE_IR_VERSION = 10
+
+
+@functools.cache
+def _onnxruntime() -> Any:
+    try:
+        return importlib.import_module("onnxruntime")
+    except ImportError:
+        return None
+
+
+@contextmanager
+def _raising(kind: type[Exception], what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # its exceptions have no base class of their own
+        raise kind(f"{what}: {str(error).strip()}") from None
+
+
+class Provider:
+    """One ONNX Runtime session. Raises UnsupportedError if there can be none."""
+
+    def __init__(self, model: str | bytes) -> None:
+        runtime = _onnxruntime()
+        if runtime is None:
+            raise UnsupportedError("ONNX Runtime is not installed (anygpu's extra `cpu` brings it)")
+        options = runtime.SessionOptions()
+        options.log_severity_level = _LOG_ONLY_FATAL
+        with _raising(UnsupportedError, "ONNX Runtime cannot load it"):
+            self._session = runtime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        self.output_types: dict[str, str] = {x.name: x.type for x in self._session.get_outputs()}
+
+    def run(self, feeds: Mapping[str, Any]) -> list[Any]:
+        with _raising(InputError, "ONNX Runtime's CPU provider failed"):
+            return list(self._session.run(None, dict(feeds)))
+
+
+def for_model(model: Model) -> Provider:
+    return Provider(str(model.path) if model.path else model.proto.SerializeToString())
+
+
+def _parse_type(text: str) -> onnx.TypeProto:
+    """From the way that ONNX Runtime writes one, such as `seq(tensor(float))`."""
+    kind, inner = re.findall(r"(\w+)\((.*)\)", text)[0] if "(" in text else ("tensor", text)
+    if kind == "seq":
+        return helper.make_sequence_type_proto(_parse_type(inner))
+    if kind == "optional":
+        return helper.make_optional_type_proto(_parse_type(inner))
+    if kind == "map":
+        key, value = inner.split(",", 1)
+        return helper.make_map_type_proto(
+            onnx.TensorProto.DataType.Value(key.upper()), _parse_type(value)
+        )
+    return helper.make_tensor_type_proto(onnx.TensorProto.DataType.Value(inner.upper()), None)
+
+
+def _type_of(value: onnx_ir.Value, data: Any) -> onnx.TypeProto:
+    if "type" in value.meta:
+        return _parse_type(value.meta["type"])
+    if value.type is not None and not isinstance(value.type, onnx_ir.TensorType):
+        return onnx_ir.serde.serialize_type(value.type)
+    if isinstance(data, list) and data:
+        return helper.make_sequence_type_proto(_type_of(onnx_ir.Value(), data[0]))
+    if not isinstance(data, np.ndarray):
+        raise UnsupportedError(f"the type of its input {value.name!r} is not known")
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(data.dtype), None)
+
+
+def for_node(
+    node: onnx_ir.Node, inputs: Mapping[onnx_ir.Value, Any], opsets: Mapping[str, int]
+) -> tuple[Provider, Sequence[onnx_ir.Value]]:
+    """A provider for one node, and the outputs that it gives."""
+    outputs = [x for x in node.outputs if x.name]
+    graph = helper.make_graph(
+        [onnx_ir.serde.serialize_node(node)],
+        "fallback",
+        [helper.make_value_info(x.name or "", _type_of(x, data)) for x, data in inputs.items()],
+        [onnx.ValueInfoProto(name=x.name) for x in outputs],
+    )
+    imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+    proto = helper.make_model(graph, opset_imports=imports, ir_version=_SAFE_IR_VERSION)
+    provider = Provider(proto.SerializeToString())
+    for x in outputs:  # an empty sequence does not show its type to the node that reads it
+        x.meta["type"] = provider.output_types[x.name or ""]
+    return provider, outputs
