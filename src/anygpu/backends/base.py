@@ -66,6 +66,7 @@ class Capabilities:
     subgroup: int = 0  # the size that pipelines are pinned to, where they use subgroups
     cores: int = 16  # how many workgroups run side by side; an estimate on most devices
     matrix_shapes: tuple[MatrixShape, ...] = ()
+    unrolls: bool = True  # false for software drivers, which take seconds over an unrolled loop
 
 
 class Memory(enum.Enum):

@@ -86,8 +86,8 @@ class _Fuser:
             if _is_given(value):
                 self.cost[value] = 0
                 continue
-            stored = value.op.kind is Kind.KERNEL or value.op is PACK
-            own = math.inf if stored else bool(value.inputs) and value.op not in PLAIN_VIEWS
+            costly = value.op.kind is Kind.KERNEL or value.op is PACK
+            own = math.inf if costly else bool(value.inputs) and value.op not in PLAIN_VIEWS
             self.cost[value] = own + sum(self.cost[x] for x in value.inputs)
             follows = value.op.kind is Kind.POINTWISE or value.op in (
                 views.RESHAPE,

@@ -60,7 +60,7 @@ class Lowering:
             return self._stored[value]
         optimised = self.optimised
         output = optimised.placement.outputs.get(value)
-        if output in optimised.aliases:
+        if output is not None and output in optimised.aliases:
             tensor = self._store(optimised.aliases[output])
         elif output is not None or value.op is INPUT:
             key = (Area.INPUT, value.attrs["name"]) if output is None else (Area.OUTPUT, output)

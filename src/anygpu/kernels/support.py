@@ -27,9 +27,9 @@ def obstacle(value: Value, capabilities: Capabilities) -> str | None:
         feature = scalars.needs(dtype)
         if feature is not None and feature not in capabilities.features:
             return f"the device has no {feature}"
-    if dtypes.float64 in types:
-        if value.op.kind is Kind.POINTWISE and value.op.name not in scalars.IN_FLOAT64:
-            return f"shaders have no {value.op} in float64"
+    pointwise = value.op.kind is Kind.POINTWISE
+    if pointwise and dtypes.float64 in types and value.op.name not in scalars.IN_FLOAT64:
+        return f"shaders have no {value.op} in float64"
     if not implementations(value.op) and value.op.decomposition is None:
         return f"there is no kernel for {value.op}"
     return None

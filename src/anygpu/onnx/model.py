@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx_ir
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx_ir.passes.common import InlinePass
 
 from anygpu.errors import InputError, ModelError
@@ -52,8 +52,10 @@ def _parse(data: bytes, label: str) -> onnx.ModelProto:
         raise ModelError(f"{label} is empty")
     if data.startswith(_LFS_POINTER):
         raise ModelError(f"{label} is a Git LFS pointer, not a model; fetch it with `git lfs pull`")
+    proto = onnx.ModelProto()
     try:
-        return onnx.ModelProto.FromString(data)
+        proto.ParseFromString(data)
+        return proto
     except DecodeError:
         raise ModelError(f"{label} is not an ONNX model, or is truncated or damaged") from None
 

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Hashable
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -13,16 +12,16 @@ class Recent(Generic[T]):
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._entries: OrderedDict[Hashable, T] = OrderedDict()
+        self._entries: OrderedDict[object, T] = OrderedDict()
 
-    def get(self, key: Hashable) -> T | None:
+    def get(self, key: object) -> T | None:
         try:
             self._entries.move_to_end(key)
             return self._entries[key]
         except KeyError:
             return None
 
-    def put(self, key: Hashable, value: T) -> T:
+    def put(self, key: object, value: T) -> T:
         self._entries[key] = value
         if len(self._entries) > self._capacity:
             with contextlib.suppress(KeyError):

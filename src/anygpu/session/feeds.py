@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import onnx_ir
 
 from anygpu.errors import InputError
 from anygpu.onnx.model import Model, TensorInfo, tensor_info
+from anygpu.onnx.tasks import Key
+from anygpu.onnx.trace import Dimensions
 from anygpu.runtime.tensor import Tensor
 
 
@@ -47,7 +48,8 @@ def _checked(info: TensorInfo, given: Any) -> Any:
         )
         if not fits:
             raise InputError(
-                f"input {info.name!r} must have shape {_shape_text(info)}, but has {list(data.shape)}"
+                f"input {info.name!r} must have shape {_shape_text(info)}, "
+                f"but has {list(data.shape)}"
             )
     return data
 
@@ -58,11 +60,11 @@ class Feeds:
     def __init__(self, model: Model) -> None:
         self._inputs = {x.name: (x, tensor_info(x)) for x in model.ir.graph.inputs}
         self._required = dict.fromkeys(info.name for info in model.inputs).keys()
-        self.dimensions = {
+        self.dimensions: dict[Key, Dimensions] = {
             x: info.shape for x, info in self._inputs.values() if info.shape is not None
         }
 
-    def __call__(self, inputs: Mapping[str, Any]) -> dict[onnx_ir.Value, Any]:
+    def __call__(self, inputs: Mapping[str, Any]) -> dict[Key, Any]:
         if not isinstance(inputs, dict | Mapping):
             kind = type(inputs).__name__
             raise InputError(
@@ -74,7 +76,7 @@ class Feeds:
                 raise InputError(f"there is no input {unknown[0]!r}; {expected}")
             if missing := [name for name in self._required if name not in inputs]:
                 raise InputError(f"input {missing[0]!r} is missing; {expected}")
-        data = {}
+        data: dict[Key, Any] = {}
         for name, given in inputs.items():
             key, info = self._inputs[name]
             data[key] = _checked(info, given)

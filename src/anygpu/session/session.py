@@ -114,7 +114,7 @@ class Session:
 
     def _new_flow(self, settings: Settings) -> Flow:
         outputs = list(self._model.ir.graph.outputs)
-        around = Surroundings({}, {**self._feeds.dimensions}, ())
+        around = Surroundings({}, self._feeds.dimensions, ())
         return Flow(settings, self._tasks, outputs, outputs, around)
 
     def _flow(self, data: Mapping[Any, Any]) -> Flow:

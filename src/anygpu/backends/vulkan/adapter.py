@@ -186,6 +186,7 @@ class Adapter:
             ),
             subgroup=self._subgroup() if Feature.SUBGROUPS in features else 0,
             cores=self._cores(),
+            unrolls=self._kind() != "software",
             matrix_shapes=self._matrix_shapes() if Feature.COOPERATIVE_MATRIX in features else (),
         )
 

@@ -86,7 +86,7 @@ class Functions:
         returns = {**TYPES, "void": None, "result": ctypes.c_int32}[result]
         function = ctypes.CFUNCTYPE(returns, *(TYPES[kind] for kind in parameters))(address)
         if result == "result":
-            function.errcheck = lambda code, *_: check(name, code)  # type: ignore[assignment, misc]
+            function.errcheck = lambda code, *_: check(name, code)  # type: ignore[assignment]
         setattr(self, name, function)
         return function
 

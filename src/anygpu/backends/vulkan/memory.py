@@ -78,7 +78,7 @@ class Block:
             pointer = ctypes.c_void_p()
             vk.MapMemory(device.handle, self._memory, 0, self.size, 0, ctypes.byref(pointer))
             host = (ctypes.c_uint8 * self.size).from_address(pointer.value or 0)
-            self.mapped = np.frombuffer(host, np.uint8)
+            self.mapped = np.frombuffer(memoryview(host), np.uint8)
 
     def take(self, size: int) -> int | None:
         """The offset of a range from the smallest gap that fits."""

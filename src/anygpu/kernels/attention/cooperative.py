@@ -53,7 +53,8 @@ def cooperative_attention(problem: Problem) -> Iterator[Candidate]:
     for shape in half_shapes(problem.capabilities):
         depths = -(-depth // shape.k) * shape.k, -(-value_depth // shape.n) * shape.n
         for subgroups, keys in SIZES:
-            blocks = Blocks(subgroups * shape.m, keys, *depths)
+            narrow = problem.capabilities.subgroup < 16  # too few registers for a whole block
+            blocks = Blocks(subgroups * shape.m, keys // 2 if narrow else keys, *depths)
             if _fits(blocks, shape, problem.capabilities):
                 build = functools.partial(_build, problem, blocks, shape)
                 yield Candidate(f"{blocks} m{shape.m}n{shape.n}k{shape.k}", build)

@@ -24,7 +24,7 @@ static const int UNITS = START_S + BLOCK_QUERIES * PITCH_S;
 groupshared uint4 memory[UNITS > BLOCK_QUERIES * PITCH_K ? UNITS : BLOCK_QUERIES * PITCH_K];
 
 #define FOR_EACH_RUN(lines, depth, statement)                                        \
-    [unroll] for (int turn = 0; turn < lines * (depth / RUN); turn += THREADS)       \
+    UNROLL_FOR_SPEED for (int turn = 0; turn < lines * (depth / RUN); turn += THREADS)       \
     {                                                                                \
         int line = int(uint(turn + thread) / (depth / RUN));                         \
         int run = int(uint(turn + thread) % (depth / RUN));                          \
@@ -71,7 +71,7 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
         FOR_EACH_RUN(BLOCK_KEYS, VALUE_DEPTH, memory[START_V + line * PITCH_V + run] = load_v(batch, first_key + line, 0, run))
         GroupMemoryBarrierWithGroupSync();
 
-        [unroll] for (int key = 0; key < BLOCK_KEYS; key += MATRIX_N)
+        UNROLL_FOR_SPEED for (int key = 0; key < BLOCK_KEYS; key += MATRIX_N)
         {
             MatrixC scores = MatrixC(0.0);
             [unroll] for (int d = 0; d < DEPTH / MATRIX_K; d++)
@@ -105,7 +105,7 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
         MatrixC factors = row_factors(factor, own, row, member);
         [unroll] for (int j = 0; j < VALUE_DEPTH / MATRIX_N; j++) sums[j] = sums[j] * factors;
 
-        [unroll] for (int key = 0; key < BLOCK_KEYS; key += MATRIX_K)
+        UNROLL_FOR_SPEED for (int key = 0; key < BLOCK_KEYS; key += MATRIX_K)
         {
             MatrixA weights = MatrixA.Load<BY_ROWS>(memory, own + key / HALVES, PITCH_S);
             [unroll] for (int j = 0; j < VALUE_DEPTH / MATRIX_N; j++)

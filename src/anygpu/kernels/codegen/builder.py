@@ -110,6 +110,7 @@ class Builder:
             HAS_FLOAT16=self.has(Feature.FLOAT16),
             SUBGROUP=subgroup,
             GRID_WIDTH=GRID_WIDTH,
+            UNROLL_FOR_SPEED="[unroll]" if capabilities.unrolls else "[loop]",
         )
         for name in ("int", "uint", "int64_t", "uint64_t", "double"):
             self.define(**{f"USES_{name.upper()}": name in self._types})

@@ -118,7 +118,7 @@ def _sizes(reader: Reader, value: Value, index: Shape, mask: Mask) -> Term:
 def _block(
     reader: Reader, x: Value, starts: Shape, whole: Shape, index: Shape
 ) -> tuple[Shape, Mask]:
-    """The index in `x`, which lies at `starts` in a tensor of shape `whole`, and if it is inside."""
+    """The index in `x`, which lies at `starts` in a tensor of shape `whole`, and its mask."""
     shifted = tuple(i - start for i, start in zip(index, starts, strict=True))
     mask: Mask = ()
     for i, start, size, total in zip(shifted, starts, x.shape, whole, strict=True):

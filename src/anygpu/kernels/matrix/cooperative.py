@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from anygpu import ops
 from anygpu.backends.base import Capabilities, MatrixShape
@@ -42,6 +42,12 @@ class Tiling(Tile):
     @property
     def subgroups(self) -> int:
         return self.subgroups_m * self.subgroups_n * self.subgroups_k
+
+    def scaled(self, device: Capabilities) -> "Tiling":
+        """Narrow subgroups have too few registers for a whole tile."""
+        if device.subgroup >= 16:
+            return self
+        return replace(self, m=self.m // 2, n=self.n // 2, k=self.k // 2)
 
     def fits(
         self, shape: MatrixShape, device: Capabilities, along_depth: tuple[bool, bool]
@@ -117,7 +123,7 @@ def cooperative_product(problem: Problem) -> Iterator[Candidate]:
         return -(-tiling.count(*counts) // device.cores) * tiling.m * tiling.n / tiling.efficiency
 
     for shape in half_shapes(device):
-        for tiling in sorted(TILINGS, key=cost):
+        for tiling in sorted((tiling.scaled(device) for tiling in TILINGS), key=cost):
             if tiling.fits(shape, device, along_depth):
                 build = functools.partial(_build, problem, product, shape, tiling, along_depth)
                 yield Candidate(f"{tiling} m{shape.m}n{shape.n}k{shape.k}", build)

@@ -78,7 +78,7 @@ struct Accumulator
     [mutating] void multiply(int stage, int thread)
     {
         int3 first = subgroup_place(thread) * int3(PART_M, PART_N, PART_K);
-        [unroll] for (int k = 0; k < PART_K; k += MATRIX_K)
+        UNROLL_FOR_SPEED for (int k = 0; k < PART_K; k += MATRIX_K)
         {
             MatrixB b[COUNT_N];
             [unroll] for (int j = 0; j < COUNT_N; j++)
@@ -110,7 +110,7 @@ struct Accumulator
     static void store_slab(int batch, int row, int column, int thread)
     {
         const int across = TILE_N / RUN, runs = SLAB_ROWS * across;
-        [unroll] for (int turn = 0; turn < runs; turn += THREADS)
+        UNROLL_FOR_SPEED for (int turn = 0; turn < runs; turn += THREADS)
         {
             uint number = uint(turn + thread);
             if (runs % THREADS != 0 && number >= runs) break;

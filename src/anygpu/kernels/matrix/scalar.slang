@@ -38,7 +38,7 @@ struct Accumulator
     [mutating] void multiply(int stage, int thread)
     {
         int y = int(uint(thread) / THREADS_N), x = int(uint(thread) % THREADS_N);
-        [unroll] for (int k = 0; k < TILE_K; k++)
+        UNROLL_FOR_SPEED for (int k = 0; k < TILE_K; k++)
         {
             Run b[THREAD_N / RUN];
             [unroll] for (int j = 0; j < THREAD_N / RUN; j++)

@@ -86,7 +86,7 @@ def _build(
         TEAM=team,
         WIDTH=width,
         ACROSS=across,
-        UNROLL="[unroll]" * short,
+        UNROLL="UNROLL_FOR_SPEED" * short,
     )
     builder.sizes(OUTPUTS=outputs, ITEMS=items, LENGTH=length)
     return [builder.launch("reduce/reduce.slang", sizes.ceil_divide(outputs, _THREADS // team))]

@@ -1,0 +1,33 @@
+"""Fixtures for every test. Without a Vulkan driver the GPU tests fail; they never skip."""
+
+import pytest
+
+import anygpu
+from anygpu.backends.base import Feature
+from anygpu.backends.vulkan.instance import validation_messages
+
+# What each class of device lacks. The floor has only what every portable kernel may rely on.
+MASKS = {
+    "full": (),
+    "bound": (Feature.DEVICE_ADDRESSES, Feature.MAPPED_DEVICE_MEMORY),
+    "floor": tuple(Feature),
+}
+
+
+@pytest.fixture(scope="session")
+def device():
+    return anygpu.Device("vulkan")
+
+
+@pytest.fixture(scope="session", params=MASKS)
+def any_device(request):
+    """The device as it is, with bound buffers in place of addresses, and masked to the floor."""
+    return anygpu.Device("vulkan", without=MASKS[request.param])
+
+
+@pytest.fixture(autouse=True)
+def validation_layer_is_silent():
+    yield
+    messages = validation_messages.copy()
+    validation_messages.clear()
+    assert not messages
