@@ -8,6 +8,7 @@ from anygpu.kernels.matrix import depthwise as _depthwise
 from anygpu.kernels.matrix import scalar as _scalar_matrix
 from anygpu.kernels.reduce import reduce as _reduce
 from anygpu.kernels.rows import rows as _rows
+from anygpu.kernels.scan import scan as _scan
 
 # Importing a family registers it.
 FAMILIES = (
@@ -19,4 +20,5 @@ FAMILIES = (
     _scalar_matrix,
     _reduce,
     _rows,
+    _scan,
 )
