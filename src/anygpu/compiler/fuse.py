@@ -21,6 +21,7 @@ from anygpu.ops import attend, indexing, views
 _MOST_OPERATIONS = 96  # in one kernel, which bounds its compile time
 _MOST_REPEATED = 6  # operations that are cheaper to repeat than to store
 _RESERVED_BUFFERS = 2  # the result and the status word
+_SCRATCH_BUFFERS = 2  # in which a kernel without an epilogue hands on between its passes
 
 # The views between a kernel's root and a value, each with the number of the input that leads on.
 Path = tuple[tuple[Value, int], ...]
@@ -101,7 +102,9 @@ class _Fuser:
 
     def has_room(self, group: Group, value: Value) -> bool:
         needed = (group.open - {value}) | set(filter(_needs_buffer, value.inputs))
-        return len(needed) <= self.buffers and len(group.members) < _MOST_OPERATIONS
+        has_passes = group.root.op.kind is Kind.KERNEL and not takes_epilogue(group.root)
+        buffers = self.buffers - _SCRATCH_BUFFERS * has_passes
+        return len(needed) <= buffers and len(group.members) < _MOST_OPERATIONS
 
     def can_join(self, value: Value, uses: set[_Use]) -> bool:
         if value in self.forced or value.op is PACK:

@@ -6,9 +6,13 @@ from anygpu.kernels.elementwise import elementwise as _elementwise
 from anygpu.kernels.matrix import cooperative as _cooperative_matrix
 from anygpu.kernels.matrix import depthwise as _depthwise
 from anygpu.kernels.matrix import scalar as _scalar_matrix
+from anygpu.kernels.recurrent import recurrent as _recurrent
 from anygpu.kernels.reduce import reduce as _reduce
 from anygpu.kernels.rows import rows as _rows
 from anygpu.kernels.scan import scan as _scan
+from anygpu.kernels.scatter import scatter as _scatter
+from anygpu.kernels.sort import sort as _sort
+from anygpu.kernels.suppress import suppress as _suppress
 
 # Importing a family registers it.
 FAMILIES = (
@@ -18,7 +22,11 @@ FAMILIES = (
     _cooperative_matrix,
     _depthwise,
     _scalar_matrix,
+    _recurrent,
     _reduce,
     _rows,
     _scan,
+    _scatter,
+    _sort,
+    _suppress,
 )

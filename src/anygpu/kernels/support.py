@@ -6,7 +6,7 @@ from anygpu.ir.graph import Kind, Value
 from anygpu.kernels.attention.heads import DEEPEST_HEAD
 from anygpu.kernels.codegen import scalars
 from anygpu.kernels.registry import implementations
-from anygpu.ops import attend
+from anygpu.ops import attend, recurrence
 
 
 def needs_decomposing(value: Value) -> bool:
@@ -27,7 +27,7 @@ def obstacle(value: Value, capabilities: Capabilities) -> str | None:
         feature = scalars.needs(dtype)
         if feature is not None and feature not in capabilities.features:
             return f"the device has no {feature}"
-    pointwise = value.op.kind is Kind.POINTWISE
+    pointwise = value.op.kind is Kind.POINTWISE or value.op is recurrence.RECURRENT
     if pointwise and dtypes.float64 in types and value.op.name not in scalars.IN_FLOAT64:
         return f"shaders have no {value.op} in float64"
     if not implementations(value.op) and value.op.decomposition is None:

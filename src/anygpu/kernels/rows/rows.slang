@@ -41,9 +41,16 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
     shift = -INFINITY;
     FOR_EACH_ELEMENT(shift = max(shift, x))
     shift = team_max(shift, thread);
-    FOR_EACH_ELEMENT(total += exp(x - shift))
+#if LOGARITHM
+    // The peak's 1 stays out of the sum, in which it would swallow tiny probabilities.
+    float peaks = 0;
+    FOR_EACH_ELEMENT(if (x - shift == 0) peaks++; else total += exp(x - shift))
     total = team_sum(total, thread);
-    float scale = LOGARITHM != 0 ? op_log(total) : 1 / total;
+    float scale = op_log1p(total + (team_sum(peaks, thread) - 1));
+#else
+    FOR_EACH_ELEMENT(total += exp(x - shift))
+    float scale = 1 / team_sum(total, thread);
+#endif
 #else
     // Two passes, since the mean of the squares less the squared mean cancels badly.
 #if CENTER

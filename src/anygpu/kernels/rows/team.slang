@@ -32,7 +32,8 @@ float team_reduce<let LARGEST : bool>(float x, int thread)
         GroupMemoryBarrierWithGroupSync();
     }
     x = team_partials[first];
-    [unroll] for (int i = 1; i < remaining; i++) x = team_combine<LARGEST>(x, team_partials[first + i]);
+    [unroll] for (int i = 1; i < remaining; i++)
+        x = team_combine<LARGEST>(x, team_partials[first + i]);
 #endif
     return x;
 }

@@ -1,0 +1,78 @@
+"""Runs a small recurrent layer in one workgroup a sequence, and a large one in a launch a step."""
+
+import functools
+from collections.abc import Iterator
+
+from anygpu.ir import dtypes, sizes
+from anygpu.ir.graph import Graph
+from anygpu.kernels.codegen.builder import Builder
+from anygpu.kernels.codegen.function import Term
+from anygpu.kernels.codegen.passes import THREADS, Pass, bound, parameter
+from anygpu.kernels.codegen.reader import Reader
+from anygpu.kernels.problem import Launch, Problem, Stored
+from anygpu.kernels.registry import Candidate, kernel
+from anygpu.ops import recurrence
+
+_LARGEST_RESIDENT = 128  # hidden units; more would wait on one core's reads of the weights
+_RESIDENT_STEPS = 128  # in one launch, which keeps it under software drivers' limit on iterations
+_WIDEST_TEAM = 32
+
+
+class _Activation(Reader):
+    def __init__(self, builder: Builder, name: str, activation: recurrence.Activation) -> None:
+        super().__init__(builder, 1)
+        x = Graph().input("x", (), dtypes.float32)
+        self._given[x] = Term("x")
+        self.after.append(f"return {self.read(activation(x), ()).code};")
+        self.finish(f"float {name}(float x)")
+
+
+def _build(problem: Problem, team: int, resident: bool) -> list[Launch]:
+    anchor, cell = problem.anchor, problem.anchor.attrs["cell"]
+    inputs, weights, initial, extra, lengths = anchor.inputs
+    (steps, batch, width), hidden = anchor.shape, weights.shape[1]
+    # The states after even steps and after odd ones, unrounded, and a GRU's state once it is reset.
+    states = Stored.dense(dtypes.float32, (3, batch, width))
+    parts = sizes.ceil_divide(hidden, THREADS // team)
+
+    def launch(time: int, *, resets: bool, advances: bool) -> Launch:
+        builder = Pass(problem)
+        builder.loads(input=inputs, weight=weights, initial=initial, extra=extra, length=lengths)
+        builder.loads(state=states)
+        builder.stores(state=states, result=problem.target)
+        names = ("gate", "candidate", "squash")
+        for name, function in zip(names, anchor.attrs["functions"], strict=False):
+            _Activation(builder, name, function)
+        builder.define(
+            CELL=f"CELL_{cell.upper()}",
+            TEAM=team,
+            RESIDENT=resident,
+            RESETS=resets,
+            ADVANCES=advances,
+        )
+        first = parameter(time)
+        last = sizes.minimum(first + (_RESIDENT_STEPS if resident else 1), steps)
+        builder.sizes(BATCH=batch, HIDDEN=hidden, PARTS=parts, FIRST=first, LAST=last)
+        groups = batch * parts * sizes.minimum(sizes.maximum(steps - first, 0), 1)
+        return builder.launch("recurrent/recurrent.slang", groups, subgroups=True)
+
+    resets = cell == "gru"
+    if resident:
+        times = range(0, max(bound(problem, steps, 4 * _RESIDENT_STEPS), 1), _RESIDENT_STEPS)
+        return [launch(time, resets=resets, advances=True) for time in times]
+    return [
+        launch(time, resets=not advances, advances=advances)
+        for time in range(max(bound(problem, steps, 16), 1))
+        for advances in ((False, True) if resets else (True,))
+    ]
+
+
+@kernel(recurrence.RECURRENT, epilogue=False)
+def recurrent(problem: Problem) -> Iterator[Candidate]:
+    hidden = problem.guards.fix(problem.anchor.inputs[1].shape[1])
+    if hidden <= _LARGEST_RESIDENT:
+        team = _WIDEST_TEAM
+        while team * hidden > THREADS:
+            team //= 2
+        yield Candidate("resident", functools.partial(_build, problem, team, True))
+    yield Candidate("stepped", functools.partial(_build, problem, _WIDEST_TEAM, False))

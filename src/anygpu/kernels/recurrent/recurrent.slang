@@ -1,0 +1,139 @@
+// The steps from FIRST up to LAST. A team of threads computes each hidden unit of each sequence.
+//
+// With RESIDENT, a workgroup has all the units of a sequence and passes them on in shared memory.
+// Otherwise a launch is one step, or one half of a step of a GRU that RESETS before it ADVANCES.
+// Generated: the activations `gate`, `candidate` and `squash`, as far as the cell has them.
+
+#define CELL_RNN 0
+#define CELL_GRU 1
+#define CELL_GRU_RESET_AFTER 2
+#define CELL_LSTM 3
+#define CELL_LSTM_COUPLED 4
+
+#include "rows/team.slang"
+
+static const int UNITS = THREADS / TEAM;
+static const int RESET = 2; // which of the three saved states is the one that was reset
+
+#if RESIDENT
+groupshared float resident[3][UNITS];
+#endif
+
+struct Unit
+{
+    int sequence, number, thread;
+    bool writes; // one member of each team that has a unit
+
+    // An element of the state before step `time`, as an earlier launch left it.
+    float saved(int time, int i)
+    {
+        if (time == 0) return load_initial(sequence, i);
+        return load_state(time % 2 * BATCH + sequence, i);
+    }
+
+    float fetch(int time, bool reset, int i)
+    {
+#if RESIDENT
+        return resident[reset ? RESET : time % 2][i];
+#else
+        return reset ? load_state(RESET * BATCH + sequence, i) : saved(time, i);
+#endif
+    }
+
+    void publish(int which, float h)
+    {
+#if RESIDENT
+        if (writes) resident[which][number] = h;
+        GroupMemoryBarrierWithGroupSync();
+#else
+        if (writes) store_state(which * BATCH + sequence, number, h);
+#endif
+    }
+
+    // The recurrent products of COUNT gates from `first`. Every thread must take part.
+    float4 products<let COUNT : int>(int time, int first, bool reset = false)
+    {
+        float4 sums = 0;
+        for (int i = thread % TEAM; i < HIDDEN; i += TEAM)
+        {
+            float h = fetch(time, reset, i);
+            [ForceUnroll] for (int g = 0; g < COUNT; g++)
+                sums[g] += h * load_weight((first + g) * HIDDEN + number, i);
+        }
+        [ForceUnroll] for (int g = 0; g < COUNT; g++) sums[g] = team_sum(sums[g], thread);
+        return sums;
+    }
+
+    float input(int time, int g)
+    {
+        return load_input(time * BATCH + sequence, g * HIDDEN + number);
+    }
+
+    // This unit's (h, c) after step `time`.
+    float2 advance(int time, float h, float c)
+    {
+#if CELL == CELL_RNN
+        return float2(gate(input(time, 0) + products<1>(time, 0).x), 0);
+#elif CELL == CELL_GRU || CELL == CELL_GRU_RESET_AFTER
+#if CELL == CELL_GRU
+        float4 sums = products<1>(time, 0);
+        float recurrent = products<1>(time, 2, true).x + load_extra(2, number);
+#else
+        float4 sums = products<3>(time, 0);
+        float recurrent = gate(input(time, 1) + sums.y) * (sums.z + load_extra(2, number));
+#endif
+        float update = gate(input(time, 0) + sums.x);
+        return float2((1 - update) * candidate(input(time, 2) + recurrent) + update * h, 0);
+#else
+        float4 sums = products<4>(time, 0);
+        float admit = gate(input(time, 0) + sums.x + load_extra(0, number) * c);
+        float forget = 1 - admit;
+        if (CELL == CELL_LSTM) forget = gate(input(time, 2) + sums.z + load_extra(2, number) * c);
+        c = forget * c + admit * candidate(input(time, 3) + sums.w);
+        return float2(gate(input(time, 1) + sums.y + load_extra(1, number) * c) * squash(c), c);
+#endif
+    }
+};
+
+[shader("compute")]
+[numthreads(THREADS, 1, 1)]
+void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
+{
+    int group = group_number(id), thread = thread_number(local);
+    if (group >= GROUPS) return;
+    int number = group % PARTS * UNITS + thread / TEAM;
+    bool writes = number < HIDDEN && thread % TEAM == 0;
+    Unit unit = { group / PARTS, min(number, HIDDEN - 1), thread, writes };
+    int length = load_length(0, unit.sequence);
+
+    const bool has_cell = CELL >= CELL_LSTM;
+    float2 state = float2(unit.saved(FIRST, unit.number), 0);
+    if (has_cell) state.y = unit.saved(FIRST, HIDDEN + unit.number);
+#if RESIDENT
+    // A whole launch has an even number of steps, so it ends by overwriting what it began with.
+    AllMemoryBarrierWithGroupSync();
+    unit.publish(FIRST % 2, state.x);
+#endif
+
+    for (int time = FIRST; time < LAST; time++)
+    {
+#if RESETS
+        unit.publish(RESET, gate(unit.input(time, 1) + unit.products<1>(time, 1).x) * state.x);
+#endif
+#if ADVANCES
+        float2 next = unit.advance(time, state.x, state.y);
+        if (time < length) state = next;
+        int row = time * BATCH + unit.sequence;
+        if (writes) store_result(row, number, state.x);
+        if (writes && has_cell) store_result(row, HIDDEN + number, state.y);
+#if RESIDENT
+        unit.publish((time + 1) % 2, state.x);
+#endif
+#endif
+    }
+
+#if ADVANCES
+    if (writes) store_state(LAST % 2 * BATCH + unit.sequence, number, state.x);
+    if (writes && has_cell) store_state(LAST % 2 * BATCH + unit.sequence, HIDDEN + number, state.y);
+#endif
+}

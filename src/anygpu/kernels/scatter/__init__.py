@@ -1,0 +1,1 @@
+"""Writing elements at computed indices."""

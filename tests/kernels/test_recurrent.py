@@ -1,0 +1,53 @@
+"""RNN, GRU and LSTM, in both variants."""
+
+import numpy as np
+import pytest
+
+from anygpu.ops.recurrence import GATES, Activation, recurrent
+from tests.checking import check, random
+
+SIGMOID, TANH = Activation("sigmoid"), Activation("tanh")
+FUNCTIONS = {1: [TANH], 3: [SIGMOID, TANH], 4: [SIGMOID, TANH, TANH]}
+
+
+def run(device, cell, steps, hidden, *, functions=None, dtype="float32", reverse=False, **options):
+    gates = GATES[cell]
+    arrays = [
+        random(steps, 3, gates * hidden),
+        random(gates * hidden, hidden) / (2 * hidden**0.5),
+        random(3, hidden * (2 if gates == 4 else 1)),
+        random(3, hidden, seed=1) / 4,
+    ]
+
+    def layer(*operands):
+        return recurrent(cell, functions or FUNCTIONS[gates], *operands, reverse=reverse)
+
+    lengths = np.int32([steps, steps // 2, 0])
+    return check(device, layer, *(x.astype(dtype) for x in arrays), lengths, **options)
+
+
+@pytest.mark.parametrize("cell", GATES)
+@pytest.mark.parametrize("variant", ["resident", "stepped"])
+def test_cells(any_device, cell, variant):
+    dispatches = run(any_device, cell, 5, 37, prefer=f"* {variant}")
+    assert f"recurrent {variant}" in [dispatch.kernel for dispatch in dispatches]
+
+
+@pytest.mark.parametrize("cell", ["gru", "lstm"])
+@pytest.mark.parametrize(("steps", "hidden"), [(0, 3), (601, 127), (19, 261)])
+def test_long_and_wide(device, cell, steps, hidden):
+    run(device, cell, steps, hidden, reverse=True)
+
+
+@pytest.mark.parametrize("hidden", [5, 131])
+def test_symbolic_sizes_in_float16(any_device, hidden):
+    run(any_device, "lstm", 7, hidden, dtype="float16", symbolic=[-3])
+
+
+def test_other_activations(device):
+    functions = [
+        Activation("hardsigmoid", 0.2, 0.5),
+        Activation("elu", 0.7, clip=1.5),
+        Activation("softplus"),
+    ]
+    run(device, "lstm", 4, 9, functions=functions)

@@ -1,0 +1,58 @@
+"""Scattering, with many updates for one element."""
+
+import numpy as np
+import pytest
+
+from anygpu import InputError, ops
+from tests.checking import build, check, random
+
+
+def indices(size, *shape):
+    return np.random.default_rng(0).integers(-size, size, shape, np.int32)
+
+
+def scatter(reduction):
+    return lambda x, at, updates: ops.scatter_elements(x, at, updates, reduction=reduction)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "uint8", "bool"])
+def test_the_last_update_wins(any_device, dtype):
+    x, updates = random(301, 3, dtype=dtype), random(517, 3, dtype=dtype)
+    check(any_device, scatter("replace"), x, indices(301, 517, 3), updates)
+
+
+@pytest.mark.parametrize("reduction", ["add", "mul", "max", "min"])
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_reductions(any_device, reduction, dtype):
+    x, updates = random(301, 3, dtype=dtype), random(517, 3, dtype=dtype)
+    check(any_device, scatter(reduction), x, indices(301, 517, 3), updates)
+
+
+@pytest.mark.parametrize("reduction", ["replace", "add", "max"])
+def test_very_many_updates_of_few_elements_in_64_bits(device, reduction):
+    updates = random(200_003, dtype="int64") << 35
+    check(device, scatter(reduction), random(3, dtype="int64"), indices(3, 200_003), updates)
+
+
+@pytest.mark.parametrize("reduction", ["replace", "add"])
+@pytest.mark.parametrize("count", [0, 9, 2500])
+def test_symbolic_sizes(any_device, reduction, count):
+    x, updates = random(77, dtype="int32"), random(count, dtype="int32")
+    check(any_device, scatter(reduction), x, indices(77, count), updates, symbolic=[0])
+
+
+@pytest.mark.parametrize("reduction", ["replace", "add"])
+@pytest.mark.parametrize("size", [0, 5])
+def test_an_index_out_of_range_is_an_error(device, reduction, size):
+    arrays = [random(size), np.int32([0, 5]), random(2)]
+    graph, outputs = build(scatter(reduction), arrays, [0])
+    with pytest.raises(InputError, match=r"out of range|empty"):
+        device.compile(graph, outputs).run(dict(zip(graph.inputs, arrays, strict=True)))
+
+
+def test_operands_that_would_fill_every_buffer(any_device):
+    def function(at, *parts):
+        base = ops.full(at.graph, [9], 0.0, "float32")
+        return scatter("replace")(base, at, sum(parts[1:], parts[0]))
+
+    check(any_device, function, indices(9, 20), *(random(20, seed=n) for n in range(5)))
