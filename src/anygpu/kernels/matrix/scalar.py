@@ -29,7 +29,7 @@ class Tiling(Tile):
         return f"{self.m}x{self.n}x{self.k}"
 
 
-_TILINGS = (
+TILINGS = (
     Tiling(m=128, n=128, k=8, stages=2, thread_m=8, thread_n=8, efficiency=1.0),
     Tiling(m=128, n=64, k=16, stages=2, thread_m=8, thread_n=4, efficiency=0.85),
     Tiling(m=64, n=64, k=16, stages=2, thread_m=4, thread_n=4, efficiency=0.7),
@@ -63,6 +63,6 @@ def scalar_product(problem: Problem) -> Iterator[Candidate]:
         return -(-tiling.count(*counts) // device.cores) * tiling.m * tiling.n / tiling.efficiency
 
     itemsize = max(problem.anchor.dtype.itemsize, 4)
-    for tiling in sorted(_TILINGS, key=cost):
+    for tiling in sorted(TILINGS, key=cost):
         if tiling.shared_memory(itemsize) <= device.shared_memory:
             yield Candidate(str(tiling), functools.partial(_build, problem, product, tiling))

@@ -1,0 +1,69 @@
+"""Symbolic sizes must simplify without ever changing their value."""
+
+import itertools
+import operator
+import random
+
+import pytest
+
+from anygpu.errors import InputError
+from anygpu.ir import sizes
+from anygpu.ir.guards import Guards
+from anygpu.ir.sizes import Index, Symbol
+
+N, H, W = Symbol("n"), Symbol("h"), Symbol("w")
+
+
+def test_random_expressions_keep_their_values():
+    generator = random.Random(0)
+    lane, row = Index("lane", 8), Index("row", H)
+    leaves = [N, H, lane, row, row * 8 + lane, 1, 2, 3, 8, 12, -5]
+    divisors = [2, 3, 4, 8, 16, H, H * 8, H + 1]
+    arithmetic = [operator.add, operator.sub, operator.mul]
+
+    def grow(depth):
+        """An expression, and a function that computes it with plain integers."""
+        if depth == 0:
+            leaf = generator.choice(leaves)
+            return leaf, lambda bindings: sizes.evaluate(leaf, bindings)
+        a, first = grow(depth - 1)
+        if generator.random() < 0.5:
+            b, step = (
+                generator.choice(divisors),
+                generator.choice([operator.floordiv, operator.mod]),
+            )
+            return step(a, b), lambda bindings: step(first(bindings), sizes.evaluate(b, bindings))
+        (b, second), step = grow(generator.randrange(depth)), generator.choice(arithmetic)
+        return step(a, b), lambda bindings: step(first(bindings), second(bindings))
+
+    for _ in range(1500):
+        expression, direct = grow(4)
+        fast = sizes.evaluator([expression])
+        for n, h, at in itertools.product((0, 5), (1, 7), (0, 3, 7)):
+            bindings = {N: n, H: h, lane: at, row: at % h}
+            assert (sizes.evaluate(expression, bindings),) == fast(bindings) == (direct(bindings),)
+
+
+def test_taking_an_index_apart_and_together_cancels():
+    shape = (N, (H + 1) // 2 + 1, W, 24)
+    position = Index("i", sizes.product(shape))
+    assert sizes.ravel(sizes.unravel(position, shape), shape) is position
+
+
+def test_lanes_of_a_run_share_their_quotient():
+    run, lane = Index("run"), Index("lane", 8)
+    assert (run * 8 + lane) // (W * 24) == run // (W * 3)
+
+
+def test_strided_convolutions_have_one_form():
+    assert (((H + 2 - 3) // 2 + 1) + 2 - 3) // 2 + 1 == (H + 3) // 4
+
+
+def test_guards_remember_their_answers():
+    guards = Guards({N: 4, H: 4})
+    assert guards.equal(N, H) and guards.at_most(N, 10)
+    first_broken = guards.checker()
+    assert first_broken({N: 7, H: 7}) is None
+    assert first_broken({N: 7, H: 8}) and first_broken({N: 11, H: 11})
+    with pytest.raises(InputError, match="too short, with n = 4"):
+        guards.require_at_most(5, N, "too short")

@@ -1,0 +1,50 @@
+"""Flash attention, with lengths and depths that divide no block."""
+
+import numpy as np
+import pytest
+
+from anygpu import ops
+from tests.checking import check, kernels, random
+
+
+def heads(queries, keys, depth, value_depth, dtype, key_heads=2):
+    shapes = (
+        (2, 2, queries, depth),
+        (2, key_heads, keys, depth),
+        (2, key_heads, keys, value_depth),
+    )
+    return [random(*shape, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes)]
+
+
+def expected_kernel(device, dtype):
+    cooperative = dtype == "float16" and "cooperative-matrix" in device.info.features
+    return "cooperative_attention" if cooperative else "portable_attention"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_padding_mask_with_symbolic_lengths(any_device, dtype):
+    mask = np.arange(77) < np.array([77, 5])[:, None, None, None]
+    dispatches = check(
+        any_device, ops.attention, *heads(45, 77, 32, 32, dtype), mask, symbolic=(0, -2)
+    )
+    assert kernels(dispatches) == [expected_kernel(any_device, dtype)]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_causal_with_grouped_heads_and_odd_depths(any_device, dtype):
+    arrays = heads(70, 75, 15, 20, dtype, key_heads=1)
+    dispatches = check(any_device, lambda *qkv: ops.attention(*qkv, causal=True), *arrays)
+    assert kernels(dispatches) == [expected_kernel(any_device, dtype)]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_large_scores_and_rows_that_are_masked_whole(device, dtype):
+    bias = random(33, 130, dtype=dtype) * 300
+    bias[3], bias[4, :100] = -np.inf, -np.inf
+    check(device, ops.attention, *heads(33, 130, 64, 64, dtype), bias, tolerance=4e-3)
+
+
+@pytest.mark.parametrize(("depth", "fused"), [(128, True), (256, True), (264, False)])
+def test_deep_heads(device, depth, fused):
+    dispatches = check(device, ops.attention, *heads(9, 37, depth, depth, "float32"))
+    assert (kernels(dispatches) == ["portable_attention"]) == fused

@@ -1,0 +1,72 @@
+"""Reductions, pooling, softmax and normalisation."""
+
+import numpy as np
+import pytest
+
+from anygpu import ops
+from tests.checking import check, kernels, random
+
+
+@pytest.mark.parametrize("team", [1, 8, 32, 256])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_each_team_size(any_device, team, axis):
+    def reductions(x):
+        return [ops.reduce_sum(x, axis), ops.reduce_max(x, axis)]
+
+    dispatches = check(any_device, reductions, random(333, 300), prefer=f"reduce team{team}")
+    assert {dispatch.kernel for dispatch in dispatches} == {f"reduce team{team}"}
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int32", "uint8"])
+def test_types_and_scattered_axes(any_device, dtype):
+    def reductions(x):
+        return [ops.reduce_min(x, (0, 2)), ops.reduce_mean(x, (1, 2)), ops.reduce_prod(x, 0)]
+
+    check(any_device, reductions, random(3, 7, 5, 8, dtype=dtype), symbolic=(1,))
+
+
+def test_arg_reductions_take_the_first_tie_and_nan(device):
+    x = random(70, 300, dtype="int32").astype(np.float32)
+    x[5, 17:19] = x[9, 200] = np.nan
+    check(device, lambda x: [ops.argmax(x, 1), ops.argmin(x, 0), ops.argmax(x, 1, last=True)], x)
+
+
+def test_reducing_nothing_gives_the_identity(any_device):
+    check(any_device, lambda x: [ops.reduce_sum(x, 1), ops.reduce_max(x, 1)], random(3, 0))
+
+
+def test_a_long_float16_sum_neither_stalls_nor_overflows(any_device):
+    check(any_device, ops.reduce_mean, np.full(300_001, 100, np.float16))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_pooling(any_device, dtype):
+    def pools(x):
+        return [
+            ops.max_pool(x, 3, stride=2, padding=1, ceil_mode=True),
+            ops.average_pool(x, (3, 2), stride=1, padding=1),
+        ]
+
+    check(any_device, pools, random(2, 8, 11, 10, dtype=dtype), symbolic=(2, 3))
+
+
+@pytest.mark.parametrize("team", [1, 16, 32, 256])
+def test_rows_with_each_team_size(any_device, team):
+    def rows(x):
+        return [ops.softmax(x * 300), ops.layer_norm(x + 50)]
+
+    dispatches = check(any_device, rows, random(7, 388), prefer=f"rows team{team}", tolerance=1e-4)
+    assert {dispatch.kernel for dispatch in dispatches} == {f"rows team{team}"}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_rows_along_any_axes_with_fused_neighbours(any_device, dtype):
+    def rows(x, scale):
+        return [
+            ops.softmax(x, 1, log=True),
+            ops.relu(ops.rms_norm(x + x[:1], scale)),
+            ops.group_norm(x, 3),
+        ]
+
+    arrays = random(2, 6, 37, dtype=dtype), random(37, dtype=dtype)
+    assert kernels(check(any_device, rows, *arrays, symbolic=(-1,))) == ["rows"] * 3
