@@ -412,7 +412,7 @@ def unravel(position: Size, shape: Shape) -> Shape:
     index: list[Size] = [0] * len(shape)
     axes = [axis for axis, size in enumerate(shape) if size != 1]
     for axis in reversed(axes[1:]):
-        outer = position // shape[axis]
+        outer = _floor_divide(position, shape[axis])
         index[axis], position = position - outer * shape[axis], outer
     if axes:
         index[axes[0]] = position
