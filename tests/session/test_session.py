@@ -27,7 +27,7 @@ MIXED = model(
         y = Neg(b)
     }"""
 )
-DOUBLE = model("g (double[n] x) => (double[n] y) { a = Neg(x) [growth] y = Exp(a) }")
+DOUBLE = model("g (double[n] x) => (double[n] y) { a = Neg(x) [growth] y = Sin(a) }")
 
 
 @pytest.fixture
@@ -120,7 +120,7 @@ def test_without_fallback_they_are_an_error(device):
 
 def test_without_onnxruntime_numpy_takes_such_nodes(device, no_onnxruntime):
     session, outputs, caught = run_twice(lambda: anygpu.Session(DOUBLE, device), {"x": np.ones(3)})
-    assert_close(outputs["y"], np.exp(-np.ones(3)))
+    assert_close(outputs["y"], np.sin(-np.ones(3)))
     assert len(caught) == 1 and "growth" in [f.node for f in session.report().fallbacks]
     with pytest.raises(anygpu.UnsupportedError, match=r"pack.*not installed"):
         anygpu.Session(MIXED, device).run({"x": random(2, 3)})

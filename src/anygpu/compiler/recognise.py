@@ -1,4 +1,4 @@
-"""Finds normalisations and GELU where an exporter spelled them out."""
+"""Finds normalisations, GELU and softmax where an exporter spelled them out."""
 
 import math
 from collections.abc import Sequence
@@ -120,5 +120,28 @@ def _gelu(value: Value) -> Value | None:
     return None
 
 
+def _softmax(value: Value) -> Value | None:
+    """exp(d) / sum(exp(d)) or d - log(sum(exp(d))), where d is x less its maximum."""
+    if value.op not in (DIVIDE, SUBTRACT):
+        return None
+    left, total, log = value.inputs[0], unbroadcast(value.inputs[1]), value.op is SUBTRACT
+    if log and total.op is not elementwise.log.op:
+        return None
+    total = total.inputs[0] if log else total
+    if total.op is not reductions.REDUCE or total.attrs["how"] != "sum":
+        return None
+    (powers,), axes = total.inputs, total.attrs["axes"]
+    if powers.op is not elementwise.exp.op or left is not (powers.inputs[0] if log else powers):
+        return None
+    (shifted,) = powers.inputs
+    if shifted.op is not SUBTRACT:
+        return None
+    x, peak = shifted.inputs[0], unbroadcast(shifted.inputs[1])
+    if peak is not reductions.reduce_max(x, axes, keepdims=True):
+        return None
+    with value.graph.origin(origins(value, [x])):
+        return norms.softmax(x, axes, log=log)
+
+
 def recognise(outputs: Sequence[Value]) -> list[Value]:
-    return rewrite(outputs, _normalisation, _distributed_normalisation, _gelu)
+    return rewrite(outputs, _normalisation, _distributed_normalisation, _gelu, _softmax)

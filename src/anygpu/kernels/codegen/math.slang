@@ -22,7 +22,10 @@ float copy_sign(float magnitude, float sign)
     }
 DEFINE_ROUND_EVEN(float)
 
-int floor_quotient(int a, int b) { return a >= 0 ? int(uint(a) / uint(b)) : ~int(uint(~a) / uint(b)); }
+int floor_quotient(int a, int b)
+{
+    return a >= 0 ? int(uint(a) / uint(b)) : ~int(uint(~a) / uint(b));
+}
 
 // GPUs multiply by a reciprocal, so that 49 / 49 is below 1. One Newton step repairs that.
 float op_divide(float a, float b)
@@ -51,6 +54,8 @@ float op_fmod(float a, float b)
     return copy_sign(rest, a);
 }
 
+float op_exp(float x) { return exp(x); }
+
 float op_expm1(float x)
 {
     float series = 1.0 / 720 + x * (1.0 / 5040);
@@ -62,7 +67,8 @@ float op_expm1(float x)
 float log_ratio(float s)
 {
     float z = s * s;
-    return 2 * s * (1 + z * (1.0 / 3 + z * (1.0 / 5 + z * (1.0 / 7 + z * (1.0 / 9 + z * (1.0 / 11))))));
+    float series = 1.0 / 7 + z * (1.0 / 9 + z * (1.0 / 11));
+    return 2 * s * (1 + z * (1.0 / 3 + z * (1.0 / 5 + z * series)));
 }
 
 float op_log(float x)
@@ -181,10 +187,5 @@ DEFINE_INTEGER_OPS(uint64_t)
 #endif
 
 #if USES_DOUBLE
-DEFINE_ROUND_EVEN(double)
-double op_divide(double a, double b) { return a / b; }
-double op_minimum(double a, double b) { return a < b || isnan(a) ? a : b; }
-double op_maximum(double a, double b) { return a > b || isnan(a) ? a : b; }
-double op_rint(double x) { return round_even(x); }
-double op_sqrt(double x) { return sqrt(x); }
+#include "codegen/math64.slang"
 #endif

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from anygpu.backends.base import Feature
 from anygpu.ir import dtypes
 from anygpu.ir.dtypes import DType
@@ -14,7 +16,6 @@ _OPERATORS = {
     "negative": "-{}",
     "absolute": "abs({})",
     "floor": "floor({})",
-    "exp": "exp({})",
     "equal": "{} == {}",
     "less": "{} < {}",
     "less_equal": "{} <= {}",
@@ -33,9 +34,11 @@ _LOGICAL_OPERATORS = {
     "bitwise_xor": "{} != {}",
     "invert": "!{}",
 }
-# Shaders have no transcendental functions in float64.
-IN_FLOAT64 = {*_OPERATORS, "divide", "minimum", "maximum", "rint", "sqrt", "cast", "bitcast"} - {
-    "exp"
+# The primitives that have a float64 form, as an operator or in math64.slang.
+IN_FLOAT64 = {
+    *_OPERATORS,
+    *("cast", "bitcast", "divide", "minimum", "maximum", "rint", "sqrt"),
+    *("exp", "expm1", "log", "log1p", "tanh"),
 }
 
 
@@ -62,6 +65,20 @@ def from_words(dtype: DType, words: Sequence[str], part: str = "0") -> str:
         return f"unpack_{dtype.name}({words[0]}, {part})"
     bits = words[0] if len(words) == 1 else f"uint64_t({words[0]}) | uint64_t({words[1]}) << 32"
     return f"bit_cast<{type_name(dtype)}>({bits})"
+
+
+def register_type(dtype: DType) -> DType:
+    """The type that `type_name` names."""
+    if dtype.itemsize >= 4:
+        return dtype
+    return dtypes.float32 if dtype in dtypes.FLOATS else np.dtype(f"{dtype.kind}4")
+
+
+def elements(dtype: DType, words: Sequence[str]) -> list[str]:
+    """All the elements that `words` hold."""
+    if dtype.itemsize == 8:
+        return [from_words(dtype, words[i : i + 2]) for i in range(0, len(words), 2)]
+    return [from_words(dtype, [w], str(part)) for w in words for part in range(4 // dtype.itemsize)]
 
 
 def to_words(dtype: DType, elements: Sequence[str]) -> list[str]:
