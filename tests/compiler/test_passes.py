@@ -160,10 +160,10 @@ def test_fp16_keeps_masks_and_positions_in_float32(device):
 
 def test_overflow_of_float16_storage_is_an_error(device):
     def layers(x):
-        return x @ weights(x, 8, 8) * 1e6 @ weights(x, 8, 8)
+        return x @ weights(x, 8, 8) * 6e4 @ weights(x, 8, 8)
 
     with pytest.raises(anygpu.InputError, match="beyond float16's range"):
-        check(device, layers, random(5, 8), precision="fp16")
+        check(device, layers, random(5, 8) * 4, precision="fp16")
 
 
 def test_squares_in_a_float16_model_do_not_overflow(device):

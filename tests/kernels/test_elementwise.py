@@ -87,7 +87,7 @@ VIEWS = {
     "reflect": lambda x: indexing.pad_from_inside(x, [(2, 1), (3, 3)], "reflect"),
     "concat": lambda x: ops.concat([x, -x[..., :8], x[..., 3:4]], 2),
     "tile": lambda x: ops.tile(x, (2, 1, 3)),
-    "broadcast": lambda x: x[:, :1] * x[:1, :, :1],
+    "broadcast": lambda x: x[:, 0, None] * x[0, :, :1],
     "update": lambda x: ops.update_slice(x, x[:2, :2, :8] * 2, (1, 1, 8)),
     "iota": lambda x: x + ops.iota(x.graph, x.shape[1], x.dtype)[:, None] / x.shape[0],
 }

@@ -10,7 +10,7 @@ from anygpu.ir import dtypes
 from anygpu.ir.graph import CONSTANT, Kind, Source, Value, walk
 from anygpu.ir.interpret import interpret
 from anygpu.ir.rewrite import rewrite
-from anygpu.kernels.problem import PLAIN_VIEWS
+from anygpu.kernels.problem import PACK, PLAIN_VIEWS, base_of
 from anygpu.ops import creation, elementwise, known, views
 from anygpu.ops.elementwise import constant_number
 
@@ -25,6 +25,8 @@ def _constant(value: Value) -> Value | None:
         views.BROADCAST,
         views.WINDOWS,
     ):
+        return None
+    if base_of(value).op is PACK:  # that is folded as it is uploaded, into its own order
         return None
     size = value.graph.guards.fix(value.size)
     if size > _ALWAYS_FOLDED:

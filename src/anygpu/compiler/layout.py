@@ -1,6 +1,6 @@
 """Packs the operands of products the way that their kernels load them fastest."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from anygpu.compiler.algebra import with_base
 from anygpu.compiler.orders import Orders, channels_last, same_layout
@@ -9,36 +9,60 @@ from anygpu.ir import dtypes
 from anygpu.ir.graph import INPUT, Source, Value
 from anygpu.ir.rewrite import rewrite, with_inputs
 from anygpu.kernels.codegen.tiles import HALF_RUN, NUMBER_RUN
+from anygpu.kernels.matrix import fragment
 from anygpu.kernels.matrix.depthwise import is_depthwise
-from anygpu.kernels.problem import PACK, Order, base_of
-from anygpu.ops import convolution, matrix, views
+from anygpu.kernels.matrix.product import as_weights, product_of
+from anygpu.kernels.problem import base_of, pack
+from anygpu.ops import convolution, views
 
 
-def pack(x: Value, order: Order, output: str | None = None) -> Value:
-    return x.graph.add(PACK, [x], x.dtype, x.shape, order=order, output=output)
+# A second operand that is no constant is packed on each run if this many rows then use it.
+_ROWS_WORTH_PACKING = 2048
 
 
-def lay_out(outputs: Sequence[Value], *, fp16: bool, cooperative: bool) -> list[Value]:
-    """`cooperative` says whether float16 products will run on cooperative matrices."""
+def _channels_last(conv: Value, orders: Orders) -> Value:
+    x, weights = conv.inputs
+    wanted, channels = channels_last(conv.rank), x.shape[1]
+    if same_layout(x.shape, orders[x], wanted):
+        return conv
+    # It has to be copied anyway, and with whole runs of channels it loads much faster.
+    if conv.attrs["groups"] == 1 and isinstance(channels, int):
+        extra = -channels % (NUMBER_RUN if channels <= NUMBER_RUN else HALF_RUN)
+        widths = [(0, extra)] + [(0, 0)] * (conv.rank - 2)
+        x, weights = views.pad(x, widths), views.pad(weights, widths)
+    return with_inputs(conv, [pack(x, wanted), weights])
+
+
+def lay_out(
+    outputs: Sequence[Value], fp16: bool, cooperative: bool, fragments: Callable[[], bool]
+) -> list[Value]:
+    """`cooperative` and `fragments` say which meta-commands float16 products will run on."""
     orders = Orders()
 
-    def weights_along_depth(value: Value) -> bool:
-        """Cooperative tiles keep the depth innermost; scalar ones keep the columns there."""
+    def second_operand(value: Value) -> Value:
+        weights, is_conv = value.inputs[1], value.op is convolution.CONV
+        constant = weights.source is Source.CONSTANTS
         half = value.dtype == dtypes.float16 or (fp16 and value.dtype == dtypes.float32)
-        return half and cooperative
+        half = half and not (is_conv and is_depthwise(value))
 
-    def convolution_operands(conv: Value) -> list[Value]:
-        x, weights = conv.inputs
-        wanted, channels = channels_last(conv.rank), x.shape[1]
-        if not same_layout(x.shape, orders[x], wanted):
-            # It has to be copied anyway, and with whole runs of channels it loads much faster.
-            if conv.attrs["groups"] == 1 and isinstance(channels, int):
-                extra = -channels % (NUMBER_RUN if channels <= NUMBER_RUN else HALF_RUN)
-                widths = [(0, extra)] + [(0, 0)] * (conv.rank - 2)
-                x, weights = views.pad(x, widths), views.pad(weights, widths)
-            x = pack(x, wanted)
-        along_depth = weights_along_depth(conv) and not is_depthwise(conv)
-        return [x, pack(weights, wanted if along_depth else (*wanted[1:], 0))]
+        product = product_of(value)
+        reused = (value.graph.guards.example(product.rows) or 0) >= _ROWS_WORTH_PACKING
+        fixed = all(isinstance(size, int) and size > 0 for size in weights.shape)
+        if (
+            half
+            and fixed
+            and (is_conv or (value.rank == 2 and (constant or reused)))
+            and fragments()
+        ):
+            return as_weights(value, fragment.packed(product.b))
+
+        # Cooperative tiles keep the depth innermost; scalar ones keep the columns there.
+        if is_conv:
+            order = channels_last(value.rank)
+            return pack(weights, order if half and cooperative else (*order[1:], 0))
+        if value.rank == 2 and constant:
+            return pack(weights, (1, 0) if half and cooperative else (0, 1))
+        return weights
 
     def narrowable(x: Value) -> Value:
         """An input keeps its type, so it takes a copy to multiply it in float16."""
@@ -47,14 +71,11 @@ def lay_out(outputs: Sequence[Value], *, fp16: bool, cooperative: bool) -> list[
             return with_base(x, pack(base, orders[base]))
         return x
 
-    def rule(value: Value) -> Value | None:
+    def rule(value: Value) -> Value:
+        value = _channels_last(value, orders) if value.op is convolution.CONV else value
         operands = list(matrix_operands(value))
-        if value.op is convolution.CONV:
-            operands = convolution_operands(value)
-        elif (
-            value.op is matrix.MATMUL and value.rank == 2 and operands[1].source is Source.CONSTANTS
-        ):
-            operands[1] = pack(operands[1], (1, 0) if weights_along_depth(value) else (0, 1))
+        if len(operands) == 2:
+            operands[1] = second_operand(value)
         return with_inputs(value, [*map(narrowable, operands), *value.inputs[len(operands) :]])
 
     return rewrite(outputs, rule)

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping
 from anygpu.backends.base import Capabilities
 from anygpu.compiler.alias import updates_in_place
 from anygpu.compiler.fuse import Group, is_weight
-from anygpu.compiler.layout import pack
 from anygpu.compiler.memory import Life, byte_size, plan_scratch
 from anygpu.compiler.optimise import Optimised, Options
 from anygpu.compiler.orders import row_major
@@ -20,7 +19,7 @@ from anygpu.ir.graph import INPUT, Value, walk
 from anygpu.ir.guards import Guards
 from anygpu.ir.interpret import describe
 from anygpu.ir.sizes import Bindings
-from anygpu.kernels.problem import PACK, STATUS, Launch, Problem, Stored
+from anygpu.kernels.problem import PACK, STATUS, Launch, Problem, Stored, pack
 from anygpu.kernels.registry import Candidate, Implementation, implementations
 
 # The inputs and outputs that are not dense, by area and name.

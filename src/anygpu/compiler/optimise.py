@@ -1,6 +1,6 @@
 """Runs the passes. Sizes stay symbolic, so this happens once for a graph."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from anygpu.backends.base import Capabilities
@@ -9,7 +9,7 @@ from anygpu.compiler.decompose import decompose
 from anygpu.compiler.fold import fold
 from anygpu.compiler.fold_affine import fold_affine
 from anygpu.compiler.fuse import fuse
-from anygpu.compiler.layout import lay_out, pack
+from anygpu.compiler.layout import lay_out
 from anygpu.compiler.merge_products import merge_products
 from anygpu.compiler.orders import Orders, row_major
 from anygpu.compiler.precision import storage_types
@@ -19,7 +19,10 @@ from anygpu.errors import InputError, UnsupportedError
 from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Kind, Value, walk
 from anygpu.ir.interpret import describe
+from anygpu.kernels.matrix import fragment
 from anygpu.kernels.matrix.cooperative import half_shapes
+from anygpu.kernels.problem import pack
+from anygpu.kernels.registry import Implementation, named
 from anygpu.kernels.support import obstacle
 
 PRECISIONS = ("model", "fp16")
@@ -52,13 +55,20 @@ def optimise(
     aliases: Mapping[str, Value],
     capabilities: Capabilities,
     options: Options,
+    trusts: Callable[[Implementation], bool],
 ) -> Optimised:
     fp16 = options.precision == "fp16"
     values = list(outputs.values())
     for run_pass in _PASSES:
         values = run_pass(values)
     cooperative = options.metacommands and bool(half_shapes(capabilities))
-    values = fold(lay_out(fold(values), fp16=fp16, cooperative=cooperative))
+
+    def fragments() -> bool:
+        offered = options.metacommands and fragment.has_fragments(capabilities)
+        wanted = not (options.prefer or "").startswith(("cooperative_product", "scalar_product"))
+        return offered and wanted and trusts(named("fragment_product"))
+
+    values = fold(lay_out(fold(values), fp16, cooperative, fragments))
 
     for value in walk(values):
         if value.op.kind is not Kind.LEAF and (reason := obstacle(value, capabilities)):

@@ -1,10 +1,12 @@
 """GPU kernels: a folder a family, each `.slang` beside the `.py` that chooses and launches it."""
 
 from anygpu.kernels.attention import cooperative as _cooperative_attention
+from anygpu.kernels.attention import fragment as _fragment_attention
 from anygpu.kernels.attention import portable as _portable_attention
 from anygpu.kernels.elementwise import elementwise as _elementwise
 from anygpu.kernels.matrix import cooperative as _cooperative_matrix
 from anygpu.kernels.matrix import depthwise as _depthwise
+from anygpu.kernels.matrix import fragment as _fragment_matrix
 from anygpu.kernels.matrix import scalar as _scalar_matrix
 from anygpu.kernels.recurrent import recurrent as _recurrent
 from anygpu.kernels.reduce import reduce as _reduce
@@ -17,10 +19,12 @@ from anygpu.kernels.suppress import suppress as _suppress
 # Importing a family registers it.
 FAMILIES = (
     _cooperative_attention,
+    _fragment_attention,
     _portable_attention,
     _elementwise,
     _cooperative_matrix,
     _depthwise,
+    _fragment_matrix,
     _scalar_matrix,
     _recurrent,
     _reduce,

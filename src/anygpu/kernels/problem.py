@@ -29,6 +29,10 @@ PLAIN_VIEWS = (
 )
 
 
+def pack(x: Value, order: Order, output: str | None = None) -> Value:
+    return x.graph.add(PACK, [x], x.dtype, x.shape, order=order, output=output)
+
+
 def base_of(value: Value) -> Value:
     """The value that a chain of plain views reads."""
     while value.op in PLAIN_VIEWS:

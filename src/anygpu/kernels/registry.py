@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from anygpu.ir.graph import Graph, Kind, Op, Value
 from anygpu.kernels.problem import Launch, Problem
@@ -28,6 +28,9 @@ class Implementation:
     epilogue: bool  # whether it can pass each element of its result through an epilogue
     sample: Sample | None = None  # a meta-command's test: a device must get these values right
 
+    # It assumes what no driver promises, so failing its test deserves no warning.
+    speculative: bool = False
+
     @property
     def metacommand(self) -> bool:
         return self.sample is not None
@@ -38,10 +41,10 @@ _IMPLEMENTATIONS: dict[Op | None, list[Implementation]] = defaultdict(list)
 
 
 def _register(
-    ops: tuple[Op | None, ...], priority: int, epilogue: bool, sample: Sample | None
+    ops: tuple[Op | None, ...], priority: int, epilogue: bool, **test: Any
 ) -> Callable[[Offer], Offer]:
     def register(offer: Offer) -> Offer:
-        implementation = Implementation(offer.__name__, offer, priority, epilogue, sample)
+        implementation = Implementation(offer.__name__, offer, priority, epilogue, **test)
         for op in ops:
             _IMPLEMENTATIONS[op].append(implementation)
             _IMPLEMENTATIONS[op].sort(key=lambda item: (-item.priority, not item.metacommand))
@@ -55,15 +58,21 @@ def kernel(*ops: Op | None, priority: int = 0, epilogue: bool = True) -> Callabl
 
     A `priority` puts a kernel for a special case before the general ones, meta-commands included.
     """
-    return _register(ops, priority, epilogue, None)
+    return _register(ops, priority, epilogue)
 
 
-def metacommand(*ops: Op, sample: Sample, priority: int = 0) -> Callable[[Offer], Offer]:
+def metacommand(
+    *ops: Op, sample: Sample, priority: int = 0, speculative: bool = False
+) -> Callable[[Offer], Offer]:
     """Register a faster kernel that only some devices can run.
 
     Before a device first uses it, it must agree with the portable kernels on `sample`.
     """
-    return _register(ops, priority, True, sample)
+    return _register(ops, priority, True, sample=sample, speculative=speculative)
+
+
+def named(name: str) -> Implementation:
+    return next(x for listed in _IMPLEMENTATIONS.values() for x in listed if x.name == name)
 
 
 def implementations(op: Op) -> list[Implementation]:

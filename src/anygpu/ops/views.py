@@ -236,7 +236,11 @@ def slice_axis(x: Value, axis: int, start: Size | None, stop: Size | None, step:
             return default
         if isinstance(position, int) and abs(position) >= 2**31 - 1:  # exporters' "to the end"
             return high if position > 0 else low
-        if x.graph.guards.at_most(0, position):
+        guards = x.graph.guards
+        if isinstance(position, int) and 0 < position <= (guards.example(high) or 0):
+            guards.at_most(position, high)  # a fixed length is worth a guard
+            return position
+        if guards.at_most(0, position):
             return position if position == 0 and step > 0 else sizes.minimum(position, high)
         return sizes.maximum(position + size, low)
 

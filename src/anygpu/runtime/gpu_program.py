@@ -52,7 +52,7 @@ class GpuProgram(Program):
         super().__init__(queue, graph, outputs, aliases)
         self._backend, self._options, self._trusts = queue.backend, options, trusts
         overwritten = {name: graph.inputs[source] for name, source in aliases.items()}
-        self._optimised = optimise(outputs, overwritten, self._backend.capabilities, options)
+        self._optimised = optimise(outputs, overwritten, self._backend.capabilities, options, trusts)
         self._weights = weights_of(self._optimised)
         self._resident: dict[Key, Span] = {
             (Area.WEIGHT, weight): Span(buffer, 0, buffer.size)

@@ -63,7 +63,7 @@ class Trust:
             if metacommand not in self._verdicts:
                 fault = self._cached_fault(metacommand)
                 self._verdicts[metacommand] = not fault
-                if fault:
+                if fault and not metacommand.speculative:
                     message = (
                         f"{self._queue.backend.info.name} fails the test of {metacommand.name} "
                         f"({fault}), so slower portable kernels run in its place"

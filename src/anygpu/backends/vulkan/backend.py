@@ -49,7 +49,7 @@ class VulkanBackend:
             raise UnsupportedError(
                 f"a tensor of {span.size:,} bytes is too large: this device binds {reach:,} at most"
             )
-        return Window(block, start, max(min(reach, block.size - start), ALIGNMENT)), offset - start
+        return Window(block, start, min(reach, block.size + ALIGNMENT - start)), offset - start
 
     def pipelines(self, shaders: Sequence[Shader]) -> list[Pipeline]:
         return list(self._pipelines.get(shaders))

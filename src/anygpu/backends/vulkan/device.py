@@ -3,6 +3,7 @@
 import collections
 import ctypes
 import threading
+import time
 import weakref
 from collections.abc import Callable, Collection
 from typing import Any
@@ -16,6 +17,8 @@ from anygpu.backends.vulkan.functions import Functions, create
 
 # Python handles Ctrl-C only between calls, so no call may wait for longer than this.
 _WAIT_SLICE_NANOSECONDS = 100_000_000
+# Waking from a driver's sleep can take most of a millisecond, so a short wait polls.
+_SPIN_SECONDS = 0.01
 
 
 class LogicalDevice:
@@ -24,6 +27,7 @@ class LogicalDevice:
     def __init__(self, adapter: Adapter, features: Collection[Feature]) -> None:
         self.adapter = adapter
         self.features = features
+        self._spin_seconds = 0 if adapter.info.kind == "software" else _SPIN_SECONDS
         self.handle = handle = adapter.create_device(features)
         self.vk = Functions(lambda name: adapter.instance.vk.GetDeviceProcAddr(handle, name))
 
@@ -72,13 +76,20 @@ class LogicalDevice:
         return value.value
 
     def wait(self, ticket: int) -> None:
+        deadline = time.perf_counter() + self._spin_seconds
+        while self.completed() < ticket:
+            if time.perf_counter() > deadline:
+                self._sleep_until(ticket)
+                break
+        self.collect()
+
+    def _sleep_until(self, ticket: int) -> None:
         info = s.SemaphoreWaitInfo(
             semaphoreCount=1, pSemaphores=self._semaphores, pValues=ctypes.c_uint64(ticket)
         )
         wait = self.vk.WaitSemaphores
         while wait(self.handle, ctypes.byref(info), _WAIT_SLICE_NANOSECONDS) == c.TIMEOUT:
             pass
-        self.collect()
 
     def when_unused(self, owner: object, destroy: Callable[[], None]) -> None:
         """Call `destroy` once `owner` is garbage and all work submitted until then has ended."""

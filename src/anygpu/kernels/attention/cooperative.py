@@ -39,12 +39,12 @@ def _build(problem: Problem, blocks: Blocks, shape: MatrixShape) -> list[Launch]
     return [builder.launch("attention/cooperative.slang", groups, subgroups=True)]
 
 
-def _sample(graph: Graph) -> list[Value]:
+def sample(graph: Graph) -> list[Value]:
     q, k, v = (graph.input(name, (2, 75, 40), "float16") for name in "qkv")
     return [ops.attention(q, k, v, causal=True)]
 
 
-@metacommand(attend.ATTENTION, sample=_sample)
+@metacommand(attend.ATTENTION, sample=sample)
 def cooperative_attention(problem: Problem) -> Iterator[Candidate]:
     q, k, v = problem.anchor.inputs[:3]
     if not problem.is_half(q, k, v):

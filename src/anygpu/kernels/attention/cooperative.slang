@@ -54,7 +54,7 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
     int own = START_S + subgroup * MATRIX_M * PITCH_S;
     int row = START_S + int(uint(thread) / TEAM) * PITCH_S;
 
-    FOR_EACH_RUN(BLOCK_QUERIES, DEPTH, memory[line * PITCH_K + run] = load_q(batch, first_query + line, 0, run))
+    FOR_EACH_RUN(BLOCK_QUERIES, DEPTH, memory[line * PITCH_K + run] = load_q(batch, first_query + line, 0, run).get())
     GroupMemoryBarrierWithGroupSync();
     MatrixA q[DEPTH / MATRIX_K];
     [unroll] for (int d = 0; d < DEPTH / MATRIX_K; d++)
@@ -67,8 +67,8 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
     for (int first_key = 0; first_key < KEYS; first_key += BLOCK_KEYS)
     {
         GroupMemoryBarrierWithGroupSync();
-        FOR_EACH_RUN(BLOCK_KEYS, DEPTH, memory[line * PITCH_K + run] = load_k(batch, first_key + line, 0, run))
-        FOR_EACH_RUN(BLOCK_KEYS, VALUE_DEPTH, memory[START_V + line * PITCH_V + run] = load_v(batch, first_key + line, 0, run))
+        FOR_EACH_RUN(BLOCK_KEYS, DEPTH, memory[line * PITCH_K + run] = load_k(batch, first_key + line, 0, run).get())
+        FOR_EACH_RUN(BLOCK_KEYS, VALUE_DEPTH, memory[START_V + line * PITCH_V + run] = load_v(batch, first_key + line, 0, run).get())
         GroupMemoryBarrierWithGroupSync();
 
         UNROLL_FOR_SPEED for (int key = 0; key < BLOCK_KEYS; key += MATRIX_N)
@@ -88,7 +88,7 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
         {
             int key = member * SHARE + i;
             float4 low = asfloat(memory[row + key / FLOATS]), high = asfloat(memory[row + key / FLOATS + 1]);
-            float scores[RUN] = { low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w };
+            float scores[RUN] = spread(low, high);
             adjust_scores(batch, min(query, QUERIES - 1), (first_key + key) / RUN, scores);
             [unroll] for (int lane = 0; lane < RUN; lane++) share[i + lane] = scores[lane];
         }
@@ -129,8 +129,7 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
         {
             float4 low = asfloat(memory[row + column / FLOATS]) * normaliser;
             float4 high = asfloat(memory[row + column / FLOATS + 1]) * normaliser;
-            float results[RUN] = { low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w };
-            store_run(batch, query, first + column, results);
+            write_run(batch, query, first + column, spread(low, high));
         }
     }
 }

@@ -57,9 +57,9 @@ def fill_attention(builder: Builder, blocks: Blocks, run: int) -> Size:
     """Generate the loaders, the scores and the epilogue. Returns the number of workgroups."""
     anchor = builder.problem.anchor
     q, k, v = anchor.inputs[:3]
-    Tiles(q, -2, blocks.queries, blocks.depth, run).generate(builder, "load_q", True)
-    Tiles(k, -2, blocks.keys, blocks.depth, run).generate(builder, "load_k", True)
-    Tiles(v, -2, blocks.keys, blocks.value_depth, run).generate(builder, "load_v", True)
+    Tiles(q, -2, blocks.queries, blocks.depth, run).generate(builder, "q", True)
+    Tiles(k, -2, blocks.keys, blocks.depth, run).generate(builder, "k", True)
+    Tiles(v, -2, blocks.keys, blocks.value_depth, run).generate(builder, "v", True)
     _generate_scores(builder, blocks, run)
     generate_tile_store(builder, anchor.shape, run, lambda index: index)
     builder.define(

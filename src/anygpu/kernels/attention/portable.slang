@@ -16,7 +16,7 @@ groupshared float4 keys_or_values[BLOCK_KEYS * PITCH_KV];
 groupshared float4 weights[BLOCK_QUERIES * (TEAM + 1)];
 
 #define FOR_EACH_RUN(lines, depth) \
-    for (int n = thread, line = n / (depth / RUN), run = n % (depth / RUN); n < lines * (depth / RUN); \
+    [loop] for (int n = thread, line = n / (depth / RUN), run = n % (depth / RUN); n < lines * (depth / RUN); \
          n += THREADS, line = n / (depth / RUN), run = n % (depth / RUN))
 
 // Key 4·member + i lies in line TEAM·i + member, so that a team reads from different banks.
@@ -33,7 +33,7 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
     int first_query = (group_number(id) - batch * BLOCKS_PER_HEAD) * BLOCK_QUERIES;
 
     FOR_EACH_RUN(BLOCK_QUERIES, DEPTH)
-        queries[line * PITCH_Q + run] = load_q(batch, first_query + line, 0, run);
+        queries[line * PITCH_Q + run] = load_q(batch, first_query + line, 0, run).get();
 
     RunningSoftmax softmax[ROWS];
     float4 sums[ROWS][VALUE_RUNS] = {};
@@ -43,11 +43,11 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
     {
         GroupMemoryBarrierWithGroupSync();
         FOR_EACH_RUN(BLOCK_KEYS, DEPTH)
-            keys_or_values[line_of(line) * PITCH_KV + run] = load_k(batch, first_key + line, 0, run);
+            keys_or_values[line_of(line) * PITCH_KV + run] = load_k(batch, first_key + line, 0, run).get();
         GroupMemoryBarrierWithGroupSync();
 
         float scores[ROWS][RUN] = {};
-        for (int d = 0; d < DEPTH / RUN; d++)
+        [loop] for (int d = 0; d < DEPTH / RUN; d++)
             [unroll] for (int i = 0; i < RUN; i++)
             {
                 float4 k = keys_or_values[(i * TEAM + member) * PITCH_KV + d];
@@ -67,10 +67,10 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
 
         GroupMemoryBarrierWithGroupSync();
         FOR_EACH_RUN(BLOCK_KEYS, VALUE_DEPTH)
-            keys_or_values[line * PITCH_KV + run] = load_v(batch, first_key + line, 0, run);
+            keys_or_values[line * PITCH_KV + run] = load_v(batch, first_key + line, 0, run).get();
         GroupMemoryBarrierWithGroupSync();
 
-        for (int key = 0; key < BLOCK_KEYS; key += RUN)
+        [loop] for (int key = 0; key < BLOCK_KEYS; key += RUN)
             [unroll] for (int j = 0; j < VALUE_RUNS; j++)
             {
                 int run = min(j * TEAM + member, VALUE_DEPTH / RUN - 1);
@@ -88,9 +88,8 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
         float normaliser = softmax[r].normaliser(thread);
         [unroll] for (int j = 0; j < VALUE_RUNS; j++)
         {
-            float4 sum = sums[r][j] * normaliser;
-            float results[RUN] = { sum.x, sum.y, sum.z, sum.w };
-            store_run(batch, first_query + r * TEAMS + team, (j * TEAM + member) * RUN, results);
+            int query = first_query + r * TEAMS + team, column = (j * TEAM + member) * RUN;
+            write_run(batch, query, column, spread(sums[r][j] * normaliser));
         }
     }
 }

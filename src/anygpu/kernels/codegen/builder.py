@@ -74,10 +74,8 @@ class Builder:
         with np.errstate(over="ignore"):
             bits = np.array([number], dtypes.widened(dtype)).astype(wide).view(np.int32)
         words = [f"uint({self.size(int(word))})" for word in bits]
-        if dtype.itemsize < 4:
-            dtype = dtypes.float32 if dtype in dtypes.FLOATS else np.dtype(f"{dtype.kind}4")
         self.type(dtype)
-        return scalars.from_words(dtype, words)
+        return scalars.from_words(scalars.register_type(dtype), words)
 
     def type(self, dtype: DType) -> str:
         self._types.add(name := scalars.type_name(dtype))

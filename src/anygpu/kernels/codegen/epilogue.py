@@ -4,37 +4,41 @@ from collections.abc import Callable
 
 from anygpu.ir import sizes
 from anygpu.ir.sizes import Index, Shape, Size
-from anygpu.kernels.codegen.builder import Builder
-from anygpu.kernels.codegen.function import declare
+from anygpu.kernels.codegen.builder import Builder, template
 from anygpu.kernels.codegen.reader import Reader, widest_run
 
 
 def generate_tile_store(
     builder: Builder, shape: Shape, run: int, to_anchor: Callable[[Shape], Shape]
 ) -> None:
-    """Declare `store_run(batch, row, column, results)`, for `run` columns from `column`.
+    """Declare the two halves of an epilogue, for `run` columns of one row from `column`.
 
+    `finish_run(batch, row, column, results)` loads and computes, and `store_run` takes its answer.
+    A kernel finishes many runs before it stores any, since no load may pass an earlier store.
     `shape` is (*batch, rows, columns), and `to_anchor` maps an index in it to one in the anchor.
-    Results that lie beyond the matrix are dropped.
+    Results that lie beyond the matrix are computed as if at its edge, and then dropped.
     """
     *batch, rows, columns = shape
-    number = builder.type(builder.problem.anchor.dtype)
+    problem = builder.problem
+    number, finished = builder.type(problem.anchor.dtype), builder.type(problem.root.dtype)
     width = widest_run(columns, run)
-    reader = Reader(builder, width)
-    column: Size = Index("part", columns // width) * width + reader.lane
-    index = sizes.unravel(Index("batch", sizes.product(batch)), tuple(batch))
-    reader.write_epilogue(to_anchor((*index, Index("row", rows), column)), "results")
-    reader.finish(f"void store_part(int batch, int row, int part, {number} results[{width}])")
 
-    declare(
-        builder,
-        f"void store_run(int batch, int row, int column, {number} results[{run}])",
-        [
-            f"[unroll] for (int first = 0; first < {run}; first += {width}) {{",
-            f"    {number} part[{width}];",
-            f"    [unroll] for (int i = 0; i < {width}; i++) part[i] = results[first + i];",
-            f"    if (row < {builder.size(rows)} && column + first < {builder.size(columns)})",
-            f"        store_part(batch, row, int(uint(column + first) / {width}), part);",
-            "}",
-        ],
+    def anchor_index(reader: Reader) -> Shape:
+        column: Size = Index("part", columns // width) * width + reader.lane
+        index = sizes.unravel(Index("batch", sizes.product(batch)), tuple(batch))
+        return to_anchor((*index, Index("row", rows), column))
+
+    place = "int batch, int row, int part"
+    reader = Reader(builder, width)
+    reader.write_lanes("values", reader.read_epilogue(anchor_index(reader), "results"))
+    reader.finish(
+        f"void finish_part({place}, {number} results[{width}], out {finished} values[{width}])"
     )
+
+    writer = Reader(builder, width)
+    writer.write_root(problem.root_index(anchor_index(writer)), writer.lanes("values"))
+    writer.finish(f"void store_part({place}, {finished} values[{width}])")
+
+    builder.define(RESULT=number, FINISHED=finished, RESULT_RUN=run, RESULT_PART=width)
+    builder.sizes(RESULT_ROWS=rows, RESULT_PARTS=columns // width)
+    builder.functions.append(template("codegen/epilogue.slang"))

@@ -4,8 +4,17 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from anygpu.ir import sizes
+from anygpu.ir.dtypes import DType
 from anygpu.ir.sizes import Apply, Atom, Index, Monomial, Size
 from anygpu.kernels.codegen.builder import Builder
+
+
+class Raw(NamedTuple):
+    """All the lanes of a term as they were loaded. They count as zeros unless they are `valid`."""
+
+    dtype: DType
+    words: tuple[str, ...]
+    valid: str
 
 
 class Term(NamedTuple):
@@ -13,7 +22,7 @@ class Term(NamedTuple):
 
     code: str
     varying: bool = False  # whether it differs between lanes, and so lives in the lane loop
-    words: tuple[str, ...] = ()  # all its lanes as packed float16, where they were loaded so
+    raw: Raw | None = None
 
 
 # Conditions that must all hold for an access to be inside its tensor.

@@ -1,11 +1,10 @@
 """Generated loads and stores. Neighbouring lanes move together, up to 16 bytes at a time."""
 
 from anygpu.backends.base import Feature
-from anygpu.ir import dtypes
 from anygpu.ir.sizes import Size
 from anygpu.kernels.codegen import scalars
 from anygpu.kernels.codegen.builder import UNITS
-from anygpu.kernels.codegen.function import Function, Mask, Term, all_of
+from anygpu.kernels.codegen.function import Function, Mask, Raw, Term, all_of
 from anygpu.kernels.problem import STATUS, Check, Stored
 
 _WORD = 4
@@ -20,11 +19,9 @@ def _word(array: str, unit: int, number: str) -> str:
     count = unit // _WORD
     if number.isdigit():
         return f"{array}[{int(number) // count}]" + f"[{int(number) % count}]" * (count > 1)
-    return (
-        f"{array}[{number}]"
-        if count == 1
-        else f"{array}[({number}) / {count}][({number}) % {count}]"
-    )
+    if count == 1:
+        return f"{array}[{number}]"
+    return f"{array}[({number}) / {count}][({number}) % {count}]"
 
 
 def _run_unit(function: Function, tensor: Stored, position: Size) -> tuple[int, Size] | None:
@@ -43,31 +40,34 @@ def is_run(function: Function, tensor: Stored, position: Size, mask: Mask) -> bo
     return not varying and _run_unit(function, tensor, position) is not None
 
 
+def _masked(mask: Mask, code: str, zero: str = "0") -> str:
+    return f"select({all_of(mask)}, {code}, {zero})" if mask else code
+
+
 def load(function: Function, tensor: Stored, position: Size, mask: Mask) -> Term:
-    """The element at `position`, or zero where `mask` fails."""
+    """The element at `position`, or zero where `mask` fails.
+
+    A masked load reads the slot's first bytes, which always exist, and does not branch: behind a
+    branch, it would keep later loads from starting until it has arrived.
+    """
     run = _run_unit(function, tensor, position)
     if run is None or any(term.varying for term in mask):
         return _load_one(function, tensor, position, mask)
 
     dtype, (unit, first) = tensor.dtype, run
     count = function.width * dtype.itemsize // unit
-    slot, start, name = (
-        function.builder.slot(tensor, unit),
-        function.integer(first),
-        function.name(),
-    )
-    loads = " ".join(f"{name}[{i}] = LOAD({slot}, {start.code} + {i});" for i in range(count))
-    function.before += [
-        f"{UNITS[unit]} {name}[{count}] = {{}};",
-        f"if ({all_of(mask)}) {{ {loads} }}",
-    ]
+    slot, name = function.builder.slot(tensor, unit), function.name()
+    start = _masked(mask, function.integer(first).code)
+    loads = ", ".join(f"LOAD({slot}, {start} + {i})" for i in range(count))
+    function.before.append(f"{UNITS[unit]} {name}[{count}] = {{ {loads} }};")
 
     parts = max(_WORD // dtype.itemsize, 1)
     numbers = ["2 * lane", "2 * lane + 1"] if dtype.itemsize == 8 else [f"lane / {parts}"]
-    code = scalars.from_words(dtype, [_word(name, unit, n) for n in numbers], f"lane % {parts}")
+    own = [_masked(mask, _word(name, unit, number), "0u") for number in numbers]
     function.builder.type(dtype)
-    words = [_word(name, unit, str(i)) for i in range(function.width // 2)]
-    return Term(code, True, tuple(words) if dtype == dtypes.float16 else ())
+    words = tuple(_word(name, unit, str(i)) for i in range(count * unit // _WORD))
+    code = scalars.from_words(dtype, own, f"lane % {parts}")
+    return Term(code, True, Raw(dtype, words, all_of(mask)))
 
 
 def _load_one(function: Function, tensor: Stored, position: Size, mask: Mask) -> Term:
@@ -75,18 +75,17 @@ def _load_one(function: Function, tensor: Stored, position: Size, mask: Mask) ->
     unit = builder.unit_bytes(tensor, max(_WORD, dtype.itemsize))
     per_unit, parts = unit // dtype.itemsize, max(_WORD // dtype.itemsize, 1)
     at = function.integer(position)
-    bits = function.let(UNITS[unit], "0", at, *mask)
-    loaded = f"LOAD({builder.slot(tensor, unit)}, int(uint({at.code}) / {per_unit}))"
-    function.emit(f"if ({all_of(mask)}) {bits.code} = {loaded};", bits.varying)
+    unit_number = _masked(mask, f"int(uint({at.code}) / {per_unit})")
+    bits = function.let(
+        UNITS[unit], f"LOAD({builder.slot(tensor, unit)}, {unit_number})", at, *mask
+    )
 
     within = f"int(uint({at.code}) % {per_unit})"
-    numbers = (
-        [f"2 * {within}", f"2 * {within} + 1"] if dtype.itemsize == 8 else [f"{within} / {parts}"]
-    )
+    wide = dtype.itemsize == 8
+    numbers = [f"2 * {within}", f"2 * {within} + 1"] if wide else [f"{within} / {parts}"]
     words = [bits.code] if unit == _WORD else [f"{bits.code}[{number}]" for number in numbers]
-    return function.let(
-        builder.type(dtype), scalars.from_words(dtype, words, f"{within} % {parts}"), bits
-    )
+    code = scalars.from_words(dtype, [_masked(mask, w, "0u") for w in words], f"{within} % {parts}")
+    return function.let(builder.type(dtype), code, bits)
 
 
 def store(function: Function, tensor: Stored, position: Size, term: Term) -> None:
@@ -97,13 +96,10 @@ def store(function: Function, tensor: Stored, position: Size, term: Term) -> Non
         return
 
     unit, first = run
-    slot, start, name = (
-        builder.slot(tensor, unit, written=True),
-        function.integer(first),
-        function.name(),
-    )
-    if term.words and dtype == dtypes.float16:
-        words = list(term.words)
+    slot = builder.slot(tensor, unit, written=True)
+    start, name = function.integer(first), function.name()
+    if term.raw and term.raw.dtype == dtype:
+        words = [f"select({term.raw.valid}, {word}, 0u)" for word in term.raw.words]
     else:
         function.before.append(f"{builder.type(dtype)} {name}[{function.width}];")
         function.loop.append(f"{name}[lane] = {term.code};")

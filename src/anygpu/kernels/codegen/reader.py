@@ -54,20 +54,27 @@ class Reader(Function):
         code = f"select({all_of(mask)}, {a.code}, {b.code})"
         return self.let(self.builder.type(value.dtype), code, a, b, *mask)
 
-    def write_root(self, index: Shape) -> None:
+    def write_root(self, index: Shape, term: Term | None = None) -> None:
+        """Store the root's element at `index`, which is computed here unless it is given."""
         root, target = self.problem.root, self.problem.target
-        term = self.read(root, index)
+        term = term or self.read(root, index)
         if target.narrowed:
             memory.check_float16_range(self, term, describe(root))
         position = target.position(index)
         self.scattered += self.width > 1 and not memory.is_run(self, target, position, ())
         memory.store(self, target, position, term)
 
-    def write_epilogue(self, index: Shape, results: str) -> None:
-        """Take the anchor's element at `index` from the array `results`, on to the root."""
+    def lanes(self, array: str) -> Term:
         lane = self.integer(self.lane)
-        self._given[self.problem.anchor] = Term(f"{results}[{lane.code}]", lane.varying)
-        self.write_root(self.problem.root_index(index))
+        return Term(f"{array}[{lane.code}]", lane.varying)
+
+    def read_epilogue(self, index: Shape, results: str) -> Term:
+        """The root's element that the anchor's at `index`, in the array `results`, becomes."""
+        self._given[self.problem.anchor] = self.lanes(results)
+        return self.read(self.problem.root, self.problem.root_index(index))
+
+    def write_epilogue(self, index: Shape, results: str) -> None:
+        self.write_root(self.problem.root_index(index), self.read_epilogue(index, results))
 
     def write_lanes(self, results: str, term: Term) -> None:
         self.emit(f"{results}[{self.integer(self.lane).code}] = {term.code};", self.width > 1)
@@ -131,7 +138,7 @@ def _pad(reader: Reader, value: Value, index: Shape, mask: Mask) -> Term:
     x, fill = value.inputs[0], value.attrs["value"]
     shifted, inside = _block(reader, x, value.attrs["before"], value.shape, index)
     term = reader.read(x, shifted, mask + inside)
-    if not inside or (fill == 0 and term.words):  # a masked load has already given zeros
+    if not inside or (fill == 0 and term.raw):  # a masked load has already given zeros
         return term
     return reader.choose(value, inside, term, Term(reader.builder.number(fill, value.dtype)))
 

@@ -8,11 +8,13 @@ from anygpu.ir.graph import Value
 from anygpu.ir.sizes import Index, Shape, Size
 from anygpu.kernels.codegen import scalars
 from anygpu.kernels.codegen.builder import Builder
-from anygpu.kernels.codegen.function import Mask, Term, declare
+from anygpu.kernels.codegen.function import Mask, Raw, Term, declare
 from anygpu.kernels.codegen.reader import Reader, scattered
 from anygpu.kernels.problem import PLAIN_VIEWS, Problem
 
-HALF_RUN = 8  # packed into a uint4
+# Elements in a run. Halves and bytes stay packed in a uint4.
+HALF_RUN = 8
+BYTE_RUN = 16
 NUMBER_RUN = 4
 
 
@@ -65,7 +67,7 @@ class Tiles:
         index: Shape = sizes.unravel(Index("batch", sizes.product(batch)), tuple(batch))
         index += (outer, depth) if self.outer_axis == -2 else (depth, outer)
         term = reader.read(self.value, index, mask)
-        if mask and not term.words and not _is_zero_when_masked(reader.problem, self.value):
+        if mask and not term.raw and not _is_zero_when_masked(reader.problem, self.value):
             term = reader.choose(
                 self.value, mask, term, Term(f"{reader.builder.type(self.value.dtype)}(0)")
             )
@@ -91,24 +93,45 @@ class Tiles:
         return order[-1] != rank + self.outer_axis
 
     def generate(self, builder: Builder, name: str, along_depth: bool) -> None:
-        """Declare the loader, which returns packed halves for HALF_RUN, and else a vector."""
+        """Declare `load_<name>`, which only starts the loads, and returns a `Loaded<NAME>`.
+
+        Its `get` waits for them, and gives a uint4 of packed elements, or a vector of NUMBER_RUN.
+        """
         width = self.contiguous(builder.problem, along_depth)
         width = width if width > 1 else self.run
-        packed = self.run == HALF_RUN
-        number = builder.type(self.value.dtype)
-        result = "uint4" if packed else f"vector<{number}, {self.run}>"
-        statements = [f"{result} run;"]
-        for first in range(0, self.run, width):
+        packed = self.run != NUMBER_RUN
+        dtype = self.value.dtype
+        number = builder.type(dtype)
+        loading, getting, count = [], [], 0
+        for part, first in enumerate(range(0, self.run, width)):
             reader = Reader(builder, width)
-            term = self._read(reader, along_depth, first)
-            parts = list(term.words) if packed else []
-            if not parts:
-                reader.before.append(f"{number} lanes[{width}];")
-                reader.write_lanes("lanes", term)
-                parts = [f"lanes[{lane}]" for lane in range(width)]
-                parts = scalars.to_words(dtypes.float16, parts) if packed else parts
-            start = first // 2 if packed else first
-            reader.after += [f"run[{i}] = {part};" for i, part in enumerate(parts, start)]
-            statements += ["{", *(f"    {line}" for line in reader.statements()), "}"]
-        signature = f"{result} {name}(int batch, int outer, int step, int depth)"
-        declare(builder, signature, [*statements, "return run;"])
+            raw = self._raw(reader, self._read(reader, along_depth, first))
+            reader.after += [f"loaded.bits[{i}] = {w};" for i, w in enumerate(raw.words, count)]
+            reader.after.append(f"loaded.valid[{part}] = {raw.valid};")
+            loading += ["{", *(f"    {line}" for line in reader.statements()), "}"]
+            words = [f"select(valid[{part}], bits[{count + i}], 0u)" for i in range(len(raw.words))]
+            getting += words if packed else scalars.elements(raw.dtype, words)
+            count += len(words)
+
+        result, kind = (
+            "uint4" if packed else f"vector<{number}, {self.run}>",
+            f"Loaded{name.upper()}",
+        )
+        builder.functions.append(
+            f"struct {kind} {{\n    uint bits[{count}];\n    bool valid[{self.run // width}];\n"
+            f"    {result} get() {{ return {result}({', '.join(getting)}); }}\n}};"
+        )
+        signature = f"{kind} load_{name}(int batch, int outer, int step, int depth)"
+        declare(builder, signature, [f"{kind} loaded;", *loading, "return loaded;"])
+
+    def _raw(self, reader: Reader, term: Term) -> Raw:
+        """The lanes as words: as they were loaded if they came in one piece, or else encoded."""
+        dtype = scalars.register_type(self.value.dtype)
+        if self.run != NUMBER_RUN:
+            dtype = dtypes.float16 if self.run == HALF_RUN else dtypes.int8
+        if term.raw and (self.run == NUMBER_RUN or term.raw.dtype == dtype):
+            return term.raw
+        reader.before.append(f"{scalars.type_name(dtype)} lanes[{reader.width}];")
+        reader.write_lanes("lanes", term)
+        lanes = [f"lanes[{lane}]" for lane in range(reader.width)]
+        return Raw(dtype, tuple(scalars.to_words(dtype, lanes)), "true")

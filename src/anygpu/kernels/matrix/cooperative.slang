@@ -5,6 +5,7 @@
 
 #define RUN HALVES
 typealias Run = uint4;
+typealias Sums = vector<RESULT, 4>;
 
 static const int PART_M = TILE_M / SUBGROUPS_M;
 static const int PART_N = TILE_N / SUBGROUPS_N;
@@ -109,23 +110,28 @@ struct Accumulator
 
     static void store_slab(int batch, int row, int column, int thread)
     {
-        const int across = TILE_N / RUN, runs = SLAB_ROWS * across;
-        UNROLL_FOR_SPEED for (int turn = 0; turn < runs; turn += THREADS)
+        static const int ACROSS = TILE_N / RUN, RUNS = SLAB_ROWS * ACROSS;
+        static const int TURNS = (RUNS + THREADS - 1) / THREADS;
+        Finished finished[TURNS];
+        int2 places[TURNS];
+        UNROLL_FOR_SPEED for (int turn = 0; turn < TURNS; turn++)
         {
-            uint number = uint(turn + thread);
-            if (runs % THREADS != 0 && number >= runs) break;
-            int line = int(number / across), run = int(number % across);
-            float4 low = 0, high = 0;
+            uint number = min(uint(turn * THREADS + thread), RUNS - 1);
+            int line = int(number / ACROSS), run = int(number % ACROSS);
+            Sums low = 0, high = 0;
             [unroll] for (int part = 0; part < SUBGROUPS_K; part++)
             {
                 int unit = (part * SLAB_ROWS + line) * PITCH_C + run * 2;
-                low = part == 0 ? asfloat(memory[unit]) : low + asfloat(memory[unit]);
-                high = part == 0 ? asfloat(memory[unit + 1]) : high + asfloat(memory[unit + 1]);
+                low += bit_cast<Sums>(memory[unit]);
+                high += bit_cast<Sums>(memory[unit + 1]);
             }
-            float results[RUN] = { low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w };
-            int down = line / MATRIX_M * PART_M + line % MATRIX_M;
-            store_run(batch, row + down, column + run * RUN, results);
+            int2 at = int2(row + line / MATRIX_M * PART_M + line % MATRIX_M, column + run * RUN);
+            finished[turn] = finish_run(batch, at.x, at.y, spread(low, high));
+            places[turn] = at;
         }
+        UNROLL_FOR_SPEED for (int turn = 0; turn < TURNS; turn++)
+            if (RUNS % THREADS == 0 || turn * THREADS + thread < RUNS)
+                store_run(batch, places[turn].x, places[turn].y, finished[turn]);
     }
 };
 

@@ -70,6 +70,17 @@ def _convolution(conv: Value) -> Product:
     return Product(a, views.reshape(b, (groups, depth, columns)), to_anchor)
 
 
+def as_weights(anchor: Value, b: Value) -> Value:
+    """The second input of `anchor`, given the `b` of its product."""
+    if anchor.op is matrix.MATMUL:
+        return b
+    outputs, inputs, *kernel = anchor.inputs[1].shape
+    n = len(kernel)
+    b = views.reshape(b, (b.shape[0], *kernel, inputs, b.shape[2]))
+    b = views.transpose(b, (0, n + 2, n + 1, *range(1, n + 1)))
+    return views.reshape(b, (outputs, inputs, *kernel))
+
+
 def product_of(anchor: Value) -> Product:
     if anchor.op is matrix.MATMUL:
         return Product(anchor.inputs[0], anchor.inputs[1], lambda index: index)
@@ -93,21 +104,18 @@ def fill_skeleton(
     builder: Builder, product: Product, tile: Tile, run: int, along_depth: tuple[bool, bool]
 ) -> Size:
     """Generate the loaders and the epilogue. Returns the number of workgroups."""
-    Tiles(product.a, -2, tile.m, tile.k, run).generate(builder, "load_a", along_depth[0])
-    Tiles(product.b, -1, tile.n, tile.k, run).generate(builder, "load_b", along_depth[1])
+    Tiles(product.a, -2, tile.m, tile.k, run).generate(builder, "a", along_depth[0])
+    Tiles(product.b, -1, tile.n, tile.k, run).generate(builder, "b", along_depth[1])
     generate_tile_store(builder, (*product.a.shape[:-1], product.columns), run, product.to_anchor)
-    builder.define(
-        TILE_M=tile.m,
-        TILE_N=tile.n,
-        TILE_K=tile.k,
-        STAGES=tile.stages,
-        A_ALONG_DEPTH=along_depth[0],
-        B_ALONG_DEPTH=along_depth[1],
-        BATCHED=product.batch != 1,
-    )
-    down, across = (
-        sizes.ceil_divide(product.rows, tile.m),
-        sizes.ceil_divide(product.columns, tile.n),
-    )
+    builder.define(A_ALONG_DEPTH=along_depth[0], B_ALONG_DEPTH=along_depth[1])
+    return define_tiles(builder, product, tile)
+
+
+def define_tiles(builder: Builder, product: Product, tile: Tile) -> Size:
+    """Returns the number of workgroups."""
+    builder.define(TILE_M=tile.m, TILE_N=tile.n, TILE_K=tile.k, STAGES=tile.stages)
+    builder.define(BATCHED=product.batch != 1)
+    down = sizes.ceil_divide(product.rows, tile.m)
+    across = sizes.ceil_divide(product.columns, tile.n)
     builder.sizes(TILES_M=down, TILES_N=across, STEPS=sizes.ceil_divide(product.depth, tile.k))
     return product.batch * down * across

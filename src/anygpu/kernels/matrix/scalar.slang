@@ -56,13 +56,15 @@ struct Accumulator
     void finish(int batch, int row, int column, int thread)
     {
         int y = int(uint(thread) / THREADS_N), x = int(uint(thread) % THREADS_N);
-        [unroll] for (int i = 0; i < THREAD_M; i++)
+        [unroll] for (int block = 0; block < THREAD_M / RUN; block++)
             [unroll] for (int j = 0; j < THREAD_N / RUN; j++)
             {
-                Run sum = sums[i][j];
-                NUMBER results[RUN] = { sum.x, sum.y, sum.z, sum.w };
-                int down = (i / RUN * THREADS_M + y) * RUN + i % RUN;
-                store_run(batch, row + down, column + (j * THREADS_N + x) * RUN, results);
+                int top = row + (block * THREADS_M + y) * RUN;
+                int left = column + (j * THREADS_N + x) * RUN;
+                Finished finished[RUN];
+                [unroll] for (int i = 0; i < RUN; i++)
+                    finished[i] = finish_run(batch, top + i, left, spread(sums[block * RUN + i][j]));
+                [unroll] for (int i = 0; i < RUN; i++) store_run(batch, top + i, left, finished[i]);
             }
     }
 };

@@ -3,18 +3,23 @@
 // It has three slots. The generated loaders `load_a` and `load_b` fetch runs of RUN elements from
 // wherever the operands lie, which is all that a convolution differs in. The file that includes
 // this one supplies `Accumulator`, `put_a` and `put_b`: the tile multiply. The generated
-// `store_run` is the epilogue.
+// `finish_run` and `store_run` are the epilogue.
+
+#include "matrix/tile_order.slang"
 
 // One operand's tile on its way from memory to shared memory, a few runs to each thread.
-struct Fetched<let OUTER : int, let ALONG_DEPTH : int>
+struct Fetched<Loaded, let OUTER : int, let ALONG_DEPTH : int>
 {
     static const int RUNS = OUTER * TILE_K / RUN;
     static const int TURNS = (RUNS + THREADS - 1) / THREADS;
     static const int ACROSS = (ALONG_DEPTH != 0 ? TILE_K : OUTER) / RUN;
 
-    Run runs[TURNS];
+    Loaded runs[TURNS];
 
-    static bool exists(int turn, int thread) { return RUNS % THREADS == 0 || turn * THREADS + thread < RUNS; }
+    static bool exists(int turn, int thread)
+    {
+        return RUNS % THREADS == 0 || turn * THREADS + thread < RUNS;
+    }
 
     // (outer, depth) within the tile. The one that the run lies along counts runs.
     static int2 place(int turn, int thread)
@@ -27,8 +32,8 @@ struct Fetched<let OUTER : int, let ALONG_DEPTH : int>
     static int first(int tile) { return tile * (ALONG_DEPTH != 0 ? OUTER : OUTER / RUN); }
 };
 
-typealias FetchedA = Fetched<TILE_M, A_ALONG_DEPTH>;
-typealias FetchedB = Fetched<TILE_N, B_ALONG_DEPTH>;
+typealias FetchedA = Fetched<LoadedA, TILE_M, A_ALONG_DEPTH>;
+typealias FetchedB = Fetched<LoadedB, TILE_N, B_ALONG_DEPTH>;
 
 void fetch(inout FetchedA a, inout FetchedB b, int batch, int2 tile, int step, int thread)
 {
@@ -49,20 +54,11 @@ void fetch(inout FetchedA a, inout FetchedB b, int batch, int2 tile, int step, i
 void put(FetchedA a, FetchedB b, int stage, int thread)
 {
     [unroll] for (int turn = 0; turn < FetchedA.TURNS; turn++)
-        if (FetchedA.exists(turn, thread)) put_a(stage, FetchedA.place(turn, thread), a.runs[turn]);
+        if (FetchedA.exists(turn, thread))
+            put_a(stage, FetchedA.place(turn, thread), a.runs[turn].get());
     [unroll] for (int turn = 0; turn < FetchedB.TURNS; turn++)
-        if (FetchedB.exists(turn, thread)) put_b(stage, FetchedB.place(turn, thread), b.runs[turn]);
-}
-
-// Tiles are visited in bands of rows, so that those in flight share their operands in the cache.
-int2 tile_of(uint number)
-{
-    const uint band = 8;
-    uint first = number / (band * uint(TILES_N)) * band;
-    uint within = number - first * uint(TILES_N);
-    uint height = min(band, uint(TILES_M) - first);
-    uint column = height == band ? within / band : within / height;
-    return int2(int(first + within - column * height), int(column));
+        if (FetchedB.exists(turn, thread))
+            put_b(stage, FetchedB.place(turn, thread), b.runs[turn].get());
 }
 
 [shader("compute")]
@@ -71,9 +67,8 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
 {
     if (group_number(id) >= GROUPS) return;
     int thread = thread_number(local);
-    uint tiles = uint(TILES_M * TILES_N);
-    int batch = BATCHED != 0 ? int(uint(group_number(id)) / tiles) : 0;
-    int2 tile = tile_of(uint(group_number(id)) - uint(batch) * tiles);
+    int batch;
+    int2 tile = tile_of(group_number(id), batch);
 
     Accumulator accumulator;
     accumulator.clear();

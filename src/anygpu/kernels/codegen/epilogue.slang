@@ -1,0 +1,41 @@
+// Cuts a run of results into the parts that the generated `finish_part` and `store_part` take. A
+// part is narrower than a run where the number of columns is no multiple of the run.
+
+struct Finished
+{
+    FINISHED parts[RESULT_RUN / RESULT_PART][RESULT_PART];
+};
+
+RESULT[4] spread(vector<RESULT, 4> a) { return { a.x, a.y, a.z, a.w }; }
+
+RESULT[8] spread(vector<RESULT, 4> a, vector<RESULT, 4> b)
+{
+    return { a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w };
+}
+
+Finished finish_run(int batch, int row, int column, RESULT results[RESULT_RUN])
+{
+    Finished finished;
+    [unroll] for (int i = 0; i < RESULT_RUN / RESULT_PART; i++)
+    {
+        RESULT own[RESULT_PART];
+        [unroll] for (int j = 0; j < RESULT_PART; j++) own[j] = results[i * RESULT_PART + j];
+        int part = min(int(uint(column) / RESULT_PART) + i, RESULT_PARTS - 1);
+        finish_part(batch, min(row, RESULT_ROWS - 1), part, own, finished.parts[i]);
+    }
+    return finished;
+}
+
+void store_run(int batch, int row, int column, Finished finished)
+{
+    [unroll] for (int i = 0; i < RESULT_RUN / RESULT_PART; i++)
+    {
+        int part = int(uint(column) / RESULT_PART) + i;
+        if (row < RESULT_ROWS && part < RESULT_PARTS) store_part(batch, row, part, finished.parts[i]);
+    }
+}
+
+void write_run(int batch, int row, int column, RESULT results[RESULT_RUN])
+{
+    store_run(batch, row, column, finish_run(batch, row, column, results));
+}

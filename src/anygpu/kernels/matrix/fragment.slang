@@ -1,0 +1,199 @@
+// The matrix product with packed weights, whose operands go from memory straight into fragments.
+//
+// It computes the transpose, so that the weights are the left operand. They were packed in the
+// order of its registers, and never touch shared memory. The depth is permuted within each block of
+// 32, so that a plain 16-byte run of a row of A makes two right operands. The columns are permuted
+// within each group of 32, so that a thread ends with four neighbours, which it stores itself.
+//
+// The loader and the epilogue are the skeleton's. With STAGED, subgroups share A through shared
+// memory. Without, each loads its own, and they may split the depth between them.
+
+#include "matrix/fragments.slang"
+#include "matrix/tile_order.slang"
+
+static const int PART_M = TILE_M / SUBGROUPS_M;
+static const int PART_N = TILE_N / SUBGROUPS_N;
+static const int COUNT_M = PART_M / 8;
+static const int COLUMN_GROUPS = PART_N / 32;
+static const int BLOCKS = TILE_K / 32 / SUBGROUPS_K; // that one subgroup takes in a step
+
+#if STAGED
+static const int ACROSS = TILE_K / 8;
+static const int TURNS = TILE_M * ACROSS / THREADS;
+groupshared uint4 tile[2 * TILE_M * ACROSS];
+
+// Two rows of a block fill the banks for a read; the swap does the same for a write.
+int unit_of(int stage, int block, int row, int run)
+{
+    return ((stage * BLOCKS + block) * TILE_M + (row ^ (block & 1))) * 4 + run;
+}
+#endif
+
+#if SUBGROUPS_K > 1
+groupshared float4 partials[COUNT_M * COLUMN_GROUPS * 2][THREADS];
+#endif
+
+struct Worker
+{
+    int batch, thread, g, t;
+    int3 place; // of its subgroup: (row, column, depth)
+    int2 corner; // of the tile
+
+    Sums sums[COUNT_M][COLUMN_GROUPS][2];
+    uint4 weights[BLOCKS][COLUMN_GROUPS][2][2]; // by half of the block, then by half of the group
+#if STAGED
+    LoadedA runs[TURNS];
+#else
+    LoadedA runs[BLOCKS][COUNT_M];
+#endif
+
+    // Starts the loads that a block needs, into the registers that the last step's has left.
+    [mutating] void fetch_block(int step, int block)
+    {
+        int within = block * SUBGROUPS_K + place.z;
+        int depth = min(step * (TILE_K / 32) + within, WEIGHT_BLOCKS - 1);
+        [unroll] for (int j = 0; j < COLUMN_GROUPS; j++)
+        {
+            int group = min((corner.y + place.y * PART_N) / 32 + j, WEIGHT_GROUPS - 1);
+            int first = ((batch * WEIGHT_GROUPS + group) * WEIGHT_BLOCKS + depth) * 128 + g * 4 + t;
+            [unroll] for (int i = 0; i < 4; i++)
+                weights[block][j][i / 2][i % 2] = LOAD_WEIGHTS(first + i * 32);
+        }
+#if !STAGED
+        [unroll] for (int i = 0; i < COUNT_M; i++)
+            runs[block][i] = load_a(batch, corner.x + place.x * PART_M + i * 8 + g, step, within * 4 + t);
+#endif
+    }
+
+#if STAGED
+    [mutating] void fetch_tile(int step)
+    {
+        [unroll] for (int turn = 0; turn < TURNS; turn++)
+        {
+            int row = turn * (THREADS / ACROSS) + int(uint(thread) / ACROSS);
+            runs[turn] = load_a(batch, corner.x + row, step, int(uint(thread) % ACROSS));
+        }
+    }
+
+    void put_tile(int stage)
+    {
+        int run = int(uint(thread) % ACROSS);
+        int first = unit_of(stage, run >> 2, int(uint(thread) / ACROSS), run & 3);
+        [unroll] for (int turn = 0; turn < TURNS; turn++)
+            tile[first + turn * (THREADS / ACROSS) * 4] = runs[turn].get();
+        GroupMemoryBarrierWithGroupSync();
+    }
+#endif
+
+    [mutating] void take_step<let MORE : bool>(int step)
+    {
+#if STAGED
+        if (MORE) fetch_tile(step + 1);
+#endif
+        [unroll] for (int block = 0; block < BLOCKS; block++)
+        {
+            [unroll] for (int i = 0; i < COUNT_M; i++)
+            {
+#if STAGED
+                uint4 run = tile[unit_of(step & 1, block, place.x * PART_M + g, t) + i * 32];
+#else
+                uint4 run = runs[block][i].get();
+#endif
+                [unroll] for (int side = 0; side < 2; side++)
+                {
+                    Right right = make_right(side == 0 ? run.xy : run.zw);
+                    [unroll] for (int j = 0; j < 2 * COLUMN_GROUPS; j++)
+                    {
+                        Left left = make_left(weights[block][j / 2][side][j % 2]);
+                        sums[i][j / 2][j % 2] = multiply_add(left, right, sums[i][j / 2][j % 2]);
+                    }
+                }
+            }
+            if (MORE) fetch_block(step + 1, block);
+        }
+#if STAGED
+        if (MORE) put_tile((step + 1) & 1);
+#endif
+    }
+
+    // Four neighbouring columns of one of the thread's two rows in a fragment.
+    float4 results(int i, int j, int row)
+    {
+        float4 low = values_of(sums[i][j][0]), high = values_of(sums[i][j][1]);
+        return row == 0 ? float4(low.xz, high.xz) : float4(low.yw, high.yw);
+    }
+
+    int2 place_of(int i, int j, int row)
+    {
+        return corner + place.xy * int2(PART_M, PART_N) + int2(i * 8 + 2 * t + row, j * 32 + 4 * g);
+    }
+
+    void finish()
+    {
+        static const int RUNS = COUNT_M * COLUMN_GROUPS * 2;
+#if SUBGROUPS_K > 1
+        // The subgroups that split the depth split the runs too, and each adds up its own.
+        static const int OWN = (RUNS + SUBGROUPS_K - 1) / SUBGROUPS_K;
+        static const int SPACING = THREADS / SUBGROUPS_K;
+        [unroll] for (int n = 0; n < RUNS; n++)
+            partials[n][thread] = results(n / 2 / COLUMN_GROUPS, n / 2 % COLUMN_GROUPS, n % 2);
+        GroupMemoryBarrierWithGroupSync();
+        int first = place.z * OWN;
+        if (first >= RUNS) return;
+#else
+        static const int OWN = RUNS;
+        const int first = 0;
+#endif
+        static const int AT_ONCE = OWN < 16 ? OWN : 16;
+        [unroll] for (int done = 0; done < OWN; done += AT_ONCE)
+        {
+            Finished finished[AT_ONCE];
+            int2 places[AT_ONCE];
+            [unroll] for (int k = 0; k < AT_ONCE; k++)
+            {
+                int n = first + done + k;
+                int i = n / 2 / COLUMN_GROUPS, j = n / 2 % COLUMN_GROUPS;
+#if SUBGROUPS_K > 1
+                float4 total = 0;
+                [unroll] for (int part = 0; part < SUBGROUPS_K; part++)
+                    total += partials[n][part * SPACING + thread % SPACING];
+#else
+                float4 total = results(i, j, n % 2);
+#endif
+                places[k] = place_of(i, j, n % 2);
+                finished[k] = finish_run(batch, places[k].x, places[k].y, spread(total));
+            }
+            [unroll] for (int k = 0; k < AT_ONCE; k++)
+                store_run(batch, places[k].x, places[k].y, finished[k]);
+        }
+    }
+};
+
+[shader("compute")]
+[numthreads(THREADS, 1, 1)]
+void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
+{
+    if (group_number(id) >= GROUPS) return;
+    Worker worker;
+    worker.thread = thread_number(local);
+    worker.corner = tile_of(group_number(id), worker.batch) * int2(TILE_M, TILE_N);
+    uint lane = uint(worker.thread) % 32, subgroup = uint(worker.thread) / 32;
+    worker.g = int(lane / 4);
+    worker.t = int(lane % 4);
+    worker.place = int3(uint3(subgroup / SUBGROUPS_N, subgroup, subgroup / SUBGROUPS_N / SUBGROUPS_M)
+        % uint3(SUBGROUPS_M, SUBGROUPS_N, SUBGROUPS_K));
+
+    [unroll] for (int n = 0; n < COUNT_M * COLUMN_GROUPS * 2; n++)
+        worker.sums[n / 2 / COLUMN_GROUPS][n / 2 % COLUMN_GROUPS][n % 2] = make_sums(0);
+#if STAGED
+    worker.fetch_tile(0);
+#endif
+    [unroll] for (int block = 0; block < BLOCKS; block++) worker.fetch_block(0, block);
+#if STAGED
+    worker.put_tile(0);
+#endif
+
+    [loop] for (int step = 0; step < STEPS - 1; step++) worker.take_step<true>(step);
+    worker.take_step<false>(STEPS - 1);
+    worker.finish();
+}
