@@ -90,7 +90,7 @@ AGAINST_TORCH = {
     ),
     "group_norm": (lambda x: ops.group_norm(x, 2), lambda x: F.group_norm(x, 2), IMAGE),
     "gelu": (ops.gelu, F.gelu, 5 * X),
-    "log_sum_exp": (lambda x: ops.log_sum_exp(x, 1), lambda x: x.logsumexp(1), 1000 * X),
+    "log_sum_exp": (lambda x: ops.reduce_log_sum_exp(x, 1), lambda x: x.logsumexp(1), 1000 * X),
     "cumulative_max": (lambda x: ops.cumulative_max(x, 1), lambda x: x.cummax(1).values, X),
     "argsort": (
         lambda x: ops.argsort(x, descending=True),

@@ -35,3 +35,22 @@ def common_type(name: str, values: Sequence[Value], allowed: Collection[DType]) 
     if dtype not in allowed:
         raise InputError(f"{name} is not defined for {dtype}")
     return dtype
+
+
+def one_of(what: str, name: str, known: Collection[str]) -> str:
+    if name not in known:
+        raise InputError(f"unknown {what} {name!r}; it may be {', '.join(known)}")
+    return name
+
+
+def check_gradient(grad: Value, result: Value) -> Value:
+    """`grad`, which must have the type and the shape of `result`."""
+    message = (
+        f"the gradient is {grad.dtype}{list(grad.shape)}, "
+        f"but the result is {result.dtype}{list(result.shape)}"
+    )
+    if (grad.dtype, grad.rank) != (result.dtype, result.rank):
+        raise InputError(message)
+    for own, wanted in zip(grad.shape, result.shape, strict=True):
+        grad.graph.guards.require_equal(own, wanted, message)
+    return grad

@@ -93,16 +93,6 @@ def conv(
     return y if bias is None else y + per_channel(bias, y)
 
 
-def _spread(x: Value, axis: int, gap: int) -> Value:
-    """Put `gap - 1` zeros between the elements along an axis."""
-    if gap == 1:
-        return x
-    size = x.shape[axis]
-    spread = views.pad(views.move_axis(x, axis, -1)[..., None], [(0, gap - 1)])
-    spread = views.reshape(spread, (*spread.shape[:-2], size * gap))
-    return views.move_axis(views.narrow(spread, -1, 0, (size - 1) * gap + 1), -1, axis)
-
-
 def conv_transpose(
     x: Value,
     weights: Value,
@@ -114,18 +104,16 @@ def conv_transpose(
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Value:
-    """The gradient of `conv`, with weights of shape (channels, out channels / groups, *kernel).
-
-    Each of the `stride` phases of the output is an ordinary convolution with every `stride`-th
-    weight, so this is one convolution with more channels, interleaved. It multiplies no inserted
-    zeros, and needs no kernel of its own.
-    """
+    """The gradient of `conv`, with weights of shape (channels, out channels / groups, *kernel)."""
+    # Each of the `stride` phases of the output is an ordinary convolution with every `stride`-th
+    # weight, so this is one convolution with more channels, interleaved. It multiplies no inserted
+    # zeros, and needs no kernel of its own.
     _check("conv_transpose", x, weights, weights.shape[0] if weights.rank else 0, groups)
     n = x.rank - 2
     stride, extra = per_axis("stride", stride, n), per_axis("output_padding", output_padding, n)
     w = weights
     for axis, gap in enumerate(per_axis("dilation", dilation, n), 2):
-        w = _spread(w, axis, gap)
+        w = views.dilate(w, axis, gap)
     kernel = w.shape[2:]
     taps = [sizes.ceil_divide(k, s) for k, s in zip(kernel, stride, strict=True)]
     inputs, outputs = w.shape[0] // groups, w.shape[1]

@@ -1,5 +1,6 @@
 """Arithmetic, comparisons and casts. Operands broadcast, and Python numbers adopt their type."""
 
+import inspect
 import math
 from collections.abc import Callable, Collection
 from typing import Any
@@ -16,6 +17,7 @@ from anygpu.ops import creation, views
 from anygpu.ops._checks import common_type
 
 _BITS = INTEGERS | {dtypes.bool_}
+_OPERANDS = {1: ("x",), 2: ("a", "b")}
 
 
 def apply(op: Op, dtype: DType, operands: list[Value], /, **attrs: Any) -> Value:
@@ -29,7 +31,7 @@ def apply(op: Op, dtype: DType, operands: list[Value], /, **attrs: Any) -> Value
     return views.broadcast_to(operands[0].graph.add(op, inputs, dtype, own, **attrs), shape)
 
 
-def _as_value(graph: Graph, operand: Operand, dtype: DType) -> Value:
+def as_value(graph: Graph, operand: Operand, dtype: DType) -> Value:
     if isinstance(operand, Value):
         return operand
     if isinstance(operand, Expr):
@@ -47,7 +49,7 @@ def _as_values(name: str, operands: tuple[Operand, ...]) -> list[Value]:
     like = next((x for x in operands if isinstance(x, Value)), None)
     if like is None:
         raise InputError(f"{name} needs at least one operand that is a value of a graph")
-    return [_as_value(like.graph, x, like.dtype) for x in operands]
+    return [as_value(like.graph, x, like.dtype) for x in operands]
 
 
 class Pointwise:
@@ -59,12 +61,21 @@ class Pointwise:
         numpy: Callable[..., Any],
         types: Collection[DType],
         result: DType | None = None,
+        *,
+        doc: str | None = None,
     ) -> None:
         self.op = Op(name, Kind.POINTWISE, numpy)
         self._types = types
         self._result = result
+        arity = numpy.nin if isinstance(numpy, np.ufunc) else numpy.__code__.co_argcount
+        self.__name__, self.__doc__ = name, doc
+        self.__signature__ = inspect.Signature(
+            [inspect.Parameter(x, inspect.Parameter.POSITIONAL_ONLY) for x in _OPERANDS[arity]]
+        )
 
     def __call__(self, *operands: Operand) -> Value:
+        if len(operands) != len(self.__signature__.parameters):
+            raise TypeError(f"{self.__name__}{self.__signature__} got {len(operands)} operands")
         values = _as_values(self.op.name, operands)
         dtype = common_type(self.op.name, values, self._types)
         return apply(self.op, dtype if self._result is None else self._result, values)
@@ -88,9 +99,9 @@ def _exact(function: Callable[[float], float]) -> Callable[[Array], Array]:
 add = Pointwise("add", np.add, NUMBERS)
 subtract = Pointwise("subtract", np.subtract, NUMBERS)
 multiply = Pointwise("multiply", np.multiply, NUMBERS)
-divide = Pointwise("divide", _divide, NUMBERS)  # integers round towards zero
+divide = Pointwise("divide", _divide, NUMBERS, doc="Integers round towards zero.")
 divide_exact = Pointwise("divide_exact", np.divide, FLOATS)  # correctly rounded, and slower
-fmod = Pointwise("fmod", np.fmod, NUMBERS)  # has the sign of the dividend
+fmod = Pointwise("fmod", np.fmod, NUMBERS, doc="The remainder that has the sign of the dividend.")
 _general_power = Pointwise("power", _power, NUMBERS)
 minimum = Pointwise("minimum", np.minimum, ALL)
 maximum = Pointwise("maximum", np.maximum, ALL)
@@ -98,7 +109,9 @@ negative = Pointwise("negative", np.negative, NUMBERS)
 absolute = Pointwise("absolute", np.abs, NUMBERS)
 
 floor = Pointwise("floor", np.floor, FLOATS)
-rint = Pointwise("rint", np.rint, FLOATS)  # halves go to the even neighbour
+rint = Pointwise(
+    "rint", np.rint, FLOATS, doc="Round to the nearest integer. Halves go to the even one."
+)
 sqrt = Pointwise("sqrt", np.sqrt, FLOATS)
 exp = Pointwise("exp", np.exp, FLOATS)
 expm1 = Pointwise("expm1", np.expm1, FLOATS)
@@ -106,7 +119,7 @@ log = Pointwise("log", np.log, FLOATS)
 log1p = Pointwise("log1p", np.log1p, FLOATS)
 sin = Pointwise("sin", np.sin, FLOATS)
 cos = Pointwise("cos", np.cos, FLOATS)
-atan2 = Pointwise("atan2", np.arctan2, FLOATS)
+atan2 = Pointwise("atan2", np.arctan2, FLOATS, doc="The angle of the point (x=b, y=a).")
 tanh = Pointwise("tanh", np.tanh, FLOATS)
 erf = Pointwise("erf", _exact(math.erf), FLOATS)
 normal_cdf = Pointwise("normal_cdf", _exact(lambda x: math.erfc(-x / math.sqrt(2)) / 2), FLOATS)
@@ -119,9 +132,9 @@ is_nan = Pointwise("is_nan", np.isnan, FLOATS, dtypes.bool_)
 bitwise_and = Pointwise("bitwise_and", np.bitwise_and, _BITS)
 bitwise_or = Pointwise("bitwise_or", np.bitwise_or, _BITS)
 bitwise_xor = Pointwise("bitwise_xor", np.bitwise_xor, _BITS)
-invert = Pointwise("invert", np.invert, _BITS)
+invert = Pointwise("invert", np.invert, _BITS, doc="Flip every bit, or negate a bool.")
 shift_left = Pointwise("shift_left", np.left_shift, INTEGERS)
-shift_right = Pointwise("shift_right", np.right_shift, INTEGERS)
+shift_right = Pointwise("shift_right", np.right_shift, INTEGERS, doc="It keeps the sign.")
 
 
 def _cast(x: Array, dtype: DType) -> Array:
@@ -137,6 +150,7 @@ BITCAST = Op("bitcast", Kind.POINTWISE, lambda x, source, dtype: x.astype(source
 
 
 def where(condition: Value, a: Operand, b: Operand) -> Value:
+    """`a` where the bool `condition` holds, else `b`."""
     if condition.dtype != dtypes.bool_:
         raise InputError(f"the condition of where must be bool, but is {condition.dtype}")
     values = _as_values("where", (a, b))
@@ -155,6 +169,13 @@ def bitcast(x: Value, dtype: DTypeLike) -> Value:
     if target.itemsize != x.dtype.itemsize or dtypes.bool_ in (target, x.dtype):
         raise InputError(f"cannot read the bits of {x.dtype} as {target}")
     return x if target == x.dtype else apply(BITCAST, target, [x], source=x.dtype, dtype=target)
+
+
+def in_floats(function: Callable[[Value], Value], x: Value) -> Value:
+    """Apply a function of floats to any numbers. The result has their type."""
+    if x.dtype in FLOATS:
+        return function(x)
+    return cast(function(cast(x, dtypes.float32)), x.dtype)
 
 
 def constant_number(x: Operand) -> float | None:

@@ -126,10 +126,14 @@ def update_rows(x: Value, update: Value, starts: Value, axis: int, *, wrap: bool
 
 
 def reverse_sequence(x: Value, lengths: Value, *, time_axis: int = 0, batch_axis: int = 1) -> Value:
-    """Reverse the first `lengths[i]` steps of each sequence `i`, and leave the rest."""
-    time_axis, batch_axis = axis_of(time_axis, x.rank), axis_of(batch_axis, x.rank)
-    time, shape = creation.positions(x, time_axis), creation.positions(x, batch_axis).shape
-    lengths = views.reshape(wrap_index(lengths, x.shape[time_axis] + 1), shape)
+    """Reverse the first `lengths[i]` steps of each sequence `i`, and leave the rest.
+
+    `lengths` is a vector along `batch_axis`, or has the rank of `x` and broadcasts against it.
+    """
+    time_axis = axis_of(time_axis, x.rank)
+    time, lengths = creation.positions(x, time_axis), wrap_index(lengths, x.shape[time_axis] + 1)
+    if lengths.rank != x.rank:
+        lengths = views.reshape(lengths, creation.positions(x, axis_of(batch_axis, x.rank)).shape)
     return take_along(x, elementwise.where(time < lengths, lengths - 1 - time, time), time_axis)
 
 

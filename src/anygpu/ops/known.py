@@ -107,11 +107,25 @@ def symbols_in(values: Iterable[Value]) -> frozenset[Symbol]:
 
 def _by_host(value: Value) -> Array:
     """Sizes that run NumPy for each new binding: for arithmetic in floats, for example."""
-    symbols = sorted(symbols_in(walk([value])), key=lambda symbol: symbol.serial)
+
+    def is_known(x: Value) -> bool:
+        return x is not value and x.source is Source.SIZES and is_foldable(x)
+
+    # Starting from folded operands keeps arithmetic on a tensor's fixed sizes free of its symbols.
+    order = walk([value], stop=is_known)
+    known = {x: _fold(x) for x in order if is_known(x)}
+    items = tuple(item for array in known.values() for item in array.flat)
+    needed = _symbols(items) | symbols_in(x for x in order if x not in known)
+    symbols = sorted(needed, key=lambda symbol: symbol.serial)
 
     @functools.lru_cache(maxsize=64)
     def compute(*arguments: int) -> list[int]:
-        array = interpret([value], {}, dict(zip(symbols, arguments, strict=True)))[0]
+        bindings = dict(zip(symbols, arguments, strict=True))
+        given = {
+            x: np.reshape([sizes.evaluate(item, bindings) for item in array.flat], array.shape)
+            for x, array in known.items()
+        }
+        array = interpret([value], given, bindings)[0]
         return [int(item) for item in array.flat]
 
     def element(position: int) -> Size:
@@ -124,11 +138,7 @@ def _by_host(value: Value) -> Array:
     return np.array([element(i) for i in range(int(np.prod(shape)))], object).reshape(shape)
 
 
-def known_sizes(value: Value) -> Array | None:
-    """An object array of the elements as sizes, or None if `value` is not `is_foldable`."""
-    if not is_foldable(value):
-        return None
-
+def _fold(value: Value) -> Array:
     def is_leaf(x: Value) -> bool:
         return x in _folded or x.source is Source.CONSTANTS or not all(map(is_foldable, x.inputs))
 
@@ -142,3 +152,8 @@ def known_sizes(value: Value) -> Array | None:
         except _Unknown:
             _folded[x] = _by_host(x)
     return _folded[value]
+
+
+def known_sizes(value: Value) -> Array | None:
+    """An object array of the elements as sizes, or None if `value` is not `is_foldable`."""
+    return _fold(value) if is_foldable(value) else None

@@ -7,7 +7,7 @@ from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import OPERATORS, Kind, Op, Value
 from anygpu.ops import creation, views
 from anygpu.ops._checks import common_type
-from anygpu.ops.elementwise import absolute, cast, equal, where
+from anygpu.ops.elementwise import absolute, cast, equal, in_floats, where
 from anygpu.ops.indexing import take_along
 from anygpu.ops.reductions import argmax
 
@@ -44,6 +44,29 @@ def matmul(a: Value, b: Value) -> Value:
         return views.reshape(matmul(rows, views.reshape(b, b.shape[-2:])), (*leading, b.shape[-1]))
     a, b = broadcast_batch(a, b)
     return a.graph.add(MATMUL, [a, b], dtype, (*a.shape[:-1], b.shape[-1]))
+
+
+def scaled(x: Value, factor: float) -> Value:
+    """`x * factor`, even where the factor is no value of an integer type."""
+    if factor == 1:
+        return x
+    return x * factor if factor >= 0 and factor % 1 == 0 else in_floats(lambda v: v * factor, x)
+
+
+def gemm(
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+) -> Value:
+    """`alpha * a @ b + beta * c`."""
+    a, b = swap_last(a) if transpose_a else a, swap_last(b) if transpose_b else b
+    y = scaled(matmul(a, b), alpha)
+    return y if c is None or beta == 0 else y + views.broadcast_to(scaled(c, beta), y.shape)
 
 
 def determinant(x: Value) -> Value:

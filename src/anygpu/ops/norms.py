@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from anygpu.errors import InputError
 from anygpu.ir import dtypes
 from anygpu.ir.dtypes import Array
 from anygpu.ir.graph import Kind, Op, Value
@@ -42,13 +43,18 @@ NORMALIZE = Op("normalize", Kind.KERNEL, _normalize, _decompose_normalize)
 
 
 def softmax(x: Value, axes: Axes = -1, *, log: bool = False) -> Value:
+    """With `log`, its logarithm, which does not underflow."""
     dtype = common_type("softmax", [x], dtypes.FLOATS)
     return x.graph.add(SOFTMAX, [x], dtype, x.shape, axes=axes_of(axes, x.rank), log=log)
 
 
-def normalize(x: Value, axes: Axes = -1, *, epsilon: float = 1e-5, center: bool = True) -> Value:
-    """Scale to a mean square of 1 over `axes`, after subtracting the mean if `center` is set."""
+def normalize(
+    x: Value, axes: Axes = -1, *, epsilon: float = 1e-5, center: bool = True, rescale: bool = True
+) -> Value:
+    """Over `axes`, `center` subtracts the mean, and `rescale` then makes the mean square 1."""
     dtype = common_type("normalize", [x], dtypes.FLOATS)
+    if not rescale:
+        return x - reduce_mean(x, axes, keepdims=True) if center else x
     attrs = {"axes": axes_of(axes, x.rank), "epsilon": epsilon, "center": center}
     return x.graph.add(NORMALIZE, [x], dtype, x.shape, **attrs)
 
@@ -71,12 +77,14 @@ def layer_norm(
     axes: Axes = -1,
     epsilon: float = 1e-5,
 ) -> Value:
+    """`normalize`, times `scale`, plus `bias`. Those broadcast."""
     return _affine(normalize(x, axes, epsilon=epsilon), scale, bias)
 
 
 def rms_norm(
     x: Value, scale: Value | None = None, *, axes: Axes = -1, epsilon: float = 1e-5
 ) -> Value:
+    """`normalize` without centring, times `scale`."""
     return _affine(normalize(x, axes, epsilon=epsilon, center=False), scale, None)
 
 
@@ -94,14 +102,83 @@ def group_norm(
     return _affine(y, *(None if v is None else per_channel(v, x) for v in (scale, bias)))
 
 
+def moments(x: Value, axes: Axes) -> tuple[Value, Value]:
+    """The mean and the variance, in float32 at least, with the axes kept."""
+    wide = elementwise.cast(x, dtypes.widened(x.dtype))
+    mean = reduce_mean(wide, axes, keepdims=True)
+    return mean, reduce_mean((wide - mean) ** 2, axes, keepdims=True)
+
+
+def statistic(parameter: Value, x: Value) -> Value:
+    """A parameter of a batch norm, in float32 at least, shaped to broadcast against `x`."""
+    if x.rank < 2 or parameter.rank not in (1, x.rank):
+        raise InputError(f"a parameter of {list(parameter.shape)} does not fit {list(x.shape)}")
+    parameter = elementwise.cast(parameter, dtypes.widened(x.dtype))
+    return parameter if parameter.rank == x.rank else per_channel(parameter, x)
+
+
+def shared_axes(parameter: Value, x: Value) -> list[int]:
+    """The axes of `x` along which a parameter of a batch norm does not vary."""
+    shape = statistic(parameter, x).shape
+    padded = (1,) * (x.rank - len(shape)) + shape
+    return [axis for axis, size in enumerate(padded) if x.graph.guards.equal(size, 1)]
+
+
 def batch_norm(
     x: Value, scale: Value, bias: Value, mean: Value, variance: Value, *, epsilon: float = 1e-5
 ) -> Value:
-    """Normalise the channels (axis 1) with given statistics."""
-    wide = dtypes.widened(x.dtype)
-    scale, bias, mean, variance = (
-        per_channel(elementwise.cast(vector, wide), x) for vector in (scale, bias, mean, variance)
-    )
+    """Normalise with given statistics.
+
+    Each parameter has one entry a channel (axis 1), or has the rank of `x` and broadcasts.
+    """
+    scale, bias, mean, variance = (statistic(each, x) for each in (scale, bias, mean, variance))
     factor = scale / elementwise.sqrt(variance + epsilon)
     shift = bias - mean * factor
     return x * elementwise.cast(factor, x.dtype) + elementwise.cast(shift, x.dtype)
+
+
+def batch_norm_training(
+    x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5
+) -> tuple[Value, Value, Value]:
+    """`batch_norm` by the batch's own mean and biased variance, which come second and third.
+
+    They have the shape of `scale`, and are float32 at least.
+    """
+    mean, variance = (views.reshape(v, scale.shape) for v in moments(x, shared_axes(scale, x)))
+    return batch_norm(x, scale, bias, mean, variance, epsilon=epsilon), mean, variance
+
+
+def lp_normalize(x: Value, axes: Axes = -1, *, p: float = 2, epsilon: float = 0) -> Value:
+    """Divide by the p-norm over `axes`, or by `epsilon` if that is larger. Zeros stay zeros."""
+    norm = reduce_sum(elementwise.absolute(x) ** p, axes, keepdims=True) ** (1 / p)
+    norm = elementwise.maximum(norm, epsilon) if epsilon else norm
+    return elementwise.where(elementwise.equal(norm, 0), 0, x / norm)
+
+
+def local_mean(
+    x: Value, size: int, across_channels: bool, power: int, *, mirrored: bool = False
+) -> Value:
+    """The mean power around each element. An even window reaches further ahead, or behind."""
+    if size < 1 or x.rank < (2 if across_channels else 3):
+        raise InputError(f"no neighbourhood of {size} fits {list(x.shape)}")
+    n, x = (1, views.move_axis(x, 1, -1)) if across_channels else (x.rank - 2, x)
+    before = size // 2 if mirrored else (size - 1) // 2
+    padded = views.pad(x, [(before, size - 1 - before)] * n)
+    mean = reduce_mean(views.windows(padded, [size] * n, [1] * n, [1] * n) ** power, range(-n, 0))
+    return views.move_axis(mean, -1, 1) if across_channels else mean
+
+
+def local_response_norm(
+    x: Value,
+    size: int,
+    *,
+    alpha: float = 1e-4,
+    beta: float = 0.75,
+    bias: float = 1.0,
+    across_channels: bool = True,
+) -> Value:
+    """`x / (bias + alpha * m) ** beta`, where `m` is the mean square of the neighbours.
+
+    Those are `size` channels, or else a window of `size` on each spatial axis.
+    """
+    return x / (bias + alpha * local_mean(x, size, across_channels, 2)) ** beta

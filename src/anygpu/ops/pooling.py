@@ -7,7 +7,7 @@ from anygpu.errors import InputError
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import Value
 from anygpu.ir.sizes import Size
-from anygpu.ops import creation, elementwise, reductions, views
+from anygpu.ops import creation, elementwise, indexing, reductions, scattering, views
 from anygpu.ops.convolution import Padding, PerAxis, Widths, pad_widths, per_axis
 
 
@@ -55,6 +55,18 @@ class Window:
         widths = [(a, b + more) for (a, b), more in zip(padding, self.overhang, strict=True)]
         return views.windows(views.pad(x, widths, fill), self.kernel, self.stride, self.dilation)
 
+    def coverage(self, x: Value, count_padding: bool) -> Value | None:
+        """The part of each window that counts towards its mean, or None if all of it does."""
+        unpadded = count_padding or set(self.padding) == {(0, 0)}
+        if unpadded and set(self.overhang) == {0}:
+            return None
+        counted = [
+            size + (before + after if count_padding else 0)
+            for size, (before, after) in zip(x.shape[2:], self.padding, strict=True)
+        ]
+        inside = self.slide(creation.full(x.graph, counted, 1, x.dtype), 0, padded=count_padding)
+        return reductions.reduce_mean(inside, self.axes)
+
 
 def max_pool(
     x: Value,
@@ -69,6 +81,16 @@ def max_pool(
     return reductions.reduce_max(window.slide(x, dtypes.lowest(x.dtype)), window.axes)
 
 
+def first_peaks(x: Value, window: Window) -> tuple[Value, Value]:
+    """The flat position of each window's elements, and that of its first largest one."""
+    values, nowhere = window.slide(x, dtypes.lowest(x.dtype)), dtypes.highest(dtypes.int32)
+    peak = reductions.reduce_max(values, window.axes, keepdims=True)
+    is_peak = elementwise.equal(values, peak) | elementwise.not_equal(values, values)
+    places = window.slide(views.reshape(creation.iota(x.graph, x.size), x.shape), nowhere)
+    peaks = elementwise.where(is_peak, places, nowhere)
+    return places, reductions.reduce_min(peaks, window.axes, keepdims=True)
+
+
 def max_pool_indices(
     x: Value,
     kernel: PerAxis,
@@ -80,12 +102,15 @@ def max_pool_indices(
 ) -> Value:
     """Where in the flattened `x` each window has its first largest element."""
     window = Window.over(x, kernel, stride, padding, dilation, ceil_mode)
-    values, nowhere = window.slide(x, dtypes.lowest(x.dtype)), dtypes.highest(dtypes.int32)
-    peak = reductions.reduce_max(values, window.axes, keepdims=True)
-    is_peak = elementwise.equal(values, peak) | elementwise.not_equal(values, values)
-    places = window.slide(views.reshape(creation.iota(x.graph, x.size), x.shape), nowhere)
-    first = reductions.reduce_min(elementwise.where(is_peak, places, nowhere), window.axes)
-    return elementwise.cast(first, dtypes.int64)
+    _, first = first_peaks(x, window)
+    return elementwise.cast(views.squeeze(first, window.axes), dtypes.int64)
+
+
+def max_unpool(x: Value, indices: Value, shape: Sequence[Size]) -> Value:
+    """Zeros of `shape`, with `x` at the flat `indices` that `max_pool_indices` gives."""
+    zeros = creation.full(x.graph, shape, 0, x.dtype)
+    places = indexing.wrap_index(views.reshape(indices, x.shape), zeros.size)
+    return scattering.scatter_flat(zeros, places, x)
 
 
 def average_pool(
@@ -98,17 +123,11 @@ def average_pool(
     ceil_mode: bool = False,
     count_padding: bool = False,
 ) -> Value:
+    """With `count_padding`, the padding's zeros count towards the mean."""
     window = Window.over(x, kernel, stride, padding, dilation, ceil_mode)
     mean = reductions.reduce_mean(window.slide(x, 0), window.axes)
-    unpadded = count_padding or set(window.padding) == {(0, 0)}
-    if unpadded and set(window.overhang) == {0}:
-        return mean
-    counted = [
-        size + (before + after if count_padding else 0)
-        for size, (before, after) in zip(x.shape[2:], window.padding, strict=True)
-    ]
-    inside = window.slide(creation.full(x.graph, counted, 1, x.dtype), 0, padded=count_padding)
-    return mean / reductions.reduce_mean(inside, window.axes)
+    coverage = window.coverage(x, count_padding)
+    return mean if coverage is None else mean / coverage
 
 
 def lp_pool(

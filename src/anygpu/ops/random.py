@@ -7,7 +7,7 @@ from numpy.typing import DTypeLike
 
 from anygpu.errors import InputError
 from anygpu.ir import dtypes, sizes
-from anygpu.ir.graph import Value
+from anygpu.ir.graph import Operand, Value
 from anygpu.ir.sizes import Size
 from anygpu.ops import creation, views
 from anygpu.ops.elementwise import cast, cos, log1p, shift_left, shift_right, sqrt
@@ -16,6 +16,9 @@ from anygpu.ops.elementwise import cast, cos, log1p, shift_left, shift_right, sq
 # Unlike Philox, it needs no 64-bit product.
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = 0x1BD11BDA
+
+_PHILOX_FACTORS = 0xD2511F53, 0xCD9E8D57
+_PHILOX_KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 
 
 def random_bits(key: Value, shape: Sequence[Size]) -> tuple[Value, Value]:
@@ -48,3 +51,44 @@ def random_normal(key: Value, shape: Sequence[Size], dtype: DTypeLike = "float32
     """Standard normal. `key` is two uint32, and equal keys give equal numbers."""
     radius, angle = (_unit(bits, 24) for bits in random_bits(key, shape))
     return cast(sqrt(-2 * log1p(-radius)) * cos(2 * math.pi * (angle - 0.5)), dtype)
+
+
+def _wide_product(x: Value, factor: int) -> tuple[Value, Value]:
+    """The high and the low word, from halves, since not every device has 64-bit integers."""
+    x_high, x_low, (high, low) = shift_right(x, 16), x & 0xFFFF, divmod(factor, 1 << 16)
+    first = x_high * low + shift_right(x_low * low, 16)
+    second = x_low * high + (first & 0xFFFF)
+    return x_high * high + shift_right(first, 16) + shift_right(second, 16), x * factor
+
+
+def _advanced(counter: Sequence[Value], steps: Operand) -> list[Value]:
+    words = []
+    for word in counter:
+        words.append(word + steps)
+        steps = cast(words[-1] < word, dtypes.uint32)
+    return words
+
+
+def philox(state: Value, shape: Sequence[Size]) -> tuple[Value, Value]:
+    """Uniform uint32 from Philox-4x32-10, and the next state.
+
+    `state` is six uint32: a 128-bit counter from its lowest word, and then the key. The counter
+    advances by one for every four numbers.
+    """
+    message = f"Philox's state is uint32[6], but got {state.dtype}{list(state.shape)}"
+    if state.dtype != dtypes.uint32:
+        raise InputError(message)
+    state.graph.guards.require_equal(state.size, 6, message)
+    *counter, low, high = (views.reshape(state, [6])[i] for i in range(6))
+    count = sizes.product(views.as_shape(shape))
+    blocks = sizes.ceil_divide(count, 4)
+    following = views.stack([*_advanced(counter, blocks), low, high])
+    a, b, c, d = _advanced(counter, creation.iota(state.graph, blocks, dtypes.uint32))
+    for _ in range(10):
+        (a_high, a_low), (c_high, c_low) = map(_wide_product, (a, c), _PHILOX_FACTORS)
+        a, b, c, d = c_high ^ b ^ low, c_low, a_high ^ d ^ high, a_low
+        low, high = low + _PHILOX_KEY_STEPS[0], high + _PHILOX_KEY_STEPS[1]
+    words = views.reshape(views.stack([a, b, c, d], 1), [4 * blocks])
+    return views.reshape(views.narrow(words, 0, 0, count), shape), views.reshape(
+        following, state.shape
+    )

@@ -8,7 +8,7 @@ from anygpu.ir import dtypes, sizes
 from anygpu.ir.dtypes import Array
 from anygpu.ir.graph import Kind, Op, Value
 from anygpu.ops import elementwise, views
-from anygpu.ops._checks import Axes, axes_of, axis_of, common_type
+from anygpu.ops._checks import Axes, axes_of, common_type
 
 
 def _reduce(x: Array, how: str, axes: tuple[int, ...]) -> Any:
@@ -66,7 +66,27 @@ def reduce_min(x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
     return _reduction(REDUCE, "min", x, axes, keepdims)
 
 
-def log_sum_exp(x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
+def reduce_sum_square(x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
+    return reduce_sum(x * x, axes, keepdims=keepdims)
+
+
+def reduce_l1(x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
+    return reduce_sum(elementwise.absolute(x), axes, keepdims=keepdims)
+
+
+def reduce_l2(x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
+    return elementwise.in_floats(
+        lambda v: elementwise.sqrt(reduce_sum_square(v, axes, keepdims=keepdims)), x
+    )
+
+
+def reduce_log_sum(x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
+    return elementwise.in_floats(elementwise.log, reduce_sum(x, axes, keepdims=keepdims))
+
+
+def reduce_log_sum_exp(x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
+    if x.dtype not in dtypes.FLOATS:
+        return elementwise.in_floats(lambda v: reduce_log_sum_exp(v, axes, keepdims=keepdims), x)
     peak = reduce_max(x, axes, keepdims=True)
     peak = elementwise.where(elementwise.absolute(peak) < np.inf, peak, 0)
     total = reduce_sum(elementwise.exp(x - peak), axes, keepdims=True)
@@ -74,8 +94,15 @@ def log_sum_exp(x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value
     return result if keepdims else views.squeeze(result, axes_of(axes, x.rank))
 
 
-def _arg_reduction(how: str, x: Value, axis: int, keepdims: bool, last: bool) -> Value:
-    axis = axis_of(axis, x.rank)
+def _arg_reduction(how: str, x: Value, axes: Axes, keepdims: bool, last: bool) -> Value:
+    axes = axes_of(axes, x.rank)
+    if len(axes) != 1:
+        kept = [axis for axis in range(x.rank) if axis not in axes]
+        shape = [*(x.shape[axis] for axis in kept), sizes.product(x.shape[axis] for axis in axes)]
+        rows = views.reshape(views.transpose(x, [*kept, *axes]), shape)
+        at = _arg_reduction(how, rows, -1, False, last)
+        return views.expand_dims(at, axes) if keepdims else at
+    (axis,) = axes
     common_type(how, [x], dtypes.NUMBERS)
     x.graph.guards.require_at_most(1, x.shape[axis], f"{how} over the empty axis {axis}")
     if last:
@@ -86,11 +113,11 @@ def _arg_reduction(how: str, x: Value, axis: int, keepdims: bool, last: bool) ->
     return elementwise.cast(at, dtypes.int64)
 
 
-def argmax(x: Value, axis: int, *, keepdims: bool = False, last: bool = False) -> Value:
-    """The index of the first largest element, or of the `last`. NaN counts as the largest."""
-    return _arg_reduction("argmax", x, axis, keepdims, last)
+def argmax(x: Value, axes: Axes = None, *, keepdims: bool = False, last: bool = False) -> Value:
+    """The row-major index within `axes` of the first largest element, or the `last`. NaN wins."""
+    return _arg_reduction("argmax", x, axes, keepdims, last)
 
 
-def argmin(x: Value, axis: int, *, keepdims: bool = False, last: bool = False) -> Value:
-    """The index of the first smallest element, or of the `last`. NaN counts as the smallest."""
-    return _arg_reduction("argmin", x, axis, keepdims, last)
+def argmin(x: Value, axes: Axes = None, *, keepdims: bool = False, last: bool = False) -> Value:
+    """The row-major index within `axes` of the first smallest element, or the `last`. NaN wins."""
+    return _arg_reduction("argmin", x, axes, keepdims, last)

@@ -45,6 +45,34 @@ def _taps(
     return taps
 
 
+def pixel_taps(
+    x: Value,
+    image: Value,
+    coordinates: Sequence[Value],
+    mode: str = "linear",
+    padding: str = "zeros",
+    *,
+    about_centres: bool = False,
+) -> list[tuple[Value, Value]]:
+    """The pixels that each point reads, numbered through the whole batch, and their weights.
+
+    `x` is (batch, channels, *spatial). For each point, the int32 `image` picks from the batch, and
+    `coordinates` give a position in pixels on each spatial axis.
+    """
+    if mode not in _OFFSETS or padding not in ("zeros", "border", "reflection"):
+        raise InputError(f"unknown interpolation {mode!r} or padding {padding!r}")
+    spatial = x.shape[2:]
+    x.graph.guards.require_at_most(1, sizes.product(spatial), "cannot sample an empty image")
+    axes = zip(coordinates, spatial, strict=True)
+    result = []
+    for taps in itertools.product(*(_taps(*axis, mode, padding, about_centres) for axis in axes)):
+        row = image
+        for (index, _), size in zip(taps, spatial, strict=True):
+            row = row * size + index
+        result.append((row, functools.reduce(operator.mul, (weight for _, weight in taps))))
+    return result
+
+
 def weighted_pixels(
     x: Value,
     image: Value,
@@ -54,26 +82,15 @@ def weighted_pixels(
     *,
     about_centres: bool = False,
 ) -> list[Value]:
-    """The terms whose sum samples `x`, each of shape (*points, channels) in the coordinates' type.
-
-    `x` is (batch, channels, *spatial). For each point, the int32 `image` picks from the batch, and
-    `coordinates` give a position in pixels on each spatial axis.
-    """
-    if mode not in _OFFSETS or padding not in ("zeros", "border", "reflection"):
-        raise InputError(f"unknown interpolation {mode!r} or padding {padding!r}")
-    spatial = x.shape[2:]
-    x.graph.guards.require_at_most(1, sizes.product(spatial), "cannot sample an empty image")
+    """The terms whose sum samples `x`, each (*points, channels) in the coordinates' type."""
     rows = views.flatten(views.move_axis(x, 1, -1), -1)
-    axes = zip(coordinates, spatial, strict=True)
     terms = []
-    for taps in itertools.product(*(_taps(*axis, mode, padding, about_centres) for axis in axes)):
-        row = image
-        for (index, _), size in zip(taps, spatial, strict=True):
-            row = row * size + index
-        weight = functools.reduce(operator.mul, (weight for _, weight in taps))[..., None]
+    for row, weight in pixel_taps(
+        x, image, coordinates, mode, padding, about_centres=about_centres
+    ):
         # A tap outside the image reads some other pixel, which may be infinite.
-        term = cast(take(rows, row, 0), weight.dtype) * weight
-        terms.append(where(absolute(weight) <= 0, 0, term))
+        term = cast(take(rows, row, 0), weight.dtype) * weight[..., None]
+        terms.append(where(absolute(weight[..., None]) <= 0, 0, term))
     return terms
 
 

@@ -224,8 +224,10 @@ def narrow(x: Value, axis: int, start: Size, length: Size, step: int = 1) -> Val
     return strided(x, starts, steps, shape)
 
 
-def slice_axis(x: Value, axis: int, start: Size | None, stop: Size | None, step: int = 1) -> Value:
-    """Python's `start:stop:step` along one axis."""
+def slice_range(
+    x: Value, axis: int, start: Size | None, stop: Size | None, step: int
+) -> tuple[Size, Size, int]:
+    """The first position, the length and the step of Python's `start:stop:step` along one axis."""
     if step == 0:
         raise InputError("the step of a slice cannot be 0")
     size = x.shape[axis_of(axis, x.rank)]
@@ -250,7 +252,11 @@ def slice_axis(x: Value, axis: int, start: Size | None, stop: Size | None, step:
     if span != size:
         span = sizes.maximum(span, 0)
     step = max(min(step, 2**30), -(2**30))
-    return narrow(x, axis, first, sizes.ceil_divide(span, abs(step)), step)
+    return first, sizes.ceil_divide(span, abs(step)), step
+
+
+def slice_axis(x: Value, axis: int, start: Size | None, stop: Size | None, step: int = 1) -> Value:
+    return narrow(x, axis, *slice_range(x, axis, start, stop, step))
 
 
 def getitem(x: Value, key: Any) -> Value:
@@ -276,6 +282,7 @@ def getitem(x: Value, key: Any) -> Value:
 
 
 def split(x: Value, lengths: Sequence[Size], axis: int = 0) -> list[Value]:
+    """Cut an axis into parts of these lengths."""
     message = f"cannot split axis {axis} of {list(x.shape)} into {list(lengths)}"
     x.graph.guards.require_equal(sizes.total(lengths), x.shape[axis_of(axis, x.rank)], message)
     return [narrow(x, axis, sizes.total(lengths[:i]), length) for i, length in enumerate(lengths)]
@@ -320,6 +327,16 @@ def pad(x: Value, widths: Sequence[tuple[Size, Size]], value: float = 0) -> Valu
     return x.graph.add(PAD, [x], x.dtype, shape, before=before, shape=shape, value=value)
 
 
+def dilate(x: Value, axis: int, gap: int) -> Value:
+    """Put `gap - 1` zeros between the elements along an axis."""
+    if gap == 1:
+        return x
+    size = x.shape[axis]
+    spread = pad(move_axis(x, axis, -1)[..., None], [(0, gap - 1)])
+    spread = reshape(spread, (*spread.shape[:-2], size * gap))
+    return move_axis(narrow(spread, -1, 0, (size - 1) * gap + 1), -1, axis)
+
+
 def windows(
     x: Value, kernel: Sequence[Size], stride: Sequence[int], dilation: Sequence[int]
 ) -> Value:
@@ -342,6 +359,7 @@ def windows(
 
 
 def tile(x: Value, repeats: Sequence[Size]) -> Value:
+    """Repeat the whole tensor, with one count an axis."""
     if len(repeats) != x.rank:
         raise InputError(f"cannot tile {list(x.shape)} by {list(repeats)}")
     pairs = list(zip(as_shape(repeats), x.shape, strict=True))

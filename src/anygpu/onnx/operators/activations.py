@@ -2,9 +2,7 @@
 
 from anygpu import ops
 from anygpu.ir.graph import Value
-from anygpu.onnx.operators.arithmetic import in_floats
 from anygpu.onnx.registry import choose, operator
-from anygpu.ops import creation, views
 
 
 @operator("Relu")
@@ -24,7 +22,7 @@ def prelu(x: Value, slope: Value) -> Value:
 
 @operator("ThresholdedRelu")
 def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Value:
-    return ops.where(x > alpha, x, 0)
+    return ops.thresholded_relu(x, alpha)
 
 
 @operator("Elu")
@@ -36,12 +34,12 @@ def elu(x: Value, *, alpha: float = 1.0) -> Value:
 def selu(
     x: Value, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323
 ) -> Value:
-    return gamma * ops.elu(x, alpha)
+    return ops.selu(x, alpha, gamma)
 
 
 @operator("Celu")
 def celu(x: Value, *, alpha: float = 1.0) -> Value:
-    return ops.where(x < 0, alpha * ops.expm1(x / alpha), x)
+    return ops.celu(x, alpha)
 
 
 @operator("Sigmoid")
@@ -56,12 +54,12 @@ def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
 
 @operator("HardSwish")
 def hard_swish(x: Value) -> Value:
-    return x * ops.hard_sigmoid(x)
+    return ops.hard_swish(x)
 
 
 @operator("Swish")
 def swish(x: Value, *, alpha: float = 1.0) -> Value:
-    return ops.silu(x) if alpha == 1 else x * ops.sigmoid(alpha * x)
+    return ops.silu(x, alpha)
 
 
 @operator("SwiGLU")
@@ -87,7 +85,7 @@ def softplus(x: Value) -> Value:
 
 @operator("Softsign")
 def softsign(x: Value) -> Value:
-    return x / (1 + ops.absolute(x))
+    return ops.softsign(x)
 
 
 @operator("Mish")
@@ -97,9 +95,7 @@ def mish(x: Value) -> Value:
 
 @operator("Shrink")
 def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
-    return in_floats(
-        lambda v: ops.where(v < -lambd, v + bias, ops.where(v > lambd, v - bias, 0)), x
-    )
+    return ops.shrink(x, lambd, bias)
 
 
 def _from(axis: int, x: Value) -> range:
@@ -129,10 +125,9 @@ def log_softmax(x: Value, *, axis: int = -1) -> Value:
 
 @operator("Hardmax")
 def flat_hardmax(x: Value, *, axis: int = 1) -> Value:
-    return ops.reshape(hardmax(views.flatten(x, axis)), x.shape)
+    return ops.hardmax(x, _from(axis, x))
 
 
 @operator("Hardmax", since=13)
 def hardmax(x: Value, *, axis: int = -1) -> Value:
-    first = ops.argmax(x, axis, keepdims=True)
-    return ops.cast(ops.equal(creation.positions(x, axis, first.dtype), first), x.dtype)
+    return ops.hardmax(x, axis)

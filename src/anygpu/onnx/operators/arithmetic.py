@@ -1,7 +1,6 @@
 """Element-wise arithmetic, comparisons, logic and casts."""
 
 import functools
-import math
 from collections.abc import Callable
 
 from anygpu import ops
@@ -10,6 +9,7 @@ from anygpu.ir import dtypes
 from anygpu.ir.graph import Value
 from anygpu.onnx import host
 from anygpu.onnx.registry import choose, operator
+from anygpu.ops.elementwise import in_floats
 
 _UNARY: dict[str, Callable[[Value], Value]] = {
     "Abs": ops.absolute,
@@ -31,6 +31,7 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     "Log1p": ops.log1p,
     "Neg": ops.negative,
     "Not": ops.invert,
+    "Reciprocal": ops.reciprocal,
     "Round": ops.rint,
     "Sign": ops.sign,
     "Sin": ops.sin,
@@ -73,21 +74,9 @@ for _name, _two in _BINARY.items():
     operator(_name)(_binary(_two))
 
 
-def in_floats(function: Callable[[Value], Value], x: Value) -> Value:
-    """Apply a function of floats to any numbers. The result has their type."""
-    if x.dtype in dtypes.FLOATS:
-        return function(x)
-    return ops.cast(function(ops.cast(x, dtypes.float32)), x.dtype)
-
-
 @operator("Erf")
 def erf(x: Value) -> Value:
     return in_floats(ops.erf, x)
-
-
-@operator("Reciprocal")
-def reciprocal(x: Value) -> Value:
-    return 1 / x
 
 
 @operator("Pow")
@@ -137,7 +126,7 @@ def total(first: Value, *rest: Value) -> Value:
 
 @operator("Mean")
 def mean(first: Value, *rest: Value) -> Value:
-    return total(first, *rest) / (1 + len(rest))
+    return ops.average(first, *rest)
 
 
 @operator("Clip")
@@ -152,11 +141,7 @@ def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value
 
 @operator("IsInf")
 def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
-    if detect_negative and detect_positive:
-        return ops.equal(ops.absolute(x), math.inf)
-    if detect_negative or detect_positive:
-        return ops.equal(x, math.inf if detect_positive else -math.inf)
-    return ops.full(x.graph, x.shape, False, dtypes.bool_)
+    return ops.is_inf(x, positive=bool(detect_positive), negative=bool(detect_negative))
 
 
 @operator("Where")

@@ -6,32 +6,14 @@ import math
 import onnx_ir
 
 from anygpu import ops
-from anygpu.errors import InputError, ModelError
+from anygpu.errors import ModelError
 from anygpu.ir import dtypes
 from anygpu.ir.graph import Operand, Value
 from anygpu.ir.sizes import Size
 from anygpu.onnx import host
 from anygpu.onnx.registry import Context, choose, import_graph, operator
 from anygpu.ops import attend
-
-
-def split_heads(x: Value, heads: Size) -> Value:
-    """(batch, length, heads * depth) as (batch, heads, length, depth). Four axes stay so."""
-    if x.rank == 4:
-        return x
-    if x.rank != 3 or heads == 0:
-        raise InputError(f"cannot split {list(x.shape)} into {heads} heads")
-    return ops.transpose(ops.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), (0, 2, 1, 3))
-
-
-def merge_heads(x: Value) -> Value:
-    batch, heads, length, depth = x.shape
-    return ops.reshape(ops.transpose(x, (0, 2, 1, 3)), (batch, length, heads * depth))
-
-
-def per_batch(lengths: Value) -> Value:
-    """One integer a sequence, shaped to broadcast against the scores."""
-    return ops.reshape(ops.cast(lengths, dtypes.int32), (lengths.size, 1, 1, 1))
+from anygpu.ops.heads import merge_heads, per_batch, split_heads
 
 
 def band_mask(q: Value, k: Value, offset: Operand, left: int, right: int) -> list[Value]:

@@ -1,6 +1,7 @@
 """Convolutions, and the padding rules that pooling shares with them."""
 
 from collections.abc import Sequence
+from typing import TypedDict
 
 from anygpu import ops
 from anygpu.errors import InputError
@@ -9,7 +10,6 @@ from anygpu.ir.graph import Value
 from anygpu.ir.sizes import Size
 from anygpu.onnx import host
 from anygpu.onnx.registry import choose, operator
-from anygpu.ops import indexing
 from anygpu.ops.convolution import per_axis
 
 Ints = tuple[int, ...]
@@ -62,6 +62,20 @@ def with_kernel(w: Value, kernel_shape: Ints) -> Value:
     return ops.reshape(w, (*w.shape[:2], *map(w.graph.guards.fix, w.shape[2:])))
 
 
+class Geometry(TypedDict):
+    stride: Ints | int
+    padding: Widths
+    dilation: Ints | int
+    groups: int
+
+
+def geometry_of(
+    x: Value, w: Value, auto_pad: str, pads: Ints, strides: Ints, dilations: Ints, group: int
+) -> Geometry:
+    padding = padding_of(x, w.shape[2:], auto_pad, pads, strides, dilations)
+    return Geometry(stride=strides or 1, padding=padding, dilation=dilations or 1, groups=group)
+
+
 @operator("Conv")
 def conv(
     x: Value,
@@ -76,10 +90,7 @@ def conv(
     strides: Ints = (),
 ) -> Value:
     w = with_kernel(w, kernel_shape)
-    padding = padding_of(x, w.shape[2:], auto_pad, pads, strides, dilations)
-    return ops.conv(
-        x, w, bias, stride=strides or 1, padding=padding, dilation=dilations or 1, groups=group
-    )
+    return ops.conv(x, w, bias, **geometry_of(x, w, auto_pad, pads, strides, dilations, group))
 
 
 @operator("ConvTranspose")
@@ -151,25 +162,7 @@ def col2im(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    """One axis at a time, each pixel gathers from the blocks that cover it."""
-    image, n = host.sizes_of(image_shape), len(host.ints_of(block_shape))
-    block, padding = (
-        per_axis("block_shape", host.ints_of(block_shape), len(image)),
-        explicit_padding(pads, n),
-    )
-    gaps, steps = per_axis("dilations", dilations or 1, n), per_axis("strides", strides or 1, n)
-    counts = [
-        (image[i] + before + after - (block[i] - 1) * gaps[i] - 1) // steps[i] + 1
-        for i, (before, after) in enumerate(padding)
-    ]
-    batch, channels = x.shape[0], x.shape[1] // sizes.product(block)
-    x = ops.reshape(x, (batch, channels, *block, *counts))
-    for i in range(n):
-        x = ops.move_axis(ops.move_axis(x, 2 + n - i, -1), 2, -1)
-        x = ops.reshape(x, (*x.shape[:-2], counts[i] * block[i]))
-        tap = ops.iota(x.graph, block[i])
-        start = ops.iota(x.graph, image[i])[:, None] + padding[i][0] - tap * gaps[i]
-        at = ops.clip(start / steps[i], 0, counts[i] - 1)
-        taken = indexing.take(x, at * block[i] + tap, x.rank - 1)
-        x = ops.reduce_sum(ops.where(ops.equal(at * steps[i], start), taken, 0), -1)
-    return x
+    image = host.sizes_of(image_shape)
+    padding = explicit_padding(pads, len(image))
+    block = host.ints_of(block_shape)
+    return ops.fold(x, image, block, stride=strides or 1, padding=padding, dilation=dilations or 1)

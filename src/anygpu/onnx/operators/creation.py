@@ -10,7 +10,7 @@ from anygpu.ir.graph import Source, Value
 from anygpu.ir.sizes import Size
 from anygpu.onnx import host
 from anygpu.onnx.registry import Context, operator
-from anygpu.ops import creation, elementwise
+from anygpu.ops import elementwise
 
 
 @operator("Constant")
@@ -87,8 +87,7 @@ def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
 def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
     if x.rank != 2:
         raise InputError(f"expected a matrix, but got {list(x.shape)}")
-    ones = ops.equal(creation.positions(x, 0) + k, creation.positions(x, 1))
-    return ops.cast(ones, x.dtype if dtype is None else host.dtype_of(dtype))
+    return ops.eye(x.graph, x.shape, x.dtype if dtype is None else host.dtype_of(dtype), offset=k)
 
 
 @operator("OneHot")
@@ -96,8 +95,5 @@ def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> V
     count = (
         host.size_of(depth) if depth.dtype in dtypes.INTEGERS else int(host.array_of(depth).item())
     )
-    indices = ops.cast(indices, dtypes.int64)[..., None]
-    hot = ops.equal(
-        ops.where(indices < 0, indices + count, indices), ops.iota(depth.graph, count, dtypes.int64)
-    )
-    return ops.where(ops.move_axis(hot, -1, axis), values[1], values[0])
+    indices = indices if indices.dtype in dtypes.INTEGERS else ops.cast(indices, dtypes.int64)
+    return ops.one_hot(indices, count, values, axis=axis)

@@ -2,15 +2,8 @@
 
 from anygpu import ops
 from anygpu.ir.graph import Value
-from anygpu.onnx.operators.arithmetic import in_floats
 from anygpu.onnx.registry import operator
 from anygpu.ops.matrix import swap_last
-
-
-def scaled(x: Value, factor: float) -> Value:
-    if factor == 1:
-        return x
-    return x * factor if factor >= 0 and factor % 1 == 0 else in_floats(lambda v: v * factor, x)
 
 
 def transposed(x: Value, swap: int) -> Value:
@@ -33,8 +26,7 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    y = scaled(transposed(a, transA) @ transposed(b, transB), alpha)
-    return y if c is None or beta == 0 else y + ops.broadcast_to(scaled(c, beta), y.shape)
+    return ops.gemm(transposed(a, transA), transposed(b, transB), c, alpha=alpha, beta=beta)
 
 
 @operator("Einsum")

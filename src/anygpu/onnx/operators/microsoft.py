@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 
 from anygpu import ops
-from anygpu.errors import InputError
+from anygpu.errors import InputError, UnsupportedError
 from anygpu.ir import dtypes
 from anygpu.ir.graph import Value
 from anygpu.onnx.operators import activations, convolution, matrix
 from anygpu.onnx.operators.convolution import Ints
-from anygpu.onnx.operators.norms import moments
 from anygpu.onnx.registry import choose, operator
+from anygpu.ops.norms import moments
 
 MICROSOFT = "com.microsoft"
 
@@ -118,6 +118,26 @@ def group_norm(
     return ops.move_axis(ops.silu(y) if activation else y, 1, axis)
 
 
+@operator("SkipGroupNorm", domain=MICROSOFT)
+def skip_group_norm(
+    x: Value,
+    gamma: Value,
+    beta: Value,
+    skip: Value,
+    bias: Value | None = None,
+    *,
+    activation: int,
+    groups: int,
+    channels_last: int = 1,
+    epsilon: float = 1e-5,
+) -> list[Value]:
+    if not channels_last:
+        raise UnsupportedError("the shapes of its skip are specified only with channels last")
+    total = plus(x, skip[:, None, None] if skip.rank == 2 else skip, bias)
+    y = group_norm(total, gamma, beta, activation=activation, groups=groups, epsilon=epsilon)
+    return [y, total]
+
+
 @operator("FusedMatMul", "TransposeMatMul", domain=MICROSOFT)
 def fused_matmul(
     a: Value,
@@ -131,7 +151,7 @@ def fused_matmul(
 ) -> Value:
     a = ops.move_axis(a, 0, -2) if transBatchA else a
     b = ops.move_axis(b, 0, -2) if transBatchB else b
-    return matrix.scaled(matrix.transposed(a, transA) @ matrix.transposed(b, transB), alpha)
+    return ops.gemm(matrix.transposed(a, transA), matrix.transposed(b, transB), alpha=alpha)
 
 
 def _activate(x: Value, name: str, parameters: Sequence[float]) -> Value:
@@ -200,3 +220,31 @@ def fused_conv(
         strides=strides,
     )
     return _activate(plus(y, residual), activation, activation_params)
+
+
+@operator("NhwcConv", domain=MICROSOFT)
+def channels_last_conv(
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    """The weights have their input channels last too, though the schema's text denies it."""
+    y = convolution.conv(
+        ops.move_axis(x, -1, 1),
+        ops.move_axis(w, -1, 1),
+        bias,
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+    return ops.move_axis(y, 1, -1)

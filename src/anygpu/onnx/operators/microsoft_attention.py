@@ -8,10 +8,11 @@ from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import Value
 from anygpu.onnx import host
 from anygpu.onnx.operators import attention as standard
-from anygpu.onnx.operators.attention import band_mask, merge_heads, per_batch, split_heads
+from anygpu.onnx.operators.attention import band_mask
 from anygpu.onnx.operators.microsoft import MICROSOFT, plus
 from anygpu.onnx.registry import operator
 from anygpu.ops import indexing
+from anygpu.ops.heads import merge_heads, per_batch, split_heads
 
 
 def refuse(**settings: object) -> None:

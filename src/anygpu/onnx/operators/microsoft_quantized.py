@@ -1,20 +1,21 @@
 """The quantised operators of the domain com.microsoft."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from anygpu import ops
 from anygpu.errors import ModelError, UnsupportedError
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import Value
-from anygpu.onnx.operators import activations, matrix, pooling
+from anygpu.onnx.operators import activations, matrix, pooling, recurrent
 from anygpu.onnx.operators.convolution import Ints
 from anygpu.onnx.operators.microsoft import MICROSOFT, plus
 from anygpu.onnx.operators.microsoft_attention import attend_projected, refuse
-from anygpu.onnx.operators.quantization import dynamic_quantize, matmul_integer, requantize
+from anygpu.onnx.operators.quantization import matmul_integer
 from anygpu.onnx.registry import choose, operator
 from anygpu.ops._checks import axis_of
 from anygpu.ops.matrix import swap_last
 from anygpu.ops.quantization import unpack_bits
+from anygpu.ops.quantized import requantize
 
 
 def _through_floats(
@@ -179,7 +180,7 @@ def gemm(
     total, scale = plus(matmul_integer(a, b, a_zero, b_zero), c), alpha * a_scale * b_scale
     if y_scale is None or y_zero is None:
         return ops.dequantize(total, scale)
-    return requantize(total, scale, y_scale, y_zero)
+    return requantize(total, scale, y_scale, y_zero, y_zero.dtype)
 
 
 @operator("MatMulIntegerToFloat", domain=MICROSOFT)
@@ -192,15 +193,64 @@ def matmul_to_float(
     b_zero: Value | None = None,
     bias: Value | None = None,
 ) -> Value:
-    return plus(ops.dequantize(matmul_integer(a, b, a_zero, b_zero), a_scale * b_scale), bias)
+    operands = ops.Quantized(a, a_scale, a_zero), ops.Quantized(b, b_scale, b_zero)
+    return ops.matmul_to_float(*operands, bias)
 
 
 @operator("DynamicQuantizeMatMul", domain=MICROSOFT)
 def dynamic_matmul(
     x: Value, b: Value, b_scale: Value, b_zero: Value | None = None, bias: Value | None = None
 ) -> Value:
-    a, a_scale, a_zero = dynamic_quantize(x)
+    a, a_scale, a_zero = ops.dynamic_quantize(x)
     return matmul_to_float(a, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+@operator("DynamicQuantizeLSTM", domain=MICROSOFT)
+def dynamic_lstm(
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None,
+    lengths: Value | None,
+    initial_h: Value | None,
+    initial_c: Value | None,
+    peepholes: Value | None,
+    w_scale: Value,
+    w_zero: Value,
+    r_scale: Value,
+    r_zero: Value,
+    *,
+    activation_alpha: recurrent.Floats = (),
+    activation_beta: recurrent.Floats = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    input_forget: int = 0,
+) -> list[Value]:
+    """The state stays in floats, where ONNX Runtime rounds it to 8 bits for each product."""
+
+    def real(weights: Value, scale: Value, zero: Value) -> Value:
+        scale, zero = (v[:, None, None] if v.rank == 1 else v[:, None] for v in (scale, zero))
+        return swap_last(ops.dequantize(weights, scale, zero))
+
+    return recurrent.lstm(
+        ops.dequantize(*ops.dynamic_quantize(x)),
+        real(w, w_scale, w_zero),
+        real(r, r_scale, r_zero),
+        bias,
+        lengths,
+        initial_h,
+        initial_c,
+        peepholes,
+        activation_alpha=activation_alpha,
+        activation_beta=activation_beta,
+        activations=activations,
+        clip=clip,
+        direction=direction,
+        hidden_size=hidden_size,
+        input_forget=input_forget,
+    )
 
 
 @operator("QAttention", domain=MICROSOFT)

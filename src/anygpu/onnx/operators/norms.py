@@ -1,19 +1,12 @@
 """Normalisations. Statistics are always kept in float32 at least, whatever `stash_type` allows."""
 
 from anygpu import ops
-from anygpu.ir import dtypes
 from anygpu.ir.graph import Value
 from anygpu.onnx import host
 from anygpu.onnx.registry import Context, choose, operator
 from anygpu.ops import views
-from anygpu.ops._checks import Axes, axis_of
-
-
-def moments(x: Value, axes: Axes) -> tuple[Value, Value]:
-    """The mean and the variance, in float32 at least, with the axes kept."""
-    wide = ops.cast(x, dtypes.widened(x.dtype))
-    mean = ops.reduce_mean(wide, axes, keepdims=True)
-    return mean, ops.reduce_mean((wide - mean) ** 2, axes, keepdims=True)
+from anygpu.ops._checks import axis_of
+from anygpu.ops.norms import moments
 
 
 @operator("BatchNormalization", since=7)
@@ -31,15 +24,14 @@ def batch_norm(
     training_mode: int = 0,
 ) -> list[Value]:
     rows = x if spatial and x.rank > 1 else views.flatten(x, 1)
+    gain, shift, *given = (ops.reshape(v, [v.size]) for v in (scale, bias, mean, variance))
     if not (training_mode or (context.opset < 14 and context.outputs > 1)):
-        y = ops.batch_norm(rows, scale, bias, mean, variance, epsilon=epsilon)
-        return [ops.reshape(y, x.shape)]
-    current = moments(rows, [0, *range(2, rows.rank)])
+        return [ops.reshape(ops.batch_norm(rows, gain, shift, *given, epsilon=epsilon), x.shape)]
+    y, *current = ops.batch_norm_training(rows, gain, shift, epsilon=epsilon)
     running = [
         old * momentum + ops.cast(ops.reshape(new, old.shape), old.dtype) * (1 - momentum)
         for old, new in zip((mean, variance), current, strict=True)
     ]
-    y = ops.batch_norm(rows, scale, bias, *current, epsilon=epsilon)
     return [ops.reshape(y, x.shape), *running]
 
 
@@ -102,15 +94,11 @@ def mean_variance_norm(
 
 @operator("LpNormalization")
 def lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Value:
-    powers = choose("p", p, {1: ops.absolute(x), 2: x * x})
-    norm = ops.reduce_sum(powers, axis, keepdims=True) ** (1 / p)
-    return ops.where(ops.equal(norm, 0), 0, x / norm)
+    return ops.lp_normalize(x, axis, p=choose("p", p, {1: 1, 2: 2}))
 
 
 @operator("LRN")
 def local_response_norm(
     x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
-    padded = ops.pad(ops.move_axis(x, 1, -1), [((size - 1) // 2, size // 2)])
-    energy = ops.reduce_mean(views.windows(padded, [size], [1], [1]) ** 2, -1)
-    return x / (bias + alpha * ops.move_axis(energy, -1, 1)) ** beta
+    return ops.local_response_norm(x, size, alpha=alpha, beta=beta, bias=bias)

@@ -119,6 +119,4 @@ def max_unpool(
     axes = zip(x.shape[2:], kernel, steps, explicit_padding(pads, n), strict=True)
     shape = (*x.shape[:2], *((size - 1) * s + k - a - b for size, k, s, (a, b) in axes))
     shape = shape if output_shape is None else host.sizes_of(output_shape)
-    zeros = ops.full(x.graph, [sizes.product(shape)], 0, x.dtype)
-    indices, x = (ops.reshape(each, [x.size]) for each in (indices, x))
-    return ops.reshape(ops.scatter_elements(zeros, indices, x), shape)
+    return ops.max_unpool(x, indices, shape)

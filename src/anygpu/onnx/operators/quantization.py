@@ -1,16 +1,15 @@
 """Quantised operators. Integer products are exact, in int32."""
 
+from collections.abc import Sequence
+
 from anygpu import ops
 from anygpu.errors import InputError
 from anygpu.ir import dtypes
 from anygpu.ir.graph import Value
 from anygpu.onnx import host
-from anygpu.onnx.operators import convolution
-from anygpu.onnx.operators.convolution import Ints
+from anygpu.onnx.operators.convolution import Ints, geometry_of, with_kernel
 from anygpu.onnx.registry import operator
 from anygpu.ops._checks import axis_of
-from anygpu.ops.elementwise import divide_exact
-from anygpu.ops.quantization import centered, saturate
 
 
 def spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
@@ -27,17 +26,6 @@ def spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
 
 def _spread_zero(zero: Value | None, x: Value, axis: int, block_size: int = 0) -> Value | None:
     return None if zero is None else spread(zero, x, axis, block_size)
-
-
-def per_row(parameter: Value) -> Value:
-    """A vector that belongs to the left operand of a product has an entry for each row."""
-    return parameter[:, None] if parameter.rank == 1 and parameter.size != 1 else parameter
-
-
-def requantize(total: Value, scale: Value, y_scale: Value, y_zero: Value) -> Value:
-    """An int32 sum in units of `scale`, in the units and type of the output."""
-    factor = divide_exact(scale, ops.cast(y_scale, dtypes.float32))
-    return saturate(ops.cast(total, dtypes.float32) * factor, y_zero, y_zero.dtype)
 
 
 @operator("QuantizeLinear")
@@ -76,18 +64,15 @@ def dequantize_linear(
 
 
 @operator("DynamicQuantizeLinear")
-def dynamic_quantize(x: Value) -> list[Value]:
-    low, high = ops.minimum(ops.reduce_min(x), 0), ops.maximum(ops.reduce_max(x), 0)
-    scale = ops.where(low < high, divide_exact(high - low, 255), 1)
-    zero = saturate(divide_exact(-low, scale), None, dtypes.uint8)
-    return [ops.quantize(x, scale, zero), scale, zero]
+def dynamic_quantize(x: Value) -> Sequence[Value | None]:
+    return ops.dynamic_quantize(x)
 
 
 @operator("MatMulInteger")
 def matmul_integer(
     a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
-    return centered(a, None if a_zero is None else per_row(a_zero)) @ centered(b, b_zero)
+    return ops.matmul_integer(a, b, a_zero, b_zero)
 
 
 @operator("QLinearMatMul")
@@ -101,10 +86,8 @@ def quantized_matmul(
     y_scale: Value,
     y_zero: Value,
 ) -> Value:
-    scale = ops.cast(per_row(a_scale), dtypes.float32) * ops.cast(b_scale, dtypes.float32)
-    return requantize(
-        matmul_integer(a, b, a_zero, b_zero), scale, per_row(y_scale), per_row(y_zero)
-    )
+    operands = ops.Quantized(a, a_scale, a_zero), ops.Quantized(b, b_scale, b_zero)
+    return ops.quantized_matmul(*operands, y_scale, y_zero)
 
 
 @operator("ConvInteger")
@@ -121,16 +104,9 @@ def conv_integer(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    return convolution.conv(
-        centered(x, _spread_zero(x_zero, x, 1)),
-        centered(w, _spread_zero(w_zero, w, 0)),
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    w = with_kernel(w, kernel_shape)
+    geometry = geometry_of(x, w, auto_pad, pads, strides, dilations, group)
+    return ops.conv_integer(x, w, x_zero, w_zero, **geometry)
 
 
 @operator("QLinearConv")
@@ -154,18 +130,8 @@ def quantized_conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    total = conv_integer(
-        ops.move_axis(x, -1, 1) if channels_last else x,
-        w,
-        x_zero,
-        w_zero,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
-    total = total if bias is None else total + spread(bias, total, 1)
-    y = requantize(total, x_scale * spread(w_scale, total, 1), y_scale, y_zero)
+    x, w = ops.move_axis(x, -1, 1) if channels_last else x, with_kernel(w, kernel_shape)
+    operands = ops.Quantized(x, x_scale, x_zero), ops.Quantized(w, w_scale, w_zero)
+    geometry = geometry_of(x, w, auto_pad, pads, strides, dilations, group)
+    y = ops.quantized_conv(*operands, y_scale, y_zero, bias, **geometry)
     return ops.move_axis(y, 1, -1) if channels_last else y

@@ -1,104 +1,52 @@
 """RNN, GRU and LSTM."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 
 from anygpu import ops
-from anygpu.errors import InputError, ModelError
 from anygpu.ir.graph import Value
 from anygpu.onnx.registry import choose, operator
-from anygpu.ops import recurrence
-from anygpu.ops.matrix import swap_last
-from anygpu.ops.recurrence import Activation
+from anygpu.ops.recurrent_layers import Function
 
 Floats = tuple[float, ...]
 
-# The defaults of alpha and beta, for the functions that take them.
-_PARAMETERS: dict[str, Floats] = {
-    "relu": (),
-    "tanh": (),
-    "sigmoid": (),
-    "softsign": (),
-    "softplus": (),
-    "leakyrelu": (0.01,),
-    "thresholdedrelu": (1.0,),
-    "elu": (1.0,),
-    "affine": (1.0, 0.0),
-    "scaledtanh": (1.0, 1.0),
-    "hardsigmoid": (0.2, 0.5),
-}
-_REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-_DEFAULTS = {
-    "rnn": ["Tanh"],
-    "gru": ["Sigmoid", "Tanh"],
-    "lstm": ["Sigmoid", "Tanh", "Tanh"],
+# Our name for each function, and the defaults of alpha and beta if it takes them.
+_FUNCTIONS: dict[str, tuple[str, Floats]] = {
+    **{name: (name, ()) for name in ("relu", "tanh", "sigmoid", "softsign", "softplus")},
+    "leakyrelu": ("leaky_relu", (0.01,)),
+    "thresholdedrelu": ("thresholded_relu", (1.0,)),
+    "elu": ("elu", (1.0,)),
+    "affine": ("affine", (1.0, 0.0)),
+    "scaledtanh": ("scaled_tanh", (1.0, 1.0)),
+    "hardsigmoid": ("hard_sigmoid", (0.2, 0.5)),
 }
 
 
-@dataclass(frozen=True)
-class _Layer:
-    cell: str
-    activations: Sequence[str]
-    alphas: Floats
-    betas: Floats
-    clip: float | None
-    direction: str
-    hidden_size: int | None
-    layout: int
+def _functions(names: Sequence[str], alphas: Floats, betas: Floats) -> list[Function]:
+    supplies = iter(alphas), iter(betas)
+    functions: list[Function] = []
+    for name in names:
+        ours, defaults = choose("activation", name.lower(), _FUNCTIONS)
+        functions.append((ours, *map(next, supplies, defaults)))
+    return functions
 
-    def functions(self, directions: int) -> list[list[Activation]]:
-        defaults = _DEFAULTS[self.cell.partition("_")[0]]
-        names, each = self.activations or defaults * directions, len(defaults)
-        if len(names) < each * directions:
-            raise ModelError(f"it needs {each * directions} activations, but has {len(names)}")
-        supplies = iter(self.alphas), iter(self.betas)
-        flat: list[Activation] = []
-        for name in map(str.lower, names):
-            wanted = zip(supplies, choose("activation", name, _PARAMETERS), strict=False)
-            function = Activation(name, *(next(supply, default) for supply, default in wanted))
-            # The clip bounds the gates, and not an LSTM's cell on its way out.
-            flat.append(function if len(flat) % each == 2 else replace(function, clip=self.clip))
-        return [flat[i * each : (i + 1) * each] for i in range(directions)]
 
-    def run(
-        self,
-        x: Value,
-        w: Value,
-        r: Value,
-        bias: Value | None,
-        lengths: Value | None,
-        initial: Sequence[Value | None],
-        peepholes: Value | None = None,
-    ) -> list[Value]:
-        if not x.rank == w.rank == r.rank == 3:
-            raise InputError(f"weights {list(w.shape)} do not fit the input {list(x.shape)}")
-        graph, hidden = x.graph, self.hidden_size or x.graph.guards.fix(r.shape[2])
-        graph.guards.require_equal(r.shape[2], hidden, f"hidden_size does not fit {list(r.shape)}")
-        directions = choose("direction", self.direction, _REVERSED)
+def _check_width(r: Value, hidden_size: int | None) -> None:
+    if hidden_size and r.rank:
+        message = f"hidden_size does not fit {list(r.shape)}"
+        r.graph.guards.require_equal(r.shape[-1], hidden_size, message)
 
-        def time_first(value: Value) -> Value:
-            return ops.move_axis(value, 0, 1) if self.layout else value
 
-        x, gates = time_first(x), recurrence.GATES[self.cell]
-        zeros = ops.full(graph, (len(directions), x.shape[1], hidden), 0, x.dtype)
-        state = ops.concat([zeros if each is None else time_first(each) for each in initial], 2)
-        outputs, finals = [], []
-        for i, functions in enumerate(self.functions(len(directions))):
-            inputs = x @ swap_last(w[i])
-            extra = ops.full(graph, (3, hidden), 0, x.dtype) if peepholes is None else peepholes[i]
-            if bias is not None:
-                own, recurrent = ops.split(bias[i], [gates * hidden] * 2)
-                if self.cell.startswith("gru"):  # the reset gate may scale the last of these
-                    extra, recurrent = recurrent, ops.pad(recurrent[: 2 * hidden], [(0, hidden)])
-                inputs = inputs + (own + recurrent)
-            y, final = recurrence.recurrent(
-                self.cell, functions, inputs, r[i], state[i], extra, lengths, reverse=directions[i]
-            )
-            outputs.append(y)
-            finals.append(final)
-        y, final = ops.stack(outputs, 1), time_first(ops.stack(finals))
-        y = ops.move_axis(y, 2, 0) if self.layout else y
-        return [y, *ops.split(final, [hidden] * len(initial), 2)]
+def _time_first(x: Value, layout: int) -> Value:
+    return ops.move_axis(x, 0, 1) if layout else x
+
+
+def _state(x: Value | None, layout: int) -> Value | None:
+    return None if x is None else _time_first(x, layout)
+
+
+def _outputs(outputs: Sequence[Value], layout: int) -> list[Value]:
+    y, *states = outputs
+    return [ops.move_axis(y, 2, 0) if layout else y, *(_time_first(x, layout) for x in states)]
 
 
 @operator("RNN", since=7)
@@ -118,10 +66,20 @@ def rnn(
     hidden_size: int | None = None,
     layout: int = 0,
 ) -> list[Value]:
-    layer = _Layer(
-        "rnn", activations, activation_alpha, activation_beta, clip, direction, hidden_size, layout
+    _check_width(r, hidden_size)
+    names = activations[: 2 if direction == "bidirectional" else 1] or ["Tanh"]
+    outputs = ops.rnn(
+        _time_first(x, layout),
+        w,
+        r,
+        bias,
+        hidden=_state(initial_h, layout),
+        lengths=lengths,
+        direction=direction,
+        activations=_functions(names, activation_alpha, activation_beta),
+        clip=clip,
     )
-    return layer.run(x, w, r, bias, lengths, [initial_h])
+    return _outputs(outputs, layout)
 
 
 @operator("GRU", since=7)
@@ -142,11 +100,21 @@ def gru(
     layout: int = 0,
     linear_before_reset: int = 0,
 ) -> list[Value]:
-    cell = "gru_reset_after" if linear_before_reset else "gru"
-    layer = _Layer(
-        cell, activations, activation_alpha, activation_beta, clip, direction, hidden_size, layout
+    _check_width(r, hidden_size)
+    names = activations or ["Sigmoid", "Tanh"]
+    outputs = ops.gru(
+        _time_first(x, layout),
+        w,
+        r,
+        bias,
+        hidden=_state(initial_h, layout),
+        lengths=lengths,
+        direction=direction,
+        activations=_functions(names, activation_alpha, activation_beta),
+        clip=clip,
+        linear_before_reset=bool(linear_before_reset),
     )
-    return layer.run(x, w, r, bias, lengths, [initial_h])
+    return _outputs(outputs, layout)
 
 
 @operator("LSTM", since=7)
@@ -169,8 +137,20 @@ def lstm(
     input_forget: int = 0,
     layout: int = 0,
 ) -> list[Value]:
-    cell = "lstm_coupled" if input_forget else "lstm"
-    layer = _Layer(
-        cell, activations, activation_alpha, activation_beta, clip, direction, hidden_size, layout
+    _check_width(r, hidden_size)
+    names = activations or ["Sigmoid", "Tanh", "Tanh"]
+    outputs = ops.lstm(
+        _time_first(x, layout),
+        w,
+        r,
+        bias,
+        hidden=_state(initial_h, layout),
+        lengths=lengths,
+        direction=direction,
+        activations=_functions(names, activation_alpha, activation_beta),
+        clip=clip,
+        cell=_state(initial_c, layout),
+        peepholes=peepholes,
+        coupled=bool(input_forget),
     )
-    return layer.run(x, w, r, bias, lengths, [initial_h, initial_c], peepholes)
+    return _outputs(outputs, layout)

@@ -7,23 +7,22 @@ from anygpu import ops
 from anygpu.ir import dtypes
 from anygpu.ir.graph import Value
 from anygpu.onnx import host
-from anygpu.onnx.operators.arithmetic import in_floats
 from anygpu.onnx.registry import operator
 from anygpu.ops._checks import axes_of
 
 Reduction = Callable[[Value, Sequence[int]], Value]
 
 _REDUCTIONS: dict[str, Reduction] = {
-    "ReduceL1": lambda x, axes: ops.reduce_sum(ops.absolute(x), axes),
-    "ReduceL2": lambda x, axes: in_floats(lambda v: ops.sqrt(ops.reduce_sum(v * v, axes)), x),
-    "ReduceLogSum": lambda x, axes: in_floats(ops.log, ops.reduce_sum(x, axes)),
-    "ReduceLogSumExp": lambda x, axes: in_floats(lambda v: ops.log_sum_exp(v, axes), x),
+    "ReduceL1": ops.reduce_l1,
+    "ReduceL2": ops.reduce_l2,
+    "ReduceLogSum": ops.reduce_log_sum,
+    "ReduceLogSumExp": ops.reduce_log_sum_exp,
     "ReduceMax": ops.reduce_max,
     "ReduceMean": ops.reduce_mean,
     "ReduceMin": ops.reduce_min,
     "ReduceProd": ops.reduce_prod,
     "ReduceSum": ops.reduce_sum,
-    "ReduceSumSquare": lambda x, axes: ops.reduce_sum(x * x, axes),
+    "ReduceSumSquare": ops.reduce_sum_square,
 }
 
 

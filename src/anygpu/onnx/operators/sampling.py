@@ -1,20 +1,16 @@
 """Operators that read images at computed places: grids, regions and deformed kernels."""
 
 import functools
-import math
 
 from anygpu import ops
-from anygpu.errors import InputError
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import Value
-from anygpu.ir.sizes import Size
 from anygpu.onnx import host
 from anygpu.onnx.operators.convolution import Ints, explicit_padding, with_kernel
 from anygpu.onnx.registry import Context, choose, operator
-from anygpu.ops import creation, views
+from anygpu.ops import creation, regions, views
 from anygpu.ops.convolution import per_axis
 from anygpu.ops.elementwise import divide_exact
-from anygpu.ops.indexing import wrap_index
 from anygpu.ops.norms import per_channel
 from anygpu.ops.sampling import weighted_pixels
 
@@ -50,31 +46,6 @@ def affine_grid(theta: Value, size: Value, *, align_corners: int = 0) -> Value:
     return ops.cast(grid, theta.dtype)
 
 
-def _check_regions(x: Value, rois: Value, columns: int) -> None:
-    message = f"regions {list(rois.shape)} do not fit the images {list(x.shape)}"
-    if x.rank != 4 or rois.rank != 2:
-        raise InputError(message)
-    x.graph.guards.require_equal(rois.shape[1], columns, message)
-
-
-def _bin_samples(start: Value, length: Value, bins: int, ratio: int) -> tuple[Value, Value, Value]:
-    """Along one axis, as (region, bin, sample): each sample's place, and whether it counts.
-
-    The third result is the number of samples in each region's bins.
-    """
-    start, width = start[:, None, None], divide_exact(length, bins)[:, None, None]
-    most: Size = ratio
-    if ratio > 0:
-        count = ops.full(start.graph, width.shape, ratio, width.dtype)
-    else:
-        count = ops.ceil(width)
-        most = host.size_of(ops.cast(ops.maximum(ops.reduce_max(count), 1), dtypes.int32))
-    sample = ops.iota(start.graph, most, width.dtype)
-    at = start + ops.iota(start.graph, bins, width.dtype)[:, None] * width
-    at = at + (sample + 0.5) * width / count
-    return at, sample < count, ops.maximum(count, 1)
-
-
 @operator("RoiAlign")
 def roi_align(
     x: Value,
@@ -89,57 +60,33 @@ def roi_align(
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
 ) -> Value:
-    _check_regions(x, rois, 4)
+    regions.check_boxes(x, rois, images)
     default = "half_pixel" if context.opset >= 16 else "output_half_pixel"
     shifts = {"half_pixel": 0.5, "output_half_pixel": 0}
     shift = choose(
         "coordinate_transformation_mode", coordinate_transformation_mode or default, shifts
     )
     corners = ops.cast(rois, dtypes.widened(rois.dtype)) * spatial_scale - shift
-
-    # The points are (region, row, sample, column, sample).
-    places, used, inside, counts = [], [], [], []
+    lines = []
     for axis, bins in enumerate((output_height, output_width)):
-        start, size = corners[:, 1 - axis], x.shape[2 + axis]
+        start = corners[:, 1 - axis]
         length = ops.clip(corners[:, 3 - axis] - start, None if shift else 1)
-        spread = (1, 2) if axis else (3, 4)
-        at, real, count = (
-            ops.expand_dims(v, spread) for v in _bin_samples(start, length, bins, sampling_ratio)
-        )
-        places.append(at)
-        used.append(real)
-        inside.append(real & (at >= -1) & (at <= size))
-        counts.append(count)
-    image = ops.reshape(wrap_index(images, x.shape[0]), (rois.shape[0], 1, 1, 1, 1))
-    terms = weighted_pixels(x, image, places, padding="border")
-
+        samples: regions.Samples = sampling_ratio
+        if sampling_ratio <= 0:
+            most = ops.maximum(ops.reduce_max(ops.ceil(divide_exact(length, bins))), 1)
+            samples = 0, host.size_of(ops.cast(most, dtypes.int32))
+        lines.append(regions.Line.through(axis, start, length, bins, samples))
+    grid = regions.Grid(x, images, lines)
+    if choose("mode", mode, {"avg": True, "max": False}):
+        return grid.pool(grid.values(), "mean")
     # ONNX's maximum is over the weighted corners of the samples, and not over their sums.
-    combined = functools.reduce(choose("mode", mode, {"avg": ops.add, "max": ops.maximum}), terms)
-    values = ops.where((inside[0] & inside[1])[..., None], combined, 0)
-    if mode == "avg":
-        y = ops.reduce_sum(values, (2, 4), keepdims=True) / (counts[0] * counts[1])[..., None]
-    else:
-        values = ops.where((used[0] & used[1])[..., None], values, -math.inf)
-        y = ops.reduce_max(values, (2, 4), keepdims=True)
-        y = ops.where(ops.equal(y, -math.inf), 0, y)
-    return ops.cast(ops.move_axis(ops.squeeze(y, (2, 4)), -1, 1), x.dtype)
+    return grid.pool(functools.reduce(ops.maximum, grid.terms()), "max")
 
 
 @operator("MaxRoiPool")
 def max_roi_pool(x: Value, rois: Value, *, pooled_shape: Ints, spatial_scale: float = 1.0) -> Value:
-    _check_regions(x, rois, 5)
-    scaled = ops.cast(rois[:, 1:], dtypes.widened(rois.dtype)) * spatial_scale
-    corners = ops.cast(scaled + 0.5 * ops.sign(scaled), dtypes.int32)[..., None, None]
-    y = ops.gather(x, ops.cast(rois[:, 0], dtypes.int32))
-    for axis, bins in enumerate(per_axis("pooled_shape", pooled_shape, 2)):
-        start = corners[:, 1 - axis]
-        length = ops.maximum(corners[:, 3 - axis] - start + 1, 1)
-        first = ops.iota(x.graph, bins)[:, None] * length
-        at = ops.iota(x.graph, y.shape[2]) - start
-        within = (at >= first / bins) & (at * bins < first + length)
-        lines = ops.move_axis(y, 2, -1)[..., None, :]
-        y = ops.reduce_max(ops.where(within[:, None, None], lines, -math.inf), -1)
-    return ops.where(ops.equal(y, -math.inf), 0, y)
+    images = ops.cast(rois[:, 0], dtypes.int32)
+    return ops.roi_pool(x, rois[:, 1:], images, pooled_shape, scale=spatial_scale)
 
 
 @operator("DeformConv")

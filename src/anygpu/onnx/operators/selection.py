@@ -2,26 +2,21 @@
 
 from anygpu import ops
 from anygpu.errors import InputError
-from anygpu.ir import dtypes, sizes
+from anygpu.ir import dtypes
 from anygpu.ir.graph import Value
-from anygpu.ir.sizes import Shape
 from anygpu.onnx import host
 from anygpu.onnx.registry import operator
 from anygpu.ops import sorting, views
 from anygpu.ops._checks import axis_of
 from anygpu.ops.indexing import take, take_along
 from anygpu.ops.scattering import scatter_flat
+from anygpu.ops.selection import coordinates
 
 
 def _true_positions(mask: Value) -> Value:
     """The flat positions where `mask` holds. Their count is read back."""
     positions, count = sorting.true_positions(mask)
     return ops.narrow(positions, 0, 0, host.size_of(count))
-
-
-def _coordinates(positions: Value, shape: Shape) -> list[Value]:
-    axes = zip(shape, sizes.dense_strides(shape), strict=True)
-    return [ops.fmod(positions / stride, size) for size, stride in axes]
 
 
 @operator("TopK")
@@ -41,7 +36,7 @@ def non_zero(x: Value) -> Value:
     positions = _true_positions(ops.cast(x, dtypes.bool_))
     if x.rank == 0:
         return ops.full(x.graph, (0, positions.size), 0, dtypes.int64)
-    return ops.cast(ops.stack(_coordinates(positions, x.shape)), dtypes.int64)
+    return ops.cast(ops.stack(coordinates(positions, x.shape)), dtypes.int64)
 
 
 @operator("Compress")
@@ -110,6 +105,6 @@ def non_max_suppression(
         ops.clip(limit, 0, count),
     )
     kept = _true_positions(keep)
-    image, label, _ = _coordinates(kept, scores.shape)
+    image, label, _ = coordinates(kept, scores.shape)
     box = take(ops.reshape(order, [order.size]), kept, 0)
     return ops.cast(ops.stack([image, label, box], 1), dtypes.int64)

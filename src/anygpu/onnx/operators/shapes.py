@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from anygpu import ops
 from anygpu.errors import InputError
-from anygpu.ir import dtypes, sizes
+from anygpu.ir import sizes
 from anygpu.ir.graph import Value
 from anygpu.ir.sizes import Size
 from anygpu.onnx import host
-from anygpu.onnx.registry import Context, choose, operator
-from anygpu.ops import creation, indexing, views
+from anygpu.onnx.registry import Context, operator
+from anygpu.ops import creation, views
 from anygpu.ops._checks import axis_of
 
 
@@ -147,14 +147,7 @@ def _pad(
     widths: list[tuple[Size, Size]] = [(0, 0)] * x.rank
     for i, axis in enumerate(axes):
         widths[axis_of(axis, x.rank)] = pads[i], pads[i + len(axes)]
-    if mode != "constant":
-        x = ops.pad(x, [(sizes.minimum(a, 0), sizes.minimum(b, 0)) for a, b in widths])
-        grown = [(sizes.maximum(a, 0), sizes.maximum(b, 0)) for a, b in widths]
-        return indexing.pad_from_inside(x, grown, mode)
-    if not isinstance(fill, Value):
-        return ops.pad(x, widths, fill)
-    inside = ops.pad(ops.full(x.graph, x.shape, True, dtypes.bool_), widths)
-    return ops.where(inside, ops.pad(x, widths), ops.reshape(fill, ()))
+    return ops.pad(x, widths, fill, mode=mode)
 
 
 @operator("Pad", since=2)
@@ -202,29 +195,11 @@ def trilu(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     return ops.where(diagonal >= 0 if upper else diagonal <= 0, x, 0)
 
 
-def _image_shape(x: Value) -> tuple[Size, Size, Size, Size]:
-    if x.rank != 4:
-        raise InputError(f"expected (batch, channels, height, width), but got {list(x.shape)}")
-    return x.shape[0], x.shape[1], x.shape[2], x.shape[3]
-
-
 @operator("DepthToSpace")
 def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
-    batch, depth, height, width = _image_shape(x)
-    channels, block = depth // blocksize**2, (blocksize, blocksize)
-    forms = {
-        "DCR": ((*block, channels), (0, 3, 4, 1, 5, 2)),
-        "CRD": ((channels, *block), (0, 1, 4, 2, 5, 3)),
-    }
-    parts, order = choose("mode", mode, forms)
-    x = ops.transpose(ops.reshape(x, (batch, *parts, height, width)), order)
-    return ops.reshape(x, (batch, channels, height * blocksize, width * blocksize))
+    return ops.depth_to_space(x, blocksize, order=mode)
 
 
 @operator("SpaceToDepth")
 def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
-    batch, channels, height, width = _image_shape(x)
-    rows, columns = height // blocksize, width // blocksize
-    order = choose("mode", mode, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)})
-    x = ops.reshape(x, (batch, channels, rows, blocksize, columns, blocksize))
-    return ops.reshape(ops.transpose(x, order), (batch, channels * blocksize**2, rows, columns))
+    return ops.space_to_depth(x, blocksize, order=mode)

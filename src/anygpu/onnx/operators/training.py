@@ -111,15 +111,11 @@ def adam(
     norm_coefficient: float = 0.0,
     norm_coefficient_post: float = 0.0,
 ) -> list[Value]:
-    time = ops.cast(count, rate.dtype)
-    correction = ops.sqrt(1 - ops.power(beta, time)) / (1 - ops.power(alpha, time))
-    rate = ops.where(count > 0, rate * correction, rate)
-
     def step(x: Value, gradient: Value, mean: Value, squares: Value) -> Sequence[Value]:
         gradient = gradient + norm_coefficient * x
-        mean = alpha * mean + (1 - alpha) * gradient
-        squares = beta * squares + (1 - beta) * gradient * gradient
-        x = x - ops.cast(rate, x.dtype) * mean / (ops.sqrt(squares) + epsilon)
+        x, mean, squares = ops.adam(
+            x, gradient, mean, squares, count, rate=rate, beta1=alpha, beta2=beta, epsilon=epsilon
+        )
         return (1 - norm_coefficient_post) * x, mean, squares
 
     return _each(tensors, 4, step)

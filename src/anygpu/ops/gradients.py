@@ -1,0 +1,188 @@
+"""Gradients of activations, convolution, pooling and norms, and the optimiser that uses them.
+
+`f_grad(grad, ...)` takes the gradient of the result of `f`, and then the arguments of `f`.
+"""
+
+import math
+
+from anygpu.ir import dtypes, sizes
+from anygpu.ir.graph import Operand, Value
+from anygpu.ops import convolution, norms, pooling, views
+from anygpu.ops._checks import check_gradient
+from anygpu.ops.convolution import Padding, PerAxis, pad_widths, per_axis
+from anygpu.ops.elementwise import as_value, cast, equal, expm1, sqrt, where
+from anygpu.ops.patches import overlap_add, unfold
+from anygpu.ops.pooling import Window
+from anygpu.ops.reductions import reduce_sum
+
+
+def relu_grad(grad: Value, x: Value) -> Value:
+    """It is 0 at 0."""
+    return clip_grad(grad, x, 0)
+
+
+def clip_grad(
+    grad: Value, x: Value, low: Operand | None = None, high: Operand | None = None
+) -> Value:
+    """It is 0 at the bounds."""
+    grad = check_gradient(grad, x)
+    grad = grad if low is None else where(x <= low, 0, grad)
+    return grad if high is None else where(x >= high, 0, grad)
+
+
+def conv_input_grad(
+    grad: Value,
+    x: Value,
+    weights: Value,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Value:
+    y = convolution.conv(
+        x, weights, stride=stride, padding=padding, dilation=dilation, groups=groups
+    )
+    grad, n = check_gradient(grad, y), x.rank - 2
+    steps, gaps = per_axis("stride", stride, n), per_axis("dilation", dilation, n)
+    crops = []
+    for i, (before, _) in enumerate(pad_widths(padding, n)):
+        reached = (y.shape[2 + i] - 1) * steps[i] + (weights.shape[2 + i] - 1) * gaps[i] + 1
+        crops.append((before, reached - before - x.shape[2 + i]))
+    return convolution.conv_transpose(
+        grad, weights, stride=stride, padding=crops, dilation=dilation, groups=groups
+    )
+
+
+def conv_weights_grad(
+    grad: Value,
+    x: Value,
+    weights: Value,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Value:
+    y = convolution.conv(
+        x, weights, stride=stride, padding=padding, dilation=dilation, groups=groups
+    )
+    kernel = [x.graph.guards.fix(size) for size in weights.shape[2:]]
+    patches = unfold(x, kernel, stride=stride, padding=padding, dilation=dilation)
+    samples = y.shape[0] * sizes.product(y.shape[2:])
+    left, right = (
+        views.reshape(views.move_axis(each, 1, 0), (groups, each.shape[1] // groups, samples))
+        for each in (check_gradient(grad, y), patches)
+    )
+    return views.reshape(left @ views.move_axis(right, 1, 2), weights.shape)
+
+
+def average_pool_grad(
+    grad: Value,
+    x: Value,
+    kernel: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    count_padding: bool = False,
+) -> Value:
+    window = Window.over(x, kernel, stride, padding, dilation, ceil_mode)
+    patches = window.slide(x, 0)
+    share = check_gradient(grad, reduce_sum(patches, window.axes)) / math.prod(window.kernel)
+    coverage = window.coverage(x, count_padding)
+    share = views.expand_dims(share if coverage is None else share / coverage, window.axes)
+    return overlap_add(views.broadcast_to(share, patches.shape), window, x.shape[2:])
+
+
+def max_pool_grad(
+    grad: Value,
+    x: Value,
+    kernel: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+) -> Value:
+    """A window's gradient goes to its first largest element."""
+    window = Window.over(x, kernel, stride, padding, dilation, ceil_mode)
+    grad = check_gradient(grad, reduce_sum(window.slide(x, 0), window.axes))
+    places, first = pooling.first_peaks(x, window)
+    routed = where(equal(places, first), views.expand_dims(grad, window.axes), 0)
+    return overlap_add(routed, window, x.shape[2:])
+
+
+def batch_norm_grad(
+    grad: Value,
+    x: Value,
+    scale: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    epsilon: float = 1e-5,
+    training: bool = False,
+) -> tuple[Value, Value, Value]:
+    """The gradients of `x`, the scale and the bias.
+
+    With `training`, the statistics are those that `batch_norm_training` found, so they depend on
+    `x` too.
+    """
+    wide = dtypes.widened(x.dtype)
+    grad, axes = cast(check_gradient(grad, x), wide), norms.shared_axes(scale, x)
+    gain, mean, variance = (norms.statistic(each, x) for each in (scale, mean, variance))
+    inverse = 1 / sqrt(variance + epsilon)
+    normal = (cast(x, wide) - mean) * inverse
+    of_scale, of_bias = (reduce_sum(each, axes, keepdims=True) for each in (grad * normal, grad))
+    if training:
+        count = sizes.product(x.shape[axis] for axis in axes)
+        grad = grad - (of_bias + normal * of_scale) / count
+    of_scale, of_bias = (
+        cast(views.reshape(each, scale.shape), scale.dtype) for each in (of_scale, of_bias)
+    )
+    return cast(grad * (gain * inverse), x.dtype), of_scale, of_bias
+
+
+def local_response_norm_grad(
+    grad: Value,
+    x: Value,
+    size: int,
+    *,
+    alpha: float = 1e-4,
+    beta: float = 0.75,
+    bias: float = 1.0,
+    across_channels: bool = True,
+) -> Value:
+    base = bias + alpha * norms.local_mean(x, size, across_channels, 2)
+    direct = check_gradient(grad, x) / base**beta
+    others = norms.local_mean(direct * x / base, size, across_channels, 1, mirrored=True)
+    return direct - 2 * alpha * beta * x * others
+
+
+def adam(
+    x: Value,
+    grad: Value,
+    mean: Value,
+    squares: Value,
+    step: Value | int,
+    *,
+    rate: Operand = 1e-3,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    epsilon: float = 1e-8,
+) -> tuple[Value, Value, Value]:
+    """One step of Adam: the new `x`, and the new running means of its gradient and their squares.
+
+    `step` counts from 1; 0 turns the correction of the means' bias off. `epsilon` is added to the
+    root of the uncorrected `squares`, as in ONNX and TensorFlow.
+    """
+    wide = dtypes.widened(x.dtype)
+    time, rate = (cast(as_value(x.graph, each, wide), wide) for each in (step, rate))
+    # `1 - beta**time` would lose most of its digits in the first steps.
+    first, second = (-expm1(time * (math.log(b) if b else -math.inf)) for b in (beta1, beta2))
+    rate = where(time > 0, rate * sqrt(second) / first, rate)
+    grad = check_gradient(grad, x)
+    mean = beta1 * mean + (1 - beta1) * grad
+    squares = beta2 * squares + (1 - beta2) * grad * grad
+    return x - cast(rate, x.dtype) * mean / (sqrt(squares) + epsilon), mean, squares
