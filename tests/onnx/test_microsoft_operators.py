@@ -1,6 +1,7 @@
 """The operators of the domain com.microsoft, against ONNX Runtime, which defines them."""
 
 import numpy as np
+import pytest
 
 from tests.onnx.cases import Case, Fixed, each, integers, normal, uniform
 
@@ -66,6 +67,27 @@ TOKENS = integers(0, 9, 2, 5, dtype="int32")
 )
 def test_fused(case, device):
     case.check(device)
+
+
+# ONNX Runtime's CPU provider has neither of these two, so it runs what they stand for.
+@pytest.mark.parametrize("shape", [(2, 3, 5, 16), (2, 1, 1, 16), (2, 16)])
+def test_skip_group_norm(shape, device):
+    x, skip = normal(2, 3, 5, 16, seed=1), normal(*shape)
+    case = fused("SkipGroupNorm", x, GAMMA, BETA, skip, BIAS, outputs=2, activation=1, groups=4)
+    y, total = case.run(device)
+    right = x + (skip[:, None, None] if skip.ndim == 2 else skip) + BIAS.array
+    plain = Case("GroupNormalization", np.moveaxis(right, 3, 1), GAMMA, BETA, num_groups=4)
+    normed = np.moveaxis(plain.expected(*plain.build())[0], 1, 3)
+    np.testing.assert_allclose(total, right, rtol=1e-4, atol=2e-5)
+    np.testing.assert_allclose(y, normed / (1 + np.exp(-normed)), rtol=1e-4, atol=2e-5)
+
+
+def test_channels_last_conv(device):
+    x, w, settings = normal(2, 6, 7, 4), normal(6, 3, 2, 2), {"group": 2, "pads": [1, 0, 1, 1]}
+    (y,) = fused("NhwcConv", x, Fixed(w), normal(6), **settings).run(device)
+    plain = Case("Conv", np.moveaxis(x, 3, 1), np.moveaxis(w, 3, 1), normal(6), **settings)
+    (right,) = plain.expected(*plain.build())
+    np.testing.assert_allclose(y, np.moveaxis(right, 1, 3), rtol=1e-4, atol=2e-5)
 
 
 WEIGHTS = Fixed(normal(16, 48) / 4), Fixed(normal(48))
@@ -196,3 +218,13 @@ NIBBLES = Fixed(integers(0, 256, 7, 3, 8, dtype="uint8")), Fixed(uniform(0, 0.1,
 )
 def test_quantised(case, device):
     case.check(device)
+
+
+@pytest.mark.parametrize("scales", [(2,), (2, 24)])
+def test_dynamic_lstm(scales, device):
+    """ONNX Runtime also rounds the state to 8 bits, which moves its results by about 1e-3."""
+    weights = [Fixed(integers(-60, 60, 2, depth, 24, dtype="int8")) for depth in (16, 6)]
+    scale, zero = Fixed(uniform(0.002, 0.004, *scales)), Fixed(np.zeros(scales, "int8"))
+    inputs = X, *weights, normal(2, 48), None, None, None, None, scale, zero, scale, zero
+    settings = {"direction": "bidirectional", "hidden_size": 6}
+    fused("DynamicQuantizeLSTM", *inputs, outputs=3, atol=2e-3, **settings).check(device)

@@ -83,12 +83,25 @@ class Scan:
         return self._node.attributes.get_ints(name) or [0] * count
 
     def run(self, inputs: Sequence[Any], iterate: Iterate) -> list[Any]:
-        if not self._batched:
-            return self._scan(inputs, iterate)
+        return self._scan_each(inputs, iterate) if self._batched else self._scan(inputs, iterate)
+
+    def _scan_each(self, inputs: Sequence[Any], iterate: Iterate) -> list[Any]:
+        """Opset 8 has a batch of sequences. The outputs of a short one are padded with zeros."""
         lengths, *batched = map(as_array, inputs)
-        if lengths is not None:
-            raise UnsupportedError(f"{describe(self._node)}: sequence_lens is not implemented")
-        rows = [self._scan([x[i, ...] for x in batched], iterate) for i in range(len(batched[0]))]
+        batch, longest = batched[-1].shape[:2]
+        lengths = np.full(batch, longest) if lengths is None else lengths
+        if lengths.shape != (batch,) or ((lengths < 0) | (lengths > longest)).any():
+            raise InputError(
+                f"{describe(self._node)}: the lengths {lengths.tolist()} do not fit "
+                f"{batch} sequences of {longest} steps"
+            )
+        rows, count = [], self._states
+        for i, length in enumerate(lengths):
+            own = [*(x[i, ...] for x in batched[:count]), *(x[i, :length] for x in batched[count:])]
+            results = self._scan(own, iterate)
+            padding = (0, longest - length)
+            padded = [np.pad(y, [padding] + [(0, 0)] * (y.ndim - 1)) for y in results[count:]]
+            rows.append([*results[:count], *padded])
         return [_stack([row[i] for row in rows], x) for i, x in enumerate(self.body.outputs)]
 
     def _scan(self, inputs: Sequence[Any], iterate: Iterate) -> list[Any]:
