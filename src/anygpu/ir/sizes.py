@@ -300,7 +300,7 @@ def _floor_divide(a: Size, b: Size) -> Size:
 
 def _divide_rest(a: Size, b: Size) -> Size:
     """`a // b`, where `a` has no term that is a multiple of `b`."""
-    if is_below(a, b):
+    if a == 0 or is_below(a, b):
         return 0
     if a == -1 and is_nonnegative(b):
         return -1

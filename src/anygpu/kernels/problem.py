@@ -117,12 +117,18 @@ class Problem:
 
     def root_index(self, index: Shape) -> Shape:
         """Where the anchor's element at `index` ends up in the root."""
+        return self.path_indices(index)[-1]
+
+    def path_indices(self, index: Shape) -> list[Shape]:
+        """The anchor's `index`, and then where that element lies in each view of the path."""
+        indices = [index]
         for view in self.path:
             if view.op is views.TRANSPOSE:
                 index = tuple(index[axis] for axis in view.attrs["order"])
             else:
                 index = views.reshape_index(index, view.inputs[0].shape, view.shape)
-        return index
+            indices.append(index)
+        return indices
 
 
 def unravel_in_order(position: Size, shape: Shape, axes: Order) -> dict[int, Size]:

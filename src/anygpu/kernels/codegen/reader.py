@@ -1,6 +1,7 @@
 """Generates the code for an element of a value: views become index arithmetic, the rest inlines."""
 
 from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 
@@ -22,6 +23,7 @@ class Reader(Function):
         self.scattered = 0  # how many accesses could not move their lanes together
         self._given: dict[Value, Term] = {}
         self._terms: dict[tuple[Value, Shape, Mask], Term] = {}
+        self._sources: dict[tuple[Value, Shape], Shape] = {}  # indices that views are known to read
 
     def read(self, value: Value, index: Shape, mask: Mask = ()) -> Term:
         """The element of `value` at `index`. Where `mask` fails, nothing is loaded."""
@@ -40,7 +42,9 @@ class Reader(Function):
                 self.scattered += 1
             return memory.load(self, tensor, position, mask)
         if value.op.index is not None:
-            return self.read(value.inputs[0], value.op.index(value, index), mask)
+            known = self._sources.get((value, index))
+            at = value.op.index(value, index) if known is None else known
+            return self.read(value.inputs[0], at, mask)
         if value.op in _SPECIAL:
             return _SPECIAL[value.op](self, value, index, mask)
         operands = [self.read(x, index, mask) for x in value.inputs]
@@ -71,7 +75,11 @@ class Reader(Function):
     def read_epilogue(self, index: Shape, results: str) -> Term:
         """The root's element that the anchor's at `index`, in the array `results`, becomes."""
         self._given[self.problem.anchor] = self.lanes(results)
-        return self.read(self.problem.root, self.problem.root_index(index))
+        # Mapping an index forth and then back would not cancel, but grow with every view.
+        indices = self.problem.path_indices(index)
+        for view, (before, after) in zip(self.problem.path, pairwise(indices), strict=True):
+            self._sources[view, after] = before
+        return self.read(self.problem.root, indices[-1])
 
     def write_epilogue(self, index: Shape, results: str) -> None:
         self.write_root(self.problem.root_index(index), self.read_epilogue(index, results))
