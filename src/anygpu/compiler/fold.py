@@ -47,6 +47,8 @@ def _constant(value: Value) -> Value | None:
 def _sizes(value: Value) -> Value | None:
     if value.source is not Source.SIZES or value.op.kind is Kind.LEAF:
         return None
+    if value.dtype in (dtypes.uint32, dtypes.uint64):  # sizes reach kernels as int32
+        return None
     items = known.known_sizes(value)
     if items is None:
         return None
