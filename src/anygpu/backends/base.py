@@ -25,6 +25,7 @@ class Feature(enum.StrEnum):
     SUBGROUPS = "subgroups"
     DEVICE_ADDRESSES = "device-addresses"
     COOPERATIVE_MATRIX = "cooperative-matrix"
+    INTEGER_DOT_PRODUCT = "integer-dot-product"
     MAPPED_DEVICE_MEMORY = "mapped-device-memory"
 
 
@@ -96,6 +97,7 @@ class Shader:
     source: str
     constants: tuple[int, ...] = ()
     subgroup: int = 0  # the subgroup size that it relies on, if any
+    custom: str | None = None  # the name of a user's kernel, which may exceed the device's limits
 
 
 class Pipeline(Protocol):
@@ -152,5 +154,8 @@ class Backend(Protocol):
 
     def submit(self, recording: Recording) -> int:
         """Start the work, and return the ticket that `wait` takes."""
+
+    def completed(self) -> int:
+        """The ticket of the last submission that has ended."""
 
     def wait(self, ticket: int) -> None: ...

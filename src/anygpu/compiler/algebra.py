@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 
 from anygpu.ir import dtypes
 from anygpu.ir.graph import Op, Value
-from anygpu.ir.rewrite import with_inputs
 from anygpu.kernels.problem import PLAIN_VIEWS
 from anygpu.ops import elementwise, views
 from anygpu.ops.elementwise import constant_number
@@ -73,7 +72,8 @@ def is_widening(value: Value) -> bool:
 
 
 def with_base(value: Value, base: Value) -> Value:
-    """The same chain of plain views on another tensor of the same type and shape."""
-    return (
-        with_inputs(value, [with_base(value.inputs[0], base)]) if value.op in PLAIN_VIEWS else base
-    )
+    """The same chain of plain views on another tensor of the same shape."""
+    if value.op not in PLAIN_VIEWS:
+        return base
+    inner = with_base(value.inputs[0], base)
+    return value.graph.add(value.op, [inner], base.dtype, value.shape, **value.attrs)

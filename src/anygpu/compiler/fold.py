@@ -10,7 +10,7 @@ from anygpu.ir import dtypes
 from anygpu.ir.graph import CONSTANT, Kind, Source, Value, walk
 from anygpu.ir.interpret import interpret
 from anygpu.ir.rewrite import rewrite
-from anygpu.kernels.problem import PACK, PLAIN_VIEWS, base_of
+from anygpu.kernels.problem import PACK, PLAIN_VIEWS
 from anygpu.ops import creation, elementwise, known, views
 from anygpu.ops.elementwise import constant_number
 
@@ -26,11 +26,12 @@ def _constant(value: Value) -> Value | None:
         views.WINDOWS,
     ):
         return None
-    if base_of(value).op is PACK:  # that is folded as it is uploaded, into its own order
+    parts = walk([value])
+    if any(x.op is PACK for x in parts):  # that is folded as it is uploaded, and must stay as it is
         return None
     size = value.graph.guards.fix(value.size)
     if size > _ALWAYS_FOLDED:
-        held = sum(x.attrs["array"].size for x in walk([value]) if x.op is CONSTANT)
+        held = sum(x.attrs["array"].size for x in parts if x.op is CONSTANT)
         if size > _MOST_GROWTH * held:
             return None
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from anygpu.compiler.precision import matrix_operands
+from anygpu.ir import dtypes
 from anygpu.ir.graph import CONSTANT, INPUT, Kind, Source, Value, walk
 from anygpu.ir.rewrite import users
 from anygpu.kernels.problem import PACK, PLAIN_VIEWS, base_of
@@ -20,6 +21,8 @@ from anygpu.ops import attend, indexing, views
 
 _MOST_OPERATIONS = 96  # in one kernel, which bounds its compile time
 _MOST_REPEATED = 6  # operations that are cheaper to repeat than to store
+_MOST_DEQUANTISING = 24
+_LONGEST_INLINED_TABLE = 8  # integers, such as the shifts that unpack a word
 _RESERVED_BUFFERS = 2  # the result and the status word
 _SCRATCH_BUFFERS = 2  # in which a kernel without an epilogue hands on between its passes
 
@@ -60,7 +63,8 @@ def is_weight(value: Value) -> bool:
     """Whether this is a constant tensor. Packing one happens as it is uploaded."""
     if value.op is PACK and value.attrs["output"] is None:
         return value.inputs[0].op is CONSTANT
-    return value.op is CONSTANT and value.size != 1
+    inlined = _LONGEST_INLINED_TABLE if value.dtype in dtypes.INTEGERS else 1
+    return value.op is CONSTANT and not 0 < value.attrs["array"].size <= inlined
 
 
 def _is_given(value: Value) -> bool:
@@ -111,7 +115,11 @@ class _Fuser:
             return False
         if value.op in PLAIN_VIEWS or value.op.kind is Kind.LEAF:
             return True
-        if any(use.must_load or not self.has_room(use.group, value) for use in uses):
+        if not all(self.has_room(use.group, value) for use in uses):
+            return False
+        if value.source is Source.CONSTANTS and self.cost[value] <= _MOST_DEQUANTISING:
+            return True  # it was not folded, since it is larger than what it is computed from
+        if any(use.must_load for use in uses):
             return False
         if self.cost[value] <= _MOST_REPEATED:
             return True

@@ -6,15 +6,14 @@ from anygpu.compiler.algebra import with_base
 from anygpu.compiler.orders import Orders, channels_last, same_layout
 from anygpu.compiler.precision import matrix_operands
 from anygpu.ir import dtypes
-from anygpu.ir.graph import INPUT, Source, Value
+from anygpu.ir.graph import INPUT, Source, Value, walk
 from anygpu.ir.rewrite import rewrite, with_inputs
 from anygpu.kernels.codegen.tiles import HALF_RUN, NUMBER_RUN
 from anygpu.kernels.matrix import fragment
 from anygpu.kernels.matrix.depthwise import is_depthwise
 from anygpu.kernels.matrix.product import as_weights, product_of
-from anygpu.kernels.problem import base_of, pack
+from anygpu.kernels.problem import PACK, base_of, pack
 from anygpu.ops import convolution, views
-
 
 # A second operand that is no constant is packed on each run if this many rows then use it.
 _ROWS_WORTH_PACKING = 2048
@@ -42,8 +41,11 @@ def lay_out(
     def second_operand(value: Value) -> Value:
         weights, is_conv = value.inputs[1], value.op is convolution.CONV
         constant = weights.source is Source.CONSTANTS
+        if constant and any(x.op is PACK for x in walk([weights])):  # its loader dequantises it
+            return weights
         half = value.dtype == dtypes.float16 or (fp16 and value.dtype == dtypes.float32)
-        half = half and not (is_conv and is_depthwise(value))
+        depthwise = is_conv and is_depthwise(value)
+        half = half and not depthwise
 
         product = product_of(value)
         reused = (value.graph.guards.example(product.rows) or 0) >= _ROWS_WORTH_PACKING
@@ -56,12 +58,13 @@ def lay_out(
         ):
             return as_weights(value, fragment.packed(product.b))
 
-        # Cooperative tiles keep the depth innermost; scalar ones keep the columns there.
+        # Packed tiles keep the depth innermost; scalar ones keep the columns there.
+        along_depth = (half and cooperative) or ("widen" in value.attrs and not depthwise)
         if is_conv:
             order = channels_last(value.rank)
-            return pack(weights, order if half and cooperative else (*order[1:], 0))
+            return pack(weights, order if along_depth else (*order[1:], 0))
         if value.rank == 2 and constant:
-            return pack(weights, (1, 0) if half and cooperative else (0, 1))
+            return pack(weights, (1, 0) if along_depth else (0, 1))
         return weights
 
     def narrowable(x: Value) -> Value:

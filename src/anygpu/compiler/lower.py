@@ -97,7 +97,7 @@ class Lowering:
         )
 
     def _candidates(self, problem: Problem) -> Iterator[tuple[Implementation, str, Candidate]]:
-        for implementation in implementations(problem.anchor.op):
+        for implementation in (*self.options.custom, *implementations(problem.anchor.op)):
             if self.options.metacommands or not implementation.metacommand:
                 for candidate in implementation.offer(problem):
                     if not implementation.metacommand or self.trusts(implementation):

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from anygpu.compiler.algebra import ADD
-from anygpu.ir.graph import Source, Value, walk
+from anygpu.ir.graph import CONSTANT, Source, Value, walk
 from anygpu.ir.rewrite import rebuild, users
 from anygpu.kernels.codegen.tiles import HALF_RUN
 from anygpu.ops import creation, matrix, views
@@ -45,7 +45,7 @@ def merge_products(outputs: Sequence[Value]) -> list[Value]:
     for value in walk(outputs):
         if value.op is matrix.MATMUL and value.rank == 2:
             a, b = value.inputs
-            if b.source is Source.CONSTANTS and b.shape[1] % HALF_RUN == 0:
+            if b.op is CONSTANT and b.shape[1] % HALF_RUN == 0 and not value.attrs:
                 siblings[a].append(_projection(value, readers))
     parts: dict[Value, Value] = {}
 

@@ -9,6 +9,7 @@ from anygpu.compiler.decompose import decompose
 from anygpu.compiler.fold import fold
 from anygpu.compiler.fold_affine import fold_affine
 from anygpu.compiler.fuse import fuse
+from anygpu.compiler.integers import keep_quantised
 from anygpu.compiler.layout import lay_out
 from anygpu.compiler.merge_products import merge_products
 from anygpu.compiler.orders import Orders, row_major
@@ -27,7 +28,16 @@ from anygpu.kernels.support import obstacle
 
 PRECISIONS = ("model", "fp16")
 
-_PASSES = (fold, recognise, recognise_attention, decompose, fold_affine, merge_products)
+_PASSES = (
+    keep_quantised,
+    fold,
+    recognise,
+    recognise_attention,
+    decompose,
+    fold_affine,
+    fold,
+    merge_products,
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,7 @@ class Options:
     metacommands: bool = True
     # A pattern such as "scalar_product 64x64*". Kernels that match it are chosen where they apply.
     prefer: str | None = None
+    custom: tuple[Implementation, ...] = ()  # the user's meta-commands, which go before all others
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:

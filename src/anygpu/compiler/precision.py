@@ -13,7 +13,7 @@ import numpy as np
 from anygpu.compiler.algebra import DIVIDE, MULTIPLY
 from anygpu.ir import dtypes
 from anygpu.ir.dtypes import DType
-from anygpu.ir.graph import CONSTANT, SIZES, Value, walk
+from anygpu.ir.graph import CONSTANT, SIZES, Source, Value, walk
 from anygpu.kernels.problem import base_of
 from anygpu.ops import attend, convolution, creation, elementwise, matrix, norms, reductions
 
@@ -56,7 +56,8 @@ def _nature(value: Value, operands: list[_Nature]) -> _Nature:
     if op in (creation.IOTA, SIZES):
         return _Nature.POSITION
     if op is elementwise.CAST and value.inputs[0].dtype in dtypes.INTEGERS:
-        return _Nature.POSITION if value.inputs[0].dtype.itemsize > 1 else _Nature.UNKNOWN
+        codes = value.inputs[0].dtype.itemsize == 1 or value.source is Source.CONSTANTS
+        return _Nature.UNKNOWN if codes else _Nature.POSITION
     if op in (norms.NORMALIZE, attend.ATTENTION):
         return _Nature.ACTIVATION
     if op is norms.SOFTMAX:  # small probabilities would underflow

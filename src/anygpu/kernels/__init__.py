@@ -3,9 +3,11 @@
 from anygpu.kernels.attention import cooperative as _cooperative_attention
 from anygpu.kernels.attention import fragment as _fragment_attention
 from anygpu.kernels.attention import portable as _portable_attention
+from anygpu.kernels.custom import launch as _custom
 from anygpu.kernels.elementwise import elementwise as _elementwise
 from anygpu.kernels.matrix import cooperative as _cooperative_matrix
 from anygpu.kernels.matrix import depthwise as _depthwise
+from anygpu.kernels.matrix import dot as _dot
 from anygpu.kernels.matrix import fragment as _fragment_matrix
 from anygpu.kernels.matrix import scalar as _scalar_matrix
 from anygpu.kernels.recurrent import recurrent as _recurrent
@@ -21,9 +23,11 @@ FAMILIES = (
     _cooperative_attention,
     _fragment_attention,
     _portable_attention,
+    _custom,
     _elementwise,
     _cooperative_matrix,
     _depthwise,
+    _dot,
     _fragment_matrix,
     _scalar_matrix,
     _recurrent,

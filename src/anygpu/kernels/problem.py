@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 from anygpu.backends.base import Capabilities, Shader
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.dtypes import DType
-from anygpu.ir.graph import Kind, Op, Value
+from anygpu.ir.graph import Kind, Op, Source, Value
 from anygpu.ir.guards import Guards
 from anygpu.ir.sizes import Shape, Size
 from anygpu.ops import views
@@ -81,7 +81,7 @@ class Launch:
     shader: Shader
     slots: tuple[Slot, ...]
     parameters: tuple[Size | Check, ...]
-    groups: Size
+    groups: Size | tuple[Size, Size, Size]  # a number, of which more may be started, or a grid
 
 
 @dataclass(frozen=True)
@@ -106,14 +106,21 @@ class Problem:
         return None if value is self.root else self.stored.get(value)
 
     def is_half(self, *operands: Value) -> bool:
-        """Whether all the operands are views of tensors that are stored in float16."""
+        """Whether the operands are views of tensors that are stored in float16.
+
+        Weights that the loader computes take the type of the others.
+        """
+        tensors = []
         for value in operands:
             while self.source(value) is None and value.op in PLAIN_VIEWS:
                 value = value.inputs[0]
-            tensor = self.source(value)
-            if tensor is None or tensor.dtype != dtypes.float16:
-                return False
-        return True
+            if (
+                self.source(value) is not None
+                or value.source is not Source.CONSTANTS
+                or not value.inputs
+            ):
+                tensors.append(self.source(value))
+        return bool(tensors) and all(x is not None and x.dtype == dtypes.float16 for x in tensors)
 
     def root_index(self, index: Shape) -> Shape:
         """Where the anchor's element at `index` ends up in the root."""

@@ -43,7 +43,9 @@ def _conv(
     padding: Sequence[tuple[int, int]],
     dilation: Sequence[int],
     groups: int,
+    widen: bool = False,  # the operands are int8, and the result is int32
 ) -> Any:
+    w = w.astype(np.int32) if widen else w
     n = x.ndim - 2
     shape = (
         *x.shape[:2],

@@ -11,8 +11,12 @@ from anygpu.ops.elementwise import absolute, cast, equal, in_floats, where
 from anygpu.ops.indexing import take_along
 from anygpu.ops.reductions import argmax
 
-# Its operands have the same batch axes.
-MATMUL = Op("matmul", Kind.KERNEL, np.matmul)
+# Its operands have the same batch axes. With `widen`, they are int8 and the result is int32.
+MATMUL = Op(
+    "matmul",
+    Kind.KERNEL,
+    lambda a, b, widen=False: np.matmul(a, b, dtype=np.int32 if widen else None),
+)
 
 
 def broadcast_batch(*matrices: Value) -> list[Value]:

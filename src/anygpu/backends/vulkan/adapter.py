@@ -18,15 +18,18 @@ _MOST_BUFFERS = 24
 
 _SIZE_CONTROL = "VK_EXT_subgroup_size_control"
 _COOPERATIVE_MATRIX = "VK_KHR_cooperative_matrix"
+_DOT_PRODUCT = "VK_KHR_shader_integer_dot_product"
 _PORTABILITY_SUBSET = "VK_KHR_portability_subset"
 
 # The structure of feature flags that each extension adds.
 _FEATURE_STRUCTURES = {
     _SIZE_CONTROL: s.PhysicalDeviceSubgroupSizeControlFeatures,
     _COOPERATIVE_MATRIX: s.PhysicalDeviceCooperativeMatrixFeaturesKHR,
+    _DOT_PRODUCT: s.PhysicalDeviceShaderIntegerDotProductFeatures,
 }
 _PROPERTY_STRUCTURES = {
     _SIZE_CONTROL: s.PhysicalDeviceSubgroupSizeControlProperties,
+    _DOT_PRODUCT: s.PhysicalDeviceShaderIntegerDotProductProperties,
     "VK_NV_shader_sm_builtins": s.PhysicalDeviceShaderSMBuiltinsPropertiesNV,
     "VK_AMD_shader_core_properties": s.PhysicalDeviceShaderCorePropertiesAMD,
 }
@@ -41,6 +44,7 @@ _FLAGS = {
     Feature.INT8: ("shaderInt8", "storageBuffer8BitAccess", "uniformAndStorageBuffer8BitAccess"),
     Feature.INT16: _STORAGE_16,
     Feature.INT64: ("shaderInt64",),
+    Feature.INTEGER_DOT_PRODUCT: ("shaderIntegerDotProduct",),
     Feature.SUBGROUPS: _FULL_SUBGROUPS,
     Feature.DEVICE_ADDRESSES: ("bufferDeviceAddress", "shaderInt64"),
     Feature.COOPERATIVE_MATRIX: (
@@ -150,6 +154,9 @@ class Adapter:
         }
         if not self._subgroup():
             have.discard(Feature.SUBGROUPS)
+        accelerated = self.property("integerDotProduct4x8BitPackedSignedAccelerated")
+        if not accelerated and self._kind() != "software":  # an emulated one is slower than none
+            have.discard(Feature.INTEGER_DOT_PRODUCT)
         if self._has_mapped_device_memory():
             have.add(Feature.MAPPED_DEVICE_MEMORY)
         have -= set(without)

@@ -60,5 +60,8 @@ class VulkanBackend:
     def submit(self, recording: Recording) -> int:
         return self._device.submit(cast(VulkanRecording, recording).handle)
 
+    def completed(self) -> int:
+        return self._device.completed()
+
     def wait(self, ticket: int) -> None:
         self._device.wait(ticket)

@@ -13,6 +13,7 @@ from anygpu.backends.vulkan import constants as c
 from anygpu.backends.vulkan import structures as s
 from anygpu.backends.vulkan.declare import array, text
 from anygpu.backends.vulkan.device import LogicalDevice
+from anygpu.backends.vulkan.limits import fitted
 
 _CONSTANT_BYTES = 4
 
@@ -27,7 +28,7 @@ class Pipelines:
     """Binding 0 is the parameters. Without device addresses, the slots follow it."""
 
     def __init__(self, device: LogicalDevice, capabilities: Capabilities) -> None:
-        self._device = device
+        self._device, self._capabilities = device, capabilities
         self.slots = (
             0 if Feature.DEVICE_ADDRESSES in capabilities.features else capabilities.buffers
         )
@@ -75,6 +76,8 @@ class Pipelines:
         """Each pipeline has a cache file of its own, so a start reads only what it needs."""
         device, adapter = self._device, self._device.adapter
         code = slang.to_spirv(shader.source)
+        if shader.custom is not None:
+            shader = fitted(shader, code, adapter, self._capabilities)
         driver = (
             bytes(adapter.property("pipelineCacheUUID")),
             adapter.info.uuid,

@@ -32,9 +32,9 @@ PhysicalDeviceLimits = structure(
     "PhysicalDeviceLimits",
     None,
     "u32 _[7] maxStorageBufferRange _[3]; u64 _[2]; u32 _[3] maxPerStageDescriptorStorageBuffers "
-    "_[34] maxComputeSharedMemorySize _[3] maxComputeWorkGroupInvocations _[16]; size "
-    "minMemoryMapAlignment; u64 _[3]; u32 _[22]; f32 timestampPeriod; u32 _[12]; u64 _[2] "
-    "nonCoherentAtomSize",
+    "_[34] maxComputeSharedMemorySize _[3] maxComputeWorkGroupInvocations "
+    "maxComputeWorkGroupSize[3] _[13]; size minMemoryMapAlignment; u64 _[3]; u32 _[22]; "
+    "f32 timestampPeriod; u32 _[12]; u64 _[2] nonCoherentAtomSize",
 )
 PhysicalDeviceSparseProperties = structure("PhysicalDeviceSparseProperties", None, "u32 _[5]")
 PhysicalDeviceProperties = structure(
@@ -219,4 +219,12 @@ SubmitInfo = structure(
     4,
     "u32 waitSemaphoreCount; ptr pWaitSemaphores pWaitDstStageMask; u32 commandBufferCount; ptr "
     "pCommandBuffers; u32 signalSemaphoreCount; ptr pSignalSemaphores",
+)
+PhysicalDeviceShaderIntegerDotProductFeatures = structure(
+    "PhysicalDeviceShaderIntegerDotProductFeatures", 1000280000, "u32 shaderIntegerDotProduct"
+)
+PhysicalDeviceShaderIntegerDotProductProperties = structure(
+    "PhysicalDeviceShaderIntegerDotProductProperties",
+    1000280001,
+    "u32 _[4] integerDotProduct4x8BitPackedSignedAccelerated _[25]",
 )

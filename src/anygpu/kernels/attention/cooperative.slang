@@ -7,7 +7,6 @@
 #include "matrix/matrices.slang"
 #include "attention/running.slang"
 
-#define RUN HALVES
 static const int SHARE = BLOCK_KEYS / TEAM; // scores of a row that one thread handles
 
 static const int PITCH_K = DEPTH / HALVES + 1;

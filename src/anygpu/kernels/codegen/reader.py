@@ -3,12 +3,10 @@
 from collections.abc import Callable
 from itertools import pairwise
 
-import numpy as np
-
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import CONSTANT, SIZES, Op, Value
 from anygpu.ir.interpret import describe
-from anygpu.ir.sizes import Shape, Size
+from anygpu.ir.sizes import Expr, Shape, Size
 from anygpu.kernels.codegen import memory, scalars
 from anygpu.kernels.codegen.builder import Builder
 from anygpu.kernels.codegen.function import Function, Mask, Term, all_of
@@ -102,10 +100,6 @@ def widest_run(count: Size, limit: int) -> int:
     return limit
 
 
-def _constant(reader: Reader, value: Value, index: Shape, mask: Mask) -> Term:
-    return Term(reader.builder.number(np.asarray(value.attrs["array"]).item(), value.dtype))
-
-
 def _iota(reader: Reader, value: Value, index: Shape, mask: Mask) -> Term:
     at = reader.integer(index[0])
     return reader.let(reader.builder.type(value.dtype), _from_int(value, at.code), at)
@@ -115,13 +109,16 @@ def _from_int(value: Value, code: str) -> str:
     return scalars.cast(dtypes.int32, dtypes.widened(value.dtype), code)
 
 
-def _sizes(reader: Reader, value: Value, index: Shape, mask: Mask) -> Term:
-    def item(size: Size) -> str:
-        if isinstance(size, int):
+def _table(reader: Reader, value: Value, index: Shape, mask: Mask) -> Term:
+    """A few numbers or sizes, which need no buffer."""
+
+    def item(size: Size | float) -> str:
+        if not isinstance(size, Expr):
             return reader.builder.number(size, value.dtype)
         return _from_int(value, reader.builder.size(size))
 
-    items, position = value.attrs["items"], sizes.ravel(index, value.shape)
+    items = value.attrs["items"] if value.op is SIZES else value.attrs["array"].ravel().tolist()
+    position = sizes.ravel(index, value.shape) if len(items) > 1 else 0
     if isinstance(position, int):
         return reader.let(reader.builder.type(value.dtype), item(items[position % len(items)]))
     at, code = reader.integer(position), item(items[0])
@@ -201,8 +198,8 @@ def _wrap_index(reader: Reader, value: Value, index: Shape, mask: Mask) -> Term:
 
 
 _SPECIAL: dict[Op, Callable[[Reader, Value, Shape, Mask], Term]] = {
-    CONSTANT: _constant,
-    SIZES: _sizes,
+    CONSTANT: _table,
+    SIZES: _table,
     creation.IOTA: _iota,
     views.PAD: _pad,
     views.CONCAT: _concat,

@@ -112,6 +112,7 @@ class Tiles:
             words = [f"select(valid[{part}], bits[{count + i}], 0u)" for i in range(len(raw.words))]
             getting += words if packed else scalars.elements(raw.dtype, words)
             count += len(words)
+        getting += ["0u"] * (4 - len(getting))  # a run of eight bytes fills half of its uint4
 
         result, kind = (
             "uint4" if packed else f"vector<{number}, {self.run}>",
@@ -128,7 +129,7 @@ class Tiles:
         """The lanes as words: as they were loaded if they came in one piece, or else encoded."""
         dtype = scalars.register_type(self.value.dtype)
         if self.run != NUMBER_RUN:
-            dtype = dtypes.float16 if self.run == HALF_RUN else dtypes.int8
+            dtype = dtypes.int8 if self.value.dtype == dtypes.int8 else dtypes.float16
         if term.raw and (self.run == NUMBER_RUN or term.raw.dtype == dtype):
             return term.raw
         reader.before.append(f"{scalars.type_name(dtype)} lanes[{reader.width}];")

@@ -1,14 +1,14 @@
-"""The meta-command for float16 matmul and convolution, on cooperative matrices of any shape."""
+"""The meta-commands for float16 and int8 products, on cooperative matrices of any shape."""
 
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from anygpu import ops
-from anygpu.backends.base import Capabilities, MatrixShape
+from anygpu.backends.base import Capabilities, Feature, MatrixShape
 from anygpu.ir.graph import Graph, Value
 from anygpu.kernels.codegen.builder import Builder
-from anygpu.kernels.codegen.tiles import HALF_RUN
+from anygpu.kernels.codegen.tiles import BYTE_RUN, HALF_RUN
 from anygpu.kernels.matrix.product import Product, Tile, fill_skeleton, product_of
 from anygpu.kernels.problem import Launch, Problem
 from anygpu.kernels.registry import Candidate, metacommand
@@ -17,18 +17,29 @@ from anygpu.ops import convolution, matrix
 UNIT_BYTES = 16
 
 
-def half_shapes(device: Capabilities) -> list[MatrixShape]:
-    """The float16 shapes whose rows are whole units of shared memory, largest first."""
+def _shapes(device: Capabilities, operand: str, accumulator: str) -> list[MatrixShape]:
+    """The shapes whose rows are whole units of shared memory, largest first."""
     usable = {
         shape
         for shape in device.matrix_shapes
-        if (shape.operand, shape.accumulator) == ("float16", "float32")
+        if (shape.operand, shape.accumulator) == (operand, accumulator)
         and not any(size % HALF_RUN for size in (shape.m, shape.n, shape.k))
     }
     return sorted(usable, key=lambda shape: (-shape.m * shape.n * shape.k, shape.m, shape.n))
 
 
+def half_shapes(device: Capabilities) -> list[MatrixShape]:
+    return _shapes(device, "float16", "float32")
+
+
+def _run(shape: MatrixShape) -> int:
+    """The elements in a unit of shared memory. A row of a matrix must start a unit."""
+    return BYTE_RUN if shape.operand == "int8" and shape.k % BYTE_RUN == 0 else HALF_RUN
+
+
 def define_shape(builder: Builder, shape: MatrixShape) -> None:
+    operand, accumulator = ("int8_t", "int") if shape.operand == "int8" else ("half", "float")
+    builder.define(OPERAND=operand, ACCUMULATOR=accumulator, RUN=_run(shape))
     builder.define(MATRIX_M=shape.m, MATRIX_N=shape.n, MATRIX_K=shape.k)
 
 
@@ -53,7 +64,7 @@ class Tiling(Tile):
         self, shape: MatrixShape, device: Capabilities, along_depth: tuple[bool, bool]
     ) -> bool:
         stage = sum(
-            outer * (self.k // HALF_RUN + 1) if along else self.k * (outer // HALF_RUN + 1)
+            outer * (self.k // _run(shape) + 1) if along else self.k * (outer // HALF_RUN + 1)
             for outer, along in zip((self.m, self.n), along_depth, strict=True)
         )
         results = self.subgroups_k * self.subgroups_m * shape.m * (self.n // 4 + 1)
@@ -91,7 +102,7 @@ def _build(
     along_depth: tuple[bool, bool],
 ) -> list[Launch]:
     builder = Builder(problem)
-    groups = fill_skeleton(builder, product, tiling, HALF_RUN, along_depth)
+    groups = fill_skeleton(builder, product, tiling, _run(shape), along_depth, HALF_RUN)
     define_shape(builder, shape)
     builder.define(
         THREADS=tiling.subgroups * problem.capabilities.subgroup,
@@ -107,23 +118,34 @@ def _sample(graph: Graph) -> list[Value]:
     return [ops.matmul(a, b), ops.matmul(ops.transpose(b), ops.transpose(a))]
 
 
-@metacommand(matrix.MATMUL, convolution.CONV, sample=_sample)
-def cooperative_product(problem: Problem) -> Iterator[Candidate]:
+def integer_sample(graph: Graph) -> list[Value]:
+    a, b = graph.input("a", (75, 208), "int8"), graph.input("b", (88, 208), "int8")
+    return [ops.cast(a, "int32") @ ops.transpose(ops.cast(b, "int32"))]
+
+
+def _offer(
+    problem: Problem, shapes: list[MatrixShape], along_depth: tuple[bool, bool]
+) -> Iterator[Candidate]:
     """Offer each tiling that fits each matrix shape that the driver reports."""
-    device = problem.capabilities
-    if not half_shapes(device) or not problem.is_half(*problem.anchor.inputs):
-        return
-    product = product_of(problem.anchor)
-    along_depth = product.directions(problem, HALF_RUN)
-    counts = [
-        problem.guards.roughly(size) for size in (product.batch, product.rows, product.columns)
-    ]
-
-    def cost(tiling: Tiling) -> float:
-        return -(-tiling.count(*counts) // device.cores) * tiling.m * tiling.n / tiling.efficiency
-
-    for shape in half_shapes(device):
-        for tiling in sorted((tiling.scaled(device) for tiling in TILINGS), key=cost):
+    device, product = problem.capabilities, product_of(problem.anchor)
+    counts = product.counts(problem)
+    for shape in shapes:
+        tilings = [replace(t, k=t.k * _run(shape) // HALF_RUN).scaled(device) for t in TILINGS]
+        for tiling in sorted(tilings, key=lambda t: t.cost(counts, device.cores, t.efficiency)):
             if tiling.fits(shape, device, along_depth):
                 build = functools.partial(_build, problem, product, shape, tiling, along_depth)
                 yield Candidate(f"{tiling} m{shape.m}n{shape.n}k{shape.k}", build)
+
+
+@metacommand(matrix.MATMUL, convolution.CONV, sample=_sample)
+def cooperative_product(problem: Problem) -> Iterator[Candidate]:
+    shapes = half_shapes(problem.capabilities)
+    if shapes and problem.is_half(*problem.anchor.inputs):
+        yield from _offer(problem, shapes, product_of(problem.anchor).directions(problem, HALF_RUN))
+
+
+@metacommand(matrix.MATMUL, convolution.CONV, sample=integer_sample)
+def cooperative_integer_product(problem: Problem) -> Iterator[Candidate]:
+    device = problem.capabilities
+    if problem.anchor.attrs.get("widen") and Feature.INT8 in device.features:
+        yield from _offer(problem, _shapes(device, "int8", "int32"), (True, True))

@@ -3,7 +3,6 @@
 
 #include "matrix/matrices.slang"
 
-#define RUN HALVES
 typealias Run = uint4;
 typealias Sums = vector<RESULT, 4>;
 
@@ -30,7 +29,8 @@ groupshared uint4 memory[STAGES * STAGE_UNITS > UNITS_C ? STAGES * STAGE_UNITS :
 
 void put_a(int stage, int2 at, Run run)
 {
-    memory[stage * STAGE_UNITS + (A_ALONG_DEPTH != 0 ? at.x * PITCH_A + at.y : at.y * PITCH_A + at.x)] = run;
+    int unit = A_ALONG_DEPTH != 0 ? at.x * PITCH_A + at.y : at.y * PITCH_A + at.x;
+    memory[stage * STAGE_UNITS + unit] = run;
 }
 
 void put_b(int stage, int2 at, Run run)
@@ -73,7 +73,7 @@ struct Accumulator
     [mutating] void clear()
     {
         [unroll] for (int i = 0; i < COUNT_M; i++)
-            [unroll] for (int j = 0; j < COUNT_N; j++) sums[i][j] = MatrixC(0.0);
+            [unroll] for (int j = 0; j < COUNT_N; j++) sums[i][j] = MatrixC(ACCUMULATOR(0));
     }
 
     [mutating] void multiply(int stage, int thread)
@@ -110,7 +110,7 @@ struct Accumulator
 
     static void store_slab(int batch, int row, int column, int thread)
     {
-        static const int ACROSS = TILE_N / RUN, RUNS = SLAB_ROWS * ACROSS;
+        static const int ACROSS = TILE_N / RESULT_RUN, RUNS = SLAB_ROWS * ACROSS;
         static const int TURNS = (RUNS + THREADS - 1) / THREADS;
         Finished finished[TURNS];
         int2 places[TURNS];
@@ -125,7 +125,7 @@ struct Accumulator
                 low += bit_cast<Sums>(memory[unit]);
                 high += bit_cast<Sums>(memory[unit + 1]);
             }
-            int2 at = int2(row + line / MATRIX_M * PART_M + line % MATRIX_M, column + run * RUN);
+            int2 at = int2(row + line / MATRIX_M * PART_M + line % MATRIX_M, column + run * RESULT_RUN);
             finished[turn] = finish_run(batch, at.x, at.y, spread(low, high));
             places[turn] = at;
         }

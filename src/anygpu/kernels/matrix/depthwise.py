@@ -11,6 +11,7 @@ from anygpu.kernels.problem import Problem
 from anygpu.kernels.reduce.reduce import Reduction, candidates
 from anygpu.kernels.registry import Candidate, kernel
 from anygpu.ops import convolution, views
+from anygpu.ops.elementwise import cast
 
 
 def is_depthwise(conv: Value) -> bool:
@@ -32,7 +33,8 @@ def depthwise(problem: Problem) -> Iterator[Candidate]:
     x = views.reshape(patches(conv), (batch, groups, 1, inputs, *spatial, *kernel))
     x = views.broadcast_to(x, (batch, groups, outputs // groups, inputs, *spatial, *kernel))
     x = views.move_axis(views.reshape(x, (batch, outputs, inputs, *spatial, *kernel)), 2, 2 + n)
-    terms = x * views.reshape(weights, (outputs, *[1] * n, inputs, *kernel))
+    weights = views.reshape(weights, (outputs, *[1] * n, inputs, *kernel))
+    terms = cast(x, conv.dtype) * cast(weights, conv.dtype)
 
     window = tuple(range(2 + n, terms.rank))
     return candidates(problem, Reduction(terms, "sum", window, (*window, 0, *range(2, 2 + n), 1)))

@@ -106,14 +106,8 @@ def fragment_product(problem: Problem) -> Iterator[Candidate]:
     if not problem.is_half(*problem.anchor.inputs):
         return
     product = product_of(problem.anchor)
-    counts = [
-        problem.guards.roughly(size) for size in (product.batch, product.rows, product.columns)
-    ]
-
-    def cost(tiling: Tiling) -> float:
-        return -(-tiling.count(*counts) // device.cores) * tiling.m * tiling.n / tiling.efficiency
-
-    for tiling in sorted(TILINGS, key=cost):
+    counts = product.counts(problem)
+    for tiling in sorted(TILINGS, key=lambda t: t.cost(counts, device.cores, t.efficiency)):
         if tiling.shared_memory <= device.shared_memory and tiling.threads <= device.threads:
             build = functools.partial(_build, problem, product, weights, tiling)
             yield Candidate(str(tiling), build)

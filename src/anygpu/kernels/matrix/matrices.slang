@@ -1,11 +1,12 @@
-// Cooperative matrices of the shape MATRIX_M × MATRIX_N × MATRIX_K: float16, summed in float32.
+// Cooperative matrices of OPERAND, summed in ACCUMULATOR, of shape MATRIX_M × MATRIX_N × MATRIX_K.
 
 using namespace linalg;
 
-typealias MatrixA = CoopMat<half, MemoryScope.Subgroup, MATRIX_M, MATRIX_K, CoopMatMatrixUse.MatrixA>;
-typealias MatrixB = CoopMat<half, MemoryScope.Subgroup, MATRIX_K, MATRIX_N, CoopMatMatrixUse.MatrixB>;
+static const MemoryScope SCOPE = MemoryScope.Subgroup;
+typealias MatrixA = CoopMat<OPERAND, SCOPE, MATRIX_M, MATRIX_K, CoopMatMatrixUse.MatrixA>;
+typealias MatrixB = CoopMat<OPERAND, SCOPE, MATRIX_K, MATRIX_N, CoopMatMatrixUse.MatrixB>;
 typealias MatrixC =
-    CoopMat<float, MemoryScope.Subgroup, MATRIX_M, MATRIX_N, CoopMatMatrixUse.MatrixAccumulator>;
+    CoopMat<ACCUMULATOR, SCOPE, MATRIX_M, MATRIX_N, CoopMatMatrixUse.MatrixAccumulator>;
 
 static const CoopMatMatrixLayout BY_ROWS = CoopMatMatrixLayout.RowMajor;
 static const CoopMatMatrixLayout BY_COLUMNS = CoopMatMatrixLayout.ColumnMajor;
@@ -14,4 +15,7 @@ static const CoopMatMatrixLayout BY_COLUMNS = CoopMatMatrixLayout.ColumnMajor;
 #define HALVES 8
 #define FLOATS 4
 
-MatrixC multiply_add(MatrixA a, MatrixB b, MatrixC c) { return coopMatMulAdd<float, false>(a, b, c); }
+MatrixC multiply_add(MatrixA a, MatrixB b, MatrixC c)
+{
+    return coopMatMulAdd<ACCUMULATOR, false>(a, b, c);
+}

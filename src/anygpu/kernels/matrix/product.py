@@ -35,6 +35,11 @@ class Product:
     def columns(self) -> Size:
         return self.b.shape[-1]
 
+    def counts(self, problem: Problem) -> tuple[int, int, int]:
+        """The batch, rows and columns, to choose a tiling by."""
+        roughly = problem.guards.roughly
+        return roughly(self.batch), roughly(self.rows), roughly(self.columns)
+
     def directions(self, problem: Problem, run: int) -> tuple[bool, bool]:
         """For each operand, whether its runs should lie along the depth."""
         a, b = (Tiles(x, axis, run, run, run) for x, axis in ((self.a, -2), (self.b, -1)))
@@ -96,17 +101,27 @@ class Tile:
     k: int
     stages: int
 
-    def count(self, batch: int, rows: int, columns: int) -> int:
-        return batch * -(-rows // self.m) * -(-columns // self.n)
+    def cost(self, counts: tuple[int, int, int], cores: int, efficiency: float) -> float:
+        """The time of the busiest core, where `efficiency` is the rate on a large product."""
+        batch, rows, columns = counts
+        tiles = batch * -(-rows // self.m) * -(-columns // self.n)
+        return -(-tiles // cores) * self.m * self.n / efficiency
 
 
 def fill_skeleton(
-    builder: Builder, product: Product, tile: Tile, run: int, along_depth: tuple[bool, bool]
+    builder: Builder,
+    product: Product,
+    tile: Tile,
+    run: int,
+    along_depth: tuple[bool, bool],
+    result_run: int,
 ) -> Size:
     """Generate the loaders and the epilogue. Returns the number of workgroups."""
     Tiles(product.a, -2, tile.m, tile.k, run).generate(builder, "a", along_depth[0])
     Tiles(product.b, -1, tile.n, tile.k, run).generate(builder, "b", along_depth[1])
-    generate_tile_store(builder, (*product.a.shape[:-1], product.columns), run, product.to_anchor)
+    generate_tile_store(
+        builder, (*product.a.shape[:-1], product.columns), result_run, product.to_anchor
+    )
     builder.define(A_ALONG_DEPTH=along_depth[0], B_ALONG_DEPTH=along_depth[1])
     return define_tiles(builder, product, tile)
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from anygpu.ir.sizes import Size
 from anygpu.kernels.codegen.builder import Builder
 from anygpu.kernels.codegen.tiles import NUMBER_RUN
 from anygpu.kernels.matrix.product import Product, Tile, fill_skeleton, product_of
@@ -38,31 +39,33 @@ TILINGS = (
 )
 
 
-def _build(problem: Problem, product: Product, tiling: Tiling) -> list[Launch]:
-    builder = Builder(problem)
-    groups = fill_skeleton(
-        builder, product, tiling, NUMBER_RUN, product.directions(problem, NUMBER_RUN)
-    )
+def tilings(problem: Problem, product: Product) -> list[Tiling]:
+    """Those that fit, best first."""
+    device, counts = problem.capabilities, product.counts(problem)
+    itemsize = max(problem.anchor.dtype.itemsize, 4)
+    fitting = [t for t in TILINGS if t.shared_memory(itemsize) <= device.shared_memory]
+    return sorted(fitting, key=lambda t: t.cost(counts, device.cores, t.efficiency))
+
+
+def launch(builder: Builder, tiling: Tiling, groups: Size, *, dot_products: bool) -> Launch:
     builder.define(
-        NUMBER=builder.type(problem.anchor.dtype),
+        NUMBER=builder.type(builder.problem.anchor.dtype),
+        DOT_PRODUCTS=dot_products,
         THREADS=tiling.threads,
         THREAD_M=tiling.thread_m,
         THREAD_N=tiling.thread_n,
     )
-    return [builder.launch("matrix/scalar.slang", groups)]
+    return builder.launch("matrix/scalar.slang", groups)
+
+
+def _build(problem: Problem, product: Product, tiling: Tiling) -> list[Launch]:
+    builder, along_depth = Builder(problem), product.directions(problem, NUMBER_RUN)
+    groups = fill_skeleton(builder, product, tiling, NUMBER_RUN, along_depth, NUMBER_RUN)
+    return [launch(builder, tiling, groups, dot_products=False)]
 
 
 @kernel(matrix.MATMUL, convolution.CONV)
 def scalar_product(problem: Problem) -> Iterator[Candidate]:
-    product, device = product_of(problem.anchor), problem.capabilities
-    counts = [
-        problem.guards.roughly(size) for size in (product.batch, product.rows, product.columns)
-    ]
-
-    def cost(tiling: Tiling) -> float:
-        return -(-tiling.count(*counts) // device.cores) * tiling.m * tiling.n / tiling.efficiency
-
-    itemsize = max(problem.anchor.dtype.itemsize, 4)
-    for tiling in sorted(TILINGS, key=cost):
-        if tiling.shared_memory(itemsize) <= device.shared_memory:
-            yield Candidate(str(tiling), functools.partial(_build, problem, product, tiling))
+    product = product_of(problem.anchor)
+    for tiling in tilings(problem, product):
+        yield Candidate(str(tiling), functools.partial(_build, problem, product, tiling))

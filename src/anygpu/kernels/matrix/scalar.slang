@@ -24,6 +24,17 @@ groupshared Run tile_b[STAGES * TILE_K * PITCH_B / RUN];
 DEFINE_PUT(put_a, tile_a, PITCH_A, A_ALONG_DEPTH)
 DEFINE_PUT(put_b, tile_b, PITCH_B, B_ALONG_DEPTH)
 
+// With DOT_PRODUCTS, each number of an operand is a word of four signed bytes along the depth.
+Run multiply_add(NUMBER a, Run b, Run sums)
+{
+#if DOT_PRODUCTS
+    [unroll] for (int i = 0; i < RUN; i++) sums[i] = dot4add_i8packed(uint(a), uint(b[i]), sums[i]);
+    return sums;
+#else
+    return sums + a * b;
+#endif
+}
+
 // A thread's results are blocks of RUN × RUN, interleaved with those of its neighbours.
 struct Accumulator
 {
@@ -48,7 +59,7 @@ struct Accumulator
                 Run a = tile_a[(stage * TILE_K + k) * (PITCH_A / RUN) + block * THREADS_M + y];
                 [unroll] for (int i = 0; i < RUN; i++)
                     [unroll] for (int j = 0; j < THREAD_N / RUN; j++)
-                        sums[block * RUN + i][j] += a[i] * b[j];
+                        sums[block * RUN + i][j] = multiply_add(a[i], b[j], sums[block * RUN + i][j]);
             }
         }
     }

@@ -55,10 +55,10 @@ void put(FetchedA a, FetchedB b, int stage, int thread)
 {
     [unroll] for (int turn = 0; turn < FetchedA.TURNS; turn++)
         if (FetchedA.exists(turn, thread))
-            put_a(stage, FetchedA.place(turn, thread), a.runs[turn].get());
+            put_a(stage, FetchedA.place(turn, thread), Run(a.runs[turn].get()));
     [unroll] for (int turn = 0; turn < FetchedB.TURNS; turn++)
         if (FetchedB.exists(turn, thread))
-            put_b(stage, FetchedB.place(turn, thread), b.runs[turn].get());
+            put_b(stage, FetchedB.place(turn, thread), Run(b.runs[turn].get()));
 }
 
 [shader("compute")]

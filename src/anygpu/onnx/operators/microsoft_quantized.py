@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from anygpu import ops
 from anygpu.errors import ModelError, UnsupportedError
 from anygpu.ir import dtypes, sizes
-from anygpu.ir.graph import Value
+from anygpu.ir.graph import Source, Value
+from anygpu.onnx import host
 from anygpu.onnx.operators import activations, matrix, pooling, recurrent
 from anygpu.onnx.operators.convolution import Ints
 from anygpu.onnx.operators.microsoft import MICROSOFT, plus
@@ -280,6 +283,8 @@ def _dequantize_blocks(
 ) -> Value:
     """Bytes of codes along the last axis, with a scale and a zero point for each block."""
     choose("bits", bits, dict.fromkeys([2, 4, 8]))
+    if packed.source is Source.CONSTANTS and packed.shape[-1] % 4 == 0:  # a word is one load
+        packed = packed.graph.constant(np.ascontiguousarray(host.array_of(packed)).view("<u4"))
     codes = ops.cast(unpack_bits(packed, bits), scales.dtype)
     length, blocks = codes.shape[-1], scales.shape[-1]
     codes = ops.pad(codes, [(0, blocks * block_size - length)])

@@ -1,0 +1,35 @@
+"""The meta-command for int8 products on dot-product instructions: four multiplies in one."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+
+from anygpu.backends.base import Feature
+from anygpu.kernels.codegen.builder import Builder
+from anygpu.kernels.codegen.tiles import BYTE_RUN, NUMBER_RUN
+from anygpu.kernels.matrix import scalar
+from anygpu.kernels.matrix.cooperative import integer_sample
+from anygpu.kernels.matrix.product import Product, fill_skeleton, product_of
+from anygpu.kernels.problem import Launch, Problem
+from anygpu.kernels.registry import Candidate, metacommand
+from anygpu.ops import convolution, matrix
+
+_BYTES_A_WORD = 4
+
+
+def _build(problem: Problem, product: Product, tiling: scalar.Tiling) -> list[Launch]:
+    """The scalar tile multiply, which takes each word of four bytes for one number."""
+    builder = Builder(problem)
+    in_bytes = dataclasses.replace(tiling, k=tiling.k * _BYTES_A_WORD)
+    groups = fill_skeleton(builder, product, in_bytes, BYTE_RUN, (True, True), NUMBER_RUN)
+    builder.define(TILE_K=tiling.k)
+    return [scalar.launch(builder, tiling, groups, dot_products=True)]
+
+
+@metacommand(matrix.MATMUL, convolution.CONV, sample=integer_sample)
+def dot_product(problem: Problem) -> Iterator[Candidate]:
+    features = problem.capabilities.features
+    if problem.anchor.attrs.get("widen") and Feature.INTEGER_DOT_PRODUCT in features:
+        product = product_of(problem.anchor)
+        for tiling in scalar.tilings(problem, product):
+            yield Candidate(str(tiling), functools.partial(_build, problem, product, tiling))
