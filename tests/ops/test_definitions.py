@@ -1,121 +1,15 @@
-"""The NumPy definitions and the compositions of `ops`, against PyTorch and plain NumPy."""
+"""Definitions that need more than a row: accuracy over a whole domain, and random numbers."""
 
 import numpy as np
 import pytest
-import torch
-from torch.nn import functional as F
 
 from anygpu import ops
-from anygpu.ir import sizes
 from anygpu.ir.graph import Graph
 from anygpu.ir.interpret import interpret
-from anygpu.ir.sizes import Symbol
+from anygpu.ops.known import known_sizes
 from anygpu.ops.random import random_bits
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype("float32")
-
-
-def evaluate(function, *arrays):
-    """Every size is a symbol, and the inferred shape must be the real one."""
-    graph, given = Graph(), {}
-    examples = graph.guards.examples
-    for i, array in enumerate(arrays):
-        shape = [Symbol(f"x{i}_{axis}") for axis in range(array.ndim)]
-        examples.update(zip(shape, array.shape, strict=True))
-        given[graph.input(f"x{i}", shape, array.dtype)] = array
-    y = function(*given)
-    (result,) = interpret([y], given, examples)
-    assert result.shape == tuple(sizes.evaluate(size, examples) for size in y.shape)
-    return result
-
-
-X, IMAGE, VOLUME = normal(3, 4, 5), normal(2, 4, 9, 11), normal(1, 2, 5, 6, 7)
-TIED = np.random.default_rng(0).integers(0, 4, (3, 20))
-INDICES = np.random.default_rng(0).integers(0, 4, (3, 6, 5))
-QKV = normal(2, 4, 5, 8), normal(2, 2, 5, 8), normal(2, 2, 5, 8, seed=1)
-CONV = {"stride": (2, 1), "padding": (1, 2), "dilation": (1, 2), "groups": 2}
-POOL = {"stride": 2, "padding": 1, "ceil_mode": True}
-
-# Ours, PyTorch's, and their inputs.
-AGAINST_TORCH = {
-    "conv": (
-        lambda x, w: ops.conv(x, w, **CONV),
-        lambda x, w: F.conv2d(x, w, **CONV),
-        IMAGE,
-        normal(6, 2, 3, 2),
-    ),
-    "conv_transpose": (
-        lambda x, w: ops.conv_transpose(x, w, output_padding=(1, 0), **CONV),
-        lambda x, w: F.conv_transpose2d(x, w, output_padding=(1, 0), **CONV),
-        IMAGE,
-        normal(4, 3, 3, 2),
-    ),
-    "max_pool": (
-        lambda x: ops.max_pool(x, 3, **POOL),
-        lambda x: F.max_pool3d(x, 3, **POOL),
-        VOLUME,
-    ),
-    "average_pool": (
-        lambda x: ops.average_pool(x, 3, count_padding=True, **POOL),
-        lambda x: F.avg_pool3d(x, 3, **POOL),
-        VOLUME,
-    ),
-    "trilinear": (
-        lambda x: ops.resize(x, (8, 3, 9)),
-        lambda x: F.interpolate(x, (8, 3, 9), mode="trilinear"),
-        VOLUME,
-    ),
-    "bicubic": (
-        lambda x: ops.resize(x, scales=(2.5, 0.5), mode="cubic"),
-        lambda x: F.interpolate(x, scale_factor=(2.5, 0.5), mode="bicubic"),
-        IMAGE,
-    ),
-    "antialias": (
-        lambda x: ops.resize(x, (4, 3), antialias=True, exclude_outside=True),
-        lambda x: F.interpolate(x, (4, 3), mode="bilinear", antialias=True),
-        IMAGE,
-    ),
-    "grid_sample": (
-        lambda x, grid: ops.grid_sample(x, grid, padding="reflection", align_corners=True),
-        lambda x, grid: F.grid_sample(x, grid, padding_mode="reflection", align_corners=True),
-        IMAGE,
-        3 * normal(2, 5, 6, 2),
-    ),
-    "attention": (
-        lambda *qkv: ops.attention(*qkv, causal=True),
-        lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True, enable_gqa=True),
-        *QKV,
-    ),
-    "group_norm": (lambda x: ops.group_norm(x, 2), lambda x: F.group_norm(x, 2), IMAGE),
-    "gelu": (ops.gelu, F.gelu, 5 * X),
-    "log_sum_exp": (lambda x: ops.reduce_log_sum_exp(x, 1), lambda x: x.logsumexp(1), 1000 * X),
-    "cumulative_max": (lambda x: ops.cumulative_max(x, 1), lambda x: x.cummax(1).values, X),
-    "argsort": (
-        lambda x: ops.argsort(x, descending=True),
-        lambda x: x.argsort(descending=True, stable=True),
-        TIED,
-    ),
-    "top_k": (lambda x: ops.top_k(x, 2, 1)[0], lambda x: x.topk(2, 1).values, X),
-    "scatter_mean": (
-        lambda x, i, u: ops.scatter_elements(x, i, u, 1, reduction="mean"),
-        lambda x, i, u: x.scatter_reduce(1, i, u, "mean"),
-        X,
-        INDICES,
-        normal(3, 6, 5),
-    ),
-    "determinant": (ops.determinant, torch.linalg.det, normal(4, 5, 5)),
-    "singular": (ops.determinant, torch.linalg.det, np.ones((3, 3), "float32")),
-    "floor_divide": (lambda x: (x - 2) // -3, lambda x: (x - 2) // -3, TIED),
-}
-
-
-@pytest.mark.parametrize("name", AGAINST_TORCH)
-def test_against_torch(name):
-    ours, theirs, *arrays = AGAINST_TORCH[name]
-    expected = theirs(*map(torch.from_numpy, arrays)).numpy()
-    np.testing.assert_allclose(evaluate(ours, *arrays), expected, rtol=1e-5, atol=1e-5)
+from tests.ops.evaluation import evaluate
+from tests.ops.rows.row import normal
 
 
 @pytest.mark.parametrize(
@@ -181,3 +75,21 @@ def test_uniform_numbers_stay_below_one(dtype):
     key = Graph().constant([1, 2], "uint32")
     (y,) = interpret([ops.random_uniform(key, [100_000], dtype)], {}, {})
     assert 0 <= y.min() < 0.001 and 0.999 < y.max() < 1
+
+
+def test_normal_numbers_have_the_standard_moments():
+    (y,) = interpret([ops.random_normal(Graph().constant([1, 2], "uint32"), [100_000])], {}, {})
+    np.testing.assert_allclose([y.mean(), y.var(), (y**4).mean() / 3], [0, 1, 1], atol=0.03)
+
+
+def test_philox_gives_the_published_numbers():
+    bits = evaluate(lambda state: ops.philox(state, [4])[0], np.zeros(6, "uint32"))
+    assert bits.tolist() == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
+
+
+def test_arithmetic_on_a_fixed_size_stays_fixed():
+    graph = Graph()
+    x = graph.input("x", ("batch", 30))
+    width = graph.size_tensor(x.shape, [2], np.dtype("int64"))[1]
+    windows = ops.cast(ops.ceil(ops.cast(width, "float32") / 4), "int64") + width % 4
+    assert known_sizes(windows).item() == 10

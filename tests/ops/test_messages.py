@@ -25,6 +25,23 @@ MISTAKES = {
     "cannot transform axis 1 of [2, 3, 4]": ops.dft,
     "the grid [2, 3, 4] does not fit [2, 3, 4]": lambda x: ops.grid_sample(x, x),
     "a random key is uint32[2], but got float32[2, 3, 4]": lambda x: ops.random_normal(x, [1]),
+    "Philox's state is uint32[6], but got float32[2, 3, 4]": lambda x: ops.philox(x, [1]),
+    "the gradient is float32[3, 4], but the result is float32[2, 3, 4]": lambda x: ops.relu_grad(
+        x[0], x
+    ),
+    "unknown padding mode 'mirror'; it may be constant, edge": lambda x: ops.pad(
+        x, [], mode="mirror"
+    ),
+    "[2, 3, 4] does not hold the patches of an image of [9]": lambda x: ops.fold(x, [9], 3),
+    "boxes [3, 4] and their images [4] do not fit": lambda x: ops.roi_pool(
+        x[None], x[0], x[0, 0], 1
+    ),
+    "[3, 4] does not fit blocks of [2] in [2, 3, 4]": lambda x: ops.quantize(x, x[0], block=[2]),
+    "int8 does not divide into integers of 3 bits": lambda x: ops.pack_bits(ops.cast(x, "int8"), 3),
+    "forward weights [2, 3, 4] do not fit the input [2, 3, 4]": lambda x: ops.gru(x, x, x),
+    "past_lengths needs past keys": lambda x: ops.multi_head_attention(
+        x, x, x, heads=2, past_lengths=x
+    ),
 }
 
 
@@ -40,3 +57,8 @@ def test_a_scatter_out_of_range_fails_the_run():
     y = ops.scatter_elements(x, graph.constant([0, 2]), x)
     with pytest.raises(InputError, match="index 2 is out of range for an axis of size 2"):
         interpret([y], {}, {})
+
+
+def test_a_primitive_counts_its_operands():
+    with pytest.raises(TypeError, match=re.escape("add(a, b, /) got 1 operands")):
+        ops.add(Graph().input("x", (2,)))

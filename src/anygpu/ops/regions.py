@@ -76,18 +76,16 @@ class Line:
         for least in (1, fewest):
             start.graph.guards.require_at_most(least, most, f"cannot take {samples} samples")
         start, length = start[:, None, None], length[:, None, None]
-        width = divide_exact(length, bins)
-        count = clip(ceil(width), fewest, most)
+        count = clip(ceil(divide_exact(length, bins)), fewest, most)
         sample = creation.iota(start.graph, most, start.dtype)
-        index = creation.iota(start.graph, bins, start.dtype)[:, None]
         used, count = sample < count, maximum(count, 1)
-        if align_corners:
-            gaps = bins * count - 1
-            share = where(gaps > 0, divide_exact(index * count + sample, gaps), 0.5)
-            at = start + share * length
+        steps = creation.iota(start.graph, bins, start.dtype)[:, None] * count + sample
+        if align_corners:  # a lone sample lies in the middle
+            steps, gaps = where(bins * count > 1, steps, 0.5), maximum(bins * count - 1, 1)
         else:
-            share = (index + (sample + offset) / count) / bins
-            at = start + index * width + (sample + offset) * width / count
+            steps, gaps = steps + offset, bins * count
+        # One exact division keeps a sample that lies between two pixels exactly there.
+        at, share = start + divide_exact(steps * length, gaps), steps / gaps
         others = (1, 2) if axis else (3, 4)
         return cls(*(views.expand_dims(each, others) for each in (at, share, used, count)))
 
