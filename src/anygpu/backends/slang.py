@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib.util
+import struct
 import sys
 import threading
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
@@ -14,6 +15,8 @@ from anygpu.errors import CompileError
 _SOURCE_LANGUAGE_SLANG = 1
 _TARGET_SPIRV = 6
 _STAGE_COMPUTE = 6
+_HEADER_BYTES = 20
+_OP_SOURCE = 3
 
 _SIGNATURES = {
     "spCreateSession": (c_void_p, c_char_p),
@@ -83,6 +86,17 @@ def _compiler_identity() -> tuple[str, int] | None:
     return None if path is None else (path.name, path.stat().st_size)
 
 
+def _without_language(code: bytes) -> bytes:
+    """Validation layers that are older than Slang refuse a module that names it as its source."""
+    at = _HEADER_BYTES
+    while at < len(code):
+        op, words = struct.unpack_from("<HH", code, at)
+        if op == _OP_SOURCE:
+            return code[: at + 4] + bytes(4) + code[at + 8 :]
+        at += 4 * words
+    return code
+
+
 def to_spirv(source: str) -> bytes:
     key = cache.key_of("spirv", _compiler_identity(), source)
     code = cache.load("shaders", key)
@@ -92,4 +106,4 @@ def to_spirv(source: str) -> bytes:
             if code is None:
                 code = _compile(source)
                 cache.store("shaders", key, code)
-    return code
+    return _without_language(code)
