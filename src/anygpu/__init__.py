@@ -17,12 +17,18 @@ from anygpu.errors import (
 
 if TYPE_CHECKING:
     from anygpu import ops
-    from anygpu.backends.base import DeviceInfo
+    from anygpu.backends.base import Capabilities, DeviceInfo
     from anygpu.ir.graph import Graph, Value
+    from anygpu.kernels.custom.kernel import Kernel
+    from anygpu.kernels.custom.metacommand import Metacommand
     from anygpu.onnx.model import TensorInfo
+    from anygpu.runtime.buffer import Buffer
     from anygpu.runtime.choice import devices
+    from anygpu.runtime.commands import CommandList, CommandQueue
     from anygpu.runtime.device import Device
+    from anygpu.runtime.fence import Fence
     from anygpu.runtime.program import Program
+    from anygpu.runtime.query import Support
     from anygpu.runtime.tensor import Tensor
     from anygpu.session.report import Report
     from anygpu.session.session import Session
@@ -30,6 +36,10 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Buffer",
+    "Capabilities",
+    "CommandList",
+    "CommandQueue",
     "CompileError",
     "Device",
     "DeviceError",
@@ -37,13 +47,17 @@ __all__ = [
     "DeviceLostError",
     "Error",
     "FallbackWarning",
+    "Fence",
     "Graph",
     "InputError",
+    "Kernel",
+    "Metacommand",
     "ModelError",
     "OutOfMemoryError",
     "Program",
     "Report",
     "Session",
+    "Support",
     "Tensor",
     "TensorInfo",
     "UnsupportedError",
@@ -54,12 +68,20 @@ __all__ = [
 
 # Imported when first used, since NumPy and ONNX take most of a second.
 _MODULES = {
+    "Buffer": "runtime.buffer",
+    "Capabilities": "backends.base",
+    "CommandList": "runtime.commands",
+    "CommandQueue": "runtime.commands",
     "Device": "runtime.device",
     "DeviceInfo": "backends.base",
+    "Fence": "runtime.fence",
     "Graph": "ir.graph",
+    "Kernel": "kernels.custom.kernel",
+    "Metacommand": "kernels.custom.metacommand",
     "Program": "runtime.program",
     "Report": "session.report",
     "Session": "session.session",
+    "Support": "runtime.query",
     "Tensor": "runtime.tensor",
     "TensorInfo": "onnx.model",
     "Value": "ir.graph",

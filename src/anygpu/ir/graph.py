@@ -40,6 +40,7 @@ class Op:
     numpy: Callable[..., Any]
     decomposition: Callable[..., Value] | None = None
     index: Callable[[Value, Shape], Shape] | None = None
+    foldable: bool = True  # if not, its result counts as depending on the inputs
 
     def __repr__(self) -> str:
         return self.name
@@ -49,7 +50,7 @@ def _unbound(name: str) -> Array:
     raise InputError(f"input {name!r} is missing")
 
 
-INPUT = Op("input", Kind.LEAF, _unbound)
+INPUT = Op("input", Kind.LEAF, _unbound, foldable=False)
 CONSTANT = Op("constant", Kind.LEAF, lambda array: array)
 SIZES = Op("sizes", Kind.LEAF, lambda items, shape, dtype: np.array(items, dtype).reshape(shape))
 
@@ -199,7 +200,7 @@ class Graph:
         value = self._values.get(key)
         if value is None:
             own = Source.SIZES if _is_symbolic((shape, *attrs.values())) else Source.CONSTANTS
-            source = max([Source.INPUTS if op is INPUT else own, *(x.source for x in inputs)])
+            source = max([own if op.foldable else Source.INPUTS, *(x.source for x in inputs)])
             value = Value(self, op, inputs, attrs, dtype, shape, source, self.current_origin)
             self._values[key] = value
         return value

@@ -30,6 +30,7 @@ class Implementation:
 
     # It assumes what no driver promises, so failing its test deserves no warning.
     speculative: bool = False
+    custom: bool = False  # it is the user's, and may change at any time
 
     @property
     def metacommand(self) -> bool:

@@ -5,6 +5,7 @@ from anygpu.ir import dtypes
 from anygpu.ir.graph import Kind, Value
 from anygpu.kernels.attention.heads import DEEPEST_HEAD
 from anygpu.kernels.codegen import scalars
+from anygpu.kernels.custom.call import call_of
 from anygpu.kernels.registry import implementations
 from anygpu.ops import attend, recurrence
 
@@ -22,6 +23,8 @@ def needs_decomposing(value: Value) -> bool:
 
 def obstacle(value: Value, capabilities: Capabilities) -> str | None:
     """Why the device cannot compute `value` from its inputs, or None if it can."""
+    if (call := call_of(value)) and (reason := call.obstacle(capabilities)):
+        return reason
     types = {x.dtype for x in (value, *value.inputs)}
     for dtype in types:
         feature = scalars.needs(dtype)

@@ -13,7 +13,7 @@ from typing import Any, TypeVar, get_args
 
 import onnx_ir
 
-from anygpu.errors import Error, ModelError, UnsupportedError
+from anygpu.errors import Error, InputError, ModelError, UnsupportedError
 from anygpu.ir.graph import Graph, Value
 from anygpu.ir.sizes import Size
 
@@ -55,6 +55,24 @@ def operator(*names: str, since: int = 1, domain: str = "") -> Callable[[Functio
     return register
 
 
+Custom = Mapping[tuple[str, str], Entry]
+
+
+def custom_operators(functions: Mapping[str, Callable[..., Any]]) -> Custom:
+    """A caller's own functions, by names of the form `domain::Operator` or `Operator`."""
+    entries = {}
+    for name, function in functions.items():
+        if not isinstance(name, str) or not callable(function):
+            raise InputError(f"operators maps names to functions, not {name!r} to {function!r}")
+        try:
+            signature = inspect.signature(function, eval_str=True)
+        except NameError:  # an annotation that only a type checker can resolve
+            signature = inspect.signature(function)
+        domain, _, op_type = name.rpartition("::")
+        entries["" if domain == "ai.onnx" else domain, op_type] = Entry(function, 0, signature)
+    return entries
+
+
 def choose(name: str, choice: K, options: Mapping[K, T]) -> T:
     """The meaning of an attribute that has a few allowed values."""
     if choice not in options:
@@ -86,12 +104,14 @@ def import_node(
     inputs: Sequence[Value | None],
     opsets: Mapping[str, int],
     seed: Callable[[], Size] = _no_seed,
+    custom: Custom | None = None,
 ) -> list[Value | None]:
     """The values of the node's outputs. Raises UnsupportedError for what we cannot express."""
     if node.domain not in opsets:
         raise ModelError(f"the model imports no opset for the domain {node.domain!r}")
     opset = opsets[node.domain]
-    entries = OPERATORS.get((node.domain, node.op_type), [])
+    key = (node.domain, node.op_type)
+    entries = [custom[key]] if custom and key in custom else OPERATORS.get(key, [])
     entry = next((entry for entry in entries if entry.since <= opset), None)
     if entry is None:
         raise UnsupportedError(

@@ -19,7 +19,7 @@ from anygpu.ir.graph import Graph, Source, Value, walk
 from anygpu.ir.sizes import Size, Symbol
 from anygpu.onnx import host
 from anygpu.onnx.model import weight_array
-from anygpu.onnx.registry import OPERATORS, import_node
+from anygpu.onnx.registry import OPERATORS, Custom, import_node
 from anygpu.onnx.tasks import Key, Task, describe, renames, tasks_of
 from anygpu.ops.known import LARGEST
 from anygpu.runtime.tensor import Tensor
@@ -82,7 +82,9 @@ class Tracer:
         around: Surroundings,
         opsets: Mapping[str, int],
         obstacle: Callable[[Value], str | None],
+        custom: Custom,
     ) -> None:
+        self._custom = custom
         self._data, self._around, self._opsets, self._obstacle = data, around, opsets, obstacle
         self._symbols: dict[Hashable, Symbol] = {}
         self._checked: set[Value] = set()
@@ -214,7 +216,7 @@ class Tracer:
     def _import(self, node: onnx_ir.Node, inputs: list[Value | None]) -> list[Task]:
         if (node.domain, node.op_type) == _IF:
             return self._branch(node, inputs)
-        results = import_node(self.graph, node, inputs, self._opsets, self._seed)
+        results = import_node(self.graph, node, inputs, self._opsets, self._seed, self._custom)
         self._check([x for x in results if x is not None])
         self.values.update(
             (k, x) for k, x in zip(node.outputs, results, strict=True) if x is not None

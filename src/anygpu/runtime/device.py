@@ -1,26 +1,33 @@
 """An open device."""
 
+import operator
 import os
 import threading
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from anygpu.backends.base import DeviceInfo, Feature
+from anygpu.backends.base import DeviceInfo, Feature, Span
 from anygpu.backends.vulkan.adapter import Adapter
 from anygpu.backends.vulkan.backend import VulkanBackend
 from anygpu.compiler.optimise import Options
-from anygpu.errors import FallbackWarning, InputError
+from anygpu.compiler.plan import DispatchInfo
+from anygpu.errors import FallbackWarning, InputError, UnsupportedError
 from anygpu.ir.dtypes import as_dtype
-from anygpu.ir.graph import Graph, Value
+from anygpu.ir.graph import Graph, Value, walk
 from anygpu.kernels import support
-from anygpu.runtime import choice, tensor
+from anygpu.kernels.custom.call import call_of
+from anygpu.kernels.custom.metacommand import Metacommand
+from anygpu.runtime import choice, query, tensor
+from anygpu.runtime.buffer import Buffer
+from anygpu.runtime.commands import CommandList, CommandQueue
 from anygpu.runtime.gpu_program import GpuProgram
 from anygpu.runtime.program import NumpyProgram, Program
+from anygpu.runtime.query import Operand, Support
 from anygpu.runtime.queue import Queue
-from anygpu.runtime.tensor import Tensor
+from anygpu.runtime.tensor import MemoryName, Tensor
 from anygpu.runtime.trust import Trust
 
 _lock = threading.Lock()
@@ -44,12 +51,26 @@ def _open(adapter: Adapter, without: frozenset[Feature]) -> tuple[Queue, Trust]:
         return _opened[key]
 
 
+def options_of(
+    precision: str, metacommands: bool | Sequence[Metacommand], prefer: str | None = None
+) -> Options:
+    prefer = prefer or os.environ.get("ANYGPU_PREFER")
+    if isinstance(metacommands, bool):
+        return Options(precision, metacommands, prefer)
+    if not isinstance(metacommands, Sequence) or not all(
+        isinstance(x, Metacommand) for x in metacommands
+    ):
+        raise InputError(f"metacommands is a bool or a list of Metacommands, not {metacommands!r}")
+    return Options(precision, True, prefer, tuple(x._implementation for x in metacommands))
+
+
 class Device:
     """A GPU, or the CPU.
 
     `spec` is a policy (`auto`, `high-performance`, `min-power`), `cpu`, or an API with an optional
     index (`vulkan`, `vulkan:1`). A policy that finds no GPU gives the CPU, with a warning.
-    `without` names features of `info.features` to leave unused.
+    `without` names features of `info.features` to leave unused. `capabilities` has the limits that
+    custom kernels must keep to, and is None for the CPU.
     """
 
     def __init__(self, spec: str = "auto", *, without: Collection[str] = ()) -> None:
@@ -61,20 +82,39 @@ class Device:
         self._gpu = None if adapter is None else _open(adapter, _masked(without))
         self._queue = self._gpu[0] if self._gpu else None
         self.info: DeviceInfo = self._queue.backend.info if self._queue else choice.CPU
+        self.capabilities = self._queue.backend.capabilities if self._queue else None
+        self.queue = CommandQueue(self._queue)
 
     def __repr__(self) -> str:
         return f"<Device {self.info.id}: {self.info.name}>"
 
-    def tensor(self, array: ArrayLike) -> Tensor:
-        """A copy of `array` in the device's memory."""
-        data = np.asarray(array)
-        as_dtype(data.dtype)
-        return tensor.from_array(self._queue, data)
+    def buffer(self, size: int, memory: MemoryName = "device") -> Buffer:
+        """`size` bytes that are not initialised.
 
-    def empty(self, shape: Sequence[int], dtype: DTypeLike = "float32") -> Tensor:
-        if min(shape, default=0) < 0:
-            raise InputError(f"{list(shape)} is not a shape")
-        return tensor.empty(self._queue, tuple(map(int, shape)), as_dtype(dtype))
+        Kernels work fastest on `device` memory. The host can map `upload` and `readback` memory.
+        """
+        if (size := operator.index(size)) < 0:
+            raise InputError(f"a buffer cannot have {size} bytes")
+        return Buffer(
+            self._queue, Span(tensor.allocate(self._queue, size, memory), 0, size), memory
+        )
+
+    def tensor(self, array: ArrayLike, memory: MemoryName = "device") -> Tensor:
+        """A copy of `array`, in a buffer of its own."""
+        data = np.asarray(array)
+        result = self.empty(data.shape, data.dtype, memory)
+        result._fill(data)
+        return result
+
+    def empty(
+        self, shape: Sequence[int], dtype: DTypeLike = "float32", memory: MemoryName = "device"
+    ) -> Tensor:
+        """A tensor in a buffer of its own, which is not initialised."""
+        return tensor.empty(self._queue, tensor.layout(shape, None)[0], as_dtype(dtype), memory)
+
+    def commands(self) -> CommandList:
+        """An empty list, for `queue.submit`."""
+        return CommandList(self._queue, self.compile)
 
     def compile(
         self,
@@ -83,19 +123,48 @@ class Device:
         *,
         aliases: Mapping[str, str] | None = None,
         precision: str = "model",
-        metacommands: bool = True,
+        metacommands: bool | Sequence[Metacommand] = True,
         prefer: str | None = None,
     ) -> Program:
         """Optimise a graph and upload its constants.
 
-        `aliases` maps an output's name to that of an input which it overwrites. `prefer` is a
-        pattern for the names of kernels to use wherever they apply.
+        `aliases` maps an output's name to that of an input which it overwrites. `metacommands`
+        is False for only the portable kernels, or a list of the caller's own, which go before the
+        built-in ones. `prefer` is a pattern for the names of kernels to use wherever they apply.
         """
-        options = Options(precision, metacommands, prefer or os.environ.get("ANYGPU_PREFER"))
+        options = options_of(precision, metacommands, prefer)
         if self._gpu is None:
             return NumpyProgram(graph, outputs, aliases or {})
         queue, trust = self._gpu
         return GpuProgram(queue, graph, outputs, aliases or {}, options, trust)
 
+    def query(
+        self,
+        operation: Callable[..., Value | Sequence[Value]],
+        *operands: Operand,
+        precision: str = "model",
+        metacommands: bool | Sequence[Metacommand] = True,
+    ) -> Support:
+        """Whether `operation` can run on such operands, and its kernels. No shader is compiled.
+
+        An operand is a (shape, type), or an array for a constant. A meta-command that this device
+        has not been tested on yet is taken to pass.
+        """
+        options, values = options_of(precision, metacommands), query.operands_of(operands)
+        try:
+            results = operation(*values)
+            results = [results] if isinstance(results, Value) else results
+            if self._gpu is None:
+                reason = next(filter(None, map(self._obstacle, walk(results))), None)
+                return Support(() if reason else (DispatchInfo("numpy", False, ()),), reason)
+            queue, trust = self._gpu
+            outputs = {str(number): value for number, value in enumerate(results)}
+            capabilities = queue.backend.capabilities
+            return Support(query.dispatches(outputs, capabilities, options, trust.presumed))
+        except (InputError, UnsupportedError) as error:
+            return Support(reason=str(error))
+
     def _obstacle(self, value: Value) -> str | None:
-        return support.obstacle(value, self._queue.backend.capabilities) if self._queue else None
+        if self.capabilities is not None:
+            return support.obstacle(value, self.capabilities)
+        return call.obstacle(None) if (call := call_of(value)) else None

@@ -1,7 +1,6 @@
 """The memory and the recordings that one run leases, so that runs can overlap."""
 
-import struct
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,24 +13,22 @@ from anygpu.backends.base import (
     Buffer,
     Command,
     Copy,
-    Dispatch,
     Feature,
     Memory,
     Recording,
     Span,
 )
 from anygpu.compiler.plan import Area
-from anygpu.errors import InputError, UnsupportedError
 from anygpu.ir.dtypes import Array, DType
-from anygpu.runtime.executable import Executable, Numbers
+from anygpu.runtime.executable import Executable, Key, Numbers
+from anygpu.runtime.fence import FailedCheck
 from anygpu.runtime.queue import mapped, with_headroom
 from anygpu.runtime.recent import Recent
+from anygpu.runtime.replay import in_order
 
 _MOST_RECORDINGS = 32
 # Kernels write outputs up to this size straight to host memory. For larger ones a copy is faster.
 _LARGEST_DIRECT_OUTPUT = 64 << 10
-
-Key = tuple[Area, Hashable]
 
 
 class Staged(NamedTuple):
@@ -128,31 +125,8 @@ class Frame:
         if self._inputs is not self._upload and (size := with_headroom(call.input_bytes)):
             commands += [Copy(Span(self._upload, 0, size), Span(self._inputs, 0, size)), Barrier()]
 
-        parameters = np.zeros(call.executable.parameter_bytes, np.uint8)
-        level = 0
-        for ready, (grid, values, ranges) in zip(call.executable.steps, call.numbers, strict=True):
-            if not grid[0]:
-                continue
-            if ready.level != level:
-                commands.append(Barrier())
-                level = ready.level
-            bindings, references = [], []
-            for i, region in enumerate(ready.step.regions):
-                span = spans[region.area, region.key]
-                if region.area is Area.SCRATCH:
-                    span = Span(span.buffer, span.offset + ranges[2 * i], ranges[2 * i + 1])
-                binding, reference = self._backend.locate(span)
-                references.append(reference)
-                if binding is not None:
-                    bindings.append(binding)
-            try:
-                ready.layout.pack_into(parameters.data, ready.offset, *references, *values)
-            except struct.error:
-                raise UnsupportedError(f"the sizes {values} do not all fit in 32 bits") from None
-            block = Span(self._inputs, ready.offset, ready.layout.size)
-            commands.append(
-                Dispatch(ready.pipeline, grid, block, tuple(bindings), ready.step.info.kernel)
-            )
+        levels, parameters = call.executable.encode(call.numbers, spans, Span(self._inputs, 0, 0))
+        commands += in_order(levels)
 
         if outputs is not self._readback and (size := with_headroom(call.output_bytes) - ALIGNMENT):
             source, target = (Span(buffer, ALIGNMENT, size) for buffer in (outputs, self._readback))
@@ -195,5 +169,5 @@ class Frame:
             self._backend.wait(self._backend.submit(encoded.recording))
         if failed := int(self._status[0]):
             self._status[0] = 0
-            raise InputError(call.executable.checks[failed - 1].message)
+            raise FailedCheck(call.executable.checks[failed - 1].message)
         return {name: array.copy() for name, array in encoded.outputs.items()}

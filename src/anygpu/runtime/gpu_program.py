@@ -11,17 +11,18 @@ from anygpu.backends.base import ALIGNMENT, Barrier, Command, Copy, Span, Timest
 from anygpu.compiler.lower import Lowering, weights_of
 from anygpu.compiler.optimise import Options, optimise
 from anygpu.compiler.plan import Area
-from anygpu.ir.dtypes import DType
+from anygpu.ir.dtypes import Array, DType
 from anygpu.ir.graph import Graph, Value
 from anygpu.ir.sizes import Bindings, Shape, Size, Symbol
 from anygpu.kernels.problem import Stored
 from anygpu.kernels.registry import Implementation
 from anygpu.runtime import tensor
-from anygpu.runtime.executable import Executable
-from anygpu.runtime.frame import Call, Frame, Key, stage
+from anygpu.runtime.executable import Executable, Key
+from anygpu.runtime.frame import Call, Frame, stage
 from anygpu.runtime.program import Data, Outcome, Program
 from anygpu.runtime.queue import Queue
 from anygpu.runtime.recent import Recent
+from anygpu.runtime.replay import Levels, Work
 from anygpu.runtime.tensor import Tensor
 
 _MOST_CALLS = 256
@@ -35,7 +36,7 @@ class _Prepared(NamedTuple):
 
 def _signature(data: Data) -> Hashable:
     if isinstance(data, Tensor):
-        return data.shape, data.dtype, data.strides, data.offset
+        return data.shape, data.dtype, data.strides, data._offset
     return data.shape, data.dtype
 
 
@@ -52,12 +53,15 @@ class GpuProgram(Program):
         super().__init__(queue, graph, outputs, aliases)
         self._backend, self._options, self._trusts = queue.backend, options, trusts
         overwritten = {name: graph.inputs[source] for name, source in aliases.items()}
-        self._optimised = optimise(outputs, overwritten, self._backend.capabilities, options, trusts)
+        self._optimised = optimise(
+            outputs, overwritten, self._backend.capabilities, options, trusts
+        )
         self._weights = weights_of(self._optimised)
         self._resident: dict[Key, Span] = {
             (Area.WEIGHT, weight): Span(buffer, 0, buffer.size)
             for weight, buffer in queue.resident(list(self._weights.values())).items()
         }
+        self.persistent_size = sum(span.size for span in set(self._resident.values()))
         self._scratch = queue.scratch()
 
         self._lock = threading.Lock()  # guards compiling, not running
@@ -78,7 +82,7 @@ class GpuProgram(Program):
             return symbol * factor
 
         strides = tuple(symbolic(axis, stride) for axis, stride in enumerate(data.strides))
-        return Stored(data.dtype, shape, strides, symbolic(-1, data.offset))
+        return Stored(data.dtype, shape, strides, symbolic(-1, data._offset))
 
     def _executable(
         self, inputs: Mapping[str, Data], outputs: Mapping[str, Tensor], bindings: dict[Symbol, int]
@@ -156,6 +160,33 @@ class GpuProgram(Program):
                     (area, k): x._span() for k, x in arguments.items() if isinstance(x, Tensor)
                 }
         return spans
+
+    def _scratch_size(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> int:
+        return self._prepare(inputs, outputs, (), {}).call.scratch
+
+    def _work(
+        self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor], scratch: Span | None
+    ) -> Work:
+        """A run for a command list, on tensors that have been checked."""
+        call = self._prepare(inputs, outputs, (), {}).call
+        buffer, start, _ = scratch or Span(self._scratch.at_least(call.scratch), 0, 0)
+        scratch = Span(buffer, start, call.scratch)
+        spans = self._resident | {(Area.SCRATCH, None): scratch}
+        for area, tensors in ((Area.INPUT, inputs), (Area.OUTPUT, outputs)):
+            spans |= {(area, name): x._span() for name, x in tensors.items()}
+        executable = call.executable
+
+        def encode(parameters: Span, status: Span) -> tuple[Levels, Array]:
+            return executable.encode(
+                call.numbers, spans | {(Area.STATUS, None): status}, parameters
+            )
+
+        encode(scratch, scratch)  # so that what the device cannot bind is refused now
+        written = [*outputs.values(), *(inputs[source] for source in self._aliases.values())]
+        reads, writes = ([x._range() for x in tensors] for tensors in (inputs.values(), written))
+        return Work(
+            reads, [*writes, scratch], encode, executable.parameter_bytes, executable.checks
+        )
 
     def execute(
         self,

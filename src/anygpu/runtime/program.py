@@ -1,12 +1,12 @@
 """What every compiled graph does with its arguments, and the program that runs on NumPy."""
 
 import abc
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from anygpu.backends.base import Shader
+from anygpu.backends.base import Feature, Shader
 from anygpu.compiler.plan import DispatchInfo
 from anygpu.errors import InputError, UnsupportedError
 from anygpu.ir import sizes
@@ -14,8 +14,8 @@ from anygpu.ir.dtypes import Array
 from anygpu.ir.graph import Graph, Value
 from anygpu.ir.interpret import interpret
 from anygpu.ir.sizes import Bindings, Symbol
-from anygpu.runtime.queue import Queue, mapped
-from anygpu.runtime.tensor import Tensor
+from anygpu.runtime.queue import Queue
+from anygpu.runtime.tensor import HostBuffer, Tensor, layout, meet
 
 Data = Array | Tensor
 
@@ -30,8 +30,22 @@ class Mismatch(InputError):
     """The inputs are not what the graph was built for."""
 
 
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    return meet(a._range(), b._range())
+
+
+def _can_store(queue: Queue | None, itemsize: int) -> bool:
+    """Without narrow stores, kernels use atomics, which need not work across the bus."""
+    if queue is None or itemsize >= 4 or queue.backend.info.kind in ("integrated", "software"):
+        return True
+    return (Feature.INT8 if itemsize == 1 else Feature.INT16) in queue.backend.capabilities.features
+
+
 class Program(abc.ABC):
     """A compiled graph. It never changes, and any number of threads may run it at once."""
+
+    persistent_size: int = 0
+    """The bytes of device memory that hold its constants. Programs share equal constants."""
 
     def __init__(
         self,
@@ -68,6 +82,34 @@ class Program(abc.ABC):
         given = {k: x if isinstance(x, Tensor) else np.asarray(x) for k, x in inputs.items()}
         return self.execute(given, outputs or {}, (), {}).outputs
 
+    def output_shapes(
+        self, inputs: Mapping[str, Sequence[int] | Tensor]
+    ) -> dict[str, tuple[int, ...]]:
+        """The shape of each output, for inputs that are given as shapes or tensors."""
+        bindings = self._bind(self._stand_ins(inputs), {}, {})
+        return {name: self._output_shape(name, bindings) for name in self._outputs}
+
+    def scratch_size(
+        self,
+        inputs: Mapping[str, Sequence[int] | Tensor],
+        outputs: Mapping[str, Tensor] | None = None,
+    ) -> int:
+        """The bytes of scratch that a run needs. Strides can change it, so pass such tensors."""
+        return self._scratch_size(self._stand_ins(inputs), outputs or {})
+
+    def _scratch_size(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> int:
+        self._bind(inputs, outputs, {})
+        return 0
+
+    def _stand_ins(self, inputs: Mapping[str, Sequence[int] | Tensor]) -> dict[str, Tensor]:
+        self._check_names(inputs)
+        return {
+            name: x
+            if isinstance(x, Tensor)
+            else Tensor(None, HostBuffer(0), "device", self._inputs[name].dtype, *layout(x, None))
+            for name, x in inputs.items()
+        }
+
     def time(self, inputs: Mapping[str, Any], repeats: int = 10) -> float:
         """The seconds that one run keeps the device busy, transfers left out."""
         raise UnsupportedError("only a GPU has timestamps")
@@ -82,12 +124,15 @@ class Program(abc.ABC):
     ) -> Outcome:
         """For front ends: `kept` outputs stay on the device, and `known` binds further symbols."""
 
+    def _check_names(self, inputs: Mapping[str, object]) -> None:
+        if inputs.keys() != self._inputs.keys():
+            raise Mismatch(f"expected the inputs {list(self._inputs)}, but got {list(inputs)}")
+
     def _bind(
         self, inputs: Mapping[str, Data], outputs: Mapping[str, Tensor], known: Bindings
     ) -> dict[Symbol, int]:
         """The values of the symbols. Raises Mismatch for inputs that the graph cannot take."""
-        if inputs.keys() != self._inputs.keys():
-            raise Mismatch(f"expected the inputs {list(self._inputs)}, but got {list(inputs)}")
+        self._check_names(inputs)
         bindings = dict(known)
         for name, value in self._inputs.items():
             data = inputs[name]
@@ -134,10 +179,28 @@ class Program(abc.ABC):
             *((source, inputs[source]) for source in self._aliases.values()),
         ]
         for name, target in written:
-            if isinstance(target, Tensor) and sum(target.overlaps(x) for _, x in tensors) > 1:
+            assert isinstance(target, Tensor)
+            if sum(x._buffer is target._buffer and _overlap(x, target) for _, x in tensors) > 1:
                 raise InputError(
                     f"{name!r} is written, so it cannot share memory with another argument"
                 )
+            if target._repeats_elements():
+                raise InputError(
+                    f"{name!r} is written, but with strides {target.strides} its elements meet"
+                )
+            if target.memory != "device" and not _can_store(self._queue, target.dtype.itemsize):
+                raise UnsupportedError(
+                    f"{name!r}: this device's kernels write {target.dtype} only to device memory"
+                )
+
+    def _check_dispatch(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> None:
+        for name, data in inputs.items():
+            if not isinstance(data, Tensor):
+                raise InputError(f"input {name!r} must be a Tensor, not {type(data).__name__}")
+        self._bind(inputs, outputs, {})
+        if missing := [name for name in self._outputs if name not in {*outputs, *self._aliases}]:
+            raise InputError(f"the outputs {missing} have no tensor")
+        self._check_tensors(inputs, outputs)
 
     def _output_shape(self, name: str, bindings: Bindings) -> tuple[int, ...]:
         return tuple(sizes.evaluate(size, bindings) for size in self._outputs[name][1])
@@ -162,7 +225,8 @@ class NumpyProgram(Program):
         bindings = self._bind(inputs, outputs, known)
         self._check_tensors(inputs, outputs)
         given = {
-            self._inputs[k]: x.numpy() if isinstance(x, Tensor) else x for k, x in inputs.items()
+            self._inputs[k]: x._host().copy() if isinstance(x, Tensor) else x
+            for k, x in inputs.items()
         }
         results: dict[str, Data] = {}
         for name, array in zip(
@@ -170,6 +234,6 @@ class NumpyProgram(Program):
         ):
             target = inputs[self._aliases[name]] if name in self._aliases else outputs.get(name)
             if isinstance(target, Tensor):
-                target._over(mapped(target._buffer))[...] = array
+                target._fill(array)
             results[name] = np.array(array, order="C") if target is None else target
         return Outcome(results)

@@ -12,6 +12,7 @@ import numpy as np
 from anygpu.backends.base import Backend, Buffer, Command, Copy, Memory, Span
 from anygpu.compiler.plan import Weight
 from anygpu.ir.dtypes import Array
+from anygpu.runtime.fence import Timeline
 
 _STAGING_BYTES = 16 << 20
 
@@ -52,6 +53,7 @@ class Scratch:
 class Queue:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
+        self.timeline = Timeline(backend)
         self._scratch: weakref.ref[Scratch] | None = None
         self._weights: weakref.WeakValueDictionary[bytes, Buffer] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
@@ -118,3 +120,10 @@ class Queue:
         self.upload(pending)
         self._weights.update(fresh)  # only now may another thread rely on them
         return buffers
+
+
+_HOST_TIMELINE = Timeline(None)
+
+
+def timeline_of(queue: Queue | None) -> Timeline:
+    return _HOST_TIMELINE if queue is None else queue.timeline

@@ -1,12 +1,14 @@
 """Checks each meta-command against the portable kernels before a device first uses it.
 
 Some drivers advertise matrix instructions that they get wrong. A verdict is cached on disk for the
-device, its driver and this version of the kernels.
+device, its driver and this version of the kernels; that on a user's meta-command lasts as long as
+the object.
 """
 
 import functools
 import threading
 import warnings
+import weakref
 from importlib import resources
 from importlib.resources.abc import Traversable
 
@@ -19,11 +21,13 @@ from anygpu.errors import (
     DeviceError,
     DeviceLostError,
     FallbackWarning,
+    InputError,
     OutOfMemoryError,
 )
 from anygpu.ir.dtypes import FLOATS, Array
 from anygpu.ir.graph import Graph, Value
 from anygpu.kernels.registry import Implementation
+from anygpu.runtime.fence import FailedCheck
 from anygpu.runtime.gpu_program import GpuProgram
 from anygpu.runtime.queue import Queue
 
@@ -55,7 +59,8 @@ def _random(value: Value, generator: np.random.Generator) -> Array:
 class Trust:
     def __init__(self, queue: Queue) -> None:
         self._queue = queue
-        self._verdicts: dict[Implementation, bool] = {}
+        self._verdicts: weakref.WeakKeyDictionary[Implementation, bool]
+        self._verdicts = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
 
     def __call__(self, metacommand: Implementation) -> bool:
@@ -71,8 +76,19 @@ class Trust:
                     warnings.warn(message, FallbackWarning, stacklevel=2)
             return self._verdicts[metacommand]
 
+    def presumed(self, metacommand: Implementation) -> bool:
+        """The verdict if there is one, and otherwise the likely one. It compiles nothing."""
+        if metacommand in self._verdicts or metacommand.custom:
+            return self._verdicts.get(metacommand, True)
+        return not cache.load("verdicts", self._key(metacommand))
+
+    def _key(self, metacommand: Implementation) -> str:
+        return cache.key_of(self._queue.backend.info, metacommand.name, _kernels_version())
+
     def _cached_fault(self, metacommand: Implementation) -> str:
-        key = cache.key_of(self._queue.backend.info, metacommand.name, _kernels_version())
+        if metacommand.custom:
+            return self._fault(metacommand)
+        key = self._key(metacommand)
         verdict = cache.load("verdicts", key)
         if verdict is None:
             verdict = self._fault(metacommand).encode()
@@ -90,14 +106,22 @@ class Trust:
             program = GpuProgram(
                 self._queue, graph, outputs, {}, options, lambda m: m is metacommand
             )
-            return [np.asarray(result, np.float64) for result in program.run(inputs).values()]
+            results, dispatches, _ = program.execute(inputs, {}, (), {})
+            if options.custom and not any(dispatch.metacommand for dispatch in dispatches):
+                raise InputError(
+                    f"the meta-command {metacommand.name} does not apply to its sample"
+                )
+            return [np.asarray(result, np.float64) for result in results.values()]
 
+        custom = (metacommand,) if metacommand.custom else ()
         expected = run(Options(metacommands=False))
         try:
-            results = run(Options(prefer=f"{metacommand.name} *"))
+            results = run(Options(prefer=f"{metacommand.name} *", custom=custom))
         except (DeviceLostError, OutOfMemoryError):
             raise
-        except (CompileError, DeviceError) as error:
+        except (CompileError, DeviceError, FailedCheck) as error:
+            if metacommand.custom and isinstance(error, CompileError):
+                raise
             return str(error).strip().splitlines()[0]
         for result, right in zip(results, expected, strict=True):
             if not np.abs(result - right).max() <= _TOLERANCE * np.abs(right).max():

@@ -15,6 +15,7 @@ import onnx_ir
 
 from anygpu.errors import InputError, ModelError, UnsupportedError
 from anygpu.onnx.model import weight_array
+from anygpu.onnx.registry import Custom
 from anygpu.onnx.tasks import Key, Task, describe, tasks_of
 from anygpu.onnx.trace import LOOPS, Dimensions, Surroundings, Tracer, as_array
 from anygpu.runtime.device import Device
@@ -36,6 +37,7 @@ class Settings:
     opsets: Mapping[str, int]
     options: Mapping[str, Any]  # for `Device.compile`
     fallback: bool
+    operators: Custom
     lock: threading.RLock = field(default_factory=threading.RLock)  # guards tracing
 
 
@@ -122,7 +124,7 @@ class Flow:
         shaped = {k: x.shape for k, x in data.items() if isinstance(x, np.ndarray | Tensor)}
         dimensions = {key: self._dimensions(key, shape) for key, shape in shaped.items()}
         around = replace(self._around, dimensions=dimensions)
-        tracer = Tracer(data, around, settings.opsets, device._obstacle)
+        tracer = Tracer(data, around, settings.opsets, device._obstacle, settings.operators)
         tracer.trace(self._tasks)
         if (
             not tracer.outside
@@ -198,6 +200,8 @@ class _CpuCall:
         self._run: Callable[[dict[Any, Any]], dict[Key, Any]] | None = None
 
     def _open(self, inputs: dict[Any, Any]) -> Callable[[dict[Any, Any]], dict[Key, Any]]:
+        if (self._node.domain, self._node.op_type) in self._settings.operators:
+            return self._on_numpy(UnsupportedError("it cannot run on NumPy either"))
         try:
             session, outputs = provider.for_node(self._node, inputs, self._settings.opsets)
         except UnsupportedError as refusal:

@@ -1,20 +1,23 @@
 """`Session`: a model on a device."""
 
+import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from anygpu.backends.base import Shader
-from anygpu.compiler.optimise import Options
 from anygpu.errors import FallbackWarning, UnsupportedError
+from anygpu.ir.graph import Value
+from anygpu.kernels.custom.metacommand import Metacommand
 from anygpu.onnx.model import Model, Source, TensorInfo
+from anygpu.onnx.registry import custom_operators
 from anygpu.onnx.tasks import describe, tasks_of
 from anygpu.onnx.trace import Surroundings, as_array, is_implemented
 from anygpu.runtime import choice
-from anygpu.runtime.device import Device
+from anygpu.runtime.device import Device, options_of
 from anygpu.session import provider
 from anygpu.session.feeds import Feeds
 from anygpu.session.flow import Flow, Settings
@@ -44,7 +47,11 @@ class Session:
     `model` is a path, bytes or an `onnx.ModelProto`, and `device` a `Device` or its name. With
     `precision="fp16"`, a float32 model is stored and multiplied in float16 where that is safe.
     What the device cannot take runs on the CPU with one warning, or raises `UnsupportedError` if
-    `fallback` is false. `metacommands=False` allows only the portable kernels.
+    `fallback` is false. `metacommands=False` allows only the portable kernels, and a list adds the
+    caller's own.
+
+    `operators` implements ONNX operators for this session, by names like `com.example::Scale`. Each
+    function takes the node's inputs as values and its attributes as keyword-only parameters.
     """
 
     def __init__(
@@ -53,9 +60,12 @@ class Session:
         device: str | Device = "auto",
         precision: str = "model",
         fallback: bool = True,
-        metacommands: bool = True,
+        metacommands: bool | Sequence[Metacommand] = True,
+        *,
+        operators: Mapping[str, Callable[..., Value | Sequence[Value]]] | None = None,
     ) -> None:
-        Options(precision)
+        options_of(precision, metacommands)
+        custom = custom_operators(operators or {})
         self._model = Model(model)
         self.device, self._no_gpu = _open(device, fallback)
         self.inputs: tuple[TensorInfo, ...] = self._model.inputs
@@ -63,7 +73,7 @@ class Session:
         self.metadata: dict[str, str] = self._model.metadata
 
         options = {"precision": precision, "metacommands": metacommands}
-        self._settings = Settings(self.device, self._model.opsets, options, fallback)
+        self._settings = Settings(self.device, self._model.opsets, options, fallback, custom)
         self._tasks = tasks_of(self._model.ir.graph)
         self._feeds = Feeds(self._model)
         self._flows: dict[frozenset[Any], Flow] = {}
@@ -75,7 +85,9 @@ class Session:
             self._warn(f"running on the CPU, because {self._no_gpu}")
         elif not fallback and self.device.info is not choice.CPU:
             for node, _, _ in self._tasks:
-                if node is not None and not is_implemented(node):
+                if node is None or (node.domain, node.op_type) in custom:
+                    continue
+                if not is_implemented(node):
                     where = f"{describe(node)} cannot run on {self.device.info.id}"
                     raise UnsupportedError(f"{where}: the operator is not implemented")
 
@@ -123,13 +135,14 @@ class Session:
 
     @functools.cached_property
     def _cpu(self) -> Runner:
-        try:
-            session = provider.for_model(self._model)
-        except UnsupportedError:
-            settings = Settings(Device("cpu"), self._model.opsets, {}, fallback=True)
-            flows = functools.cache(lambda fed: self._new_flow(settings))
-            return lambda data, log: flows(frozenset(data)).run(data, log)
-        return lambda data, log: session.run({key.name: x for key, x in data.items()})
+        custom = self._settings.operators
+        if not any((x.domain, x.op_type) in custom for x in self._model.ir.graph.all_nodes()):
+            with contextlib.suppress(UnsupportedError):
+                session = provider.for_model(self._model)
+                return lambda data, log: session.run({key.name: x for key, x in data.items()})
+        settings = Settings(Device("cpu"), self._model.opsets, {}, True, custom)
+        flows = functools.cache(lambda fed: self._new_flow(settings))
+        return lambda data, log: flows(frozenset(data)).run(data, log)
 
     def _run_on_cpu(self, data: Mapping[Any, Any], log: Log, reason: str | None) -> list[Any]:
         results = self._cpu({key: as_array(x) for key, x in data.items()}, Log("cpu"))

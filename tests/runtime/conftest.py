@@ -1,0 +1,14 @@
+"""Fixtures for the low-level API, which is the same with and without a GPU."""
+
+import pytest
+
+import anygpu
+from tests.conftest import MASKS
+
+
+@pytest.fixture(scope="session", params=[*MASKS, "cpu"])
+def gpu_or_cpu(request):
+    """Each of `any_device`, and the CPU."""
+    if request.param == "cpu":
+        return anygpu.Device("cpu")
+    return anygpu.Device("vulkan", without=MASKS[request.param])

@@ -1,0 +1,37 @@
+"""Runs the examples and the documentation of the low-level API."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def example(name):
+    return runpy.run_path(str(ROOT / "examples" / name))["main"]
+
+
+@pytest.mark.parametrize("spec", ["vulkan", "cpu"])
+def test_explicit_commands(spec, capsys):
+    example("explicit_commands.py")(spec)
+    assert capsys.readouterr().out.count("as NumPy gives") == 3
+
+
+def test_custom_kernel(gpu_or_cpu):
+    report = example("custom_kernel.py")(gpu_or_cpu).report()
+    assert (report.device, report.fallbacks) == (gpu_or_cpu.info.id, [])
+    ran = "custom manhattan" in [dispatch.kernel for dispatch in report.dispatches]
+    assert ran == (report.device != "cpu")
+
+
+@pytest.mark.filterwarnings("error::anygpu.FallbackWarning")
+@pytest.mark.parametrize("spec", ["vulkan", "cpu"])
+@pytest.mark.parametrize("page", ["low-level-api.md", "custom-kernels.md"])
+def test_the_code_in_the_docs(page, spec, monkeypatch):
+    monkeypatch.setenv("ANYGPU_DEVICE", spec)
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    blocks = re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    assert blocks
+    exec("\n".join(blocks), {})
