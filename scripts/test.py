@@ -17,7 +17,9 @@ PROBE = f"import sys, anygpu; sys.exit(0 if anygpu.devices() else {HAS_NO_DEVICE
 
 def pytest(arguments: list[str], variables: dict[str, str]) -> int:
     command = [PYTHON, "-m", "pytest", *arguments]
-    return subprocess.run(command, cwd=ROOT, env=os.environ | variables).returncode
+    # Mesa's software driver spends more time optimising the tests' shaders than running them.
+    environment = {"GALLIVM_PERF": "nopt"} | os.environ | variables
+    return subprocess.run(command, cwd=ROOT, env=environment).returncode
 
 
 def on_this_machines_driver(arguments: list[str]) -> int:

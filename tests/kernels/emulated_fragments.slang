@@ -34,7 +34,8 @@ Sums multiply_add(Left a, Right b, Sums c)
 }
 
 #define ACROSS_AT(memory, unit, pitch, line) \
-    unpack_float16(memory[unit + (2 * (thread % 4) + line) * pitch][thread % 32 / 8], thread / 4 % 2)
+    unpack_float16(memory[unit + (2 * (thread % 4) + line) * pitch][thread % 32 / 8], \
+                   thread / 4 % 2)
 #define LOAD_RIGHT_ACROSS(memory, unit, pitch)                                             \
     uint2(pack_float16(ACROSS_AT(memory, unit, pitch, 0), ACROSS_AT(memory, unit, pitch, 1)), \
           pack_float16(ACROSS_AT(memory, unit, pitch, 8), ACROSS_AT(memory, unit, pitch, 9)))

@@ -16,25 +16,25 @@ def heads(queries, keys, depth, value_depth, dtype, key_heads=2):
     return [random(*shape, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes)]
 
 
-def expected_kernel(device, dtype):
+def check_flash(device, dtype, function, *arrays, **options):
+    """Each kind of meta-command but the one in registers, which has tests of its own."""
     cooperative = dtype == "float16" and "cooperative-matrix" in device.info.features
-    return "cooperative_attention" if cooperative else "portable_attention"
+    name = "cooperative_attention" if cooperative else "portable_attention"
+    assert kernels(check(device, function, *arrays, prefer=f"{name} *", **options)) == [name]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_padding_mask_with_symbolic_lengths(any_device, dtype):
     mask = np.arange(77) < np.array([77, 5])[:, None, None, None]
-    dispatches = check(
-        any_device, ops.attention, *heads(45, 77, 32, 32, dtype), mask, symbolic=(0, -2)
+    check_flash(
+        any_device, dtype, ops.attention, *heads(45, 77, 32, 32, dtype), mask, symbolic=(0, -2)
     )
-    assert kernels(dispatches) == [expected_kernel(any_device, dtype)]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_causal_with_grouped_heads_and_odd_depths(any_device, dtype):
     arrays = heads(70, 75, 15, 20, dtype, key_heads=1)
-    dispatches = check(any_device, lambda *qkv: ops.attention(*qkv, causal=True), *arrays)
-    assert kernels(dispatches) == [expected_kernel(any_device, dtype)]
+    check_flash(any_device, dtype, lambda *qkv: ops.attention(*qkv, causal=True), *arrays)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

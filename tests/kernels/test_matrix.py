@@ -3,7 +3,7 @@
 import pytest
 
 from anygpu import ops
-from anygpu.kernels.matrix import cooperative, scalar
+from anygpu.kernels.matrix import cooperative, fragment, scalar
 from tests.checking import check, kernels, random
 
 
@@ -11,7 +11,9 @@ def has_matrices(device):
     return "cooperative-matrix" in device.info.features
 
 
-def product_kernel(device, dtype):
+def product_kernel(device, dtype, *, packed=False):
+    if dtype == "float16" and packed and fragment.has_fragments(device._queue.backend.capabilities):
+        return "fragment_product"
     return (
         "cooperative_product" if dtype == "float16" and has_matrices(device) else "scalar_product"
     )
@@ -104,7 +106,9 @@ def test_convolutions(any_device, name, dtype, symbolic):
 
     dispatches = check(any_device, layer, random(*shape, dtype=dtype), symbolic=symbolic)
     depthwise = name in ("depthwise", "multiplier")
-    assert ("depthwise" if depthwise else product_kernel(any_device, dtype)) in kernels(dispatches)
+    assert (
+        "depthwise" if depthwise else product_kernel(any_device, dtype, packed=True)
+    ) in kernels(dispatches)
 
 
 def test_weights_may_be_inputs_and_depthwise_may_use_the_skeleton(device):

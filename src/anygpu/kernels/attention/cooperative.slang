@@ -22,12 +22,15 @@ static const int UNITS = START_S + BLOCK_QUERIES * PITCH_S;
 // The queries pass through before anything else is there.
 groupshared uint4 memory[UNITS > BLOCK_QUERIES * PITCH_K ? UNITS : BLOCK_QUERIES * PITCH_K];
 
-#define FOR_EACH_RUN(lines, depth, statement)                                        \
-    UNROLL_FOR_SPEED for (int turn = 0; turn < lines * (depth / RUN); turn += THREADS)       \
-    {                                                                                \
-        int line = int(uint(turn + thread) / (depth / RUN));                         \
-        int run = int(uint(turn + thread) % (depth / RUN));                          \
-        if (lines * (depth / RUN) % THREADS == 0 || line < lines) statement;         \
+// Copies `lines` lines from `first` on into shared memory at `start`.
+#define COPY_TILE(start, load, first, lines, depth)                                      \
+    UNROLL_FOR_SPEED for (int turn = 0; turn < lines * (depth / RUN); turn += THREADS)   \
+    {                                                                                    \
+        int line = int(uint(turn + thread) / (depth / RUN));                             \
+        int run = int(uint(turn + thread) % (depth / RUN));                              \
+        int unit = start + line * (depth / RUN + 1) + run;                               \
+        if (lines * (depth / RUN) % THREADS == 0 || line < lines)                        \
+            memory[unit] = load(batch, first + line, 0, run).get();                      \
     }
 
 void subgroup_barrier() { GroupMemoryBarrierWithWaveSync(); }
@@ -35,7 +38,8 @@ void subgroup_barrier() { GroupMemoryBarrierWithWaveSync(); }
 // A matrix whose rows are filled with their teams' factors.
 MatrixC row_factors(float factor, int own, int row, int member)
 {
-    for (int i = member; i < MATRIX_N / FLOATS; i += TEAM) memory[row + FACTORS + i] = asuint(factor);
+    for (int i = member; i < MATRIX_N / FLOATS; i += TEAM)
+        memory[row + FACTORS + i] = asuint(factor);
     subgroup_barrier();
     return MatrixC.Load<BY_ROWS>(memory, own + FACTORS, PITCH_S);
 }
@@ -53,11 +57,14 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
     int own = START_S + subgroup * MATRIX_M * PITCH_S;
     int row = START_S + int(uint(thread) / TEAM) * PITCH_S;
 
-    FOR_EACH_RUN(BLOCK_QUERIES, DEPTH, memory[line * PITCH_K + run] = load_q(batch, first_query + line, 0, run).get())
+    COPY_TILE(0, load_q, first_query, BLOCK_QUERIES, DEPTH)
     GroupMemoryBarrierWithGroupSync();
     MatrixA q[DEPTH / MATRIX_K];
     [unroll] for (int d = 0; d < DEPTH / MATRIX_K; d++)
-        q[d] = MatrixA.Load<BY_ROWS>(memory, subgroup * MATRIX_M * PITCH_K + d * (MATRIX_K / HALVES), PITCH_K);
+    {
+        int unit = subgroup * MATRIX_M * PITCH_K + d * (MATRIX_K / HALVES);
+        q[d] = MatrixA.Load<BY_ROWS>(memory, unit, PITCH_K);
+    }
 
     RunningSoftmax softmax = RunningSoftmax();
     MatrixC sums[VALUE_DEPTH / MATRIX_N];
@@ -66,8 +73,8 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
     for (int first_key = 0; first_key < KEYS; first_key += BLOCK_KEYS)
     {
         GroupMemoryBarrierWithGroupSync();
-        FOR_EACH_RUN(BLOCK_KEYS, DEPTH, memory[line * PITCH_K + run] = load_k(batch, first_key + line, 0, run).get())
-        FOR_EACH_RUN(BLOCK_KEYS, VALUE_DEPTH, memory[START_V + line * PITCH_V + run] = load_v(batch, first_key + line, 0, run).get())
+        COPY_TILE(0, load_k, first_key, BLOCK_KEYS, DEPTH)
+        COPY_TILE(START_V, load_v, first_key, BLOCK_KEYS, VALUE_DEPTH)
         GroupMemoryBarrierWithGroupSync();
 
         UNROLL_FOR_SPEED for (int key = 0; key < BLOCK_KEYS; key += MATRIX_N)
@@ -76,7 +83,8 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
             [unroll] for (int d = 0; d < DEPTH / MATRIX_K; d++)
             {
                 int unit = key * PITCH_K + d * (MATRIX_K / HALVES);
-                scores = multiply_add(q[d], MatrixB.Load<BY_COLUMNS>(memory, unit, PITCH_K), scores);
+                MatrixB k = MatrixB.Load<BY_COLUMNS>(memory, unit, PITCH_K);
+                scores = multiply_add(q[d], k, scores);
             }
             scores.Store<BY_ROWS>(memory, own + key / FLOATS, PITCH_S);
         }
@@ -86,7 +94,8 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
         [unroll] for (int i = 0; i < SHARE; i += RUN)
         {
             int key = member * SHARE + i;
-            float4 low = asfloat(memory[row + key / FLOATS]), high = asfloat(memory[row + key / FLOATS + 1]);
+            float4 low = asfloat(memory[row + key / FLOATS]);
+            float4 high = asfloat(memory[row + key / FLOATS + 1]);
             float scores[RUN] = spread(low, high);
             adjust_scores(batch, min(query, QUERIES - 1), (first_key + key) / RUN, scores);
             [unroll] for (int lane = 0; lane < RUN; lane++) share[i + lane] = scores[lane];
@@ -110,7 +119,8 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
             [unroll] for (int j = 0; j < VALUE_DEPTH / MATRIX_N; j++)
             {
                 int unit = START_V + key * PITCH_V + j * (MATRIX_N / HALVES);
-                sums[j] = multiply_add(weights, MatrixB.Load<BY_ROWS>(memory, unit, PITCH_V), sums[j]);
+                MatrixB v = MatrixB.Load<BY_ROWS>(memory, unit, PITCH_V);
+                sums[j] = multiply_add(weights, v, sums[j]);
             }
         }
     }
@@ -121,8 +131,8 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
     {
         int columns = min(BLOCK_KEYS, VALUE_DEPTH - first);
         subgroup_barrier();
-        [unroll] for (int column = 0; column < columns; column += MATRIX_N)
-            sums[(first + column) / MATRIX_N].Store<BY_ROWS>(memory, own + column / FLOATS, PITCH_S);
+        [unroll] for (int at = 0; at < columns; at += MATRIX_N)
+            sums[(first + at) / MATRIX_N].Store<BY_ROWS>(memory, own + at / FLOATS, PITCH_S);
         subgroup_barrier();
         for (int column = member * RUN; column < columns; column += TEAM * RUN)
         {

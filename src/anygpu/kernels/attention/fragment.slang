@@ -10,7 +10,8 @@
 #define RUN 8
 static const int KEY_FRAGMENTS = BLOCK_KEYS / 8;
 static const int RUNS_K = BLOCK_KEYS * DEPTH / RUN, TURNS_K = (RUNS_K + THREADS - 1) / THREADS;
-static const int QUADS_V = BLOCK_KEYS * VALUE_DEPTH / 32, TURNS_V = (QUADS_V + THREADS - 1) / THREADS;
+static const int QUADS_V = BLOCK_KEYS * VALUE_DEPTH / 32;
+static const int TURNS_V = (QUADS_V + THREADS - 1) / THREADS;
 static const int PITCH_V = VALUE_DEPTH / RUN + 1;
 
 groupshared uint4 keys[RUNS_K];
@@ -56,7 +57,8 @@ struct Block
         [unroll] for (int turn = 0; turn < TURNS_V; turn++)
         {
             int2 at = quad(turn, thread);
-            uint4 a = v[turn][0].get(), b = v[turn][1].get(), c = v[turn][2].get(), d = v[turn][3].get();
+            uint4 a = v[turn][0].get(), b = v[turn][1].get();
+            uint4 c = v[turn][2].get(), d = v[turn][3].get();
             if (QUADS_V % THREADS == 0 || turn * THREADS + thread < QUADS_V)
                 [unroll] for (int i = 0; i < 4; i++)
                     values[at.x * PITCH_V + at.y + i] = uint4(a[i], b[i], c[i], d[i]);

@@ -15,9 +15,13 @@ groupshared float4 queries[BLOCK_QUERIES * PITCH_Q];
 groupshared float4 keys_or_values[BLOCK_KEYS * PITCH_KV];
 groupshared float4 weights[BLOCK_QUERIES * (TEAM + 1)];
 
-#define FOR_EACH_RUN(lines, depth) \
-    [loop] for (int n = thread, line = n / (depth / RUN), run = n % (depth / RUN); n < lines * (depth / RUN); \
-         n += THREADS, line = n / (depth / RUN), run = n % (depth / RUN))
+// Copies `lines` lines from `first` on into `tile`, each to the line that `place` gives.
+#define COPY_TILE(tile, pitch, place, load, first, lines, depth)                   \
+    [loop] for (int n = thread; n < lines * (depth / RUN); n += THREADS)           \
+    {                                                                              \
+        int line = n / (depth / RUN), run = n % (depth / RUN);                     \
+        tile[place(line) * pitch + run] = load(batch, first + line, 0, run).get(); \
+    }
 
 // Key 4·member + i lies in line TEAM·i + member, so that a team reads from different banks.
 int line_of(int key) { return key % RUN * TEAM + key / RUN; }
@@ -32,8 +36,7 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
     int batch = group_number(id) / BLOCKS_PER_HEAD;
     int first_query = (group_number(id) - batch * BLOCKS_PER_HEAD) * BLOCK_QUERIES;
 
-    FOR_EACH_RUN(BLOCK_QUERIES, DEPTH)
-        queries[line * PITCH_Q + run] = load_q(batch, first_query + line, 0, run).get();
+    COPY_TILE(queries, PITCH_Q, int, load_q, first_query, BLOCK_QUERIES, DEPTH)
 
     RunningSoftmax softmax[ROWS];
     float4 sums[ROWS][VALUE_RUNS] = {};
@@ -42,8 +45,7 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
     for (int first_key = 0; first_key < KEYS; first_key += BLOCK_KEYS)
     {
         GroupMemoryBarrierWithGroupSync();
-        FOR_EACH_RUN(BLOCK_KEYS, DEPTH)
-            keys_or_values[line_of(line) * PITCH_KV + run] = load_k(batch, first_key + line, 0, run).get();
+        COPY_TILE(keys_or_values, PITCH_KV, line_of, load_k, first_key, BLOCK_KEYS, DEPTH)
         GroupMemoryBarrierWithGroupSync();
 
         float scores[ROWS][RUN] = {};
@@ -57,17 +59,16 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
 
         [unroll] for (int r = 0; r < ROWS; r++)
         {
-            int line = r * TEAMS + team;
+            int line = r * TEAMS + team, query = min(first_query + line, QUERIES - 1);
             float row[RUN] = scores[r];
-            adjust_scores(batch, min(first_query + line, QUERIES - 1), first_key / RUN + member, row);
+            adjust_scores(batch, query, first_key / RUN + member, row);
             float factor = softmax[r].absorb(row, thread);
             weights[line * (TEAM + 1) + member] = float4(row[0], row[1], row[2], row[3]);
             [unroll] for (int j = 0; j < VALUE_RUNS; j++) sums[r][j] *= factor;
         }
 
         GroupMemoryBarrierWithGroupSync();
-        FOR_EACH_RUN(BLOCK_KEYS, VALUE_DEPTH)
-            keys_or_values[line * PITCH_KV + run] = load_v(batch, first_key + line, 0, run).get();
+        COPY_TILE(keys_or_values, PITCH_KV, int, load_v, first_key, BLOCK_KEYS, VALUE_DEPTH)
         GroupMemoryBarrierWithGroupSync();
 
         [loop] for (int key = 0; key < BLOCK_KEYS; key += RUN)

@@ -16,7 +16,8 @@
 #else
 
 #define SLOT_PARAMETER(Unit, slot) uint2 slot
-#define SLOT_BINDING(Unit, slot, number) [[vk::binding(number)]] RWStructuredBuffer<Unit> slot##_buffer;
+#define SLOT_BINDING(Unit, slot, number) \
+    [[vk::binding(number)]] RWStructuredBuffer<Unit> slot##_buffer;
 #define UNIT(Unit, slot, index) slot##_buffer[parameters.slot.x / sizeof(Unit) + (index)]
 #define LOAD(Unit, slot, index) UNIT(Unit, slot, index)
 #define STORE(Unit, slot, index, bits) UNIT(Unit, slot, index) = bits
@@ -40,7 +41,10 @@ int group_number(uint3 id) { return int(id.y * GRID_WIDTH + id.x); }
 int thread_number(uint local)
 {
 #if SUBGROUP
-    uint subgroup = spirv_asm { OpCapability GroupNonUniform; result:$$uint = OpLoad builtin(SubgroupId:uint); };
+    uint subgroup = spirv_asm {
+        OpCapability GroupNonUniform;
+        result:$$uint = OpLoad builtin(SubgroupId:uint);
+    };
     return int(subgroup * SUBGROUP + WaveGetLaneIndex());
 #else
     return int(local);

@@ -31,7 +31,8 @@ void store_run(int batch, int row, int column, Finished finished)
     [unroll] for (int i = 0; i < RESULT_RUN / RESULT_PART; i++)
     {
         int part = int(uint(column) / RESULT_PART) + i;
-        if (row < RESULT_ROWS && part < RESULT_PARTS) store_part(batch, row, part, finished.parts[i]);
+        if (row < RESULT_ROWS && part < RESULT_PARTS)
+            store_part(batch, row, part, finished.parts[i]);
     }
 }
 

@@ -2,6 +2,7 @@
 // columns, and over its depth too where a tile is too small to occupy them all.
 
 #include "matrix/matrices.slang"
+#include "matrix/subgroup_grid.slang"
 
 typealias Run = uint4;
 typealias Sums = vector<RESULT, 4>;
@@ -58,14 +59,6 @@ MatrixB matrix_b(int stage, int column, int k)
 #endif
 }
 
-// The place of a thread's subgroup in the grid: (row, column, depth).
-int3 subgroup_place(int thread)
-{
-    uint subgroup = uint(thread) / SUBGROUP;
-    uint row = subgroup / SUBGROUPS_N;
-    return int3(int(row % SUBGROUPS_M), int(subgroup % SUBGROUPS_N), int(row / SUBGROUPS_M % SUBGROUPS_K));
-}
-
 struct Accumulator
 {
     MatrixC sums[COUNT_M][COUNT_N];
@@ -87,7 +80,8 @@ struct Accumulator
             [unroll] for (int i = 0; i < COUNT_M; i++)
             {
                 MatrixA a = matrix_a(stage, first.x + i * MATRIX_M, first.z + k);
-                [unroll] for (int j = 0; j < COUNT_N; j++) sums[i][j] = multiply_add(a, b[j], sums[i][j]);
+                [unroll] for (int j = 0; j < COUNT_N; j++)
+                    sums[i][j] = multiply_add(a, b[j], sums[i][j]);
             }
         }
     }
@@ -97,7 +91,8 @@ struct Accumulator
     void finish(int batch, int row, int column, int thread)
     {
         int3 place = subgroup_place(thread);
-        int corner = (place.z * SLAB_ROWS + place.x * MATRIX_M) * PITCH_C + place.y * (PART_N / FLOATS);
+        int corner = (place.z * SLAB_ROWS + place.x * MATRIX_M) * PITCH_C;
+        corner += place.y * (PART_N / FLOATS);
         [unroll] for (int i = 0; i < COUNT_M; i++)
         {
             GroupMemoryBarrierWithGroupSync();
@@ -125,7 +120,8 @@ struct Accumulator
                 low += bit_cast<Sums>(memory[unit]);
                 high += bit_cast<Sums>(memory[unit + 1]);
             }
-            int2 at = int2(row + line / MATRIX_M * PART_M + line % MATRIX_M, column + run * RESULT_RUN);
+            int down = line / MATRIX_M * PART_M + line % MATRIX_M;
+            int2 at = int2(row + down, column + run * RESULT_RUN);
             finished[turn] = finish_run(batch, at.x, at.y, spread(low, high));
             places[turn] = at;
         }

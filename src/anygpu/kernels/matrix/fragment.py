@@ -1,6 +1,7 @@
 """The meta-command for float16 products with packed weights, on 16×8×16 matrices."""
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -22,6 +23,13 @@ SUBGROUP = 32
 _SHAPE = MatrixShape(16, 8, 16, "float16", "float32")
 _BLOCK = 32  # of the depth, and of the columns
 _RESULT_RUN = 4
+
+# One core, for the model that ranks the tilings.
+_PRODUCTS_A_CYCLE = 1300
+_ELEMENTS_A_CYCLE = 20
+_REGISTERS_A_CORE = 65536
+_STEP_CYCLES = 600
+_TILE_CYCLES = 2500
 
 # How a block's depth and columns split, and the order of the parts that fragment.slang reads:
 # column group, depth block, half of the block, half of the group, g, t, and a lane's registers.
@@ -50,7 +58,6 @@ class Tiling(Tile):
     subgroups_m: int
     subgroups_n: int
     subgroups_k: int
-    efficiency: float = 1.0
 
     @property
     def threads(self) -> int:
@@ -61,15 +68,41 @@ class Tiling(Tile):
         partials = 4 * self.m * self.n * self.subgroups_k if self.subgroups_k > 1 else 0
         return self.stages * self.m * self.k * 2 + partials
 
+    @property
+    def registers(self) -> int:
+        """About how many a thread needs: for sums, weights, runs of A and addresses."""
+        rows, columns = self.m // self.subgroups_m, self.n // self.subgroups_n
+        depth = self.k // self.subgroups_k
+        runs = self.m * self.k // self.threads // 2 if self.stages else rows * depth // 64
+        return rows * columns // SUBGROUP + columns * depth // 64 + runs + 40
+
+    def cycles(self, counts: tuple[int, int, int], depth: int, cores: int) -> float:
+        """A model of the busiest core's time, which its units and its latencies both bound."""
+        batch, rows, columns = counts
+        tiles = -(-batch * -(-rows // self.m) * -(-columns // self.n) // cores)
+        steps = -(-depth // self.k)
+        multiplying = self.m * self.n * self.k / _PRODUCTS_A_CYCLE
+        loading = (self.m + self.n) * self.k / _ELEMENTS_A_CYCLE
+        busy = tiles * steps * math.hypot(multiplying, loading)
+        resident = max(_REGISTERS_A_CORE // (self.threads * self.registers), 1)
+        return math.hypot(busy, -(-tiles // resident) * (steps * _STEP_CYCLES + _TILE_CYCLES))
+
     def __str__(self) -> str:
         grid = f"{self.subgroups_m}x{self.subgroups_n}x{self.subgroups_k}"
         return f"{self.m}x{self.n}x{self.k}/{grid}/{self.stages}"
 
 
 TILINGS = [
+    Tiling(128, 256, 64, stages=2, subgroups_m=2, subgroups_n=4, subgroups_k=1),
     Tiling(128, 128, 64, stages=2, subgroups_m=2, subgroups_n=2, subgroups_k=1),
-    Tiling(64, 64, 64, stages=2, subgroups_m=1, subgroups_n=2, subgroups_k=1, efficiency=0.6),
-    Tiling(32, 32, 512, stages=0, subgroups_m=1, subgroups_n=1, subgroups_k=8, efficiency=0.3),
+    Tiling(64, 128, 64, stages=2, subgroups_m=1, subgroups_n=4, subgroups_k=1),
+    Tiling(128, 64, 64, stages=2, subgroups_m=2, subgroups_n=2, subgroups_k=1),
+    Tiling(64, 64, 128, stages=2, subgroups_m=2, subgroups_n=2, subgroups_k=1),
+    Tiling(128, 32, 64, stages=0, subgroups_m=4, subgroups_n=1, subgroups_k=1),
+    Tiling(32, 64, 64, stages=0, subgroups_m=2, subgroups_n=2, subgroups_k=1),
+    Tiling(32, 64, 256, stages=0, subgroups_m=1, subgroups_n=2, subgroups_k=4),
+    Tiling(32, 32, 384, stages=0, subgroups_m=1, subgroups_n=1, subgroups_k=4),
+    Tiling(16, 32, 768, stages=0, subgroups_m=1, subgroups_n=1, subgroups_k=8),
 ]
 
 
@@ -106,8 +139,8 @@ def fragment_product(problem: Problem) -> Iterator[Candidate]:
     if not problem.is_half(*problem.anchor.inputs):
         return
     product = product_of(problem.anchor)
-    counts = product.counts(problem)
-    for tiling in sorted(TILINGS, key=lambda t: t.cost(counts, device.cores, t.efficiency)):
+    counts, depth = product.counts(problem), problem.guards.fix(product.depth)
+    for tiling in sorted(TILINGS, key=lambda t: t.cycles(counts, depth, device.cores)):
         if tiling.shared_memory <= device.shared_memory and tiling.threads <= device.threads:
             build = functools.partial(_build, problem, product, weights, tiling)
             yield Candidate(str(tiling), build)

@@ -9,6 +9,7 @@
 // memory. Without, each loads its own, and they may split the depth between them.
 
 #include "matrix/fragments.slang"
+#include "matrix/subgroup_grid.slang"
 #include "matrix/tile_order.slang"
 
 static const int PART_M = TILE_M / SUBGROUPS_M;
@@ -60,8 +61,9 @@ struct Worker
                 weights[block][j][i / 2][i % 2] = LOAD_WEIGHTS(first + i * 32);
         }
 #if !STAGED
+        int row = corner.x + place.x * PART_M + g;
         [unroll] for (int i = 0; i < COUNT_M; i++)
-            runs[block][i] = load_a(batch, corner.x + place.x * PART_M + i * 8 + g, step, within * 4 + t);
+            runs[block][i] = load_a(batch, row + i * 8, step, within * 4 + t);
 #endif
     }
 
@@ -177,11 +179,10 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
     Worker worker;
     worker.thread = thread_number(local);
     worker.corner = tile_of(group_number(id), worker.batch) * int2(TILE_M, TILE_N);
-    uint lane = uint(worker.thread) % 32, subgroup = uint(worker.thread) / 32;
+    uint lane = uint(worker.thread) % 32;
     worker.g = int(lane / 4);
     worker.t = int(lane % 4);
-    worker.place = int3(uint3(subgroup / SUBGROUPS_N, subgroup, subgroup / SUBGROUPS_N / SUBGROUPS_M)
-        % uint3(SUBGROUPS_M, SUBGROUPS_N, SUBGROUPS_K));
+    worker.place = subgroup_place(worker.thread);
 
     [unroll] for (int n = 0; n < COUNT_M * COLUMN_GROUPS * 2; n++)
         worker.sums[n / 2 / COLUMN_GROUPS][n / 2 % COLUMN_GROUPS][n % 2] = make_sums(0);

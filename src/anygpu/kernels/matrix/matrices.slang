@@ -1,4 +1,4 @@
-// Cooperative matrices of OPERAND, summed in ACCUMULATOR, of shape MATRIX_M × MATRIX_N × MATRIX_K.
+// Cooperative matrices of OPERAND, summed in ACCUMULATOR. Their shape is MATRIX_M, _N and _K.
 
 using namespace linalg;
 

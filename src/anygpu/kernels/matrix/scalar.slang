@@ -12,26 +12,26 @@ static const int PITCH_B = TILE_N + RUN;
 groupshared Run tile_a[STAGES * TILE_K * PITCH_A / RUN];
 groupshared Run tile_b[STAGES * TILE_K * PITCH_B / RUN];
 
-#define DEFINE_PUT(name, tile, PITCH, ALONG_DEPTH)                                              \
-    void name(int stage, int2 at, Run run)                                                      \
-    {                                                                                           \
-        if (ALONG_DEPTH == 0)                                                                   \
-            tile[(stage * TILE_K + at.y) * (PITCH / RUN) + at.x] = run;                         \
-        else                                                                                    \
-            [unroll] for (int i = 0; i < RUN; i++)                                              \
-                tile[(stage * TILE_K + at.y * RUN + i) * (PITCH / RUN) + (at.x >> 2)][at.x & 3] = run[i]; \
+#define DEFINE_PUT(name, tile, PITCH, ALONG_DEPTH)                                 \
+    void name(int stage, int2 at, Run run)                                         \
+    {                                                                              \
+        int line = stage * TILE_K + at.y * (ALONG_DEPTH != 0 ? RUN : 1);           \
+        if (ALONG_DEPTH == 0)                                                      \
+            tile[line * (PITCH / RUN) + at.x] = run;                               \
+        else                                                                       \
+            [unroll] for (int i = 0; i < RUN; i++)                                 \
+                tile[(line + i) * (PITCH / RUN) + (at.x >> 2)][at.x & 3] = run[i]; \
     }
 DEFINE_PUT(put_a, tile_a, PITCH_A, A_ALONG_DEPTH)
 DEFINE_PUT(put_b, tile_b, PITCH_B, B_ALONG_DEPTH)
 
 // With DOT_PRODUCTS, each number of an operand is a word of four signed bytes along the depth.
-Run multiply_add(NUMBER a, Run b, Run sums)
+void add_products(inout Run sums, NUMBER a, Run b)
 {
 #if DOT_PRODUCTS
     [unroll] for (int i = 0; i < RUN; i++) sums[i] = dot4add_i8packed(uint(a), uint(b[i]), sums[i]);
-    return sums;
 #else
-    return sums + a * b;
+    sums += a * b;
 #endif
 }
 
@@ -59,7 +59,7 @@ struct Accumulator
                 Run a = tile_a[(stage * TILE_K + k) * (PITCH_A / RUN) + block * THREADS_M + y];
                 [unroll] for (int i = 0; i < RUN; i++)
                     [unroll] for (int j = 0; j < THREAD_N / RUN; j++)
-                        sums[block * RUN + i][j] = multiply_add(a[i], b[j], sums[block * RUN + i][j]);
+                        add_products(sums[block * RUN + i][j], a[i], b[j]);
             }
         }
     }
@@ -73,8 +73,8 @@ struct Accumulator
                 int top = row + (block * THREADS_M + y) * RUN;
                 int left = column + (j * THREADS_N + x) * RUN;
                 Finished finished[RUN];
-                [unroll] for (int i = 0; i < RUN; i++)
-                    finished[i] = finish_run(batch, top + i, left, spread(sums[block * RUN + i][j]));
+                [unroll] for (int i = 0, own = block * RUN; i < RUN; i++, own++)
+                    finished[i] = finish_run(batch, top + i, left, spread(sums[own][j]));
                 [unroll] for (int i = 0; i < RUN; i++) store_run(batch, top + i, left, finished[i]);
             }
     }

@@ -90,7 +90,10 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
             NUMBER values[WIDTH];
             load_item(output, item, values);
             [unroll] for (int i = 0; i < WIDTH; i++)
-                totals[i] = combine(totals[i], element(values[i], ACROSS != 0 ? item : item * WIDTH + i));
+            {
+                int index = ACROSS != 0 ? item : item * WIDTH + i;
+                totals[i] = combine(totals[i], element(values[i], index));
+            }
         }
     }
     [unroll] for (int i = RESULTS; i < WIDTH; i++) totals[0] = combine(totals[0], totals[i]);
