@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from tests.models import convnets, zoo
+from tests.models import applications, convnets, zoo
 
 VOCABULARY = 100
 ENCODER = {
@@ -58,6 +58,29 @@ class Images:
         return {"pixel_values": pixels.astype(np.float32)}
 
 
+@dataclass(frozen=True)
+class Latents:
+    """What a diffusion model denoises, the time, and the states of a prompt."""
+
+    sizes: tuple = ((2, 8, 12, 7), (1, 16, 10, 3))
+
+    @property
+    def axes(self):
+        return {
+            "latents": {0: "batch", 2: "height", 3: "width"},
+            "timestep": {0: "batch"},
+            "context": {0: "batch", 1: "length"},
+        }
+
+    def draw(self, random, batch, height, width, length):
+        context = (batch, length, applications.DiffusionUNet.CONTEXT)
+        return {
+            "latents": random.standard_normal((batch, 4, height, width), np.float32),
+            "timestep": random.integers(1, 1000, batch),
+            "context": random.standard_normal(context, np.float32),
+        }
+
+
 class Transformers(nn.Module):
     """A model of the `transformers` library, giving only its last hidden state."""
 
@@ -77,9 +100,10 @@ class Transformers(nn.Module):
 class Architecture:
     family: str
     build: Callable[[], nn.Module]
-    inputs: Tokens | Images
+    inputs: Tokens | Images | Latents
     exporter: str
     opset: int
+    more_outputs: tuple = ()
 
     @property
     def name(self):
@@ -106,7 +130,7 @@ class Architecture:
                 example,
                 path,
                 input_names=list(axes),
-                output_names=["output"],
+                output_names=["output", *self.more_outputs],
                 opset_version=self.opset,
                 verbose=False,
                 **options,
@@ -131,7 +155,8 @@ def _seeded(build):
 
 
 def _fingerprint():
-    sources = [Path(file).read_text(encoding="utf-8") for file in (__file__, convnets.__file__)]
+    files = __file__, applications.__file__, convnets.__file__
+    sources = [Path(file).read_text(encoding="utf-8") for file in files]
     versions = [version(package) for package in ("torch", "transformers", "onnxscript")]
     return hashlib.sha256("".join(sources + versions).encode()).hexdigest()[:8]
 
@@ -143,6 +168,16 @@ distilbert = partial(
 )
 vit = partial(Transformers, "vit", image_size=32, patch_size=8, **ENCODER)
 convnext = partial(Transformers, "convnext", num_stages=2, hidden_sizes=[20, 40], depths=[1, 2])
+swin = partial(
+    Transformers,
+    "swin",
+    image_size=32,
+    patch_size=2,
+    embed_dim=16,
+    depths=[2, 2],
+    num_heads=[2, 4],
+    window_size=4,
+)
 
 PATCHES = Images(((2, 32, 32), (1, 32, 32), (5, 32, 32)), any_size=False)
 MULTIPLES_OF_FOUR = Images(((2, 32, 32), (1, 44, 20), (3, 16, 28)))
@@ -162,4 +197,11 @@ ARCHITECTURES = [
     Architecture("densenet", convnets.densenet, Images(), "torchscript", 13),
     Architecture("unet", convnets.UNet, MULTIPLES_OF_FOUR, "torchscript", 11),
     Architecture("style-transfer", convnets.style_transfer, Images(), "dynamo", 18),
+    Architecture("rrdb", applications.rrdb, MULTIPLES_OF_FOUR, "torchscript", 17),
+    Architecture("u2net", applications.U2Net, Images(), "torchscript", 11, ("matte",)),
+    Architecture(
+        "yolo", applications.Yolo, MULTIPLES_OF_FOUR, "torchscript", 17, ("scores", "boxes")
+    ),
+    Architecture("swin", swin, PATCHES, "torchscript", 17),
+    Architecture("diffusion", applications.DiffusionUNet, Latents(), "dynamo", 18),
 ]

@@ -9,21 +9,30 @@ TOLERANCES = {"model": 1e-3, "fp16": 2e-2}
 PRECISIONS = tuple(TOLERANCES)
 
 
-def reference_outputs(path, feeds):
+def on_cpu(path):
+    """A function from a feed to the outputs by name."""
     # Unoptimised, so that the reference follows the file's own nodes.
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
-    return [dict(zip(names, session.run(names, feed), strict=True)) for feed in feeds]
+    return lambda feed: dict(zip(names, session.run(names, feed), strict=True))
+
+
+def on_gpu(path, precision="model"):
+    return anygpu.Session(path, device="vulkan", fallback=False, precision=precision).run
+
+
+def reference_outputs(path, feeds):
+    return list(map(on_cpu(path), feeds))
 
 
 def compared_outputs(path, feeds, precision):
     """Run every feed on one session, and yield (label, actual, expected) for each output."""
-    session = anygpu.Session(path, device="vulkan", fallback=False, precision=precision)
+    run = on_gpu(path, precision)
     for feed, references in zip(feeds, reference_outputs(path, feeds), strict=True):
-        outputs = session.run(feed)
+        outputs = run(feed)
         assert list(outputs) == list(references)
         for name, expected in references.items():
             actual = outputs[name]
@@ -37,7 +46,11 @@ def relative_error(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
+def assert_near(actual, expected, label, precision="model"):
+    error = relative_error(actual, expected)
+    assert error < TOLERANCES[precision], f"{label}: relative error {error:.2e}"
+
+
 def assert_matches(path, feeds, precision):
     for label, actual, expected in compared_outputs(path, feeds, precision):
-        error = relative_error(actual, expected)
-        assert error < TOLERANCES[precision], f"{label}: relative error {error:.2e}"
+        assert_near(actual, expected, label, precision)

@@ -1,4 +1,7 @@
-"""Realistic inputs: sentences, photos and printed text, prepared as each model expects."""
+"""Realistic inputs: sentences, photos, printed text and files, prepared as each model expects."""
+
+import io
+import json
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -60,6 +63,18 @@ def lines_either_way_up(count, width):
     batch = lines(count, width)
     batch[1::2] = batch[1::2, :, ::-1, ::-1]
     return batch
+
+
+def files(count):
+    """The first and the last 1,024 bytes of a few files, padded with 256 where they are shorter."""
+    picture = io.BytesIO()
+    Image.radial_gradient("L").save(picture, "BMP")
+    texts = json.dumps({"lines": LINES, "sentences": SENTENCES}), " ".join(SENTENCES)
+    rows = np.full((count, 2048), 256, np.int32)
+    for row, content in zip(rows, [picture.getvalue(), *map(str.encode, texts)], strict=False):
+        length = min(len(content), 1024)
+        row[:length], row[-length:] = list(content[:length]), list(content[-length:])
+    return rows
 
 
 def _batch(images, mean=0.5, deviation=0.5):

@@ -1,4 +1,4 @@
-"""Other CNNs and encoders, with seeded weights, so that they need no network."""
+"""Well-known architectures, with seeded weights, so that they need no network."""
 
 import pytest
 

@@ -1,5 +1,7 @@
 """Published models with their trained weights. Sizes are small, to suit a software driver."""
 
+import numpy as np
+import onnx
 import pytest
 
 from tests.models import samples, zoo
@@ -33,6 +35,25 @@ def ocr_classifier_feeds():
 @each_precision
 def test_minilm(precision):
     assert_matches(zoo.minilm(), minilm_feeds(), precision)
+
+
+def test_int8_minilm():
+    # One value rounding the other way moves all that follow, so compare directions.
+    for label, *states in compared_outputs(zoo.minilm_int8(), minilm_feeds(), "model"):
+        actual, expected = (each.ravel() / np.linalg.norm(each) for each in states)
+        assert actual @ expected >= 0.99, label
+
+
+@each_precision
+def test_fused_minilm(precision):
+    operators = {node.op_type for node in onnx.load(zoo.minilm_fused()).graph.node}
+    assert {"Attention", "SkipLayerNormalization"} <= operators
+    assert_matches(zoo.minilm_fused(), minilm_feeds(), precision)
+
+
+@each_precision
+def test_magika(precision):
+    assert_matches(zoo.magika(), [{"bytes": samples.files(count)} for count in (3, 1)], precision)
 
 
 @each_precision

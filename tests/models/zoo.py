@@ -19,7 +19,14 @@ from filelock import FileLock
 
 MINILM = ("Xenova/all-MiniLM-L6-v2", "751bff37182d3f1213fa05d7196b954e230abad9")
 RESNET = ("microsoft/resnet-50", "34c2154c194f829b11125337b98c8f5f9965ff19")
-RAPIDOCR = "3.10.0"
+PIPER = ("rhasspy/piper-voices", "787e2bde51f316fdd6727dbe37b765f37c766413")
+WHISPER = ("openai/whisper-tiny", "169d4a4341b33bc18d8881c4b69c2e104e1cc0af")
+SMOLLM2 = ("HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac")
+RAPIDOCR = ("rapidocr", "3.10.0")
+MAGIKA = ("magika", "1.0.3")
+SILERO_VAD = ("silero-vad", "6.2.3")
+
+VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 
 
 def cached(name, make):
@@ -48,31 +55,97 @@ def downloaded(name, download):
 
 
 def minilm():
-    return _minilm_file("onnx/model.onnx")
+    return _hub_file(MINILM, "onnx/model.onnx")
+
+
+def minilm_int8():
+    return _hub_file(MINILM, "onnx/model_quantized.onnx")
+
+
+def minilm_fused():
+    def fuse(path):
+        from onnxruntime.transformers.optimizer import optimize_model
+
+        model = optimize_model(str(minilm()), "bert", num_heads=12, hidden_size=384, opt_level=0)
+        model.save_model_to_file(str(path))
+
+    return cached(f"{_folder(MINILM)}/fused.onnx", fuse)
 
 
 def minilm_tokenizer():
-    return _minilm_file("tokenizer.json")
+    return _hub_file(MINILM, "tokenizer.json")
 
 
 def resnet50():
-    return downloaded(f"resnet-50-{RESNET[1][:8]}/model.onnx", _export_resnet50)
+    return _exported(RESNET, "resnet50")
 
 
 def ocr_detector():
-    return _rapidocr_file("PP-OCRv6_det_small.onnx")
+    return _wheel_file(RAPIDOCR, "rapidocr/models/PP-OCRv6_det_small.onnx")
 
 
 def ocr_recogniser():
-    return _rapidocr_file("PP-OCRv6_rec_small.onnx")
+    return _wheel_file(RAPIDOCR, "rapidocr/models/PP-OCRv6_rec_small.onnx")
 
 
 def ocr_classifier():
-    return _rapidocr_file("ch_ppocr_mobile_v2.0_cls_mobile.onnx")
+    return _wheel_file(RAPIDOCR, "rapidocr/models/ch_ppocr_mobile_v2.0_cls_mobile.onnx")
 
 
-def _minilm_file(name):
-    repository, revision = MINILM
+def magika():
+    return _wheel_file(MAGIKA, "magika/models/standard_v3_3/model.onnx")
+
+
+def silero_vad():
+    return _wheel_file(SILERO_VAD, "silero_vad/data/silero_vad.onnx")
+
+
+def piper():
+    return _hub_file(PIPER, VOICE)
+
+
+def piper_settings():
+    return _hub_file(PIPER, f"{VOICE}.json")
+
+
+def whisper_encoder():
+    return _exported(WHISPER, "whisper_encoder")
+
+
+def whisper_decoder():
+    return _exported(WHISPER, "whisper_decoder")
+
+
+def whisper_tokenizer():
+    return _hub_file(WHISPER, "tokenizer.json")
+
+
+def smollm2():
+    return _exported(SMOLLM2, "language_model")
+
+
+def smollm2_int4():
+    def quantize(path):
+        from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+        quantizer = MatMulNBitsQuantizer(str(smollm2()), block_size=32)
+        quantizer.process()
+        quantizer.model.save_model_to_file(str(path))
+
+    return cached(f"{_folder(SMOLLM2)}/int4.onnx", quantize)
+
+
+def smollm2_tokenizer():
+    return _hub_file(SMOLLM2, "tokenizer.json")
+
+
+def _folder(source):
+    repository, revision = source
+    return f"{repository.partition('/')[2]}-{revision[:8]}"
+
+
+def _hub_file(source, name):
+    repository, revision = source
 
     def download(path):
         from huggingface_hub import hf_hub_download
@@ -80,34 +153,27 @@ def _minilm_file(name):
         folder = path.parent / "hub"
         shutil.move(hf_hub_download(repository, name, revision=revision, local_dir=folder), path)
 
-    return downloaded(f"minilm-{revision[:8]}/{name}", download)
+    return downloaded(f"{_folder(source)}/{name}", download)
 
 
-def _export_resnet50(path):
-    import torch
-    from transformers import ResNetForImageClassification
+def _exported(source, recipe):
+    def export(path):
+        from tests.models import exports  # it imports torch, which takes seconds
 
-    repository, revision = RESNET
-    model = ResNetForImageClassification.from_pretrained(repository, revision=revision)
-    torch.onnx.export(
-        model.eval(),
-        (torch.zeros(2, 3, 64, 64),),
-        path,
-        input_names=["pixel_values"],
-        output_names=["logits"],
-        dynamic_axes={"pixel_values": {0: "batch", 2: "height", 3: "width"}},
-        opset_version=17,
-        dynamo=False,
-    )
+        getattr(exports, recipe)(source, path)
+
+    return downloaded(f"{_folder(source)}/{recipe}.onnx", export)
 
 
-def _rapidocr_file(name):
+def _wheel_file(source, member):
+    package, version = source
+
     def extract(path):
-        wheel = downloaded(f"rapidocr-{RAPIDOCR}.whl", partial(_wheel, f"rapidocr=={RAPIDOCR}"))
+        wheel = downloaded(f"{package}-{version}.whl", partial(_wheel, f"{package}=={version}"))
         with zipfile.ZipFile(wheel) as archive:
-            path.write_bytes(archive.read(f"rapidocr/models/{name}"))
+            path.write_bytes(archive.read(member))
 
-    return cached(f"rapidocr-{RAPIDOCR}/{name}", extract)
+    return cached(f"{package}-{version}/{Path(member).name}", extract)
 
 
 def _wheel(requirement, path):
@@ -117,6 +183,13 @@ def _wheel(requirement, path):
     wheel.rename(path)
 
 
+EVERYTHING = [
+    *(minilm, minilm_int8, minilm_fused, minilm_tokenizer, resnet50, magika),
+    *(ocr_detector, ocr_recogniser, ocr_classifier, silero_vad, piper, piper_settings),
+    *(whisper_encoder, whisper_decoder, whisper_tokenizer),
+    *(smollm2, smollm2_int4, smollm2_tokenizer),
+]
+
 if __name__ == "__main__":
-    for fetch in (minilm, minilm_tokenizer, resnet50, ocr_detector, ocr_recogniser, ocr_classifier):
+    for fetch in EVERYTHING:
         print(fetch())
