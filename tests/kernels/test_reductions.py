@@ -39,6 +39,15 @@ def test_a_long_float16_sum_neither_stalls_nor_overflows(any_device):
     check(any_device, ops.reduce_mean, np.full(300_001, 100, np.float16))
 
 
+@pytest.mark.parametrize(("dtype", "symbolic"), [("float32", (0, 1)), ("float16", ())])
+def test_few_long_rows_are_reduced_in_two_stages(any_device, dtype, symbolic):
+    def reductions(x):
+        return [ops.reduce_mean(x * x, (0, 1)) + 1, ops.reduce_max(x - 9, (1, 2))]
+
+    dispatches = check(any_device, reductions, random(2, 9001, 4, dtype=dtype), symbolic=symbolic)
+    assert [dispatch.kernel for dispatch in dispatches] == ["reduce parts16"] * 4
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_pooling(any_device, dtype):
     def pools(x):

@@ -2,20 +2,21 @@
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import Value
 from anygpu.ir.sizes import Index, Shape, Size
 from anygpu.kernels.codegen.builder import Builder
 from anygpu.kernels.codegen.reader import Reader, widest_run
-from anygpu.kernels.problem import Launch, Order, Problem, unravel_in_order
+from anygpu.kernels.problem import Launch, Order, Problem, Stored, unravel_in_order
 from anygpu.kernels.registry import Candidate, kernel
-from anygpu.ops import reductions
+from anygpu.ops import reductions, views
 
 _THREADS = 256
 _THREADS_TO_FILL_A_CORE = 1024
 _LONGEST_UNROLLED = 49  # a 7×7 window
+_LONGEST_ONE_STAGE = 16384
 _LONGEST_SERIAL = 512  # a longer sum in one float32 would lose accuracy, and time
 
 
@@ -27,6 +28,7 @@ class Reduction:
     how: str
     axes: tuple[int, ...]
     order: Order
+    divisor: Size | None = None  # of a mean, if `source` holds partial sums
 
     @property
     def kept(self) -> Order:
@@ -88,7 +90,11 @@ def _build(
         ACROSS=across,
         UNROLL="UNROLL_FOR_SPEED" * short,
     )
-    builder.sizes(OUTPUTS=outputs, ITEMS=items, LENGTH=length)
+    builder.sizes(
+        OUTPUTS=outputs,
+        ITEMS=items,
+        LENGTH=length if reduction.divisor is None else reduction.divisor,
+    )
     return [builder.launch("reduce/reduce.slang", sizes.ceil_divide(outputs, _THREADS // team))]
 
 
@@ -112,8 +118,46 @@ def candidates(problem: Problem, reduction: Reduction) -> Iterator[Candidate]:
         yield Candidate(f"team{team}", build)
 
 
+def _in_two_stages(problem: Problem, reduction: Reduction, parts: int) -> list[Launch]:
+    """Reduce each of `parts` slices of every row, and then the slices' results."""
+    kept, reduced, anchor = reduction.kept, reduction.reduced, problem.anchor
+    outputs, length = reduction.count(kept), reduction.count(reduced)
+    share = sizes.round_up(sizes.ceil_divide(length, parts), 8)
+    rows = views.reshape(views.transpose(reduction.source, (*kept, *reduced)), (outputs, length))
+    rows = views.pad(rows, [(0, parts * share - length)], _identity(reduction))
+    rows = views.reshape(rows, (outputs, parts, share))
+
+    how = "sum" if reduction.how == "mean" else reduction.how
+    partial = rows.graph.add(
+        anchor.op, [rows], anchor.dtype, (outputs, parts, 1), how=how, axes=(2,)
+    )
+    tensor = Stored.dense(dtypes.widened(anchor.dtype), partial.shape, (1, 2, 0))
+    stored = {**problem.stored, partial: tensor}
+    first = replace(problem, root=partial, anchor=partial, path=(), target=tensor)
+    order = (0, 1, 2) if reduction.innermost() in reduced else (1, 2, 0)
+    launches = next(candidates(first, Reduction(rows, how, (2,), order))).build()
+
+    axes = (*kept, *reduced)
+    results = views.reshape(partial, (*(anchor.shape[axis] for axis in axes), parts))
+    results = views.transpose(results, (*map(axes.index, range(anchor.rank)), anchor.rank))
+    rest = Reduction(
+        results, reduction.how, (anchor.rank,), (anchor.rank, *reduction.order), length
+    )
+    return launches + next(candidates(replace(problem, stored=stored), rest)).build()
+
+
 @kernel(reductions.REDUCE, reductions.ARG_REDUCE)
 def reduce(problem: Problem) -> Iterator[Candidate]:
     anchor, (source,) = problem.anchor, problem.anchor.inputs
-    how, axes = anchor.attrs["how"], anchor.attrs["axes"]
-    return candidates(problem, Reduction(source, how, axes, problem.orders[source]))
+    reduction = Reduction(source, anchor.attrs["how"], anchor.attrs["axes"], problem.orders[source])
+
+    # A workgroup for each output would leave most of the device idle.
+    outputs = problem.guards.roughly(reduction.count(reduction.kept))
+    length = problem.guards.roughly(reduction.count(reduction.reduced))
+    cores = problem.capabilities.cores
+    if anchor.op is reductions.REDUCE and length > _LONGEST_ONE_STAGE and outputs < 4 * cores:
+        parts = 16 if outputs >= cores or length <= 16 * _LONGEST_ONE_STAGE else 256
+        yield Candidate(
+            f"parts{parts}", functools.partial(_in_two_stages, problem, reduction, parts)
+        )
+    yield from candidates(problem, reduction)
