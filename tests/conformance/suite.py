@@ -1,6 +1,7 @@
 """The numeric set: ONNX's node tests whose inputs and outputs are all tensors of our types."""
 
 import functools
+import math
 import os
 import pickle
 import tomllib
@@ -19,6 +20,7 @@ from anygpu.ir import dtypes
 from anygpu.onnx import backend
 
 ROOT = Path(__file__).parents[2]
+VERSION = [int(part) for part in onnx.__version__.split(".")[:2]]
 _TYPES = {helper.np_dtype_to_tensor_dtype(dtype) for dtype in dtypes.ALL - {dtypes.float64}}
 
 
@@ -87,5 +89,6 @@ def remaining() -> dict[str, Remaining]:
         name: Remaining(kind, " ".join(group["reason"].split()))
         for kind, groups in tomllib.loads(text).items()
         for group in groups
+        if group.get("since", VERSION) <= VERSION < group.get("before", [math.inf])
         for name in group["cases"]
     }

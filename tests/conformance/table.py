@@ -11,10 +11,10 @@ import onnx
 
 from anygpu.onnx.registry import OPERATORS
 from anygpu.onnx.trace import LOOPS
-from tests.conformance.suite import ROOT, cases, remaining
+from tests.conformance.suite import ROOT, VERSION, cases, remaining
 
 PATH = ROOT / "docs" / "operators.md"
-VERSION = ".".join(onnx.__version__.split(".")[:2])
+WITH_VERSION = "With onnx {}.{},".format(*VERSION)
 OLDEST_OPSET = 7
 MARKER = "<!-- The rest is written by `python -m tests.conformance.table`. -->"
 
@@ -48,7 +48,7 @@ def generated():
     total = len(cases())
     passed = total - sum(map(len, reasons.values()))
     lines = ["## Results", ""]
-    lines += _paragraph(f"With onnx {VERSION}, {passed:,} of {total:,} pass: {passed / total:.1%}.")
+    lines += _paragraph(f"{WITH_VERSION} {passed:,} of {total:,} pass: {passed / total:.1%}.")
     lines += ["| Kind | Reason | Remaining cases |", "|---|---|---|"]
     lines += [f"| {x.kind} | {x.reason} | {_names(names)} |" for x, names in listed]
 

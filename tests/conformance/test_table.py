@@ -8,7 +8,7 @@ from tests.conformance.suite import cases, remaining
 WRITTEN = table.PATH.read_text(encoding="utf-8")
 
 pytestmark = pytest.mark.skipif(
-    f"With onnx {table.VERSION}," not in WRITTEN, reason="the table is for another version of onnx"
+    table.WITH_VERSION not in WRITTEN, reason="the table is for another version of onnx"
 )
 
 
