@@ -107,7 +107,7 @@ def test_unsupported_nodes_run_on_the_cpu_with_one_warning(device):
     assert_close(outputs["y"], -np.concatenate([abs(x), x]))
     assert len(caught) == 1 and "SequenceConstruct" in caught[0]
     report = session.report()
-    assert [(f.node, f.op) for f in report.fallbacks][0] == ("pack", "SequenceConstruct")
+    assert (report.fallbacks[0].node, report.fallbacks[0].op) == ("pack", "SequenceConstruct")
     assert len(report.fallbacks) == len(report.dispatches) == 2
 
 
