@@ -18,9 +18,9 @@ from anygpu.ir.dtypes import Array
 from anygpu.ir.graph import Graph, Source, Value, walk
 from anygpu.ir.sizes import Size, Symbol
 from anygpu.onnx import host
-from anygpu.onnx.model import weight_array
 from anygpu.onnx.registry import OPERATORS, Custom, import_node
 from anygpu.onnx.tasks import Key, Task, describe, renames, tasks_of
+from anygpu.onnx.weights import weight_constant
 from anygpu.ops.known import LARGEST
 from anygpu.runtime.tensor import Tensor
 
@@ -128,7 +128,7 @@ class Tracer:
                 self.values[key] = self.graph.constant(self._around.constants[key])
             else:
                 assert isinstance(key, onnx_ir.Value)
-                self.values[key] = self.graph.constant(weight_array(key))
+                self.values[key] = weight_constant(self.graph, key)
         return self.values[key]
 
     def _input(self, key: Key) -> Value:
