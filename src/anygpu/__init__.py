@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from anygpu.runtime.commands import CommandList, CommandQueue
     from anygpu.runtime.device import Device
     from anygpu.runtime.fence import Fence
+    from anygpu.runtime.profile import DispatchTime
     from anygpu.runtime.program import Program
     from anygpu.runtime.query import Support
     from anygpu.runtime.tensor import Tensor
@@ -45,6 +46,7 @@ __all__ = [
     "DeviceError",
     "DeviceInfo",
     "DeviceLostError",
+    "DispatchTime",
     "Error",
     "FallbackWarning",
     "Fence",
@@ -74,6 +76,7 @@ _MODULES = {
     "CommandQueue": "runtime.commands",
     "Device": "runtime.device",
     "DeviceInfo": "backends.base",
+    "DispatchTime": "runtime.profile",
     "Fence": "runtime.fence",
     "Graph": "ir.graph",
     "Kernel": "kernels.custom.kernel",

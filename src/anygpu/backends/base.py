@@ -149,6 +149,9 @@ class Backend(Protocol):
 
     def pipelines(self, shaders: Sequence[Shader]) -> list[Pipeline]: ...
 
+    def statistics(self, shader: Shader) -> dict[str, float]:
+        """The driver's figures for a compiled shader, such as its registers, if it offers any."""
+
     def record(self, commands: Sequence[Command]) -> Recording:
         """Commands to submit any number of times, one at a time, after all earlier submissions."""
 

@@ -13,6 +13,7 @@ from anygpu.compiler.memory import Life, byte_size, plan_scratch
 from anygpu.compiler.optimise import Optimised, Options
 from anygpu.compiler.orders import row_major
 from anygpu.compiler.plan import Area, DispatchInfo, Plan, Region, Step, Weight
+from anygpu.compiler.work import signature
 from anygpu.errors import UnsupportedError
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import INPUT, Value, walk
@@ -24,6 +25,7 @@ from anygpu.kernels.registry import Candidate, Implementation, implementations
 
 # The inputs and outputs that are not dense, by area and name.
 Layouts = Mapping[tuple[Area, str], Stored]
+_Scheduled = tuple[Launch, DispatchInfo, int]
 
 
 def weights_of(optimised: Optimised) -> dict[Value, Weight]:
@@ -48,11 +50,13 @@ class Lowering:
     trusts: Callable[[Implementation], bool]
     bindings: Bindings
     layouts: Layouts
+    tuned: Mapping[str, str] = dataclasses.field(default_factory=dict)  # kernels by signature
 
     def __post_init__(self) -> None:
         self._guards = Guards(self.bindings)
         self._stored: dict[Value, Stored] = {}
         self._regions: dict[Stored, Region] = {STATUS: Region(Area.STATUS, size=4)}
+        self.problems = [(x, self._problem(x)) for x in self.optimised.placement.groups]
 
     def _store(self, value: Value) -> Stored:
         if value in self._stored:
@@ -96,7 +100,7 @@ class Lowering:
             guards=self._guards,
         )
 
-    def _candidates(self, problem: Problem) -> Iterator[tuple[Implementation, str, Candidate]]:
+    def candidates(self, problem: Problem) -> Iterator[tuple[Implementation, str, Candidate]]:
         for implementation in (*self.options.custom, *implementations(problem.anchor.op)):
             if self.options.metacommands or not implementation.metacommand:
                 for candidate in implementation.offer(problem):
@@ -107,10 +111,11 @@ class Lowering:
                             candidate,
                         )
 
-    def _launches(self, group: Group) -> tuple[list[Launch], DispatchInfo]:
-        problem = self._problem(group)
-        choices = self._candidates(problem)
-        if pattern := self.options.prefer:
+    def _launches(self, group: Group, problem: Problem) -> tuple[list[Launch], DispatchInfo]:
+        choices, pattern = self.candidates(problem), self.options.prefer
+        if self.tuned and not pattern and not self.options.custom:
+            pattern = self.tuned.get(signature(problem, self.options.metacommands))
+        if pattern:
             choices = iter(sorted(choices, key=lambda c: not fnmatch.fnmatchcase(c[1], pattern)))
         for implementation, name, candidate in choices:
             inside = walk([group.root], stop=lambda value: value not in group.members)
@@ -119,25 +124,25 @@ class Lowering:
             return candidate.build(), info
         raise UnsupportedError(f"no kernel for {describe(problem.anchor)} fits this device")
 
-    def _schedule(self) -> list[list[tuple[Launch, DispatchInfo]]]:
+    def _schedule(self) -> list[list[_Scheduled]]:
         """Each launch goes into the first level after all that it waits for."""
         after = self.optimised.placement.after
         ends: dict[Group, int] = {}
-        launches = {group: self._launches(group) for group in self.optimised.placement.groups}
+        launches = {group: self._launches(group, problem) for group, problem in self.problems}
         for group in graphlib.TopologicalSorter(after).static_order():
             start = max((ends[earlier] for earlier in after[group]), default=0)
             ends[group] = start + len(launches[group][0])
-        levels: dict[int, list[tuple[Launch, DispatchInfo]]] = defaultdict(list)
-        for group, (sequence, info) in launches.items():
+        levels: dict[int, list[_Scheduled]] = defaultdict(list)
+        for number, (group, (sequence, info)) in enumerate(launches.items()):
             for level, launch in enumerate(sequence, ends[group] - len(sequence)):
-                levels[level].append((launch, info))
+                levels[level].append((launch, info, number))
         return [levels[level] for level in range(len(levels))]
 
     def plan(self) -> Plan:
         levels = self._schedule()
         lives: dict[Stored, Life] = {}
         for number, level in enumerate(levels):
-            for launch, _ in level:
+            for launch, _, _ in level:
                 for tensor, _ in launch.slots:
                     if tensor not in self._regions:
                         lives.setdefault(tensor, Life(tensor, number, number)).last = number
@@ -145,8 +150,9 @@ class Lowering:
         for tensor, offset in offsets.items():
             self._regions[tensor] = Region(Area.SCRATCH, None, offset, byte_size(tensor))
 
-        def step(launch: Launch, info: DispatchInfo) -> Step:
-            return Step(launch, tuple(self._regions[slot.tensor] for slot in launch.slots), info)
+        def step(launch: Launch, info: DispatchInfo, problem: int) -> Step:
+            regions = tuple(self._regions[slot.tensor] for slot in launch.slots)
+            return Step(launch, regions, info, problem)
 
         steps = tuple(tuple(step(*item) for item in level) for level in levels)
         return Plan(steps, scratch, self._guards)

@@ -49,6 +49,7 @@ class Step:
     launch: Launch
     regions: tuple[Region, ...]  # one for each of its slots
     info: DispatchInfo
+    problem: int  # its number in the lowering; the passes of one kernel share it
 
 
 @dataclass(frozen=True)

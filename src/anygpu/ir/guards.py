@@ -16,6 +16,14 @@ _RELATIONS: dict[str, Callable[[int], bool]] = {
 }
 
 
+def bucket(size: int) -> tuple[int, int]:
+    """The least and the greatest of the sizes that share their kernels with `size`."""
+    low, high = 0, _SMALLEST_BUCKET
+    while size > high:
+        low, high = high + 1, high * 4
+    return low, high
+
+
 @dataclass(frozen=True)
 class Condition:
     """`difference <relation> 0`."""
@@ -69,9 +77,7 @@ class Guards:
         """The example value, to choose a kernel by. The choice stands within a factor of 4."""
         value = self.example(size)
         assert value is not None, "kernels are chosen only once every size has an example"
-        low, high = 0, _SMALLEST_BUCKET
-        while value > high:
-            low, high = high + 1, high * 4
+        low, high = bucket(value)
         self._record(Condition(size - low, ">="))
         self._record(Condition(high - size, ">="))
         return value

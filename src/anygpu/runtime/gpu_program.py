@@ -1,5 +1,6 @@
 """A program on a GPU: finds the plan for the sizes at hand, and runs it in a leased frame."""
 
+import functools
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anygpu.backends.base import ALIGNMENT, Barrier, Command, Copy, Span, Timestamp
-from anygpu.compiler.lower import Lowering, weights_of
+from anygpu.compiler.lower import Layouts, Lowering, weights_of
 from anygpu.compiler.optimise import Options, optimise
 from anygpu.compiler.plan import Area
 from anygpu.ir.dtypes import Array, DType
@@ -22,6 +23,7 @@ from anygpu.runtime.frame import Call, Frame, stage
 from anygpu.runtime.program import Data, Outcome, Program
 from anygpu.runtime.queue import Queue
 from anygpu.runtime.recent import Recent
+from anygpu.runtime.rehearsal import Rehearsal
 from anygpu.runtime.replay import Levels, Work
 from anygpu.runtime.tensor import Tensor
 
@@ -51,6 +53,7 @@ class GpuProgram(Program):
         trusts: Callable[[Implementation], bool],
     ) -> None:
         super().__init__(queue, graph, outputs, aliases)
+        self._queue: Queue
         self._backend, self._options, self._trusts = queue.backend, options, trusts
         overwritten = {name: graph.inputs[source] for name, source in aliases.items()}
         self._optimised = optimise(
@@ -84,32 +87,33 @@ class GpuProgram(Program):
         strides = tuple(symbolic(axis, stride) for axis, stride in enumerate(data.strides))
         return Stored(data.dtype, shape, strides, symbolic(-1, data._offset))
 
-    def _executable(
+    def _layouts(
         self, inputs: Mapping[str, Data], outputs: Mapping[str, Tensor], bindings: dict[Symbol, int]
-    ) -> Executable:
+    ) -> Layouts:
         arguments = [((Area.INPUT, k), x, self._inputs[k].shape) for k, x in inputs.items()]
         arguments += [((Area.OUTPUT, k), x, self._outputs[k][1]) for k, x in outputs.items()]
-        layouts = {
+        return {
             key: self._layout(key, data, shape, bindings)
             for key, data, shape in arguments
             if isinstance(data, Tensor) and not data._dense
         }
+
+    def _lowering(self, bindings: Bindings, layouts: Layouts, tuned: Mapping[str, str]) -> Lowering:
+        device = (self._backend.capabilities, self._options, self._trusts)
+        return Lowering(self._optimised, self._weights, *device, bindings, layouts, tuned)
+
+    def _executable(
+        self, inputs: Mapping[str, Data], outputs: Mapping[str, Tensor], bindings: dict[Symbol, int]
+    ) -> Executable:
+        layouts = self._layouts(inputs, outputs, bindings)
         variants = self._executables[
             frozenset((k, x.strides, x.offset) for k, x in layouts.items())
         ]
         for executable in variants:
             if executable.first_broken(bindings) is None:
                 return executable
-        lowering = Lowering(
-            self._optimised,
-            self._weights,
-            self._backend.capabilities,
-            self._options,
-            self._trusts,
-            bindings,
-            layouts,
-        )
-        variants.append(Executable(lowering.plan(), self._backend))
+        plan = self._lowering(bindings, layouts, self._queue.tuned.known).plan()
+        variants.append(Executable(plan, self._backend))
         return variants[-1]
 
     def _prepare(
@@ -222,6 +226,34 @@ class GpuProgram(Program):
             results |= tensors | {name: inputs[source] for name, source in self._aliases.items()}
             results = {name: results[name] for name in self._outputs}
         return Outcome(results, call.executable.dispatches, call.executable.shaders)
+
+    def rehearsal(self, inputs: Mapping[str, Data], known: Bindings) -> Rehearsal:
+        """For the profiler and the tuner. Each of their runs overwrites an aliased input."""
+        bindings = self._bind(inputs, {}, known)
+        tensors = {}
+        for name, data in inputs.items():
+            if not isinstance(data, Tensor):
+                array, data = data, tensor.empty(self._queue, data.shape, data.dtype)
+                data._fill(array)
+            tensors[name] = data
+        outputs = {
+            name: tensor.empty(self._queue, self._output_shape(name, bindings), dtype)
+            for name, (dtype, _) in self._outputs.items()
+            if name not in self._aliases
+        }
+        spans = dict(self._resident)
+        for area, arguments in ((Area.INPUT, tensors), (Area.OUTPUT, outputs)):
+            spans |= {(area, name): x._span() for name, x in arguments.items()}
+        with self._lock:
+            layouts = self._layouts(tensors, outputs, bindings)
+        lowering = functools.partial(self._lowering, bindings, layouts)
+        return Rehearsal(self._queue, lowering, spans, outputs)
+
+    def forget_plans(self) -> None:
+        """Later runs choose their kernels again, as the tuner has left them."""
+        with self._lock:
+            self._executables.clear()
+            self._prepared = Recent(_MOST_CALLS)
 
     def time(self, inputs: Mapping[str, Any], repeats: int = 10) -> float:
         def repeated(work: list[Command]) -> list[Command]:

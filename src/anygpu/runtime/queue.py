@@ -13,6 +13,7 @@ from anygpu.backends.base import Backend, Buffer, Command, Copy, Memory, Span
 from anygpu.compiler.plan import Weight
 from anygpu.ir.dtypes import Array
 from anygpu.runtime.fence import Timeline
+from anygpu.runtime.tuned import Tuned
 
 _STAGING_BYTES = 16 << 20
 
@@ -54,6 +55,7 @@ class Queue:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.timeline = Timeline(backend)
+        self.tuned = Tuned(backend.info)
         self._scratch: weakref.ref[Scratch] | None = None
         self._weights: weakref.WeakValueDictionary[bytes, Buffer] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()

@@ -5,12 +5,9 @@ device, its driver and this version of the kernels; that on a user's meta-comman
 the object.
 """
 
-import functools
 import threading
 import warnings
 import weakref
-from importlib import resources
-from importlib.resources.abc import Traversable
 
 import numpy as np
 
@@ -30,23 +27,9 @@ from anygpu.kernels.registry import Implementation
 from anygpu.runtime.fence import FailedCheck
 from anygpu.runtime.gpu_program import GpuProgram
 from anygpu.runtime.queue import Queue
+from anygpu.runtime.tuned import kernels_version
 
 _TOLERANCE = 1e-2  # of the largest result; rounding in float16 stays far below it
-
-
-def _sources(folder: Traversable) -> list[bytes]:
-    found = []
-    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
-        if entry.is_dir():
-            found += _sources(entry)
-        elif entry.name.endswith((".slang", ".py")):
-            found.append(entry.read_bytes())
-    return found
-
-
-@functools.cache
-def _kernels_version() -> str:
-    return cache.key_of(_sources(resources.files("anygpu.kernels")))
 
 
 def _random(value: Value, generator: np.random.Generator) -> Array:
@@ -83,7 +66,7 @@ class Trust:
         return not cache.load("verdicts", self._key(metacommand))
 
     def _key(self, metacommand: Implementation) -> str:
-        return cache.key_of(self._queue.backend.info, metacommand.name, _kernels_version())
+        return cache.key_of(self._queue.backend.info, metacommand.name, kernels_version())
 
     def _cached_fault(self, metacommand: Implementation) -> str:
         if metacommand.custom:

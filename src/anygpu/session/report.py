@@ -1,9 +1,12 @@
 """What a run did."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from anygpu.backends.base import Shader
 from anygpu.compiler.plan import DispatchInfo
+from anygpu.ir.sizes import Bindings
+from anygpu.runtime.program import Data, Program
 
 
 @dataclass(frozen=True)
@@ -33,3 +36,5 @@ class Log:
     fallbacks: dict[Fallback, None] = field(default_factory=dict)
     dispatches: list[tuple[DispatchInfo, ...]] = field(default_factory=list)
     shaders: set[frozenset[Shader]] = field(default_factory=set)
+    # Called before each program's outputs are passed on, with its inputs and further sizes.
+    watch: Callable[[Program, Mapping[str, Data], Bindings], None] | None = None

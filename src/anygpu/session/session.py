@@ -11,6 +11,7 @@ import numpy as np
 from anygpu.backends.base import Shader
 from anygpu.errors import FallbackWarning, UnsupportedError
 from anygpu.ir.graph import Value
+from anygpu.ir.sizes import Bindings
 from anygpu.kernels.custom.metacommand import Metacommand
 from anygpu.onnx.model import Model, Source, TensorInfo
 from anygpu.onnx.registry import custom_operators
@@ -18,6 +19,11 @@ from anygpu.onnx.tasks import describe, tasks_of
 from anygpu.onnx.trace import Surroundings, as_array, is_implemented
 from anygpu.runtime import choice
 from anygpu.runtime.device import Device, options_of
+from anygpu.runtime.gpu_program import GpuProgram
+from anygpu.runtime.profile import DispatchTime, profile
+from anygpu.runtime.program import Data, Program
+from anygpu.runtime.rehearsal import Rehearsal
+from anygpu.runtime.tune import tune
 from anygpu.session import provider
 from anygpu.session.feeds import Feeds
 from anygpu.session.flow import Flow, Settings
@@ -123,6 +129,47 @@ class Session:
         dispatches = [dispatch for stage in log.dispatches for dispatch in stage]
         shaders = frozenset[Shader]().union(*list(self._shaders))
         return Report(log.device, list(log.fallbacks), dispatches, len(shaders))
+
+    def profile(self, inputs: Mapping[str, Any]) -> list[DispatchTime]:
+        """The time and the work of each dispatch of a run on `inputs`."""
+        times: dict[GpuProgram, list[DispatchTime]] = {}
+        dispatches = []
+        for program, rehearsal in self._rehearsals(inputs):
+            if program not in times:  # a loop's body is timed once
+                times[program] = profile(rehearsal)
+            dispatches += times[program]
+        return dispatches
+
+    def tune(
+        self, inputs: Mapping[str, Any], progress: Callable[[int, int], None] | None = None
+    ) -> None:
+        """Time the kernels that could serve sizes like those of `inputs`, and keep the fastest.
+
+        The choices are cached for the device and its driver, so later sessions get them too.
+        `progress` is given the rounds done and the rounds in all.
+        """
+        programs = dict(self._rehearsals(inputs))
+        tune(list(programs.values()), progress or (lambda done, total: None))
+        for program in programs:
+            program.forget_plans()
+
+    def _rehearsals(self, inputs: Mapping[str, Any]) -> list[tuple[GpuProgram, Rehearsal]]:
+        """The programs of a run in their order, each with the arguments of its first turn."""
+        if self.device.info is choice.CPU:
+            reason = self._no_gpu or "the session's device is the CPU"
+            raise UnsupportedError(f"only a GPU's kernels can be timed, and {reason}")
+        order: list[GpuProgram] = []
+        first: dict[GpuProgram, Rehearsal] = {}
+
+        def watch(program: Program, arguments: Mapping[str, Data], known: Bindings) -> None:
+            assert isinstance(program, GpuProgram)
+            order.append(program)
+            if program not in first:
+                first[program] = program.rehearsal(arguments, known)
+
+        data = self._feeds(inputs)
+        self._flow(data).run(data, Log(self.device.info.id, watch=watch))
+        return [(program, first[program]) for program in order]
 
     def _new_flow(self, settings: Settings) -> Flow:
         outputs = list(self._model.ir.graph.outputs)

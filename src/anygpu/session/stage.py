@@ -77,6 +77,8 @@ class Stage:
         """Add its outputs to `data`. Raises Mismatch, before any work, if it does not apply."""
         inputs, known = self.arguments(data)
         outcome = self.program.execute(inputs, {}, self._kept, known)
+        if log.watch is not None:
+            log.watch(self.program, inputs, known)
         log.dispatches.append(outcome.dispatches)
         log.shaders.add(outcome.shaders)
         for name, result in outcome.outputs.items():

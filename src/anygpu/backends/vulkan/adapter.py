@@ -19,6 +19,7 @@ _MOST_BUFFERS = 24
 _SIZE_CONTROL = "VK_EXT_subgroup_size_control"
 _COOPERATIVE_MATRIX = "VK_KHR_cooperative_matrix"
 _DOT_PRODUCT = "VK_KHR_shader_integer_dot_product"
+_STATISTICS = "VK_KHR_pipeline_executable_properties"
 _PORTABILITY_SUBSET = "VK_KHR_portability_subset"
 
 # The structure of feature flags that each extension adds.
@@ -26,6 +27,7 @@ _FEATURE_STRUCTURES = {
     _SIZE_CONTROL: s.PhysicalDeviceSubgroupSizeControlFeatures,
     _COOPERATIVE_MATRIX: s.PhysicalDeviceCooperativeMatrixFeaturesKHR,
     _DOT_PRODUCT: s.PhysicalDeviceShaderIntegerDotProductFeatures,
+    _STATISTICS: s.PhysicalDevicePipelineExecutablePropertiesFeaturesKHR,
 }
 _PROPERTY_STRUCTURES = {
     _SIZE_CONTROL: s.PhysicalDeviceSubgroupSizeControlProperties,
@@ -100,6 +102,7 @@ class Adapter:
         computing = [i for i, item in enumerate(families) if item.queueFlags & c.QUEUE_COMPUTE_BIT]
         self.queue_family = computing[0] if computing else None
         self.timestamp_bits = families[computing[0]].timestampValidBits if computing else 0
+        self.has_statistics = bool(_member(self._flags, "pipelineExecutableInfo"))
         self.info = self._describe(index)
 
     def property(self, name: str) -> Any:
@@ -209,6 +212,7 @@ class Adapter:
     def create_device(self, features: Collection[Feature]) -> int:
         """A logical device with only `features` enabled, so that validation catches any other."""
         flags = {"timelineSemaphore"}.union(*(_FLAGS.get(feature, ()) for feature in features))
+        flags |= {"pipelineExecutableInfo"} if self.has_statistics else set()
         extensions = [
             name
             for name, kind in _FEATURE_STRUCTURES.items()

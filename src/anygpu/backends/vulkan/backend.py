@@ -54,6 +54,9 @@ class VulkanBackend:
     def pipelines(self, shaders: Sequence[Shader]) -> list[Pipeline]:
         return list(self._pipelines.get(shaders))
 
+    def statistics(self, shader: Shader) -> dict[str, float]:
+        return self._pipelines.statistics(shader)
+
     def record(self, commands: Sequence[Command]) -> Recording:
         return VulkanRecording(self._device, self._pipelines, commands)
 

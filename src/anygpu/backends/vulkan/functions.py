@@ -36,6 +36,7 @@ _SIGNATURES = {
     "GetBufferDeviceAddress": "u64 ptr ptr",
     "CreateComputePipelines": "result ptr u64 u32 ptr ptr ptr",
     "GetPipelineCacheData": "result ptr u64 ptr ptr",
+    "GetPipelineExecutableStatisticsKHR": "result ptr ptr ptr ptr",
     "AllocateDescriptorSets": "result ptr ptr ptr",
     "UpdateDescriptorSets": "void ptr u32 ptr u32 ptr",
     "AllocateCommandBuffers": "result ptr ptr ptr",

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import struct
 import threading
 import weakref
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from anygpu.backends.vulkan import constants as c
 from anygpu.backends.vulkan import structures as s
 from anygpu.backends.vulkan.declare import array, text
 from anygpu.backends.vulkan.device import LogicalDevice
+from anygpu.backends.vulkan.functions import listed
 from anygpu.backends.vulkan.limits import fitted
 
 _CONSTANT_BYTES = 4
@@ -72,12 +74,31 @@ class Pipelines:
                 self._live.update(found)
         return [found[shader] for shader in shaders]
 
+    def statistics(self, shader: Shader) -> dict[str, float]:
+        device = self._device
+        if not device.adapter.has_statistics:
+            return {}
+        capture = c.PIPELINE_CREATE_CAPTURE_STATISTICS_BIT
+        pipeline = self._create(*self._compiled(shader), 0, capture)
+        info = ctypes.byref(s.PipelineExecutableInfoKHR(pipeline=pipeline.handle))
+        query = device.vk.GetPipelineExecutableStatisticsKHR
+        return {
+            item.name.decode(errors="replace"): struct.unpack_from(
+                c.PIPELINE_EXECUTABLE_STATISTIC_FORMATS[item.format], struct.pack("Q", item.value)
+            )[0]
+            for item in listed(query, s.PipelineExecutableStatisticKHR, device.handle, info)
+        }
+
+    def _compiled(self, shader: Shader) -> tuple[Shader, bytes]:
+        code = slang.to_spirv(shader.source)
+        if shader.custom is not None:
+            shader = fitted(shader, code, self._device.adapter, self._capabilities)
+        return shader, code
+
     def _load(self, shader: Shader) -> VulkanPipeline:
         """Each pipeline has a cache file of its own, so a start reads only what it needs."""
         device, adapter = self._device, self._device.adapter
-        code = slang.to_spirv(shader.source)
-        if shader.custom is not None:
-            shader = fitted(shader, code, adapter, self._capabilities)
+        shader, code = self._compiled(shader)
         driver = (
             bytes(adapter.property("pipelineCacheUUID")),
             adapter.info.uuid,
@@ -102,7 +123,9 @@ class Pipelines:
         finally:
             device.destroy("PipelineCache", pipeline_cache)
 
-    def _create(self, shader: Shader, code: bytes, pipeline_cache: int) -> VulkanPipeline:
+    def _create(
+        self, shader: Shader, code: bytes, pipeline_cache: int, flags: int = 0
+    ) -> VulkanPipeline:
         device = self._device
         entries = [
             s.SpecializationMapEntry(constantID=i, offset=i * _CONSTANT_BYTES, size=_CONSTANT_BYTES)
@@ -129,7 +152,7 @@ class Pipelines:
             pName=text("main"),
             pSpecializationInfo=constants,
         )
-        info = s.ComputePipelineCreateInfo(stage=stage, layout=self.layout)
+        info = s.ComputePipelineCreateInfo(flags=flags, stage=stage, layout=self.layout)
         handle = ctypes.c_uint64()
         try:
             device.vk.CreateComputePipelines(

@@ -228,3 +228,16 @@ PhysicalDeviceShaderIntegerDotProductProperties = structure(
     1000280001,
     "u32 _[4] integerDotProduct4x8BitPackedSignedAccelerated _[25]",
 )
+PhysicalDevicePipelineExecutablePropertiesFeaturesKHR = structure(
+    "PhysicalDevicePipelineExecutablePropertiesFeaturesKHR",
+    1000269000,
+    "u32 pipelineExecutableInfo",
+)
+PipelineExecutableInfoKHR = structure(
+    "PipelineExecutableInfoKHR", 1000269003, "u64 pipeline; u32 executableIndex"
+)
+PipelineExecutableStatisticKHR = structure(
+    "PipelineExecutableStatisticKHR",
+    1000269004,
+    "char name[256] description[256]; u32 format; u64 value",
+)

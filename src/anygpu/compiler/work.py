@@ -1,0 +1,71 @@
+"""What a kernel has to do, whichever implementation does it: for the profiler and the tuner."""
+
+import hashlib
+from typing import NamedTuple
+
+from anygpu.compiler.fuse import Group
+from anygpu.compiler.precision import matrix_operands
+from anygpu.ir import dtypes, sizes
+from anygpu.ir.graph import Kind, Value
+from anygpu.ir.guards import bucket
+from anygpu.ir.sizes import Size
+from anygpu.kernels.problem import PACK, Problem
+from anygpu.ops import attend, convolution, matrix
+
+
+class Work(NamedTuple):
+    operations: int  # a multiply and an add count as two
+    traffic: int  # bytes, if each is read or written once
+    operands: str  # the type that it multiplies as matrices, or float32
+
+
+def _operations(value: Value) -> Size:
+    if value.op is matrix.MATMUL:
+        return 2 * value.size * value.inputs[0].shape[-1]
+    if value.op is convolution.CONV:
+        return 2 * value.size * sizes.product(value.inputs[1].shape[1:])
+    if value.op is attend.ATTENTION:
+        q, k = value.inputs[:2]
+        return 2 * (q.size + value.size) * k.shape[-2]
+    if value.op.kind is Kind.KERNEL:
+        return value.inputs[0].size if value.inputs else value.size
+    return value.size if value.op.kind is Kind.POINTWISE and value.op is not PACK else 0
+
+
+def work_of(group: Group, problem: Problem) -> Work:
+    def count(size: Size) -> int:
+        return problem.guards.example(size) or 0
+
+    traffic = count(problem.root.size) * problem.target.dtype.itemsize
+    for value, paths in group.reads.items():
+        # A slice or a gather reads no more elements than it has.
+        taken = (
+            min(count(x.size) for x in (value, *(v for v, _ in path if v.op.kind is Kind.VIEW)))
+            for path in paths
+        )
+        traffic += min(sum(taken), count(value.size)) * problem.stored[value].dtype.itemsize
+
+    operands = dtypes.float32
+    if problem.anchor.attrs.get("widen"):
+        operands = dtypes.int8
+    elif problem.is_half(*matrix_operands(problem.anchor)):
+        operands = dtypes.float16
+    return Work(sum(count(_operations(x)) for x in group.members), traffic, operands.name)
+
+
+def signature(problem: Problem, metacommands: bool) -> str:
+    """Equal for problems that are best solved alike, in any model and any process."""
+
+    def form(value: Value) -> tuple[object, ...]:
+        shape = (
+            size if isinstance(size, int) else bucket(problem.guards.example(size) or 0)
+            for size in value.shape
+        )
+        stored = problem.target if value is problem.root else problem.stored.get(value, value)
+        return (stored.dtype.name, *shape, problem.orders[value])
+
+    anchor = problem.anchor
+    parts = [form(x) for x in (problem.root, anchor, *anchor.inputs)]
+    loads = sorted(repr(form(x)) for x in problem.stored)
+    described = repr((anchor.op.name, anchor.attrs.get("how"), parts, loads, metacommands))
+    return hashlib.sha256(described.encode()).hexdigest()[:20]

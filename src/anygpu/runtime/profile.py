@@ -1,0 +1,51 @@
+"""Where a run's time goes."""
+
+import collections
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from anygpu.compiler.work import work_of
+from anygpu.runtime.rehearsal import Rehearsal, Take
+
+_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class DispatchTime:
+    """One dispatch, as a profile shows it. The passes of one kernel share its work equally."""
+
+    kernel: str
+    metacommand: bool
+    nodes: tuple[str, ...]
+    seconds: float  # with the barrier after it, and with nothing running beside it
+    flops: int
+    bytes: int  # if each were read or written once
+    operands: str  # the type that it multiplies as matrices, or float32
+    statistics: Mapping[str, float]  # the driver's own, such as registers and shared memory
+
+
+def profile(rehearsal: Rehearsal) -> list[DispatchTime]:
+    take = Take(rehearsal, rehearsal.queue.tuned.known)
+    shaders = {step.launch.shader for step in take.steps}
+    with ThreadPoolExecutor() as pool:  # the driver compiles each again
+        found = pool.map(rehearsal.queue.backend.statistics, shaders)
+        statistics = dict(zip(shaders, found, strict=True))
+
+    passes = collections.Counter(step.problem for step in take.steps)
+    times = []
+    for step, seconds in zip(take.steps, take.each(_SECONDS), strict=True):
+        work, count = work_of(*take.lowering.problems[step.problem]), passes[step.problem]
+        times.append(
+            DispatchTime(
+                kernel=step.info.kernel,
+                metacommand=step.info.metacommand,
+                nodes=step.info.nodes,
+                seconds=seconds,
+                flops=work.operations // count,
+                bytes=work.traffic // count,
+                operands=work.operands,
+                statistics=statistics[step.launch.shader],
+            )
+        )
+    return times

@@ -1,0 +1,68 @@
+"""Runs a program again and again on arguments that stay on the device, to time its dispatches."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from anygpu.backends.base import Barrier, Command, Memory, Span, Timestamp
+from anygpu.compiler.lower import Lowering
+from anygpu.compiler.plan import Area
+from anygpu.ir.dtypes import Array
+from anygpu.runtime.executable import Executable, Key
+from anygpu.runtime.queue import Queue
+from anygpu.runtime.replay import in_order
+from anygpu.runtime.tensor import Tensor
+
+_FEWEST_RUNS = 3
+
+
+class Rehearsal(NamedTuple):
+    queue: Queue
+    lowering: Callable[[Mapping[str, str]], Lowering]  # given a kernel's name for each signature
+    spans: Mapping[Key, Span]  # of the weights and the arguments
+    outputs: Mapping[str, Tensor]
+
+
+class Take:
+    """One choice of kernels, ready to run. `steps` are those that have work to do."""
+
+    def __init__(self, rehearsal: Rehearsal, choices: Mapping[str, str]) -> None:
+        queue, self._backend = rehearsal.queue, rehearsal.queue.backend
+        self.lowering = rehearsal.lowering(choices)
+        executable = Executable(self.lowering.plan(), self._backend)
+        scratch, numbers = executable.numbers(self.lowering.bindings)
+        self._spans = {
+            **rehearsal.spans,
+            (Area.SCRATCH, None): Span(queue.scratch().at_least(scratch), 0, 0),
+            (Area.STATUS, None): self._allocate(4),
+        }
+        place = self._allocate(executable.parameter_bytes)
+        self._levels, parameters = executable.encode(numbers, self._spans, place)
+        queue.upload([(parameters, place)])
+        self.steps = [x.step for x, n in zip(executable.steps, numbers, strict=True) if n.grid[0]]
+
+    def _allocate(self, size: int) -> Span:
+        return Span(self._backend.allocate(size, Memory.DEVICE), 0, size)
+
+    def _intervals(self, commands: Sequence[Command], seconds: float) -> list[float]:
+        """The median time between timestamps. The first half of the runs only raise the clock."""
+        backend, runs = self._backend, list[Array]()
+        recording = backend.record(commands)
+        deadline = time.perf_counter() + seconds
+        while len(runs) < _FEWEST_RUNS or time.perf_counter() < deadline:
+            backend.wait(backend.submit(recording))
+            runs.append(np.diff(recording.timestamps()))
+        return [float(x) for x in np.median(runs[len(runs) // 2 :], axis=0)]
+
+    def whole(self, seconds: float) -> float:
+        """The time of a run, in which independent dispatches overlap."""
+        return self._intervals([Timestamp(), *in_order(self._levels), Timestamp()], seconds)[0]
+
+    def each(self, seconds: float) -> list[float]:
+        """The time of each step with its barrier. They run in order, so caches are as in a run."""
+        steps = [
+            x for level in self._levels for step in level for x in (step, Barrier(), Timestamp())
+        ]
+        return self._intervals([Timestamp(), *steps], seconds)

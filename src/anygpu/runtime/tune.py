@@ -1,0 +1,109 @@
+"""Times the candidates for each kernel of a program, and keeps the fastest.
+
+Round n runs the whole program with every kernel's nth candidate. So each is timed with the caches
+as a real run leaves them, and one recording serves all the program's problems.
+"""
+
+import collections
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from anygpu.compiler.work import signature
+from anygpu.errors import CompileError, UnsupportedError
+from anygpu.ir import dtypes
+from anygpu.ir.dtypes import Array
+from anygpu.runtime.rehearsal import Rehearsal, Take
+
+# Candidates that are tried of a problem's first implementation, and of each further one.
+_MOST_OF_FIRST, _MOST_OF_OTHERS = 12, 3
+_ROUND_SECONDS = 0.4  # the clock falls while shaders compile, and takes a while to rise again
+_NOISE = 0.02
+_TOLERANCE = 2e-2
+
+
+def _agree(result: Array, expected: Array) -> bool:
+    """Another order of summing may move a rounded or chosen integer, but not many."""
+    if expected.dtype not in dtypes.FLOATS:
+        return bool(np.count_nonzero(result != expected) <= 0.25 * expected.size)
+    result, expected = (
+        np.nan_to_num(x.astype(float), posinf=0, neginf=0) for x in (result, expected)
+    )
+    return bool(np.linalg.norm(result - expected) <= _TOLERANCE * np.linalg.norm(expected))
+
+
+class Contest:
+    """`times` has the seconds of each candidate so far, by the signature of its problem."""
+
+    def __init__(self, rehearsal: Rehearsal) -> None:
+        self._rehearsal = rehearsal
+        lowering = rehearsal.lowering({})
+        self.signatures = [
+            signature(problem, lowering.options.metacommands) for _, problem in lowering.problems
+        ]
+        self.entrants: dict[str, list[str]] = {}
+        for key, (_, problem) in dict(zip(self.signatures, lowering.problems, strict=True)).items():
+            families = itertools.groupby(lowering.candidates(problem), key=lambda c: c[0])
+            self.entrants[key] = [
+                name
+                for number, (_, family) in enumerate(families)
+                for _, name, _ in itertools.islice(
+                    family, _MOST_OF_OTHERS if number else _MOST_OF_FIRST
+                )
+            ]
+        self.rounds = max(map(len, self.entrants.values()), default=0)
+        self.times: dict[str, dict[str, float]] = collections.defaultdict(dict)
+        self._expected: list[Array] | None = None
+
+    def take(self, number: int) -> Take:
+        choices = {key: names[number] for key, names in self.entrants.items() if names[number:]}
+        return Take(self._rehearsal, choices)
+
+    def judge(self, take: Take, seconds: float = _ROUND_SECONDS) -> bool:
+        """Note a round's times, unless its results differ from those of the first."""
+        times = take.each(seconds)
+        results = [tensor.numpy() for tensor in self._rehearsal.outputs.values()]
+        self._expected = self._expected or results
+        if not all(map(_agree, results, self._expected)):
+            return False
+        totals = collections.defaultdict[tuple[str, str], float](float)
+        for step, time in zip(take.steps, times, strict=True):
+            totals[self.signatures[step.problem], step.info.kernel] += time
+        for (key, name), total in totals.items():
+            self.times[key][name] = min(total, self.times[key].get(name, total))
+        return True
+
+    def play(self) -> Iterator[None]:
+        """Pauses after each round."""
+        for number in range(self.rounds):
+            try:
+                self.judge(self.take(number))
+            except (CompileError, UnsupportedError):
+                if number == 0:
+                    raise
+            yield
+
+    def winners(self) -> Mapping[str, str]:
+        """The first candidate stays unless another is clearly faster, alone and in a whole run."""
+        usual = {key: names[0] for key, names in self.entrants.items()}
+        chosen = dict(usual)
+        for key, times in self.times.items():
+            fastest = min(times, key=times.__getitem__)
+            if times[fastest] < times[usual[key]] * (1 - _NOISE):
+                chosen[key] = fastest
+        if chosen == usual:
+            return usual
+        takes = [Take(self._rehearsal, choices) for choices in (usual, chosen)]
+        before, after = (take.whole(_ROUND_SECONDS) for take in takes)
+        return chosen if after < before else usual
+
+
+def tune(rehearsals: Sequence[Rehearsal], progress: Callable[[int, int], None]) -> None:
+    contests = [Contest(rehearsal) for rehearsal in rehearsals]
+    done, total = 0, sum(contest.rounds for contest in contests)
+    progress(done, total)
+    for rehearsal, contest in zip(rehearsals, contests, strict=True):
+        for _ in contest.play():
+            progress(done := done + 1, total)
+        rehearsal.queue.tuned.add(contest.winners())
