@@ -1,72 +1,72 @@
 """Times anygpu beside its peers, and checks every result. Exits with 1 if any is wrong."""
 
 import argparse
-import json
 import sys
 import tempfile
-import time
-from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks import hardware, report
+from benchmarks import hardware, report, results, schedule
+from benchmarks.cells import Cell
 from benchmarks.contenders import CONTENDERS
-from benchmarks.isolation import run_isolated
-from benchmarks.measure import Result
-from benchmarks.prepare import prepare
-from benchmarks.workloads import WORKLOADS, Inference, Workload
+from benchmarks.workloads import GROUPS, WORKLOADS, select
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     usual = [name for name, entry in CONTENDERS.items() if entry.default]
-    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="default: all")
+    add(
+        "--workloads",
+        nargs="+",
+        choices=GROUPS | WORKLOADS,
+        default=list(GROUPS),
+        metavar="NAME",
+        help=f"groups ({', '.join(GROUPS)}) or their members, such as bert-32; default: all",
+    )
     add("--contenders", nargs="+", choices=CONTENDERS, default=usual, help="default: all but cpu")
     add("--device", default="auto", help="anygpu's device; the peers use their default GPU")
     add("--keep", type=Path, metavar="FOLDER", help="keep and reuse models and references here")
     add("--json", type=Path, default="benchmark.json", metavar="FILE", help="default: %(default)s")
-    add("--timeout", type=float, default=300, metavar="SECONDS", help="for each measurement")
+    add(
+        "--timeout",
+        type=float,
+        default=180,
+        metavar="SECONDS",
+        help="for loading a cell, and again for timing it; default: %(default)s",
+    )
+    add(
+        "--processes",
+        type=_positive,
+        default=hardware.room_for_processes(),
+        metavar="COUNT",
+        help="how many hold models at once; lower it if memory runs out; default: %(default)s",
+    )
     return parser.parse_args(arguments)
 
 
-def run(options: argparse.Namespace, folder: Path) -> Iterator[Result]:
-    workloads = [each for name, each in WORKLOADS.items() if name in options.workloads]
-    contenders = {name: each for name, each in CONTENDERS.items() if name in options.contenders}
-    models = [workload for workload in workloads if isinstance(workload, Inference)]
-    start = time.monotonic()
-
-    def progress(message: str) -> None:
-        print(f"[{time.monotonic() - start:4.0f} s] {message}", file=sys.stderr, flush=True)
-
-    progress("preparing models and references")
-    prepare(models, folder, onnx=any(entry.reads_onnx for entry in contenders.values()))
-    for name, entry in contenders.items():
-        progress(f"starting {name}")
-        entered: list[Workload] = workloads if entry.matmul_title else [*models]
-        for result in run_isolated(name, entered, folder, options.device, options.timeout):
-            progress(f"{name}, {result.workload}: {_outcome(result)}")
-            yield result
-
-
-def _outcome(result: Result) -> str:
-    if result.timing is None:
-        return result.note
-    verdict = "WRONG RESULT, " if result.wrong else ""
-    return f"{verdict}{result.timing.median_ms:.3f} ms, error {result.error:.1e}"
+def _positive(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a positive integer, but got {text!r}")
+    return int(text)
 
 
 def main(arguments: list[str] | None = None) -> int:
     options = parse(arguments)
     machine = hardware.describe()
-    options.json.parent.mkdir(parents=True, exist_ok=True)
-    results = []
+    found = []
     with tempfile.TemporaryDirectory() as temporary:
-        for result in run(options, options.keep or Path(temporary)):
-            results.append(result)
+        cells = [
+            Cell(workload, contender, options.device, options.keep or Path(temporary))
+            for workload in select(options.workloads)
+            for contender in workload.contenders
+            if contender in options.contenders
+        ]
+        for result in schedule.run(cells, schedule.Limits(options.processes, options.timeout)):
+            found.append(result)
             # Written every time, so that a run cut short keeps what it has measured.
-            options.json.write_text(json.dumps(report.document(results, machine), indent=2) + "\n")
-    print(report.markdown(results))
-    return int(any(result.wrong for result in results))
+            results.save(options.json, found, machine)
+    print(report.markdown(found))
+    return int(any(result.wrong for result in found))
 
 
 if __name__ == "__main__":

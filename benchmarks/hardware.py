@@ -7,16 +7,30 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+PROCESS_BYTES = 2 << 30
+
 
 def describe() -> dict[str, Any]:
     return {
         "system": platform.platform(),
         "python": platform.python_version(),
         "cpu": _cpu_name(),
-        "cores": os.cpu_count(),
+        "cores": cores(),
         "gpu": _query(lambda nvml, gpu: nvml.nvmlDeviceGetName(gpu)),
         "driver": _query(lambda nvml, gpu: nvml.nvmlSystemGetDriverVersion()),
     }
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def room_for_processes() -> int:
+    """Return how many processes may hold models at once."""
+    if not hasattr(os, "sysconf"):
+        return cores()
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return max(1, min(4 * cores(), memory // PROCESS_BYTES))
 
 
 def gpu_clock() -> int | None:

@@ -1,69 +1,89 @@
-"""Runs a contender in a process of its own, so that its crash or hang costs only one result."""
+"""Calls functions in another process, so that a crash or a hang costs only one call."""
 
 import faulthandler
-import gc
 import multiprocessing
+import threading
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable
 from multiprocessing.connection import Connection
-from pathlib import Path
+from typing import Any, TypeVar
 
-from benchmarks.contenders import CONTENDERS
-from benchmarks.measure import Result, measure
-from benchmarks.workloads import Workload
+T = TypeVar("T")
 
-EXIT_SECONDS = 10
+# Starting a process reaps any others that have ended, which races with another thread's join.
+_reaping = threading.Lock()
 
 
-def run_isolated(
-    name: str, workloads: Sequence[Workload], folder: Path, device: str, timeout: float
-) -> Iterator[Result]:
-    """Yield a result for each workload, starting a new process after a crash or a hang."""
-    context = multiprocessing.get_context("spawn")
-    remaining = list(workloads)
-    while remaining:
-        receiver, sender = context.Pipe(duplex=False)
-        process = context.Process(target=_work, args=(name, remaining, folder, device, sender))
-        process.start()
-        sender.close()
+class Failure(Exception):
+    """A call raised, crashed or hung."""
+
+
+class Worker:
+    """A process that sleeps between calls. After a failure, the next call gets a new one."""
+
+    def __init__(self, *, torch: bool) -> None:
+        # PyTorch takes seconds to import, so its users are forked from a server that has done so.
+        forked = torch and "forkserver" in multiprocessing.get_all_start_methods()
+        self._context: Any = multiprocessing.get_context("forkserver" if forked else "spawn")
+        if forked:
+            self._context.set_forkserver_preload(["torch"])
+        self._process: Any = None
+
+    def call(self, function: Callable[..., T], *arguments: Any, timeout: float | None) -> T:
+        if self._process is None:
+            self._start()
         try:
-            while remaining:
-                workload = remaining.pop(0)
-                if not receiver.poll(timeout):
-                    process.kill()
-                    yield Result(workload.name, name, note=f"no result in {timeout:g} s")
-                    break
-                try:
-                    yield receiver.recv()
-                except EOFError:
-                    process.join(EXIT_SECONDS)
-                    yield Result(workload.name, name, note=f"crashed, status {process.exitcode}")
-                    break
-            process.join(EXIT_SECONDS)
-        finally:
-            process.kill()
+            self._connection.send((function, arguments))
+            if self._connection.poll(timeout):
+                reply: T | Failure = self._connection.recv()
+            else:
+                reply = Failure(f"no result in {timeout:g} s")
+        except (EOFError, OSError):
+            raise Failure(f"crashed, status {self.close()}") from None
+        if isinstance(reply, Failure):
+            # Even an exception may have left the process with a lost device.
+            self.close()
+            raise reply
+        return reply
+
+    def kill(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+
+    def close(self) -> int | None:
+        """End the process, and return its exit status."""
+        self.kill()
+        process, self._process = self._process, None
+        if process is None:
+            return None
+        self._connection.close()
+        with _reaping:
             process.join()
-            receiver.close()
+            status: int | None = process.exitcode
+        return status
+
+    def _start(self) -> None:
+        with _reaping:
+            self._connection, theirs = self._context.Pipe()
+            process = self._context.Process(target=_serve, args=(theirs,))
+            process.start()
+            theirs.close()
+        self._process = process
 
 
-def _work(
-    name: str, workloads: list[Workload], folder: Path, device: str, results: Connection
-) -> None:
+def summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0][:200]
+
+
+def _serve(connection: Connection) -> None:
     faulthandler.enable()
-    try:
-        contender = CONTENDERS[name].open(device)
-    except Exception as error:
-        for workload in workloads:
-            results.send(Result(workload.name, name, note=f"unavailable: {_summary(error)}"))
-        return
-    for workload in workloads:
+    while True:
         try:
-            results.send(measure(name, contender, workload, folder))
+            function, arguments = connection.recv()
+        except EOFError:
+            return
+        try:
+            connection.send(function(*arguments))
         except Exception as error:
             traceback.print_exc()
-            results.send(Result(workload.name, name, note=f"failed: {_summary(error)}"))
-        gc.collect()
-
-
-def _summary(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0][:200]
+            connection.send(Failure(f"failed: {summary(error)}"))

@@ -1,71 +1,69 @@
-"""Times one contender on one workload, and checks what it computed."""
+"""The measures, one function each. Every one checks what the contender computed.
 
-import time
+A measure loads while many others do. It returns a function that does the rest once the machine is
+quiet, or its measurement if that needs no quiet.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from benchmarks.contenders import Contender
-from benchmarks.prepare import Files
-from benchmarks.timing import Timing, repeat
-from benchmarks.workloads import TOLERANCE, Inference, Matmul, Workload, relative_error
+from benchmarks.contenders import Contender, Model
+from benchmarks.models import relative_error
+from benchmarks.prepare import Files, Sample
+from benchmarks.timing import Timing, repeat, timed
+from benchmarks.workloads import Workload
 
-MATMUL_REPEATS = 20
+KERNEL_REPEATS = 20
 
 
 @dataclass(frozen=True)
-class Result:
-    """A measurement, or with no `timing` a blank, whose `note` says why."""
-
-    workload: str
-    contender: str
-    timing: Timing | None = None
-    error: float | None = None
-    note: str = ""
+class Measurement:
+    timing: Timing | None
+    error: float | None
     details: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def wrong(self) -> bool:
-        return self.error is not None and not self.error < TOLERANCE
-
-    @property
-    def milliseconds(self) -> float | None:
-        """The median time, if it may be quoted."""
-        return None if self.timing is None or self.wrong else self.timing.median_ms
+    note: str = ""
 
 
-def measure(name: str, contender: Contender, workload: Workload, folder: Path) -> Result:
-    if isinstance(workload, Matmul):
-        return _matmul(name, contender, workload)
-    return _inference(name, contender, workload, folder)
+Pending = Callable[[], Measurement]
 
 
-def _inference(name: str, contender: Contender, workload: Inference, folder: Path) -> Result:
-    files = Files(workload, folder)
-    timed, unseen = files.samples()
-    model = contender.load(files, timed.inputs)
+def latency(contender: Contender, workload: Workload, folder: Path) -> Pending:
+    """From host arrays to a host array."""
+    files = files_of(workload, folder)
+    model = contender.load(files, files.example())
 
-    def seconds() -> float:
-        start = time.perf_counter()
-        model.run(timed.inputs)
-        return time.perf_counter() - start
+    def finish() -> Measurement:
+        samples = files.samples()
+        timing = repeat(lambda: timed(model.run, samples[0].inputs)[0])
+        return Measurement(timing, _error(model, samples), model.details, model.note)
 
-    timing = repeat(seconds)
-    error = max(relative_error(model.run(each.inputs), each.reference) for each in (timed, unseen))
-    details = {**contender.describe(), **model.details}
-    return Result(workload.name, name, timing, error, model.note, details)
+    return finish
 
 
-def _matmul(name: str, contender: Contender, workload: Matmul) -> Result:
-    random = np.random.default_rng()
-    shape = (2, workload.size, workload.size)
-    a, b = random.standard_normal(shape, np.float32).astype(np.float16)
-    product = contender.matmul(a, b)
+def matmul(contender: Contender, workload: Workload, folder: Path) -> Pending:
+    """A square float16 product, timed on the device with its operands resident."""
+    random, size = np.random.default_rng(), workload.shape[0]
+    a, b = random.standard_normal((2, size, size), np.float32).astype(np.float16)
+    kernel = contender.kernel("matmul", [a, b])
     # Projecting on random vectors checks every element for a fraction of the product's cost.
-    probes = random.standard_normal((workload.size, 16), np.float32)
-    error = relative_error(product.result @ probes, a @ (b @ probes))
-    timing = repeat(lambda: product.seconds(MATMUL_REPEATS))
-    details = {**contender.describe(), "tflops": workload.teraflops(timing.median_ms)}
-    return Result(workload.name, name, timing, error, details=details)
+    probes = random.standard_normal((size, 16), np.float32)
+    error = relative_error(kernel.result @ probes, a @ (b @ probes))
+
+    def finish() -> Measurement:
+        timing = repeat(lambda: kernel.seconds(KERNEL_REPEATS))
+        return Measurement(timing, error, {"tflops": 2 * size**3 / timing.median_ms / 1e9})
+
+    return finish
+
+
+def files_of(workload: Workload, folder: Path) -> Files:
+    assert workload.inference is not None
+    return Files(workload.inference, folder)
+
+
+def _error(model: Model, samples: list[Sample]) -> float:
+    return max(relative_error(model.run(each.inputs), each.reference) for each in samples)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from benchmarks.workloads import MODELS, Encoder, ResNet
+from benchmarks.models import MODELS, Encoder, ResNet
 
 
 class Bottleneck(nn.Module):
@@ -97,15 +97,15 @@ GAINS = {
 }
 
 
-def build(model: str, *, fused_attention: bool) -> nn.Module:
-    """Return a model in float16 on the CPU, with the same weights in every process."""
+def build(model: str, dtype: str, *, fused_attention: bool) -> nn.Module:
+    """Return a model on the CPU, with the same weights in every process."""
     sizes = MODELS[model]
     # On the meta device, to skip the default initialisation.
     with torch.device("meta"):
         network = resnet(sizes) if isinstance(sizes, ResNet) else Bert(sizes, fused_attention)
     generator = torch.Generator().manual_seed(0)
     weights = {
-        name: _draw(name, parameter.shape, generator).half()
+        name: _draw(name, parameter.shape, generator).half().to(getattr(torch, dtype))
         for name, parameter in network.named_parameters()
     }
     network.load_state_dict(weights, assign=True)

@@ -3,18 +3,20 @@
 import hashlib
 import io
 import os
-import subprocess
-import sys
 from collections import defaultdict
 from collections.abc import Iterable
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.workloads import INFERENCES, Array, Inference, Inputs
+from benchmarks.isolation import Worker
+from benchmarks.models import Array, Inference, Inputs
+from benchmarks.workloads import INFERENCES
 
-PACKAGE = Path(__file__).resolve().parent
 ROLES = ("timed", "unseen")
 
 
@@ -26,7 +28,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Files:
-    workload: Inference
+    inference: Inference
     folder: Path
 
     @property
@@ -37,72 +39,87 @@ class Files:
     def references(self) -> Path:
         return self._path("npz")
 
+    def example(self) -> Inputs:
+        """Return inputs to load with, which need no file."""
+        return self.inference.draw(np.random.default_rng(0))
+
     def samples(self) -> list[Sample]:
         """Return the sample to time, and one that a contender sees only afterwards."""
         arrays: dict[str, Inputs] = {role: {} for role in ROLES}
         with np.load(self.references) as archive:
             for key, array in archive.items():
-                role, name = key.split(".")
+                role, name = key.split(".", 1)
                 arrays[role][name] = array
         return [Sample(reference=each.pop("reference"), inputs=each) for each in arrays.values()]
 
-    def save_samples(self, timed: Sample, unseen: Sample) -> None:
+    def save_samples(self, samples: list[Sample]) -> None:
         arrays = {
             f"{role}.{name}": array
-            for role, sample in zip(ROLES, (timed, unseen), strict=True)
+            for role, sample in zip(ROLES, samples, strict=True)
             for name, array in {**sample.inputs, "reference": sample.reference}.items()
         }
         archive = io.BytesIO()
         np.savez(archive, allow_pickle=False, **arrays)
-        _write_whole(self.references, archive.getvalue())
+        write_whole(self.references, archive.getvalue())
 
     def save_onnx(self, model: bytes) -> None:
-        _write_whole(self.onnx, model)
+        write_whole(self.onnx, model)
 
     def _path(self, suffix: str) -> Path:
-        # Named after the code that makes them, so that editing it retires the old files.
-        sources = (PACKAGE / f"{name}.py" for name in ("workloads", "networks", "export"))
-        digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
-        return self.folder / f"{self.workload.name}.{digest[:8]}.{suffix}"
+        return self.folder / f"{self.inference.name}.{_digest()}.{suffix}"
 
 
 def model_and_inputs(workload: str, folder: str | Path) -> tuple[Path, Inputs]:
     """Return a workload's ONNX file, exported into `folder` if need be, and inputs for it."""
     files = Files(INFERENCES[workload], Path(folder))
-    prepare([files.workload], files.folder, references=False)
-    return files.onnx, files.workload.draw(np.random.default_rng(0))
+    if not files.onnx.exists():
+        import_module("benchmarks.export").write([files])
+    return files.onnx, files.example()
 
 
-def prepare(
-    workloads: Iterable[Inference], folder: Path, *, onnx: bool = True, references: bool = True
-) -> None:
-    """Make whichever files `folder` lacks, with a process for each model and kind of file."""
-    jobs = defaultdict(list)
-    for workload in workloads:
-        files = Files(workload, folder)
-        if onnx and not files.onnx.exists():
-            jobs["onnx", workload.model].append(workload.name)
-        if references and not files.references.exists():
-            jobs["references", workload.model].append(workload.name)
+def start(
+    pool: Executor, *, onnx: Iterable[Files], references: Iterable[Files]
+) -> dict[Path, Future[None]]:
+    """Start making those files that do not exist, with a process for each export or model."""
+    jobs: dict[tuple[str, ...], dict[Path, Files]] = defaultdict(dict)
+    for files in onnx:
+        if not files.onnx.exists():
+            jobs["export", files.inference.model, files.inference.dtype][files.onnx] = files
+    for files in references:
+        if not files.references.exists():
+            jobs["references", files.inference.model][files.references] = files
 
-    folder.mkdir(parents=True, exist_ok=True)
-    # Exporting is serial, so the cores are shared among the jobs that compute references.
-    sharers = sum(job == "references" for job, _ in jobs) or 1
-    threads = {"onnx": 1, "references": max(1, (os.cpu_count() or 1) // sharers)}
-    processes = {
-        f"{job} for {model}": subprocess.Popen(
-            [sys.executable, "-m", "benchmarks.export", job, folder.resolve(), *names],
-            cwd=PACKAGE.parent,
-            env={"OMP_NUM_THREADS": str(threads[job]), **os.environ},
-        )
-        for (job, model), names in jobs.items()
-    }
-    if failed := [job for job, process in processes.items() if process.wait() != 0]:
-        raise RuntimeError(f"could not prepare {', '.join(failed)}")
+    futures = {}
+    for (module, *_), wanted in jobs.items():
+        futures |= dict.fromkeys(wanted, pool.submit(_isolated, module, list(wanted.values())))
+    return futures
 
 
-def _write_whole(path: Path, data: bytes) -> None:
+def _isolated(module: str, wanted: list[Files]) -> None:
+    worker = Worker(torch=True)
+    try:
+        worker.call(_write, module, wanted, timeout=None)
+    finally:
+        worker.close()
+
+
+def _write(module: str, wanted: list[Files]) -> None:
+    # The other cores have jobs of their own.
+    import_module("torch").set_num_threads(1)
+    import_module(f"benchmarks.{module}").write(wanted)
+
+
+@cache
+def _digest() -> str:
+    """Files are named after the code that makes them, so that editing it retires the old ones."""
+    names = ("models.py", "networks*", "networks/*.py", "export.py", "references.py")
+    paths = sorted(x for name in names for x in Path(__file__).parent.glob(name) if x.is_file())
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:8]
+
+
+def write_whole(path: Path, data: bytes) -> None:
     """An interrupted run must not leave half a file for the next to reuse."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_name(f"{path.name}.{os.getpid()}")
     unfinished.write_bytes(data)
     unfinished.replace(path)

@@ -1,23 +1,21 @@
-"""Turns results into a Markdown table and a JSON document."""
+"""Turns results into a Markdown table."""
 
 import math
 import statistics
 from collections import defaultdict
-from dataclasses import asdict
-from datetime import UTC, datetime
-from typing import Any
 
 from benchmarks.contenders import CONTENDERS
-from benchmarks.measure import Result
-from benchmarks.workloads import TOLERANCE, WORKLOADS, Matmul
+from benchmarks.models import TOLERANCE
+from benchmarks.results import Result
+from benchmarks.workloads import GROUPS, WORKLOADS
 
-FORMAT_VERSION = 1
 BLANK = "–"
 MEAN = "geometric mean"
 
 # Each divides one contender's time by another's.
 RATIOS = {
     "WebGPU / anygpu": ("webgpu", "anygpu"),
+    "WebGPU / portable": ("webgpu", "portable"),
     "Eager / anygpu": ("eager", "anygpu"),
     "anygpu / best CUDA": ("anygpu", "best CUDA"),
 }
@@ -45,28 +43,16 @@ def ratios(results: list[Result]) -> dict[str, dict[str, float]]:
 
 
 def markdown(results: list[Result]) -> str:
-    parts = [_table(_models(results)), _matmul(results), _conditions(results), _notes(results)]
+    tables = (
+        _table([x for x in _models(results) if WORKLOADS[x.workload] in group])
+        for group in GROUPS.values()
+    )
+    parts = [*tables, _matmul(results), _conditions(results), _notes(results)]
     return "\n\n".join(part for part in parts if part)
 
 
-def document(results: list[Result], hardware: dict[str, Any]) -> dict[str, Any]:
-    def entry(result: Result) -> dict[str, Any]:
-        # JSON has no infinity.
-        error = None if result.error == math.inf else result.error
-        return {**asdict(result), "error": error, "wrong": result.wrong}
-
-    return {
-        "version": FORMAT_VERSION,
-        "date": datetime.now(UTC).isoformat(timespec="seconds"),
-        "hardware": hardware,
-        "tolerance": TOLERANCE,
-        "results": [entry(result) for result in results],
-        "ratios": ratios(results),
-    }
-
-
 def _models(results: list[Result]) -> list[Result]:
-    return [result for result in results if not isinstance(WORKLOADS[result.workload], Matmul)]
+    return [result for result in results if WORKLOADS[result.workload].inference]
 
 
 def _table(results: list[Result]) -> str:
@@ -104,15 +90,14 @@ def _cell(result: Result, figure: float | None, style: str) -> str:
 
 def _matmul(results: list[Result]) -> str:
     workload = WORKLOADS["matmul"]
-    assert isinstance(workload, Matmul)
     products = {result.contender: result for result in results if result.workload == workload.name}
     if not products:
         return ""
     figures = ", ".join(
-        f"{CONTENDERS[name].matmul_title} {_cell(result, result.details.get('tflops'), '.1f')}"
+        f"{CONTENDERS[name].title} {_cell(result, result.details.get('tflops'), '.1f')}"
         for name, result in products.items()
     )
-    line = f"float16 {workload.size}³ matmul, TFLOP/s: {figures}"
+    line = f"float16 {workload.shape[0]}³ matmul, TFLOP/s: {figures}"
     times = {name: result.milliseconds for name, result in products.items()}
     if (ours := times.get("anygpu")) and (cublas := times.get("eager")):
         line += f" ({cublas / ours:.2f} of cuBLAS)"

@@ -1,92 +1,42 @@
-"""What is measured: the models' sizes, their inputs, and how close a result must be."""
+"""What is measured, and who takes part. The most important comes first, and is timed first."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
-import numpy as np
-from numpy.typing import NDArray
-
-Array = NDArray[Any]
-Inputs = dict[str, Array]
-
-TOLERANCE = 2e-2
+from benchmarks.models import Inference
 
 
 @dataclass(frozen=True)
-class ResNet:
-    blocks: tuple[int, ...]
-    size: int = 224
-
-    def draw(self, random: np.random.Generator, batch: int) -> Inputs:
-        # Noise over patches of colour, since noise alone looks the same after global pooling.
-        patch = self.size // 4
-        colours = random.standard_normal((batch, 3, 4, 4), np.float32)
-        noise = random.standard_normal((batch, 3, self.size, self.size), np.float32)
-        pixels = colours.repeat(patch, axis=2).repeat(patch, axis=3) + noise / 2
-        return {"pixel_values": pixels.astype(np.float16)}
+class Workload:
+    name: str
+    measure: str  # a function of measure.py
+    contenders: tuple[str, ...]
+    inference: Inference | None = None
+    shape: tuple[int, ...] = ()  # of a kernel's operands
+    own_process: bool = False
 
 
-@dataclass(frozen=True)
-class Encoder:
-    layers: int
-    width: int
-    heads: int = 12
-    length: int = 128
-    vocabulary: int = 30522
-
-    def draw(self, random: np.random.Generator, batch: int) -> Inputs:
-        lengths = random.integers(self.length // 4, self.length, (batch, 1))
-        mask = (np.arange(self.length) < lengths).astype(np.int64)
-        ids = random.integers(1, self.vocabulary, mask.shape) * mask
-        # The same first token, so that the output differs only through attention.
-        ids[:, 0] = 101
-        return {"input_ids": ids, "attention_mask": mask}
+def _latency(inferences: list[Inference], *contenders: str) -> list[Workload]:
+    return [Workload(each.name, "latency", (*contenders, "cpu"), each) for each in inferences]
 
 
-MODELS: dict[str, ResNet | Encoder] = {
-    "resnet50": ResNet(blocks=(3, 4, 6, 3)),
-    "bert": Encoder(layers=12, width=768),
-    "minilm": Encoder(layers=6, width=384),
+SIX = [Inference(model, batch) for model in ("resnet50", "bert", "minilm") for batch in (1, 32)]
+
+GROUPS = {
+    "six": _latency(SIX, "anygpu", "portable", "webgpu", "eager", "cuda-graph", "compile"),
+    "matmul": [Workload("matmul", "matmul", ("anygpu", "eager"), shape=(4096, 4096))],
+    "float32": _latency(
+        [replace(each, precision="float32") for each in SIX], "anygpu", "cuda-graph"
+    ),
 }
+WORKLOADS = {workload.name: workload for group in GROUPS.values() for workload in group}
+INFERENCES = {each.inference.name: each.inference for each in WORKLOADS.values() if each.inference}
 
 
-@dataclass(frozen=True)
-class Inference:
-    """One model at one batch size, in float16, timed from host array to host array."""
-
-    model: str
-    batch: int
-
-    @property
-    def name(self) -> str:
-        return f"{self.model}-{self.batch}"
-
-    def draw(self, random: np.random.Generator) -> Inputs:
-        return MODELS[self.model].draw(random, self.batch)
-
-
-@dataclass(frozen=True)
-class Matmul:
-    """A square float16 product, timed on the device with its operands resident."""
-
-    size: int
-    name: str = "matmul"
-
-    def teraflops(self, milliseconds: float) -> float:
-        return 2 * self.size**3 / milliseconds / 1e9
-
-
-Workload = Inference | Matmul
-
-INFERENCES = {
-    each.name: each for each in (Inference(model, batch) for model in MODELS for batch in (1, 32))
-}
-WORKLOADS: dict[str, Workload] = {**INFERENCES, "matmul": Matmul(4096)}
-
-
-def relative_error(actual: Array, expected: Array) -> float:
-    """Return the relative L2 error: infinite for a wrong shape or for values that are NaN."""
-    if actual.shape != expected.shape or not np.isfinite(actual).all():
-        return float("inf")
-    expected = expected.astype(np.float64)
-    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
+def select(names: list[str]) -> list[Workload]:
+    """Return the workloads that are named, alone or by their group."""
+    return [
+        workload
+        for group, members in GROUPS.items()
+        for workload in members
+        if group in names or workload.name in names
+    ]

@@ -2,27 +2,33 @@
 
 import json
 import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import onnx
 import pytest
 
-from benchmarks import report, timing
+from benchmarks import measure, prepare, report, schedule, timing
 from benchmarks.__main__ import main
-from benchmarks.contenders import Contender, Model, Product
-from benchmarks.isolation import run_isolated
-from benchmarks.measure import Result, measure
-from benchmarks.prepare import Files, Sample, model_and_inputs, prepare
-from benchmarks.workloads import INFERENCES, Matmul
+from benchmarks.cells import Cell
+from benchmarks.contenders import Contender, Kernel, Model
+from benchmarks.isolation import Failure, Worker
+from benchmarks.prepare import Files, Sample, model_and_inputs
+from benchmarks.results import Result
+from benchmarks.workloads import WORKLOADS
 
-SMALLEST = INFERENCES["minilm-1"]
+SMALLEST = WORKLOADS["minilm-1"]
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("benchmarks")
-    prepare([SMALLEST], folder)
-    return folder
+    files = Files(SMALLEST.inference, tmp_path_factory.mktemp("benchmarks"))
+    with ThreadPoolExecutor() as pool:
+        for future in prepare.start(pool, onnx=[files], references=[files]).values():
+            future.result()
+    return files.folder
 
 
 @pytest.fixture(autouse=True)
@@ -43,21 +49,8 @@ class Fake(Contender):
     def load(self, files, example):
         return Model(lambda inputs: self.answer)
 
-    def matmul(self, a, b):
-        return Product(self.answer(a, b), lambda repeats: 1e-3)
-
-
-class Crash(Matmul):
-    """A workload that ends the process which measures it."""
-
-    name = "crash"
-
-    def __init__(self):
-        pass
-
-    @property
-    def size(self):
-        os._exit(7)
+    def kernel(self, operation, operands):
+        return Kernel(self.answer(*operands), lambda repeats: 1e-3)
 
 
 def run_command(folder, output, *contenders):
@@ -74,16 +67,16 @@ def test_one_run_with_a_contender_that_is_unavailable(folder, tmp_path, capsys):
     status, document = run_command(folder, tmp_path / "results.json", "anygpu", "cpu")
     blank, measured = document["results"]
     assert status == 0
-    assert document["version"] == 1 and document["hardware"]["cores"]
+    assert document["version"] == 2 and document["hardware"]["cores"]
     assert blank["timing"] is None and blank["note"] in capsys.readouterr().out
     assert measured["timing"]["runs"] and not measured["wrong"]
 
 
 def test_a_wrong_result_fails_the_run(folder, tmp_path, capsys):
-    kept, altered = Files(SMALLEST, folder), Files(SMALLEST, tmp_path)
+    kept, altered = Files(SMALLEST.inference, folder), Files(SMALLEST.inference, tmp_path)
     altered.save_onnx(kept.onnx.read_bytes())
     first, second = kept.samples()
-    altered.save_samples(first, Sample(second.inputs, second.reference * 1.05))
+    altered.save_samples([first, Sample(second.inputs, second.reference * 1.05)])
     status, document = run_command(tmp_path, tmp_path / "results.json", "cpu")
     assert status == 1 and document["results"][0]["wrong"]
     assert "WRONG" in capsys.readouterr().out
@@ -91,23 +84,36 @@ def test_a_wrong_result_fails_the_run(folder, tmp_path, capsys):
 
 @pytest.mark.parametrize("factor", [1, np.nan])
 def test_stale_and_nan_results_are_wrong(folder, factor):
-    first, _ = Files(SMALLEST, folder).samples()
-    assert measure("cpu", Fake(first.reference * factor), SMALLEST, folder).wrong
+    first, _ = Files(SMALLEST.inference, folder).samples()
+    assert measure.latency(Fake(first.reference * factor), SMALLEST, folder)().error > 0.2
 
 
 def test_the_product_is_checked(tmp_path):
-    assert not measure("anygpu", Fake(np.matmul), Matmul(32), tmp_path).wrong
-    assert measure("anygpu", Fake(lambda a, b: a @ b.T), Matmul(32), tmp_path).wrong
+    small = replace(WORKLOADS["matmul"], shape=(32, 32))
+    assert measure.matmul(Fake(np.matmul), small, tmp_path)().error < 1e-3
+    assert measure.matmul(Fake(lambda a, b: a @ b.T), small, tmp_path)().error > 0.2
 
 
-def test_a_crash_costs_one_result(folder):
-    crashed, measured = run_isolated("cpu", [Crash(), SMALLEST], folder, "auto", 300)
-    assert crashed.note == "crashed, status 7"
+def test_a_worker_outlives_a_crash_and_a_hang():
+    worker = Worker(torch=False)
+    with pytest.raises(Failure, match="crashed, status 7"):
+        worker.call(os._exit, 7, timeout=None)
+    with pytest.raises(Failure, match="no result in"):
+        worker.call(time.sleep, 1000, timeout=0.01)
+    assert worker.call(abs, -1, timeout=None) == 1
+    worker.close()
+
+
+def test_a_failure_costs_one_cell_of_those_that_share_a_process(folder):
+    broken = replace(SMALLEST, name="broken", measure="matmul")
+    cells = [Cell(workload, "cpu", "auto", folder) for workload in (SMALLEST, broken)]
+    failed, measured = schedule.run(cells, schedule.Limits(processes=1, seconds=300))
+    assert failed.workload == "broken" and failed.note.startswith("failed: IndexError")
     assert measured.milliseconds is not None
 
 
 def test_the_export_is_reused_and_its_inputs_are_padded(folder):
-    written = Files(SMALLEST, folder).onnx.stat().st_mtime_ns
+    written = Files(SMALLEST.inference, folder).onnx.stat().st_mtime_ns
     path, inputs = model_and_inputs(SMALLEST.name, folder)
     assert path.stat().st_mtime_ns == written
     assert 0 < inputs["attention_mask"].mean() < 1

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
 
+from benchmarks.models import Array, Inputs
 from benchmarks.prepare import Files
-from benchmarks.workloads import Array, Inputs
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,8 @@ class Model:
 
 
 @dataclass(frozen=True)
-class Product:
-    """`seconds` repeats the product so many times, and returns the device's time for each."""
+class Kernel:
+    """`seconds` repeats the kernel so many times, and returns the device's time for each."""
 
     result: Array
     seconds: Callable[[int], float]
@@ -35,9 +35,10 @@ class Contender:
         raise NotImplementedError
 
     def load(self, files: Files, example: Inputs) -> Model:
+        """Others are using the GPU, so any choice by timing must wait for the first run."""
         raise NotImplementedError
 
-    def matmul(self, a: Array, b: Array) -> Product:
+    def kernel(self, operation: str, operands: list[Array]) -> Kernel:
         raise NotImplementedError
 
 
@@ -47,7 +48,8 @@ class Entry:
     location: str
     reads_onnx: bool = False
     cuda: bool = False
-    matmul_title: str | None = None
+    slow_to_load: bool = False
+    shares_with: str | None = None  # the contender in whose processes it runs
     default: bool = True
 
     def open(self, device: str) -> Contender:
@@ -57,10 +59,11 @@ class Entry:
 
 
 CONTENDERS = {
-    "anygpu": Entry("anygpu", "ours.AnyGpu", reads_onnx=True, matmul_title="anygpu"),
+    "anygpu": Entry("anygpu", "ours.AnyGpu", reads_onnx=True),
+    "portable": Entry("anygpu, portable", "ours.Portable", reads_onnx=True),
     "webgpu": Entry("WebGPU", "ort.WebGpu", reads_onnx=True),
-    "eager": Entry("Eager", "pytorch.Eager", cuda=True, matmul_title="cuBLAS"),
-    "cuda-graph": Entry("CUDA graph", "pytorch.CudaGraph", cuda=True),
-    "compile": Entry("torch.compile", "pytorch.Compiled", cuda=True),
+    "eager": Entry("Eager", "pytorch.Eager", cuda=True),
+    "cuda-graph": Entry("CUDA graph", "pytorch.CudaGraph", cuda=True, shares_with="eager"),
+    "compile": Entry("torch.compile", "pytorch.Compiled", cuda=True, slow_to_load=True),
     "cpu": Entry("CPU provider", "ort.Cpu", reads_onnx=True, default=False),
 }

@@ -11,8 +11,8 @@ from typing import Any
 import onnxruntime
 
 from benchmarks.contenders import Contender, Model
+from benchmarks.models import Inputs
 from benchmarks.prepare import Files
-from benchmarks.workloads import Inputs
 
 CPU = "CPUExecutionProvider"
 

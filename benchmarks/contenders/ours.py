@@ -4,12 +4,16 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import anygpu
-from benchmarks.contenders import Contender, Model, Product
+from benchmarks.contenders import Contender, Kernel, Model
+from benchmarks.models import Array, Inputs
 from benchmarks.prepare import Files
-from benchmarks.workloads import Array, Inputs
+
+OPERATIONS = {"matmul": anygpu.ops.matmul}
 
 
 class AnyGpu(Contender):
+    metacommands = True
+
     def __init__(self, device: str) -> None:
         self.device = anygpu.Device(device)
 
@@ -23,7 +27,9 @@ class AnyGpu(Contender):
         }
 
     def load(self, files: Files, example: Inputs) -> Model:
-        session = anygpu.Session(files.onnx, device=self.device, fallback=False)
+        session = anygpu.Session(
+            files.onnx, self.device, fallback=False, metacommands=self.metacommands
+        )
         session.run(example)
         dispatches = session.report().dispatches
         details = {
@@ -32,13 +38,16 @@ class AnyGpu(Contender):
         }
         return Model(lambda inputs: session.run(inputs)["output"], details)
 
-    def matmul(self, a: Array, b: Array) -> Product:
+    def kernel(self, operation: str, operands: list[Array]) -> Kernel:
         graph = anygpu.Graph()
-        left, right = graph.input("a", a.shape, "float16"), graph.input("b", b.shape, "float16")
-        program = self.device.compile(graph, {"c": anygpu.ops.matmul(left, right)})
-        operands = {"a": self.device.tensor(a), "b": self.device.tensor(b)}
-        result = program(**operands)["c"]
-        return Product(result, lambda repeats: float(program.time(operands, repeats=repeats)))
+        tensors = {f"x{number}": self.device.tensor(x) for number, x in enumerate(operands)}
+        values = [graph.input(name, x.shape, x.dtype) for name, x in tensors.items()]
+        program = self.device.compile(graph, {"y": OPERATIONS[operation](*values)})
+        return Kernel(program(**tensors)["y"], lambda repeats: program.time(tensors, repeats))
+
+
+class Portable(AnyGpu):
+    metacommands = False
 
 
 def _version() -> str:

@@ -1,17 +1,26 @@
-"""PyTorch on CUDA: eager, as a captured graph, and compiled."""
+"""PyTorch on CUDA: eager, as a captured graph, and compiled.
 
+cuDNN and Inductor choose kernels by timing them on a network's first run. So loading never runs a
+network on its real inputs: that waits until no other process is using the GPU.
+"""
+
+import contextlib
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from benchmarks import networks
-from benchmarks.contenders import Contender, Model, Product
+from benchmarks.contenders import Contender, Kernel, Model
+from benchmarks.models import Array, Inputs
 from benchmarks.prepare import Files
-from benchmarks.workloads import Array, Inputs
 
 Step = Callable[[], Tensor]
+
+OPERATIONS: dict[str, Callable[..., Tensor]] = {"matmul": torch.mm}
+COMPILING_PROCESSES = 4
 
 
 class Eager(Contender):
@@ -19,6 +28,7 @@ class Eager(Contender):
         if not torch.cuda.is_available():
             raise RuntimeError("PyTorch finds no CUDA device")
         torch.backends.cudnn.benchmark = True
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
         torch.set_grad_enabled(False)
 
     def describe(self) -> dict[str, Any]:
@@ -31,78 +41,126 @@ class Eager(Contender):
         }
 
     def load(self, files: Files, example: Inputs) -> Model:
-        network = networks.build(files.workload.model, fused_attention=True).cuda()
-        # Activations follow the weights' layout, from the first convolution on.
-        network.to(memory_format=torch.channels_last)
+        return Model(self._runner(_network(files), example))
+
+    def _runner(self, network: nn.Module, example: Inputs) -> Callable[[Inputs], Array]:
         staged = {name: torch.from_numpy(array).pin_memory() for name, array in example.items()}
         resident = {name: tensor.cuda() for name, tensor in staged.items()}
+        output = _rehearse(network, list(resident.values())).cpu().contiguous().pin_memory()
         step = self.step(network, list(resident.values()))
-        output = step().cpu().contiguous().pin_memory()
         stream = torch.cuda.current_stream()
 
         def run(inputs: Inputs) -> Array:
-            for name, array in inputs.items():
-                staged[name].copy_(torch.from_numpy(array))
-                resident[name].copy_(staged[name], non_blocking=True)
+            for name, tensor in staged.items():
+                tensor.copy_(torch.from_numpy(inputs[name]))
+                resident[name].copy_(tensor, non_blocking=True)
             output.copy_(step(), non_blocking=True)
             stream.synchronize()
             return output.numpy().copy()
 
-        return Model(run)
+        return run
 
     def step(self, network: nn.Module, inputs: list[Tensor]) -> Step:
         """Return a function that runs the network on whatever these tensors then hold."""
         return lambda: network(*inputs)
 
-    def matmul(self, a: Array, b: Array) -> Product:
-        left, right = torch.from_numpy(a).cuda(), torch.from_numpy(b).cuda()
-        product = left @ right
+    def kernel(self, operation: str, operands: list[Array]) -> Kernel:
+        function, tensors = OPERATIONS[operation], [torch.from_numpy(x).cuda() for x in operands]
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
         def seconds(repeats: int) -> float:
             # With the GPU already busy, the first timed launch's latency is not counted.
-            torch.mm(left, right, out=product)
+            function(*tensors)
             start.record()
             for _ in range(repeats):
-                torch.mm(left, right, out=product)
+                function(*tensors)
             end.record()
             end.synchronize()
             return float(start.elapsed_time(end)) / 1e3 / repeats
 
-        return Product(product.cpu().numpy(), seconds)
+        return Kernel(function(*tensors).cpu().numpy(), seconds)
 
 
 class CudaGraph(Eager):
     def step(self, network: nn.Module, inputs: list[Tensor]) -> Step:
-        # cuDNN's search and the libraries' set-up cannot be captured, so they run first.
-        side = torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            for _ in range(3):
-                network(*inputs)
-        torch.cuda.current_stream().wait_stream(side)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            output: Tensor = network(*inputs)
+        @cache
+        def captured() -> tuple[torch.cuda.CUDAGraph, Tensor]:
+            # cuDNN's search and the libraries' set-up cannot be captured, so they run first.
+            side = torch.cuda.Stream()
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                for _ in range(3):
+                    network(*inputs)
+            torch.cuda.current_stream().wait_stream(side)
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                output = network(*inputs)
+            return graph, output
 
-        # The graph holds only the weights' addresses: the default argument keeps them allocated.
-        def replay(weights: nn.Module = network) -> Tensor:
+        def replay() -> Tensor:
+            graph, output = captured()
             graph.replay()
             return output
 
         return replay
 
 
+class _NotYet(Exception):
+    """Ends the call that compiles a network, before any of it runs."""
+
+
 class Compiled(Eager):
     def step(self, network: nn.Module, inputs: list[Tensor]) -> Step:
-        torch.compiler.reset()
-        for tensor in inputs:
-            # Otherwise each run would copy its inputs once more, into the graph's own buffers.
+        from torch._inductor import config, list_mode_options
+        from torch._inductor.compile_fx import compile_fx
+
+        config.compile_threads = COMPILING_PROCESSES
+        for tensor in (*inputs, *network.buffers()):
+            # Otherwise each run would copy them once more, into the graph's own buffers.
             torch._dynamo.mark_static_address(tensor)
-        compiled = torch.compile(network, mode="reduce-overhead", fullgraph=True, dynamic=False)
+        loading = True
+
+        def reduce_overhead(graph: Any, examples: list[Tensor]) -> Callable[..., Any]:
+            """The backend that `mode="reduce-overhead"` gives, which can compile and not run."""
+            options = list_mode_options("reduce-overhead", dynamic=False)
+            function: Any = compile_fx(graph, examples, config_patches=options)
+
+            def guarded(*arguments: Any) -> Any:
+                if loading:
+                    raise _NotYet
+                return function(*arguments)
+
+            return guarded
+
+        compiled = torch.compile(network, backend=reduce_overhead, fullgraph=True, dynamic=False)
+        with contextlib.suppress(_NotYet):
+            compiled(*inputs)
+        loading = False
 
         def replay() -> Any:
             torch.compiler.cudagraph_mark_step_begin()
             return compiled(*inputs)
 
         return replay
+
+
+def _network(files: Files) -> nn.Module:
+    inference, threads = files.inference, torch.get_num_threads()
+    # While the other cores are loading too, more threads would only wait for each other.
+    torch.set_num_threads(1)
+    network = networks.build(inference.model, inference.dtype, fused_attention=True).cuda()
+    torch.set_num_threads(threads)
+    # Activations follow the weights' layout. Without tensor cores, cuDNN's own is channels-first.
+    if inference.dtype == "float16":
+        network.to(memory_format=torch.channels_last)
+    return network
+
+
+def _rehearse(network: nn.Module, inputs: list[Tensor]) -> Tensor:
+    """Return the network's output, having made the libraries load their kernels."""
+    if not any(isinstance(layer, nn.Conv1d | nn.Conv2d) for layer in network.modules()):
+        return network(*inputs)
+    # cuDNN keeps its choices by shape, so those for one more row are never used.
+    output: Tensor = network(*(torch.cat([x, x[:1]]) for x in inputs))[:-1]
+    torch.cuda.empty_cache()
+    return output
