@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from anygpu.runtime.tensor import Tensor
     from anygpu.session.report import Report
     from anygpu.session.session import Session
+    from anygpu.session.state import State
 
 __version__ = "0.1.0"
 
@@ -59,6 +60,7 @@ __all__ = [
     "Program",
     "Report",
     "Session",
+    "State",
     "Support",
     "Tensor",
     "TensorInfo",
@@ -84,6 +86,7 @@ _MODULES = {
     "Program": "runtime.program",
     "Report": "session.report",
     "Session": "session.session",
+    "State": "session.state",
     "Support": "runtime.query",
     "Tensor": "runtime.tensor",
     "TensorInfo": "onnx.model",

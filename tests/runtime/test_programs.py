@@ -66,7 +66,7 @@ def test_scratch_is_reused_along_a_chain(device):
         x = ops.softmax(x, step % 2)
     program = device.compile(graph, {"y": x})
     call = program._prepare({"x": random(64, 64)}, {}, (), {}).call
-    assert call.scratch == 2 * 64 * 64 * 4
+    assert call.numbers.scratch == 2 * 64 * 64 * 4
 
 
 def test_strided_tensors_in_and_out(any_device):

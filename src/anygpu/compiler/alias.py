@@ -60,7 +60,10 @@ def place_outputs(
             value in by_root
             and value not in placement.outputs
             and value not in storage
-            and same_layout(value.shape, orders[value], row_major(value.rank))
+            and (
+                updates_in_place(value, target)
+                or same_layout(value.shape, orders[value], row_major(value.rank))
+            )
             and (target is None or _can_overwrite(by_root[value], target, readers, placement))
         )
         if direct:

@@ -18,6 +18,8 @@ class Area(enum.Enum):
     SCRATCH = enum.auto()
     STATUS = enum.auto()
 
+    __hash__ = object.__hash__  # Enum's own runs Python code, and every run hashes several
+
 
 class Region(NamedTuple):
     """The bytes that a slot covers. `key` is an input's or output's name, or a `Weight`."""

@@ -1,5 +1,6 @@
 """The memory and the recordings that one run leases, so that runs can overlap."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,13 +21,13 @@ from anygpu.backends.base import (
 )
 from anygpu.compiler.plan import Area
 from anygpu.ir.dtypes import Array, DType
-from anygpu.runtime.executable import Executable, Key, Numbers
+from anygpu.runtime.executable import STATUS, Executable, Key, Located, Numbers, Table
 from anygpu.runtime.fence import FailedCheck
 from anygpu.runtime.queue import mapped, with_headroom
 from anygpu.runtime.recent import Recent
 from anygpu.runtime.replay import in_order
 
-_MOST_RECORDINGS = 32
+_MOST_RECORDINGS = 128
 # Kernels write outputs up to this size straight to host memory. For larger ones a copy is faster.
 _LARGEST_DIRECT_OUTPUT = 64 << 10
 
@@ -39,35 +40,36 @@ class Staged(NamedTuple):
     dtype: DType
     shape: tuple[int, ...]
 
-    def over(self, buffer: Buffer) -> Array:
-        return np.ndarray(self.shape, self.dtype, mapped(buffer), self.offset)
-
 
 def stage(
     arrays: Mapping[str, tuple[DType, tuple[int, ...]]], start: int
 ) -> tuple[dict[str, Staged], int]:
     staged = {}
     for name, (dtype, shape) in arrays.items():
-        staged[name] = Staged(start, size := int(np.prod(shape)) * dtype.itemsize, dtype, shape)
+        staged[name] = Staged(start, size := math.prod(shape) * dtype.itemsize, dtype, shape)
         start += -(-size // ALIGNMENT) * ALIGNMENT
     return staged, start
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Call:
     """An executable with its sizes. Inputs follow the parameters; outputs follow the status."""
 
     executable: Executable
-    scratch: int
-    numbers: list[Numbers]
+    numbers: Numbers
+    fixed: Located
     inputs: dict[str, Staged]
     outputs: dict[str, Staged]
     input_bytes: int
     output_bytes: int
 
 
-class _Encoded(NamedTuple):
-    parameters: Array
+class _Loaded(NamedTuple):
+    """The run that a frame's parameters are for."""
+
+    call: Call
+    places: tuple[object, ...]  # of the scratch and the caller's tensors
+    table: Table
     recording: Recording
     inputs: dict[str, Array]
     outputs: dict[str, Array]
@@ -92,82 +94,88 @@ class Frame:
         self._inputs = self._upload if direct else backend.allocate(self.input_bytes, Memory.DEVICE)
         self._readback = backend.allocate(self.output_bytes, Memory.READBACK)
         self._outputs: Buffer | None = None
-        self._status = mapped(self._readback)[:4].view(np.uint32)
+        self._status = mapped(self._readback).data.cast("I")
         self._status[0] = 0
 
         self._recordings: Recent[Recording] = Recent(_MOST_RECORDINGS)
-        self._encoded: Recent[_Encoded] = Recent(_MOST_RECORDINGS)
-        self._current: _Encoded | None = None
+        self._words = mapped(self._upload).view(np.int32)
+        self._loaded: _Loaded | None = None
 
     def fits(self, call: Call) -> bool:
         return call.input_bytes <= self.input_bytes and call.output_bytes <= self.output_bytes
 
     def _output_buffer(self, call: Call) -> Buffer:
-        reread = any((Area.OUTPUT, name) in call.executable.read for name in call.outputs)
+        if self._shared_memory or not call.outputs:
+            return self._readback
         small = call.output_bytes <= _LARGEST_DIRECT_OUTPUT and self._direct_stores
-        if self._shared_memory or (small and not reread) or not call.outputs:
+        if small and not any((Area.OUTPUT, name) in call.executable.read for name in call.outputs):
             return self._readback
         self._outputs = self._outputs or self._backend.allocate(self.output_bytes, Memory.DEVICE)
         return self._outputs
 
-    def commands(self, call: Call, spans: Mapping[Key, Span]) -> tuple[list[Command], Array]:
-        """The commands of a run, and the contents of its parameter buffer."""
-        outputs = self._output_buffer(call)
-        spans = {
-            **spans,
-            **{
-                (Area.INPUT, k): Span(self._inputs, at, n) for k, (at, n, *_) in call.inputs.items()
-            },
-            **{(Area.OUTPUT, k): Span(outputs, at, n) for k, (at, n, *_) in call.outputs.items()},
-            (Area.STATUS, None): Span(self._readback, 0, 4),
-        }
-        commands: list[Command] = []
-        if self._inputs is not self._upload and (size := with_headroom(call.input_bytes)):
-            commands += [Copy(Span(self._upload, 0, size), Span(self._inputs, 0, size)), Barrier()]
-
-        levels, parameters = call.executable.encode(call.numbers, spans, Span(self._inputs, 0, 0))
-        commands += in_order(levels)
-
-        if outputs is not self._readback and (size := with_headroom(call.output_bytes) - ALIGNMENT):
-            source, target = (Span(buffer, ALIGNMENT, size) for buffer in (outputs, self._readback))
+    def _commands(self, call: Call, table: Table, uploaded: int, downloaded: int) -> list[Command]:
+        commands = in_order(call.executable.levels(call.numbers, table, Span(self._inputs, 0, 0)))
+        if uploaded:
+            source, target = (Span(x, 0, uploaded) for x in (self._upload, self._inputs))
+            commands = [Copy(source, target), Barrier(), *commands]
+        if downloaded and self._outputs:
+            source, target = (
+                Span(x, ALIGNMENT, downloaded) for x in (self._outputs, self._readback)
+            )
             commands += [Barrier(), Copy(source, target)]
-        return commands, parameters
+        return commands
 
-    def _encode(self, call: Call, spans: Mapping[Key, Span]) -> _Encoded:
-        commands, parameters = self.commands(call, spans)
-        key = tuple(commands)
-        recording = self._recordings.get(key) or self._recordings.put(
-            key, self._backend.record(key)
+    def dispatches(self) -> list[Command]:
+        """Those of the last run, with their barriers."""
+        assert self._loaded is not None
+        return self._commands(self._loaded.call, self._loaded.table, 0, 0)
+
+    def _load(
+        self, call: Call, scratch: Buffer, tensors: Mapping[Key, Span], places: tuple[object, ...]
+    ) -> _Loaded:
+        """Write the parameters, and find the recording."""
+        executable, outputs = call.executable, self._output_buffer(call)
+        spans = {**tensors, STATUS: Span(self._readback, 0, 4)}
+        input_arrays, output_arrays = {}, {}
+        for name, (offset, size, dtype, shape) in call.inputs.items():
+            spans[Area.INPUT, name] = Span(self._inputs, offset, size)
+            input_arrays[name] = np.ndarray(shape, dtype, self._upload.mapped, offset)
+        for name, (offset, size, dtype, shape) in call.outputs.items():
+            spans[Area.OUTPUT, name] = Span(outputs, offset, size)
+            output_arrays[name] = np.ndarray(shape, dtype, self._readback.mapped, offset)
+        table = executable.table(call.numbers, call.fixed, Span(scratch, 0, 0), spans)
+
+        copies = (
+            0 if self._inputs is self._upload else with_headroom(call.input_bytes),
+            0 if outputs is self._readback else with_headroom(call.output_bytes) - ALIGNMENT,
         )
-        inputs = {name: staged.over(self._upload) for name, staged in call.inputs.items()}
-        outputs = {name: staged.over(self._readback) for name, staged in call.outputs.items()}
-        return _Encoded(parameters, recording, inputs, outputs)
+        key = (executable, call.numbers.groups, table.bindings, copies)
+        recording = self._recordings.get(key) or self._recordings.put(
+            key, self._backend.record(self._commands(call, table, *copies))
+        )
 
-    def load(
-        self,
-        call: Call,
-        arrays: Mapping[str, Any],
-        weights: Mapping[Key, Span],
-        others: Mapping[Key, Span],
-    ) -> _Encoded:
-        """Write a run's parameters and inputs. `others` is the scratch and the caller's tensors."""
-        key = (call, *map(self._backend.locate, (s._replace(size=0) for s in others.values())))
-        encoded = self._encoded.get(key)
-        if encoded is None:
-            encoded = self._encoded.put(key, self._encode(call, {**weights, **others}))
-        if encoded is not self._current:
-            self._current = None
-            mapped(self._upload)[: encoded.parameters.size] = encoded.parameters
-            self._current = encoded
-        for name, target in encoded.inputs.items():
-            np.copyto(target, arrays[name])
-        return encoded
+        last, self._loaded = self._loaded, None
+        if last is not None and last.call.executable is executable:
+            executable.patch(self._words, last.table, table)
+        else:
+            mapped(self._upload)[: executable.parameter_bytes] = executable.parameters(table)
+        self._loaded = _Loaded(call, places, table, recording, input_arrays, output_arrays)
+        return self._loaded
 
-    def finish(self, call: Call, encoded: _Encoded) -> dict[str, Array]:
-        """Submit what was loaded, and return copies of the outputs."""
-        if call.numbers:
-            self._backend.wait(self._backend.submit(encoded.recording))
-        if failed := int(self._status[0]):
+    def run(
+        self, call: Call, arrays: Mapping[str, Any], scratch: Buffer, tensors: Mapping[Key, Span]
+    ) -> dict[str, Any]:
+        """Returns copies of the outputs that are not among `tensors`."""
+        backend, loaded = self._backend, self._loaded
+        # Places, and not the buffers themselves, which a frame must not keep alive.
+        places = (backend.locate(Span(scratch, 0, 0)), *map(backend.locate, tensors.values()))
+        if loaded is None or loaded.call is not call or loaded.places != places:
+            loaded = self._load(call, scratch, tensors, places)
+        for name, target in loaded.inputs.items():
+            target[...] = arrays[name]
+        if call.executable.steps:
+            backend.wait(backend.submit(loaded.recording))
+        if failed := self._status[0]:
             self._status[0] = 0
             raise FailedCheck(call.executable.checks[failed - 1].message)
-        return {name: array.copy() for name, array in encoded.outputs.items()}
+        return {name: array.copy() for name, array in loaded.outputs.items()}

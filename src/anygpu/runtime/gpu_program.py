@@ -1,5 +1,6 @@
 """A program on a GPU: finds the plan for the sizes at hand, and runs it in a leased frame."""
 
+import copy
 import functools
 import threading
 from collections import defaultdict
@@ -8,17 +9,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anygpu.backends.base import ALIGNMENT, Barrier, Command, Copy, Span, Timestamp
+from anygpu.backends.base import ALIGNMENT, Barrier, Command, Span, Timestamp
 from anygpu.compiler.lower import Layouts, Lowering, weights_of
 from anygpu.compiler.optimise import Options, optimise
 from anygpu.compiler.plan import Area
+from anygpu.ir import sizes
 from anygpu.ir.dtypes import Array, DType
 from anygpu.ir.graph import Graph, Value
+from anygpu.ir.guards import Guards
 from anygpu.ir.sizes import Bindings, Shape, Size, Symbol
 from anygpu.kernels.problem import Stored
 from anygpu.kernels.registry import Implementation
 from anygpu.runtime import tensor
-from anygpu.runtime.executable import Executable, Key
+from anygpu.runtime.executable import SCRATCH, STATUS, Executable, Key, Located
 from anygpu.runtime.frame import Call, Frame, stage
 from anygpu.runtime.program import Data, Outcome, Program
 from anygpu.runtime.queue import Queue
@@ -34,12 +37,22 @@ _RUN = 8  # elements in the widest access that a kernel makes
 class _Prepared(NamedTuple):
     call: Call
     kept: dict[str, tuple[DType, tuple[int, ...]]]
+    bindings: Bindings
 
 
 def _signature(data: Data) -> Hashable:
     if isinstance(data, Tensor):
-        return data.shape, data.dtype, data.strides, data._offset
+        return data.shape, data.dtype, data.strides, data._offset, data._stored
     return data.shape, data.dtype
+
+
+def _spans(inputs: Mapping[str, Data], outputs: Mapping[str, Tensor]) -> dict[Key, Span]:
+    return {
+        (area, name): x._span()
+        for area, arguments in ((Area.INPUT, inputs), (Area.OUTPUT, outputs))
+        for name, x in arguments.items()
+        if isinstance(x, Tensor)
+    }
 
 
 class GpuProgram(Program):
@@ -72,9 +85,43 @@ class GpuProgram(Program):
         self._strides: dict[Hashable, Symbol] = {}
         self._prepared: Recent[_Prepared] = Recent(_MOST_CALLS)
         self._frames: list[Frame] = []
+        self._settle({})
+
+    def _settle(self, layouts: Layouts) -> None:
+        """Start what depends on the resident memory, and so is not shared with a pinned copy."""
+        self._identity, self._pinned_layouts = object(), layouts
+        self._located: dict[Executable, Located] = {}
+        self._usual = self._variants({})
+
+    def pin(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> "GpuProgram":
+        """This program without some arguments, which then cost a run no more than weights do.
+
+        They must be contiguous, and include every aliased input. Each run must be told the values
+        of the symbols in the inputs' shapes.
+        """
+        self._check_tensors(inputs, outputs)
+        pinned = copy.copy(self)
+        pinned._inputs = {k: x for k, x in self._inputs.items() if k not in inputs}
+        written = {*outputs, *self._aliases}
+        pinned._outputs = {k: x for k, x in self._outputs.items() if k not in written}
+        pinned._aliases = {}
+        pinned._resident = self._resident | _spans(inputs, outputs)
+
+        guards = Guards()
+        guards.conditions = dict(self._conditions)
+        for name, target in outputs.items():
+            for size, actual in zip(self._outputs[name][1], target.shape, strict=True):
+                guards.require_equal(size, actual, f"output {name!r} must fit {target}")
+        pinned._first_broken = guards.checker()
+        with self._lock:
+            pinned._settle(self._layouts(inputs, outputs, {}))
+        return pinned
 
     def _layout(self, key: Key, data: Tensor, shape: Shape, bindings: dict[Symbol, int]) -> Stored:
         """Symbolic strides, which say no more than what is needed to load runs of elements."""
+        narrowed = data._stored != data.dtype
+        if data._contiguous and not data._offset:
+            return Stored(data._stored, shape, sizes.dense_strides(shape), narrowed=narrowed)
 
         def symbolic(axis: int, number: int) -> Size:
             if number == 1 and axis >= 0:
@@ -85,36 +132,45 @@ class GpuProgram(Program):
             return symbol * factor
 
         strides = tuple(symbolic(axis, stride) for axis, stride in enumerate(data.strides))
-        return Stored(data.dtype, shape, strides, symbolic(-1, data._offset))
+        return Stored(data._stored, shape, strides, symbolic(-1, data._offset), narrowed)
 
     def _layouts(
         self, inputs: Mapping[str, Data], outputs: Mapping[str, Tensor], bindings: dict[Symbol, int]
     ) -> Layouts:
-        arguments = [((Area.INPUT, k), x, self._inputs[k].shape) for k, x in inputs.items()]
-        arguments += [((Area.OUTPUT, k), x, self._outputs[k][1]) for k, x in outputs.items()]
-        return {
-            key: self._layout(key, data, shape, bindings)
-            for key, data, shape in arguments
-            if isinstance(data, Tensor) and not data._dense
-        }
+        layouts = {}
+        for name, data in inputs.items():
+            if isinstance(data, Tensor) and not data._dense:
+                key = (Area.INPUT, name)
+                layouts[key] = self._layout(key, data, self._inputs[name].shape, bindings)
+        for name, data in outputs.items():
+            if not data._dense:
+                key = (Area.OUTPUT, name)
+                layouts[key] = self._layout(key, data, self._outputs[name][1], bindings)
+        return layouts
 
     def _lowering(self, bindings: Bindings, layouts: Layouts, tuned: Mapping[str, str]) -> Lowering:
         device = (self._backend.capabilities, self._options, self._trusts)
+        layouts = {**self._pinned_layouts, **layouts}
         return Lowering(self._optimised, self._weights, *device, bindings, layouts, tuned)
+
+    def _variants(self, layouts: Layouts) -> list[Executable]:
+        items = (*self._pinned_layouts.items(), *layouts.items())
+        return self._executables[frozenset((k, x.dtype, x.strides, x.offset) for k, x in items)]
 
     def _executable(
         self, inputs: Mapping[str, Data], outputs: Mapping[str, Tensor], bindings: dict[Symbol, int]
     ) -> Executable:
         layouts = self._layouts(inputs, outputs, bindings)
-        variants = self._executables[
-            frozenset((k, x.strides, x.offset) for k, x in layouts.items())
-        ]
+        variants = self._variants(layouts) if layouts else self._usual
         for executable in variants:
             if executable.first_broken(bindings) is None:
-                return executable
-        plan = self._lowering(bindings, layouts, self._queue.tuned.known).plan()
-        variants.append(Executable(plan, self._backend))
-        return variants[-1]
+                break
+        else:
+            plan = self._lowering(bindings, layouts, self._queue.tuned.known).plan()
+            variants.append(executable := Executable(plan, self._backend))
+        if executable not in self._located:
+            self._located[executable] = executable.locate(self._resident)
+        return executable
 
     def _prepare(
         self,
@@ -126,6 +182,7 @@ class GpuProgram(Program):
         bindings = self._bind(inputs, outputs, known)
         with self._lock:
             executable = self._executable(inputs, outputs, bindings)
+            fixed = self._located[executable]
         made = {
             name: (dtype, self._output_shape(name, bindings))
             for name, (dtype, _) in self._outputs.items()
@@ -138,9 +195,9 @@ class GpuProgram(Program):
         }
         staged_in, input_bytes = stage(arrays, executable.parameter_bytes)
         staged_out, output_bytes = stage({k: made[k] for k in made if k not in kept}, ALIGNMENT)
-        scratch, numbers = executable.numbers(bindings)
-        call = Call(executable, scratch, numbers, staged_in, staged_out, input_bytes, output_bytes)
-        return _Prepared(call, {name: made[name] for name in kept})
+        numbers = executable.numbers(bindings)
+        call = Call(executable, numbers, fixed, staged_in, staged_out, input_bytes, output_bytes)
+        return _Prepared(call, {name: made[name] for name in kept}, bindings)
 
     def _lease(self, call: Call) -> Frame:
         try:
@@ -152,38 +209,21 @@ class GpuProgram(Program):
         needs = max(call.input_bytes, frame.input_bytes), max(call.output_bytes, frame.output_bytes)
         return Frame(self._backend, *needs)
 
-    def _spans(
-        self, call: Call, inputs: Mapping[str, Data], outputs: Mapping[str, Tensor]
-    ) -> dict[Key, Span]:
-        scratch = self._scratch.at_least(call.scratch)
-        spans: dict[Key, Span] = {(Area.SCRATCH, None): Span(scratch, 0, 0)}
-        if outputs or len(call.inputs) < len(inputs):
-            self._check_tensors(inputs, outputs)
-            for area, arguments in ((Area.INPUT, inputs), (Area.OUTPUT, outputs)):
-                spans |= {
-                    (area, k): x._span() for k, x in arguments.items() if isinstance(x, Tensor)
-                }
-        return spans
-
     def _scratch_size(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> int:
-        return self._prepare(inputs, outputs, (), {}).call.scratch
+        return self._prepare(inputs, outputs, (), {}).call.numbers.scratch
 
     def _work(
         self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor], scratch: Span | None
     ) -> Work:
         """A run for a command list, on tensors that have been checked."""
         call = self._prepare(inputs, outputs, (), {}).call
-        buffer, start, _ = scratch or Span(self._scratch.at_least(call.scratch), 0, 0)
-        scratch = Span(buffer, start, call.scratch)
-        spans = self._resident | {(Area.SCRATCH, None): scratch}
-        for area, tensors in ((Area.INPUT, inputs), (Area.OUTPUT, outputs)):
-            spans |= {(area, name): x._span() for name, x in tensors.items()}
+        buffer, start, _ = scratch or Span(self._scratch.at_least(call.numbers.scratch), 0, 0)
+        scratch = Span(buffer, start, call.numbers.scratch)
+        spans = self._resident | {SCRATCH: scratch} | _spans(inputs, outputs)
         executable = call.executable
 
         def encode(parameters: Span, status: Span) -> tuple[Levels, Array]:
-            return executable.encode(
-                call.numbers, spans | {(Area.STATUS, None): status}, parameters
-            )
+            return executable.encode(call.numbers, spans | {STATUS: status}, parameters)
 
         encode(scratch, scratch)  # so that what the device cannot bind is refused now
         written = [*outputs.values(), *(inputs[source] for source in self._aliases.values())]
@@ -200,6 +240,7 @@ class GpuProgram(Program):
         known: Bindings,
     ) -> Outcome:
         key = (
+            self._identity,
             *inputs,
             *map(_signature, inputs.values()),
             *outputs,
@@ -214,18 +255,20 @@ class GpuProgram(Program):
         tensors = dict(outputs)
         for name, (dtype, shape) in prepared.kept.items():
             tensors[name] = tensor.empty(self._queue, shape, dtype)
+        spans = _spans(inputs, tensors) if tensors or len(call.inputs) < len(inputs) else {}
+        if spans:
+            self._check_tensors(inputs, tensors)
 
         # A frame whose run is interrupted is not reused, since the device may still be writing it.
-        frame, spans = self._lease(call), self._spans(call, inputs, tensors)
-        results: dict[str, Data] = {
-            **frame.finish(call, frame.load(call, inputs, self._resident, spans))
-        }
+        frame, scratch = self._lease(call), self._scratch.at_least(call.numbers.scratch)
+        results: dict[str, Data] = frame.run(call, inputs, scratch, spans)
         self._frames.append(frame)
 
         if len(results) < len(self._outputs):
             results |= tensors | {name: inputs[source] for name, source in self._aliases.items()}
             results = {name: results[name] for name in self._outputs}
-        return Outcome(results, call.executable.dispatches, call.executable.shaders)
+        executable = call.executable
+        return Outcome(results, executable.dispatches, executable.shaders, prepared.bindings)
 
     def rehearsal(self, inputs: Mapping[str, Data], known: Bindings) -> Rehearsal:
         """For the profiler and the tuner. Each of their runs overwrites an aliased input."""
@@ -241,9 +284,7 @@ class GpuProgram(Program):
             for name, (dtype, _) in self._outputs.items()
             if name not in self._aliases
         }
-        spans = dict(self._resident)
-        for area, arguments in ((Area.INPUT, tensors), (Area.OUTPUT, outputs)):
-            spans |= {(area, name): x._span() for name, x in arguments.items()}
+        spans = self._resident | _spans(tensors, outputs)
         with self._lock:
             layouts = self._layouts(tensors, outputs, bindings)
         lowering = functools.partial(self._lowering, bindings, layouts)
@@ -252,8 +293,10 @@ class GpuProgram(Program):
     def forget_plans(self) -> None:
         """Later runs choose their kernels again, as the tuner has left them."""
         with self._lock:
-            self._executables.clear()
-            self._prepared = Recent(_MOST_CALLS)
+            for variants in self._executables.values():
+                variants.clear()
+            self._located.clear()
+            self._prepared.clear()
 
     def time(self, inputs: Mapping[str, Any], repeats: int = 10) -> float:
         def repeated(work: list[Command]) -> list[Command]:
@@ -271,14 +314,15 @@ class GpuProgram(Program):
         """Run once, then run the dispatches as `arrange` has them, and read its timestamps."""
         given = {k: x if isinstance(x, Tensor) else np.asarray(x) for k, x in inputs.items()}
         kept = [name for name in self._outputs if name not in self._aliases]
-        call, shapes = self._prepare(given, {}, kept, known)
+        call, shapes, _ = self._prepare(given, {}, kept, known)
         tensors = {
             k: tensor.empty(self._queue, shape, dtype) for k, (dtype, shape) in shapes.items()
         }
-        frame, spans = self._lease(call), self._spans(call, given, tensors)
-        frame.finish(call, frame.load(call, given, self._resident, spans))
-        commands, _ = frame.commands(call, self._resident | spans)
-        recording = self._backend.record(arrange([x for x in commands if not isinstance(x, Copy)]))
+        # Held here, since the shared scratch may be replaced while the recording still uses it.
+        scratch, frame = self._scratch.at_least(call.numbers.scratch), self._lease(call)
+        self._check_tensors(given, tensors)
+        frame.run(call, given, scratch, _spans(given, tensors))
+        recording = self._backend.record(arrange(frame.dispatches()))
         self._backend.wait(self._backend.submit(recording))
         self._frames.append(frame)
         return recording.timestamps()

@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Collection, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ class Outcome(NamedTuple):
     outputs: dict[str, Data]
     dispatches: tuple[DispatchInfo, ...] = ()
     shaders: frozenset[Shader] = frozenset()
+    bindings: Bindings = MappingProxyType({})
 
 
 class Mismatch(InputError):
@@ -69,6 +71,7 @@ class Program(abc.ABC):
         self._inputs = dict(graph.inputs)
         self._outputs = {name: (value.dtype, value.shape) for name, value in outputs.items()}
         self._aliases = dict(aliases)
+        self._conditions = dict(graph.guards.conditions)
         self._first_broken = graph.guards.checker()
 
     def __call__(self, /, **inputs: Any) -> dict[str, Data]:

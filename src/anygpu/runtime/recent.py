@@ -21,6 +21,9 @@ class Recent(Generic[T]):
         except KeyError:
             return None
 
+    def clear(self) -> None:
+        self._entries.clear()
+
     def put(self, key: object, value: T) -> T:
         self._entries[key] = value
         if len(self._entries) > self._capacity:

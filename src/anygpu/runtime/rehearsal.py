@@ -32,16 +32,16 @@ class Take:
         queue, self._backend = rehearsal.queue, rehearsal.queue.backend
         self.lowering = rehearsal.lowering(choices)
         executable = Executable(self.lowering.plan(), self._backend)
-        scratch, numbers = executable.numbers(self.lowering.bindings)
+        numbers = executable.numbers(self.lowering.bindings)
         self._spans = {
             **rehearsal.spans,
-            (Area.SCRATCH, None): Span(queue.scratch().at_least(scratch), 0, 0),
+            (Area.SCRATCH, None): Span(queue.scratch().at_least(numbers.scratch), 0, 0),
             (Area.STATUS, None): self._allocate(4),
         }
         place = self._allocate(executable.parameter_bytes)
         self._levels, parameters = executable.encode(numbers, self._spans, place)
         queue.upload([(parameters, place)])
-        self.steps = [x.step for x, n in zip(executable.steps, numbers, strict=True) if n.grid[0]]
+        self.steps = [x.step for x in executable.steps if executable.grid(x.step, numbers)[0]]
 
     def _allocate(self, size: int) -> Span:
         return Span(self._backend.allocate(size, Memory.DEVICE), 0, size)

@@ -72,15 +72,18 @@ class Tensor:
         shape: tuple[int, ...],
         strides: tuple[int, ...] | None = None,
         first_byte: int = 0,
+        stored: DType | None = None,
     ) -> None:
+        # A state may hold float32 values in float16. Kernels convert as they load and store.
+        self._stored = dtype if stored is None else stored
         self._queue, self._buffer, self._first_byte = queue, buffer, first_byte
         self.memory, self.dtype, self.shape = memory, dtype, shape
         dense = dense_strides(shape)
         self.strides = dense if strides is None else strides
         # A kernel is given the boundary before the first element, and the elements from there.
-        self._offset = first_byte % TENSOR_ALIGNMENT // dtype.itemsize
+        self._offset = first_byte % TENSOR_ALIGNMENT // self._stored.itemsize
         self._contiguous = self.strides == dense
-        self._dense = self._contiguous and self._offset == 0
+        self._dense = self._contiguous and self._offset == 0 and self._stored == dtype
 
     def __repr__(self) -> str:
         return f"<Tensor {self.dtype}{list(self.shape)}>"
@@ -91,11 +94,11 @@ class Tensor:
             (size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)
         )
         count = 0 if 0 in self.shape else last + 1
-        return Span(self._buffer, self._first_byte, count * self.dtype.itemsize)
+        return Span(self._buffer, self._first_byte, count * self._stored.itemsize)
 
     def _span(self) -> Span:
         """What a kernel is given."""
-        before = self._offset * self.dtype.itemsize
+        before = self._offset * self._stored.itemsize
         return Span(self._buffer, self._first_byte - before, before + self._range().size)
 
     def _repeats_elements(self) -> bool:
@@ -113,7 +116,7 @@ class Tensor:
         self, shape: Sequence[int], strides: Sequence[int] | None = None, offset: int = 0
     ) -> "Tensor":
         """Another tensor on the same memory, from `offset` elements after this one's start."""
-        skipped = int(offset) * self.dtype.itemsize
+        skipped = int(offset) * self._stored.itemsize
         view = Tensor(
             self._queue,
             self._buffer,
@@ -121,6 +124,7 @@ class Tensor:
             self.dtype,
             *layout(shape, strides),
             self._first_byte + skipped,
+            self._stored,
         )
         if not 0 <= skipped <= self._range().size - view._range().size:
             raise InputError(
@@ -130,9 +134,9 @@ class Tensor:
 
     def _over(self, data: Array, start: int = 0) -> Array:
         if 0 in self.shape:
-            return np.empty(self.shape, self.dtype)
-        strides = [stride * self.dtype.itemsize for stride in self.strides]
-        return np.ndarray(self.shape, self.dtype, data, start, strides)
+            return np.empty(self.shape, self._stored)
+        strides = [stride * self._stored.itemsize for stride in self.strides]
+        return np.ndarray(self.shape, self._stored, data, start, strides)
 
     def _host(self) -> Array:
         return self._over(np.asarray(_Mapping(self._buffer)), self._first_byte)
@@ -148,7 +152,7 @@ class Tensor:
         timeline_of(self._queue).finish()
         if self._queue is None or self.memory != "device":
             return self._host().copy()
-        return np.asarray(self._over(self._queue.download(self._range())), order="C")
+        return np.asarray(self._over(self._queue.download(self._range())), self.dtype, order="C")
 
     def write(self, array: ArrayLike) -> None:
         """Set the elements from an array of the same type and shape, after all submitted work."""
@@ -164,7 +168,7 @@ class Tensor:
         if self._queue is None or self.memory != "device":
             self._host()[...] = data
         elif self._contiguous:
-            self._queue.upload([(as_bytes(data), self._range())])
+            self._queue.upload([(as_bytes(data.astype(self._stored, copy=False)), self._range())])
         else:
             whole = self._queue.download(self._range())
             self._over(whole)[...] = data

@@ -89,7 +89,7 @@ class Trust:
             program = GpuProgram(
                 self._queue, graph, outputs, {}, options, lambda m: m is metacommand
             )
-            results, dispatches, _ = program.execute(inputs, {}, (), {})
+            results, dispatches, *_ = program.execute(inputs, {}, (), {})
             if options.custom and not any(dispatch.metacommand for dispatch in dispatches):
                 raise InputError(
                     f"the meta-command {metacommand.name} does not apply to its sample"

@@ -1,5 +1,6 @@
 """Checks a run's inputs against what the model declares."""
 
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -54,30 +55,53 @@ def _checked(info: TensorInfo, given: Any) -> Any:
     return data
 
 
+class _Fixed:
+    """Picks from a shape the sizes that the model fixes, faster than a loop would."""
+
+    def __init__(self, info: TensorInfo) -> None:
+        shape = info.shape or ()
+        axes = [axis for axis, size in enumerate(shape) if isinstance(size, int)]
+        self.of = operator.itemgetter(*axes) if axes else operator.itemgetter(slice(0))
+        self.sizes = self.of(shape)
+
+
 class Feeds:
     """An input that has weights in the model, as old exporters wrote them, may be left out."""
 
     def __init__(self, model: Model) -> None:
-        self._inputs = {x.name: (x, tensor_info(x)) for x in model.ir.graph.inputs}
+        infos = {x: tensor_info(x) for x in model.ir.graph.inputs}
+        self._inputs = {info.name: (x, info, _Fixed(info)) for x, info in infos.items()}
         self._required = dict.fromkeys(info.name for info in model.inputs).keys()
         self.dimensions: dict[Key, Dimensions] = {
-            x: info.shape for x, info in self._inputs.values() if info.shape is not None
+            x: info.shape for x, info in infos.items() if info.shape is not None
         }
 
-    def __call__(self, inputs: Mapping[str, Any]) -> dict[Key, Any]:
-        if not isinstance(inputs, dict | Mapping):
+    def check_kind(self, inputs: object) -> None:
+        if not isinstance(inputs, dict) and not isinstance(inputs, Mapping):
             kind = type(inputs).__name__
             raise InputError(
                 f"expected a dict with the inputs {list(self._required)}, but got {kind}"
             )
+
+    def __call__(self, inputs: Mapping[str, Any]) -> dict[Key, Any]:
+        self.check_kind(inputs)
         if inputs.keys() != self._required:
             expected = f"the model's inputs are {list(self._required)}"
             if unknown := [name for name in inputs if name not in self._inputs]:
                 raise InputError(f"there is no input {unknown[0]!r}; {expected}")
             if missing := [name for name in self._required if name not in inputs]:
                 raise InputError(f"input {missing[0]!r} is missing; {expected}")
+        return self.checked(inputs)
+
+    def checked(self, inputs: Mapping[str, Any]) -> dict[Key, Any]:
+        """For inputs whose names are known to be right."""
         data: dict[Key, Any] = {}
         for name, given in inputs.items():
-            key, info = self._inputs[name]
+            key, info, fixed = self._inputs[name]
+            if type(given) is np.ndarray and given.dtype is info.dtype:
+                shape = given.shape
+                if len(shape) == len(info.shape or ()) and fixed.of(shape) == fixed.sizes:
+                    data[key] = given
+                    continue
             data[key] = _checked(info, given)
         return data

@@ -4,7 +4,6 @@ A stage is traced when it is first needed, so it sees real sizes, also those tha
 that a CPU call made. A broken guard, such as the other side of an `If`, adds a branch to the tree.
 """
 
-import contextlib
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -41,7 +40,7 @@ class Settings:
     lock: threading.RLock = field(default_factory=threading.RLock)  # guards tracing
 
 
-class _Branch(NamedTuple):
+class Branch(NamedTuple):
     stage: Stage
     steps: Sequence[Step]
     rest: "Flow | None"
@@ -66,16 +65,20 @@ class Flow:
         results: Sequence[Key],
         on_host: Collection[Key],
         around: Surroundings,
+        state: Mapping[Key, Key] | None = None,
     ) -> None:
         self._settings, self._tasks, self._around = settings, tasks, around
-        self._results, self._on_host = results, on_host
+        self._results, self._on_host, self._state = results, on_host, state or {}
         self._seen: dict[Key, Dimensions] = {}
-        self._branches: list[_Branch] = []
+        self._branches: list[Branch] = []
 
     def run(self, data: Data, log: Log) -> list[Any]:
-        flow = self
+        return self.finish(self.start(data, log), data, log)
+
+    def finish(self, branch: Branch, data: Data, log: Log) -> list[Any]:
+        """Run all that follows the first stage."""
         while True:
-            stage, steps, rest = flow._run_stage(data, log)
+            stage, steps, rest = branch
             for step in steps:
                 step(data, log)
             if rest is None:
@@ -83,19 +86,24 @@ class Flow:
                     data[k] if k in data else np.array(_fetch(k, data, stage.after))
                     for k in self._results
                 ]
-            flow, data = rest, {key: data[key] for key in stage.carried if key in data}
+            data = {key: data[key] for key in stage.carried if key in data}
+            branch = rest.start(data, log)
 
-    def _run_stage(self, data: Data, log: Log) -> _Branch:
-        tried: list[_Branch] = []
+    def start(self, data: Data, log: Log) -> Branch:
+        """Run the first stage."""
+        tried: list[Branch] = []
         while True:
             for branch in (branches := self._branches):
-                if not any(branch is other for other in tried):
-                    with contextlib.suppress(Mismatch):
-                        branch.stage.run(data, log)
-                        if branch is not branches[0]:
-                            self._promote(branch)
-                        return branch
+                if branch in tried:
+                    continue
+                try:
+                    branch.stage.run(data, log)
+                except Mismatch:
                     tried.append(branch)
+                    continue
+                if branch is not branches[0]:
+                    self._promote(branch)
+                return branch
             with self._settings.lock:
                 if branches is self._branches:  # or else another thread has traced meanwhile
                     self._promote(branch := self._trace(data))
@@ -103,7 +111,7 @@ class Flow:
         branch.stage.run(data, log)
         return branch
 
-    def _promote(self, branch: _Branch) -> None:
+    def _promote(self, branch: Branch) -> None:
         with self._settings.lock:
             others = [other for other in self._branches if other is not branch]
             self._branches = [branch, *others][:_MOST_BRANCHES]
@@ -119,7 +127,7 @@ class Flow:
         ]
         return self._seen[key]
 
-    def _trace(self, data: Data) -> _Branch:
+    def _trace(self, data: Data) -> Branch:
         settings, device = self._settings, self._settings.device
         shaped = {k: x.shape for k, x in data.items() if isinstance(x, np.ndarray | Tensor)}
         dimensions = {key: self._dimensions(key, shape) for key, shape in shaped.items()}
@@ -137,14 +145,14 @@ class Flow:
         on_host = {*self._on_host}
         for task, _ in tracer.outside:
             on_host.update(() if _is_loop(task) else task.reads)
-        stage = Stage(tracer, around, self._results, on_host, device, settings.options)
+        stage = Stage(tracer, around, self._results, on_host, self._state, device, settings.options)
         stage.carried += [key for task, _ in tracer.outside for key in task.writes]
         steps = [make(stage.after) for make in makers]
         if not tracer.deferred:
-            return _Branch(stage, steps, None)
-        return _Branch(
-            stage, steps, Flow(settings, tracer.deferred, self._results, self._on_host, stage.after)
-        )
+            return Branch(stage, steps, None)
+        results = self._results, self._on_host
+        rest = Flow(settings, tracer.deferred, *results, stage.after, self._state)
+        return Branch(stage, steps, rest)
 
     def _maker(self, task: Task, reason: str) -> Callable[[Surroundings], Step]:
         if task.node is None:

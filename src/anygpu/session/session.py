@@ -3,31 +3,33 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from anygpu.backends.base import Shader
-from anygpu.errors import FallbackWarning, UnsupportedError
+from anygpu.errors import FallbackWarning, InputError, UnsupportedError
 from anygpu.ir.graph import Value
 from anygpu.ir.sizes import Bindings
 from anygpu.kernels.custom.metacommand import Metacommand
 from anygpu.onnx.model import Model, Source, TensorInfo
 from anygpu.onnx.registry import custom_operators
-from anygpu.onnx.tasks import describe, tasks_of
+from anygpu.onnx.tasks import Key, describe, tasks_of
 from anygpu.onnx.trace import Surroundings, as_array, is_implemented
 from anygpu.runtime import choice
 from anygpu.runtime.device import Device, options_of
 from anygpu.runtime.gpu_program import GpuProgram
 from anygpu.runtime.profile import DispatchTime, profile
-from anygpu.runtime.program import Data, Program
+from anygpu.runtime.program import Data, Mismatch, Program
 from anygpu.runtime.rehearsal import Rehearsal
 from anygpu.runtime.tune import tune
 from anygpu.session import provider
+from anygpu.session.caches import Cache
 from anygpu.session.feeds import Feeds
 from anygpu.session.flow import Flow, Settings
 from anygpu.session.report import Fallback, Log, Report
+from anygpu.session.stage import Stage
+from anygpu.session.state import Held, Shortcut, State, copied
+from anygpu.session.steady import Steady, is_steady
 
 _NODES_IN_A_WARNING = 3
 
@@ -82,7 +84,10 @@ class Session:
         self._settings = Settings(self.device, self._model.opsets, options, fallback, custom)
         self._tasks = tasks_of(self._model.ir.graph)
         self._feeds = Feeds(self._model)
-        self._flows: dict[frozenset[Any], Flow] = {}
+        self._results: list[tuple[str, Key]] = [
+            (x.name or "", x) for x in self._model.ir.graph.outputs
+        ]
+        self._flows: dict[Hashable, Flow] = {}
         self._shaders: set[frozenset[Shader]] = set()
         self._log = Log(self.device.info.id)
         self._warned = False
@@ -97,31 +102,89 @@ class Session:
                     where = f"{describe(node)} cannot run on {self.device.info.id}"
                     raise UnsupportedError(f"{where}: the operator is not implemented")
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """The outputs by name, in the model's order. The first run, and only it, compiles."""
-        data = self._feeds(inputs)
-        log = Log(self.device.info.id)
+    def run(self, inputs: Mapping[str, Any], state: State | None = None) -> dict[str, Any]:
+        """The outputs by name, in the model's order. The first run, and only it, compiles.
+
+        `state` keeps the outputs that it carries, and supplies the inputs that they become.
+        """
+        if state is None:
+            outputs, _, log = self._run(self._feeds(inputs), {})
+        else:
+            self._acquire(state, inputs)
+            try:
+                outputs, log = self._repeat(inputs, state) or self._carry(inputs, state)
+            finally:
+                state._lock.release()
+        self._log = log
+        self._shaders |= log.shaders
+        if log.fallbacks and not self._warned:
+            self._warn(self._explain(list(log.fallbacks)))
+        return outputs
+
+    def _acquire(self, state: State, inputs: Mapping[str, Any]) -> None:
+        if not isinstance(state, State):
+            raise InputError(f"state must be an anygpu.State, but is {type(state).__name__}")
+        self._feeds.check_kind(inputs)
+        state._acquire()
+
+    def _run(
+        self, data: dict[Key, Any], carried: Mapping[Key, Key]
+    ) -> tuple[dict[str, Any], Stage | None, Log]:
+        """Carried outputs may be tensors. Also gives the stage, if one made up the whole run."""
+        log, stage = Log(self.device.info.id), None
         if self.device.info is choice.CPU:
             results = self._run_on_cpu(data, log, self._no_gpu)
         else:
             try:
-                results = self._flow(data).run(dict(data), log)
+                flow, values = self._flow(data, carried), dict(data)
+                results = flow.finish(first := flow.start(values, log), values, log)
+                stage = None if first.steps or first.rest else first.stage
             except UnsupportedError as reason:
                 if not self._settings.fallback:
                     raise
                 results = self._run_on_cpu(data, log := Log("cpu"), str(reason))
 
-        self._log = log
-        self._shaders |= log.shaders
-        if log.fallbacks and not self._warned:
-            self._warn(self._explain(list(log.fallbacks)))
-        return {
-            # An input that is also an output must not come back as the caller's own array.
-            info.name: np.array(x) if x is data.get(key) and info.dtype else as_array(x)
-            for info, key, x in zip(
-                self.outputs, self._model.ir.graph.outputs, results, strict=True
-            )
-        }
+        outputs = {}
+        for (name, key), x in zip(self._results, results, strict=True):
+            if x is data.get(key):  # an input that is also an output, and so the caller's own
+                x = copied(x)
+            outputs[name] = x if key in carried else as_array(x)
+        return outputs, stage, log
+
+    def _carry(self, inputs: Mapping[str, Any], state: State) -> tuple[dict[str, Any], Log]:
+        carried = state._keys(self._model)
+        data = self._feeds(state._completed(inputs, self.device))
+        outputs, stage, log = self._run(data, carried)
+
+        values = {source: outputs.pop(name) for name, source in state._carried.items()}
+        taken = {*map(id, (*inputs.values(), *outputs.values()))}
+        for name, value in values.items():
+            # A loop may pass on, as it is, memory that the caller or another name has.
+            if id(value) in taken or (isinstance(value, Cache) and value.growth.source != name):
+                values[name] = copied(value)
+            taken.add(id(value))
+
+        keys = dict(zip(values, carried.values(), strict=True))
+        after = {keys[name]: value for name, value in values.items()}
+        returned = {name: key for name, key in self._results if key not in carried}
+        if stage is not None and is_steady(stage, data, after, returned.values()):
+            steady = Steady(stage, after)
+            shortcut = Shortcut(self, frozenset(inputs.keys() - values.keys()), returned, steady)
+            state._held = Held(self.device, functools.partial(steady.values, keys), shortcut)
+        else:
+            state._held = Held(self.device, values.copy)
+        return outputs, log
+
+    def _repeat(self, inputs: Mapping[str, Any], state: State) -> tuple[dict[str, Any], Log] | None:
+        shortcut = state._held.shortcut
+        if shortcut is None or shortcut.session is not self or inputs.keys() != shortcut.inputs:
+            return None
+        data, log = self._feeds.checked(inputs), Log(self.device.info.id)
+        try:
+            shortcut.steady.run(data, log)
+        except (Mismatch, UnsupportedError):
+            return None
+        return {name: data[key] for name, key in shortcut.outputs.items()}, log
 
     def report(self) -> Report:
         """What the last run did."""
@@ -130,30 +193,38 @@ class Session:
         shaders = frozenset[Shader]().union(*list(self._shaders))
         return Report(log.device, list(log.fallbacks), dispatches, len(shaders))
 
-    def profile(self, inputs: Mapping[str, Any]) -> list[DispatchTime]:
-        """The time and the work of each dispatch of a run on `inputs`."""
+    def profile(self, inputs: Mapping[str, Any], state: State | None = None) -> list[DispatchTime]:
+        """The time and the work of each dispatch of a run. `state` is left as it was."""
         times: dict[GpuProgram, list[DispatchTime]] = {}
         dispatches = []
-        for program, rehearsal in self._rehearsals(inputs):
-            if program not in times:  # a loop's body is timed once
-                times[program] = profile(rehearsal)
-            dispatches += times[program]
+        with self._rehearsals(inputs, state) as rehearsals:
+            for program, rehearsal in rehearsals:
+                if program not in times:  # a loop's body is timed once
+                    times[program] = profile(rehearsal)
+                dispatches += times[program]
         return dispatches
 
     def tune(
-        self, inputs: Mapping[str, Any], progress: Callable[[int, int], None] | None = None
+        self,
+        inputs: Mapping[str, Any],
+        progress: Callable[[int, int], None] | None = None,
+        state: State | None = None,
     ) -> None:
         """Time the kernels that could serve sizes like those of `inputs`, and keep the fastest.
 
         The choices are cached for the device and its driver, so later sessions get them too.
-        `progress` is given the rounds done and the rounds in all.
+        `progress` is given the rounds done and the rounds in all. `state` is left as it was.
         """
-        programs = dict(self._rehearsals(inputs))
-        tune(list(programs.values()), progress or (lambda done, total: None))
+        with self._rehearsals(inputs, state) as rehearsals:
+            programs = dict(rehearsals)
+            tune(list(programs.values()), progress or (lambda done, total: None))
         for program in programs:
             program.forget_plans()
 
-    def _rehearsals(self, inputs: Mapping[str, Any]) -> list[tuple[GpuProgram, Rehearsal]]:
+    @contextlib.contextmanager
+    def _rehearsals(
+        self, inputs: Mapping[str, Any], state: State | None
+    ) -> Iterator[list[tuple[GpuProgram, Rehearsal]]]:
         """The programs of a run in their order, each with the arguments of its first turn."""
         if self.device.info is choice.CPU:
             reason = self._no_gpu or "the session's device is the CPU"
@@ -167,18 +238,25 @@ class Session:
             if program not in first:
                 first[program] = program.rehearsal(arguments, known)
 
-        data = self._feeds(inputs)
-        self._flow(data).run(data, Log(self.device.info.id, watch=watch))
-        return [(program, first[program]) for program in order]
+        self._acquire(state := State({}) if state is None else state, inputs)
+        try:
+            carried = state._keys(self._model)
+            data = self._feeds(state._completed(inputs, self.device))
+            self._flow(data, carried).run(data, Log(self.device.info.id, watch=watch))
+            yield [(program, first[program]) for program in order]
+        finally:
+            state._lock.release()
 
-    def _new_flow(self, settings: Settings) -> Flow:
-        outputs = list(self._model.ir.graph.outputs)
+    def _new_flow(self, settings: Settings, carried: Mapping[Key, Key]) -> Flow:
+        outputs = [key for _, key in self._results]
+        on_host = [key for key in outputs if key not in carried]
         around = Surroundings({}, self._feeds.dimensions, ())
-        return Flow(settings, self._tasks, outputs, outputs, around)
+        return Flow(settings, self._tasks, outputs, on_host, around, carried)
 
-    def _flow(self, data: Mapping[Any, Any]) -> Flow:
-        fed = frozenset(data)  # a fed weight is no longer a constant
-        return self._flows.get(fed) or self._flows.setdefault(fed, self._new_flow(self._settings))
+    def _flow(self, data: Mapping[Key, Any], carried: Mapping[Key, Key]) -> Flow:
+        key = frozenset(data), frozenset(carried.items())  # a fed weight is no longer a constant
+        flow = self._flows.get(key)
+        return flow or self._flows.setdefault(key, self._new_flow(self._settings, carried))
 
     @functools.cached_property
     def _cpu(self) -> Runner:
@@ -188,7 +266,7 @@ class Session:
                 session = provider.for_model(self._model)
                 return lambda data, log: session.run({key.name: x for key, x in data.items()})
         settings = Settings(Device("cpu"), self._model.opsets, {}, True, custom)
-        flows = functools.cache(lambda fed: self._new_flow(settings))
+        flows = functools.cache(lambda fed: self._new_flow(settings, {}))
         return lambda data, log: flows(frozenset(data)).run(data, log)
 
     def _run_on_cpu(self, data: Mapping[Any, Any], log: Log, reason: str | None) -> list[Any]:

@@ -1,0 +1,111 @@
+"""`State`: what a model carries from one run to the next."""
+
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anygpu.errors import InputError
+from anygpu.onnx.model import Model, tensor_info
+from anygpu.onnx.tasks import Key
+from anygpu.onnx.trace import as_array
+from anygpu.runtime.device import Device
+from anygpu.runtime.tensor import Tensor
+from anygpu.session.steady import Steady
+
+
+class Shortcut(NamedTuple):
+    """How to repeat the last run, for the same session and the same names."""
+
+    session: object
+    inputs: frozenset[str]
+    outputs: Mapping[str, Key]
+    steady: Steady
+
+
+class Held(NamedTuple):
+    """It is replaced as a whole, so a run that is interrupted changes all or nothing."""
+
+    device: Device | None
+    values: Callable[[], Mapping[str, Any]]  # by input
+    shortcut: Shortcut | None = None
+
+
+class State:
+    """Values that stay on the device between runs, such as a key-value cache or an RNN's state.
+
+    `carried` maps the name of an output to that of the input which it becomes in the next run.
+    `Session.run` leaves those outputs out of its result, and needs those inputs only to start
+    them, or to start them anew. A state serves one run at a time.
+    """
+
+    def __init__(self, carried: Mapping[str, str]) -> None:
+        if not isinstance(carried, Mapping) or not all(
+            isinstance(name, str) for pair in carried.items() for name in pair
+        ):
+            raise InputError(f"expected a dict from outputs' names to inputs', not {carried!r}")
+        self._carried = dict(carried)
+        inputs = list(carried.values())
+        if twice := [name for name in inputs if inputs.count(name) > 1]:
+            raise InputError(f"two outputs cannot both become the input {twice[0]!r}")
+        self._lock = threading.Lock()
+        self._held = Held(None, dict)
+
+    __iter__ = None
+
+    def __getitem__(self, name: str) -> Any:
+        """A copy of a carried value, by the name of its input or of its output."""
+        source = name if name in self._carried.values() else self._carried.get(name)
+        if source is None:
+            raise InputError(f"the state does not carry {name!r}; it carries {self._carried}")
+        self._acquire()
+        try:
+            values = self._held.values()
+            if source not in values:
+                raise InputError(f"the state has no value for {name!r} before its first run")
+            return copied(values[source])
+        finally:
+            self._lock.release()
+
+    def _acquire(self) -> None:
+        if not self._lock.acquire(blocking=False):
+            raise InputError("the state is in use by another thread; give each its own State")
+
+    def _keys(self, model: Model) -> dict[Key, Key]:
+        """The model's input for each of its carried outputs."""
+        graph = model.ir.graph
+        outputs, inputs = ({x.name: x for x in side} for side in (graph.outputs, graph.inputs))
+        for output, source in self._carried.items():
+            for name, kind, known in ((output, "output", outputs), (source, "input", inputs)):
+                if name not in known:
+                    raise InputError(
+                        f"the state carries {name!r}, which is not an {kind} of the model; "
+                        f"its {kind}s are {list(known)}"
+                    )
+            given, taken = (tensor_info(x).dtype for x in (outputs[output], inputs[source]))
+            if given is not None and taken is not None and given != taken:
+                raise InputError(
+                    f"the state carries output {output!r}, which is {given}, "
+                    f"to input {source!r}, which must be {taken}"
+                )
+        return {outputs[output]: inputs[source] for output, source in self._carried.items()}
+
+    def _completed(self, inputs: Mapping[str, Any], device: Device) -> dict[str, Any]:
+        """`inputs`, with the carried values that they leave out."""
+        owner, values = self._held.device, self._held.values()
+        wanted = [name for name in self._carried.values() if name not in inputs]
+        if wanted and owner is None:
+            raise InputError(f"input {wanted[0]!r} is missing: the state needs its first value")
+        if wanted and owner is not None and owner._queue is not device._queue:
+            raise InputError(
+                f"the state's values are on {owner}, and the session runs on another device, "
+                f"{device}; to move them, pass `state[name]` for each carried input"
+            )
+        return {**inputs, **{name: values[name] for name in wanted}}
+
+
+def copied(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return as_array(value)
+    return value.copy() if isinstance(value, np.ndarray | list) else value
