@@ -14,6 +14,7 @@ from anygpu.compiler.layout import lay_out
 from anygpu.compiler.merge_products import merge_products
 from anygpu.compiler.orders import Orders, row_major
 from anygpu.compiler.precision import storage_types
+from anygpu.compiler.prune import prune
 from anygpu.compiler.recognise import recognise
 from anygpu.compiler.recognise_attention import recognise_attention
 from anygpu.errors import InputError, UnsupportedError
@@ -34,6 +35,7 @@ _PASSES = (
     recognise,
     recognise_attention,
     decompose,
+    prune,
     fold_affine,
     fold,
     merge_products,
