@@ -11,10 +11,11 @@ from anygpu.kernels.matrix import fragment
 from anygpu.runtime.trust import Trust
 from tests.checking import check, kernels, random
 
+ANY = fragment.TILINGS[0].pace
 # An emulated multiply is slow to compile, so these have few, but take each path of the kernel.
 SMALL_TILINGS = [
-    fragment.Tiling(16, 64, 64, stages=2, subgroups_m=2, subgroups_n=2, subgroups_k=1),
-    fragment.Tiling(16, 64, 64, stages=0, subgroups_m=2, subgroups_n=1, subgroups_k=2),
+    fragment.Tiling(16, 64, 64, stages=2, subgroups_m=2, subgroups_n=2, subgroups_k=1, pace=ANY),
+    fragment.Tiling(16, 64, 64, stages=0, subgroups_m=2, subgroups_n=1, subgroups_k=2, pace=ANY),
 ]
 
 

@@ -23,7 +23,21 @@ def product_kernel(device, dtype, *, packed=False):
 def test_each_portable_tiling(any_device, tiling):
     a, b = random(2, 137, 52), random(2, 52, 132)
     (dispatch,) = check(any_device, ops.matmul, a, b, prefer=f"scalar_product {tiling}")
-    assert dispatch.kernel == f"scalar_product {tiling}"
+    fits = tiling.shared_memory(4) <= any_device.capabilities.shared_memory
+    assert (dispatch.kernel == f"scalar_product {tiling}") == fits
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_long_depth_is_split_between_workgroups(any_device, dtype):
+    def layer(x, weights):
+        return ops.relu(ops.conv(x, weights, padding=1) + 0.5)
+
+    x, weights = random(1, 1000, 3, 2, dtype=dtype), random(12, 1000, 3, 3, dtype=dtype) / 32
+    for symbolic in ((), (1,)):
+        *_, first, second = check(
+            any_device, layer, x, weights, symbolic=symbolic, prefer="*parts*"
+        )
+        assert first is second and "parts" in first.kernel
 
 
 @pytest.mark.parametrize("tiling", cooperative.TILINGS, ids=str)

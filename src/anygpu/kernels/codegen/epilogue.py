@@ -15,6 +15,7 @@ def generate_tile_store(
 
     `finish_run(batch, row, column, results)` loads and computes, and `store_run` takes its answer.
     A kernel finishes many runs before it stores any, since no load may pass an earlier store.
+    It may also start the loads early, with `fetch_run`, and hand them to `finish_run`.
     `shape` is (*batch, rows, columns), and `to_anchor` maps an index in it to one in the anchor.
     Results that lie beyond the matrix are computed as if at its edge, and then dropped.
     """
@@ -31,8 +32,11 @@ def generate_tile_store(
     place = "int batch, int row, int part"
     reader = Reader(builder, width)
     reader.write_lanes("values", reader.read_epilogue(anchor_index(reader), "results"))
-    reader.finish(
-        f"void finish_part({place}, {number} results[{width}], out {finished} values[{width}])"
+    arguments = f"{number} results[{width}], out {finished} values[{width}]"
+    reader.finish_in_halves(
+        "FetchedPart",
+        f"fetch_part({place})",
+        f"void finish_part({place}, FetchedPart fetched, {arguments})",
     )
 
     writer = Reader(builder, width)

@@ -13,17 +13,40 @@ RESULT[8] spread(vector<RESULT, 4> a, vector<RESULT, 4> b)
     return { a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w };
 }
 
-Finished finish_run(int batch, int row, int column, RESULT results[RESULT_RUN])
+struct FetchedRun
+{
+    FetchedPart parts[RESULT_RUN / RESULT_PART];
+};
+
+int part_inside(int column, int i)
+{
+    return min(int(uint(column) / RESULT_PART) + i, RESULT_PARTS - 1);
+}
+
+FetchedRun fetch_run(int batch, int row, int column)
+{
+    FetchedRun fetched;
+    [unroll] for (int i = 0; i < RESULT_RUN / RESULT_PART; i++)
+        fetched.parts[i] = fetch_part(batch, min(row, RESULT_ROWS - 1), part_inside(column, i));
+    return fetched;
+}
+
+Finished finish_run(int batch, int row, int column, FetchedRun fetched, RESULT results[RESULT_RUN])
 {
     Finished finished;
+    row = min(row, RESULT_ROWS - 1);
     [unroll] for (int i = 0; i < RESULT_RUN / RESULT_PART; i++)
     {
         RESULT own[RESULT_PART];
         [unroll] for (int j = 0; j < RESULT_PART; j++) own[j] = results[i * RESULT_PART + j];
-        int part = min(int(uint(column) / RESULT_PART) + i, RESULT_PARTS - 1);
-        finish_part(batch, min(row, RESULT_ROWS - 1), part, own, finished.parts[i]);
+        finish_part(batch, row, part_inside(column, i), fetched.parts[i], own, finished.parts[i]);
     }
     return finished;
+}
+
+Finished finish_run(int batch, int row, int column, RESULT results[RESULT_RUN])
+{
+    return finish_run(batch, row, column, fetch_run(batch, row, column), results);
 }
 
 void store_run(int batch, int row, int column, Finished finished)

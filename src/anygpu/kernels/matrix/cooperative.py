@@ -9,7 +9,9 @@ from anygpu.backends.base import Capabilities, Feature, MatrixShape
 from anygpu.ir.graph import Graph, Value
 from anygpu.kernels.codegen.builder import Builder
 from anygpu.kernels.codegen.tiles import BYTE_RUN, HALF_RUN
+from anygpu.kernels.matrix.estimate import Pace
 from anygpu.kernels.matrix.product import Product, Tile, fill_skeleton, product_of
+from anygpu.kernels.matrix.split import Entry, ranked
 from anygpu.kernels.problem import Launch, Problem
 from anygpu.kernels.registry import Candidate, metacommand
 from anygpu.ops import convolution, matrix
@@ -37,10 +39,15 @@ def _run(shape: MatrixShape) -> int:
     return BYTE_RUN if shape.operand == "int8" and shape.k % BYTE_RUN == 0 else HALF_RUN
 
 
-def define_shape(builder: Builder, shape: MatrixShape) -> None:
+def shape_macros(shape: MatrixShape) -> dict[str, object]:
+    """What matrices.slang needs."""
     operand, accumulator = ("int8_t", "int") if shape.operand == "int8" else ("half", "float")
-    builder.define(OPERAND=operand, ACCUMULATOR=accumulator, RUN=_run(shape))
-    builder.define(MATRIX_M=shape.m, MATRIX_N=shape.n, MATRIX_K=shape.k)
+    sizes = {"MATRIX_M": shape.m, "MATRIX_N": shape.n, "MATRIX_K": shape.k}
+    return {"OPERAND": operand, "ACCUMULATOR": accumulator, **sizes}
+
+
+def define_shape(builder: Builder, shape: MatrixShape) -> None:
+    builder.define(RUN=_run(shape), **shape_macros(shape))
 
 
 @dataclass(frozen=True)
@@ -48,7 +55,7 @@ class Tiling(Tile):
     subgroups_m: int
     subgroups_n: int
     subgroups_k: int
-    efficiency: float  # its rate on a large product, against the best tiling's
+    pace: Pace
 
     @property
     def subgroups(self) -> int:
@@ -85,21 +92,32 @@ class Tiling(Tile):
 
 _MOST_SUMS_A_THREAD = 128  # more would not stay in registers
 
+
+def _guess(m: int, n: int, k: int, stages: int, a: int, b: int, c: int) -> Tiling:
+    step = (m * n * k / 1300 + (m + n) * k / 20) / 1750
+    return Tiling(m, n, k, stages, a, b, c, Pace(step, m * n / 8000, 0.4, 1.5))
+
+
 TILINGS = [
-    Tiling(128, 128, 32, stages=2, subgroups_m=2, subgroups_n=2, subgroups_k=1, efficiency=1.0),
-    Tiling(128, 64, 32, stages=2, subgroups_m=2, subgroups_n=2, subgroups_k=1, efficiency=0.8),
-    Tiling(64, 64, 64, stages=1, subgroups_m=2, subgroups_n=2, subgroups_k=1, efficiency=0.6),
-    Tiling(128, 16, 32, stages=2, subgroups_m=4, subgroups_n=1, subgroups_k=1, efficiency=0.3),
-    Tiling(32, 32, 128, stages=1, subgroups_m=1, subgroups_n=1, subgroups_k=4, efficiency=0.3),
+    _guess(*x)
+    for x in [
+        (128, 256, 32, 1, 2, 4, 1),
+        (128, 128, 64, 1, 2, 4, 1),
+        (128, 128, 32, 2, 2, 2, 1),
+        (128, 64, 32, 2, 2, 2, 1),
+        (64, 64, 64, 1, 2, 2, 1),
+        (128, 16, 32, 2, 4, 1, 1),
+        (32, 32, 128, 1, 1, 1, 4),
+    ]
 ]
 
 
 def _build(
-    problem: Problem,
-    product: Product,
     shape: MatrixShape,
     tiling: Tiling,
     along_depth: tuple[bool, bool],
+    problem: Problem,
+    product: Product,
 ) -> list[Launch]:
     builder = Builder(problem)
     groups = fill_skeleton(builder, product, tiling, _run(shape), along_depth, HALF_RUN)
@@ -127,14 +145,20 @@ def _offer(
     problem: Problem, shapes: list[MatrixShape], along_depth: tuple[bool, bool]
 ) -> Iterator[Candidate]:
     """Offer each tiling that fits each matrix shape that the driver reports."""
-    device, product = problem.capabilities, product_of(problem.anchor)
-    counts = product.counts(problem)
+    device = problem.capabilities
     for shape in shapes:
         tilings = [replace(t, k=t.k * _run(shape) // HALF_RUN).scaled(device) for t in TILINGS]
-        for tiling in sorted(tilings, key=lambda t: t.cost(counts, device.cores, t.efficiency)):
-            if tiling.fits(shape, device, along_depth):
-                build = functools.partial(_build, problem, product, shape, tiling, along_depth)
-                yield Candidate(f"{tiling} m{shape.m}n{shape.n}k{shape.k}", build)
+        entries = [
+            Entry(
+                f"{t} m{shape.m}n{shape.n}k{shape.k}",
+                t,
+                t.pace,
+                functools.partial(_build, shape, t, along_depth),
+            )
+            for t in tilings
+            if t.fits(shape, device, along_depth)
+        ]
+        yield from ranked(problem, entries)
 
 
 @metacommand(matrix.MATMUL, convolution.CONV, sample=_sample)

@@ -1,7 +1,6 @@
 """The meta-command for int8 products on dot-product instructions: four multiplies in one."""
 
 import dataclasses
-import functools
 from collections.abc import Iterator
 
 from anygpu.backends.base import Feature
@@ -9,7 +8,7 @@ from anygpu.kernels.codegen.builder import Builder
 from anygpu.kernels.codegen.tiles import BYTE_RUN, NUMBER_RUN
 from anygpu.kernels.matrix import scalar
 from anygpu.kernels.matrix.cooperative import integer_sample
-from anygpu.kernels.matrix.product import Product, fill_skeleton, product_of
+from anygpu.kernels.matrix.product import Product, fill_skeleton
 from anygpu.kernels.problem import Launch, Problem
 from anygpu.kernels.registry import Candidate, metacommand
 from anygpu.ops import convolution, matrix
@@ -17,7 +16,7 @@ from anygpu.ops import convolution, matrix
 _BYTES_A_WORD = 4
 
 
-def _build(problem: Problem, product: Product, tiling: scalar.Tiling) -> list[Launch]:
+def _build(tiling: scalar.Tiling, problem: Problem, product: Product) -> list[Launch]:
     """The scalar tile multiply, which takes each word of four bytes for one number."""
     builder = Builder(problem)
     in_bytes = dataclasses.replace(tiling, k=tiling.k * _BYTES_A_WORD)
@@ -30,6 +29,4 @@ def _build(problem: Problem, product: Product, tiling: scalar.Tiling) -> list[La
 def dot_product(problem: Problem) -> Iterator[Candidate]:
     features = problem.capabilities.features
     if problem.anchor.attrs.get("widen") and Feature.INTEGER_DOT_PRODUCT in features:
-        product = product_of(problem.anchor)
-        for tiling in scalar.tilings(problem, product):
-            yield Candidate(str(tiling), functools.partial(_build, problem, product, tiling))
+        yield from scalar.offer(problem, _build)

@@ -14,6 +14,7 @@ from anygpu.ir.graph import Graph, Value
 from anygpu.kernels.codegen.builder import Builder
 from anygpu.kernels.codegen.epilogue import generate_tile_store
 from anygpu.kernels.codegen.tiles import HALF_RUN, Tiles
+from anygpu.kernels.matrix.estimate import Counts, Pace
 from anygpu.kernels.matrix.product import Product, Tile, define_tiles, product_of
 from anygpu.kernels.problem import PACK, Launch, Problem, base_of, pack
 from anygpu.kernels.registry import Candidate, metacommand
@@ -23,13 +24,6 @@ SUBGROUP = 32
 _SHAPE = MatrixShape(16, 8, 16, "float16", "float32")
 _BLOCK = 32  # of the depth, and of the columns
 _RESULT_RUN = 4
-
-# One core, for the model that ranks the tilings.
-_PRODUCTS_A_CYCLE = 1300
-_ELEMENTS_A_CYCLE = 20
-_REGISTERS_A_CORE = 65536
-_STEP_CYCLES = 600
-_TILE_CYCLES = 2500
 
 # How a block's depth and columns split, and the order of the parts that fragment.slang reads:
 # column group, depth block, half of the block, half of the group, g, t, and a lane's registers.
@@ -58,6 +52,7 @@ class Tiling(Tile):
     subgroups_m: int
     subgroups_n: int
     subgroups_k: int
+    pace: Pace
 
     @property
     def threads(self) -> int:
@@ -68,41 +63,58 @@ class Tiling(Tile):
         partials = 4 * self.m * self.n * self.subgroups_k if self.subgroups_k > 1 else 0
         return self.stages * self.m * self.k * 2 + partials
 
-    @property
-    def registers(self) -> int:
-        """About how many a thread needs: for sums, weights, runs of A and addresses."""
-        rows, columns = self.m // self.subgroups_m, self.n // self.subgroups_n
-        depth = self.k // self.subgroups_k
-        runs = self.m * self.k // self.threads // 2 if self.stages else rows * depth // 64
-        return rows * columns // SUBGROUP + columns * depth // 64 + runs + 40
-
-    def cycles(self, counts: tuple[int, int, int], depth: int, cores: int) -> float:
-        """A model of the busiest core's time, which its units and its latencies both bound."""
-        batch, rows, columns = counts
-        tiles = -(-batch * -(-rows // self.m) * -(-columns // self.n) // cores)
-        steps = -(-depth // self.k)
-        multiplying = self.m * self.n * self.k / _PRODUCTS_A_CYCLE
-        loading = (self.m + self.n) * self.k / _ELEMENTS_A_CYCLE
-        busy = tiles * steps * math.hypot(multiplying, loading)
-        resident = max(_REGISTERS_A_CORE // (self.threads * self.registers), 1)
-        return math.hypot(busy, -(-tiles // resident) * (steps * _STEP_CYCLES + _TILE_CYCLES))
-
     def __str__(self) -> str:
         grid = f"{self.subgroups_m}x{self.subgroups_n}x{self.subgroups_k}"
         return f"{self.m}x{self.n}x{self.k}/{grid}/{self.stages}"
 
 
+def _guess(m: int, n: int, k: int, stages: int, a: int, b: int, c: int) -> Tiling:
+    step = math.hypot(m * n * k / 1300, (m + n) * k / 20) / 1750
+    return Tiling(m, n, k, stages, a, b, c, Pace(step, m * n / 8000, 0.4, 1.5))
+
+
 TILINGS = [
-    Tiling(128, 256, 64, stages=2, subgroups_m=2, subgroups_n=4, subgroups_k=1),
-    Tiling(128, 128, 64, stages=2, subgroups_m=2, subgroups_n=2, subgroups_k=1),
-    Tiling(64, 128, 64, stages=2, subgroups_m=1, subgroups_n=4, subgroups_k=1),
-    Tiling(128, 64, 64, stages=2, subgroups_m=2, subgroups_n=2, subgroups_k=1),
-    Tiling(64, 64, 128, stages=2, subgroups_m=2, subgroups_n=2, subgroups_k=1),
-    Tiling(128, 32, 64, stages=0, subgroups_m=4, subgroups_n=1, subgroups_k=1),
-    Tiling(32, 64, 64, stages=0, subgroups_m=2, subgroups_n=2, subgroups_k=1),
-    Tiling(32, 64, 256, stages=0, subgroups_m=1, subgroups_n=2, subgroups_k=4),
-    Tiling(32, 32, 384, stages=0, subgroups_m=1, subgroups_n=1, subgroups_k=4),
-    Tiling(16, 32, 768, stages=0, subgroups_m=1, subgroups_n=1, subgroups_k=8),
+    _guess(*x)
+    for x in [
+        (128, 256, 64, 2, 2, 4, 1),
+        (128, 256, 32, 2, 2, 4, 1),
+        (128, 256, 64, 2, 1, 8, 1),
+        (96, 256, 64, 2, 2, 4, 1),
+        (96, 256, 64, 2, 1, 8, 1),
+        (192, 128, 64, 2, 2, 4, 1),
+        (256, 128, 32, 2, 4, 2, 1),
+        (128, 128, 64, 2, 2, 2, 1),
+        (128, 128, 64, 2, 1, 4, 1),
+        (128, 128, 32, 2, 1, 4, 1),
+        (128, 128, 64, 2, 2, 4, 1),
+        (96, 128, 64, 2, 1, 4, 1),
+        (64, 256, 64, 2, 1, 4, 1),
+        (64, 256, 64, 2, 1, 8, 1),
+        (64, 128, 64, 2, 1, 4, 1),
+        (64, 128, 128, 2, 1, 4, 1),
+        (128, 64, 64, 2, 2, 2, 1),
+        (256, 64, 32, 2, 4, 1, 1),
+        (64, 64, 64, 2, 2, 2, 1),
+        (64, 64, 128, 2, 2, 2, 1),
+        (32, 128, 128, 2, 1, 4, 1),
+        (128, 64, 64, 0, 4, 1, 1),
+        (128, 64, 32, 0, 4, 1, 1),
+        (128, 32, 64, 0, 4, 1, 1),
+        (64, 64, 64, 0, 4, 1, 1),
+        (32, 64, 64, 0, 2, 2, 1),
+        (32, 128, 64, 0, 1, 4, 1),
+        (64, 64, 128, 0, 2, 2, 2),
+        (32, 64, 256, 0, 1, 2, 4),
+        (32, 64, 384, 0, 1, 2, 4),
+        (64, 32, 256, 0, 2, 1, 4),
+        (32, 32, 128, 0, 1, 1, 4),
+        (32, 32, 384, 0, 1, 1, 4),
+        (32, 32, 768, 0, 1, 1, 8),
+        (16, 32, 256, 0, 1, 1, 4),
+        (16, 32, 768, 0, 1, 1, 8),
+        (16, 32, 1536, 0, 1, 1, 16),
+        (8, 32, 1024, 0, 1, 1, 8),
+    ]
 ]
 
 
@@ -139,8 +151,8 @@ def fragment_product(problem: Problem) -> Iterator[Candidate]:
     if not problem.is_half(*problem.anchor.inputs):
         return
     product = product_of(problem.anchor)
-    counts, depth = product.counts(problem), problem.guards.fix(product.depth)
-    for tiling in sorted(TILINGS, key=lambda t: t.cycles(counts, depth, device.cores)):
+    counts = Counts.of(problem, product)
+    for tiling in sorted(TILINGS, key=lambda t: t.pace.time(t, counts)):
         if tiling.shared_memory <= device.shared_memory and tiling.threads <= device.threads:
             build = functools.partial(_build, problem, product, weights, tiling)
             yield Candidate(str(tiling), build)

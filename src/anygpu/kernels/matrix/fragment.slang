@@ -30,8 +30,12 @@ int unit_of(int stage, int block, int row, int run)
 }
 #endif
 
+// A thread's runs of results. Subgroups that split the depth share these out, to add up and finish.
+static const int RESULTS = COUNT_M * COLUMN_GROUPS * 2;
+static const int OWN = (RESULTS + SUBGROUPS_K - 1) / SUBGROUPS_K;
+static const int AT_ONCE = OWN <= 16 ? OWN : OWN % 8 == 0 ? 8 : OWN / 2;
 #if SUBGROUPS_K > 1
-groupshared float4 partials[COUNT_M * COLUMN_GROUPS * 2][THREADS];
+groupshared float4 partials[RESULTS][THREADS];
 #endif
 
 struct Worker
@@ -47,6 +51,7 @@ struct Worker
 #else
     LoadedA runs[BLOCKS][COUNT_M];
 #endif
+    FetchedRun fetched[AT_ONCE];
 
     // Starts the loads that a block needs, into the registers that the last step's has left.
     [mutating] void fetch_block(int step, int block)
@@ -119,54 +124,53 @@ struct Worker
     }
 
     // Four neighbouring columns of one of the thread's two rows in a fragment.
-    float4 results(int i, int j, int row)
+    float4 result(int number)
     {
+        int i = number / 2 / COLUMN_GROUPS, j = number / 2 % COLUMN_GROUPS;
         float4 low = values_of(sums[i][j][0]), high = values_of(sums[i][j][1]);
-        return row == 0 ? float4(low.xz, high.xz) : float4(low.yw, high.yw);
+        return number % 2 == 0 ? float4(low.xz, high.xz) : float4(low.yw, high.yw);
     }
 
-    int2 place_of(int i, int j, int row)
+    int2 place_of(int own)
     {
-        return corner + place.xy * int2(PART_M, PART_N) + int2(i * 8 + 2 * t + row, j * 32 + 4 * g);
+        int number = place.z * OWN + own;
+        int i = number / 2 / COLUMN_GROUPS, j = number / 2 % COLUMN_GROUPS;
+        int2 within = int2(i * 8 + 2 * t + number % 2, j * 32 + 4 * g);
+        return corner + place.xy * int2(PART_M, PART_N) + within;
     }
 
-    void finish()
+    [mutating] void fetch_epilogue(int done)
     {
-        static const int RUNS = COUNT_M * COLUMN_GROUPS * 2;
+        [unroll] for (int k = 0; k < AT_ONCE; k++)
+            fetched[k] = fetch_run(batch, place_of(done + k).x, place_of(done + k).y);
+    }
+
+    [mutating] void finish()
+    {
 #if SUBGROUPS_K > 1
-        // The subgroups that split the depth split the runs too, and each adds up its own.
-        static const int OWN = (RUNS + SUBGROUPS_K - 1) / SUBGROUPS_K;
         static const int SPACING = THREADS / SUBGROUPS_K;
-        [unroll] for (int n = 0; n < RUNS; n++)
-            partials[n][thread] = results(n / 2 / COLUMN_GROUPS, n / 2 % COLUMN_GROUPS, n % 2);
+        [unroll] for (int n = 0; n < RESULTS; n++) partials[n][thread] = result(n);
         GroupMemoryBarrierWithGroupSync();
-        int first = place.z * OWN;
-        if (first >= RUNS) return;
-#else
-        static const int OWN = RUNS;
-        const int first = 0;
+        if (place.z * OWN >= RESULTS) return;
 #endif
-        static const int AT_ONCE = OWN < 16 ? OWN : 16;
         [unroll] for (int done = 0; done < OWN; done += AT_ONCE)
         {
             Finished finished[AT_ONCE];
-            int2 places[AT_ONCE];
             [unroll] for (int k = 0; k < AT_ONCE; k++)
             {
-                int n = first + done + k;
-                int i = n / 2 / COLUMN_GROUPS, j = n / 2 % COLUMN_GROUPS;
 #if SUBGROUPS_K > 1
                 float4 total = 0;
                 [unroll] for (int part = 0; part < SUBGROUPS_K; part++)
-                    total += partials[n][part * SPACING + thread % SPACING];
+                    total += partials[place.z * OWN + done + k][part * SPACING + thread % SPACING];
 #else
-                float4 total = results(i, j, n % 2);
+                float4 total = result(done + k);
 #endif
-                places[k] = place_of(i, j, n % 2);
-                finished[k] = finish_run(batch, places[k].x, places[k].y, spread(total));
+                int2 at = place_of(done + k);
+                finished[k] = finish_run(batch, at.x, at.y, fetched[k], spread(total));
             }
+            if (done + AT_ONCE < OWN) fetch_epilogue(done + AT_ONCE);
             [unroll] for (int k = 0; k < AT_ONCE; k++)
-                store_run(batch, places[k].x, places[k].y, finished[k]);
+                store_run(batch, place_of(done + k).x, place_of(done + k).y, finished[k]);
         }
     }
 };
@@ -184,17 +188,21 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
     worker.t = int(lane % 4);
     worker.place = subgroup_place(worker.thread);
 
-    [unroll] for (int n = 0; n < COUNT_M * COLUMN_GROUPS * 2; n++)
+    [unroll] for (int n = 0; n < RESULTS; n++)
         worker.sums[n / 2 / COLUMN_GROUPS][n / 2 % COLUMN_GROUPS][n % 2] = make_sums(0);
 #if STAGED
     worker.fetch_tile(0);
 #endif
     [unroll] for (int block = 0; block < BLOCKS; block++) worker.fetch_block(0, block);
+    // The epilogue's loads start now if registers allow, and else once the last step frees some.
+    bool early = OWN <= 8 || STEPS == 1;
+    if (early) worker.fetch_epilogue(0);
 #if STAGED
     worker.put_tile(0);
 #endif
 
     [loop] for (int step = 0; step < STEPS - 1; step++) worker.take_step<true>(step);
+    if (!early) worker.fetch_epilogue(0);
     worker.take_step<false>(STEPS - 1);
     worker.finish();
 }

@@ -35,11 +35,6 @@ class Product:
     def columns(self) -> Size:
         return self.b.shape[-1]
 
-    def counts(self, problem: Problem) -> tuple[int, int, int]:
-        """The batch, rows and columns, to choose a tiling by."""
-        roughly = problem.guards.roughly
-        return roughly(self.batch), roughly(self.rows), roughly(self.columns)
-
     def directions(self, problem: Problem, run: int) -> tuple[bool, bool]:
         """For each operand, whether its runs should lie along the depth."""
         a, b = (Tiles(x, axis, run, run, run) for x, axis in ((self.a, -2), (self.b, -1)))
@@ -100,12 +95,6 @@ class Tile:
     n: int
     k: int
     stages: int
-
-    def cost(self, counts: tuple[int, int, int], cores: int, efficiency: float) -> float:
-        """The time of the busiest core, where `efficiency` is the rate on a large product."""
-        batch, rows, columns = counts
-        tiles = batch * -(-rows // self.m) * -(-columns // self.n)
-        return -(-tiles // cores) * self.m * self.n / efficiency
 
 
 def fill_skeleton(

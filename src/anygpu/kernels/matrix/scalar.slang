@@ -1,29 +1,34 @@
-// The portable tile multiply: each thread keeps THREAD_M × THREAD_N results in registers.
+// The portable tile multiply: each thread keeps THREAD_M × THREAD_N results in registers. Where a
+// tile is too small to occupy the threads, LAYERS of them share its depth.
 
 #define RUN 4
 typealias Run = vector<NUMBER, RUN>;
 
 static const int THREADS_M = TILE_M / THREAD_M;
 static const int THREADS_N = TILE_N / THREAD_N;
+static const int LAYER = THREADS_M * THREADS_N;
 
 // Both tiles lie depth-major. The padding spreads the stores that transpose over the banks.
-static const int PITCH_A = TILE_M + RUN;
-static const int PITCH_B = TILE_N + RUN;
-groupshared Run tile_a[STAGES * TILE_K * PITCH_A / RUN];
-groupshared Run tile_b[STAGES * TILE_K * PITCH_B / RUN];
+static const int PITCH_A = TILE_M / RUN + 1;
+static const int PITCH_B = TILE_N / RUN + 1;
+static const int STAGE_RUNS = TILE_K * (PITCH_A + PITCH_B);
+static const int PARTIAL_RUNS = LAYERS > 1 ? RUN * THREADS : 0;
+groupshared Run memory[STAGES * STAGE_RUNS > PARTIAL_RUNS ? STAGES * STAGE_RUNS : PARTIAL_RUNS];
 
-#define DEFINE_PUT(name, tile, PITCH, ALONG_DEPTH)                                 \
-    void name(int stage, int2 at, Run run)                                         \
-    {                                                                              \
-        int line = stage * TILE_K + at.y * (ALONG_DEPTH != 0 ? RUN : 1);           \
-        if (ALONG_DEPTH == 0)                                                      \
-            tile[line * (PITCH / RUN) + at.x] = run;                               \
-        else                                                                       \
-            [unroll] for (int i = 0; i < RUN; i++)                                 \
-                tile[(line + i) * (PITCH / RUN) + (at.x >> 2)][at.x & 3] = run[i]; \
-    }
-DEFINE_PUT(put_a, tile_a, PITCH_A, A_ALONG_DEPTH)
-DEFINE_PUT(put_b, tile_b, PITCH_B, B_ALONG_DEPTH)
+int start_a(int stage) { return stage * STAGE_RUNS; }
+int start_b(int stage) { return stage * STAGE_RUNS + TILE_K * PITCH_A; }
+
+void put_run<let ALONG_DEPTH : int>(int start, int pitch, int2 at, Run run)
+{
+    if (ALONG_DEPTH == 0)
+        memory[start + at.y * pitch + at.x] = run;
+    else
+        [unroll] for (int i = 0; i < RUN; i++)
+            memory[start + (at.y * RUN + i) * pitch + (at.x >> 2)][at.x & 3] = run[i];
+}
+
+void put_a(int stage, int2 at, Run run) { put_run<A_ALONG_DEPTH>(start_a(stage), PITCH_A, at, run); }
+void put_b(int stage, int2 at, Run run) { put_run<B_ALONG_DEPTH>(start_b(stage), PITCH_B, at, run); }
 
 // With DOT_PRODUCTS, each number of an operand is a word of four signed bytes along the depth.
 void add_products(inout Run sums, NUMBER a, Run b)
@@ -33,6 +38,17 @@ void add_products(inout Run sums, NUMBER a, Run b)
 #else
     sums += a * b;
 #endif
+}
+
+// A thread's (row, column, layer). Neighbours form squares of four, and 32 of them a patch of up
+// to eight columns, so that they read the fewest distinct runs of shared memory.
+int3 place_of(int thread)
+{
+    static const uint WIDE = THREADS_N < 8 ? THREADS_N : 8, PATCHES = THREADS_N / WIDE;
+    uint own = uint(thread) % LAYER, square = own / 4, patch = own / (4 * WIDE);
+    uint column = patch % PATCHES * WIDE + square % (WIDE / 2) * 2 + own % 2;
+    uint row = patch / PATCHES * 4 + square / (WIDE / 2) % 2 * 2 + own / 2 % 2;
+    return int3(row, column, uint(thread) / LAYER);
 }
 
 // A thread's results are blocks of RUN × RUN, interleaved with those of its neighbours.
@@ -48,15 +64,18 @@ struct Accumulator
 
     [mutating] void multiply(int stage, int thread)
     {
-        int y = int(uint(thread) / THREADS_N), x = int(uint(thread) % THREADS_N);
-        UNROLL_FOR_SPEED for (int k = 0; k < TILE_K; k++)
+        int3 place = place_of(thread);
+        int first = place.z * (TILE_K / LAYERS);
+        int runs_a = start_a(stage) + first * PITCH_A + place.x;
+        int runs_b = start_b(stage) + first * PITCH_B + place.y;
+        UNROLL_FOR_SPEED for (int k = 0; k < TILE_K / LAYERS; k++)
         {
             Run b[THREAD_N / RUN];
             [unroll] for (int j = 0; j < THREAD_N / RUN; j++)
-                b[j] = tile_b[(stage * TILE_K + k) * (PITCH_B / RUN) + j * THREADS_N + x];
+                b[j] = memory[runs_b + k * PITCH_B + j * THREADS_N];
             [unroll] for (int block = 0; block < THREAD_M / RUN; block++)
             {
-                Run a = tile_a[(stage * TILE_K + k) * (PITCH_A / RUN) + block * THREADS_M + y];
+                Run a = memory[runs_a + k * PITCH_A + block * THREADS_M];
                 [unroll] for (int i = 0; i < RUN; i++)
                     [unroll] for (int j = 0; j < THREAD_N / RUN; j++)
                         add_products(sums[block * RUN + i][j], a[i], b[j]);
@@ -64,18 +83,39 @@ struct Accumulator
         }
     }
 
+    // The layers share out a block's rows, and each adds up its own.
+    void finish_block(int batch, int2 corner, int block, int j, int thread)
+    {
+        static const int OWN = RUN / LAYERS;
+        int first = place_of(thread).z * OWN;
+#if LAYERS > 1
+        GroupMemoryBarrierWithGroupSync();
+        [unroll] for (int i = 0; i < RUN; i++) memory[i * THREADS + thread] = sums[block * RUN + i][j];
+        GroupMemoryBarrierWithGroupSync();
+#endif
+        Finished finished[OWN];
+        [unroll] for (int i = 0; i < OWN; i++)
+        {
+#if LAYERS > 1
+            Run total = Run(0);
+            [unroll] for (int layer = 0; layer < LAYERS; layer++)
+                total += memory[(first + i) * THREADS + layer * LAYER + thread % LAYER];
+#else
+            Run total = sums[block * RUN + i][j];
+#endif
+            finished[i] = finish_run(batch, corner.x + first + i, corner.y, spread(total));
+        }
+        [unroll] for (int i = 0; i < OWN; i++)
+            store_run(batch, corner.x + first + i, corner.y, finished[i]);
+    }
+
     void finish(int batch, int row, int column, int thread)
     {
-        int y = int(uint(thread) / THREADS_N), x = int(uint(thread) % THREADS_N);
         [unroll] for (int block = 0; block < THREAD_M / RUN; block++)
             [unroll] for (int j = 0; j < THREAD_N / RUN; j++)
             {
-                int top = row + (block * THREADS_M + y) * RUN;
-                int left = column + (j * THREADS_N + x) * RUN;
-                Finished finished[RUN];
-                [unroll] for (int i = 0, own = block * RUN; i < RUN; i++, own++)
-                    finished[i] = finish_run(batch, top + i, left, spread(sums[own][j]));
-                [unroll] for (int i = 0; i < RUN; i++) store_run(batch, top + i, left, finished[i]);
+                int2 within = int2(block * THREADS_M, j * THREADS_N) + place_of(thread).xy;
+                finish_block(batch, int2(row, column) + within * RUN, block, j, thread);
             }
     }
 };

@@ -12,7 +12,7 @@ from anygpu.kernels.reduce.reduce import Reduction
 from anygpu.kernels.registry import Candidate, kernel
 from anygpu.ops import norms
 
-_TEAMS = (1, 4, 16, 32, 128, 256)
+_TEAMS = (1, 4, 16, 32, 64, 128, 256)
 _MOST_HELD_ELEMENTS = 32  # registers that a thread may fill with its part of a row
 
 
@@ -29,7 +29,11 @@ def _build(problem: Problem, rows: Reduction, width: int, team: int) -> list[Lau
 
     epilogue = Reader(builder, width)
     epilogue.write_epilogue(rows.index(row, item * width + epilogue.lane), "results")
-    epilogue.finish(f"void store_item(int row, int item, float results[{width}])")
+    epilogue.finish_in_halves(
+        "FetchedItem",
+        "fetch_item(int row, int item)",
+        f"void store_item(int row, int item, FetchedItem fetched, float results[{width}])",
+    )
 
     held = -(-items // team) if isinstance(items, int) else 0
     threads = max(team, 128)

@@ -1,7 +1,8 @@
 // A team of threads finds two statistics of a row, then maps it: a softmax or a normalisation.
 //
-// Generated: `load_item` gives WIDTH elements of a row, and `store_item` is the epilogue. A row
-// of up to HELD items a thread stays in registers; with HELD 0 it is read once for each pass.
+// Generated: `load_item` gives WIDTH elements of a row, and `store_item` is the epilogue, whose
+// loads `fetch_item` starts. A row of up to HELD items a thread stays in registers, and all its
+// loads start at once. With HELD 0 it is read once for each pass.
 
 #include "rows/team.slang"
 
@@ -9,9 +10,11 @@
 #define FOR_EACH_ITEM \
     [unroll] for (int turn = 0, item = member; turn < HELD; turn++, item += TEAM) if (item < items)
 #define FETCH(values) float values[WIDTH] = held[turn]
+#define EPILOGUE_LOADS fetched[turn]
 #else
 #define FOR_EACH_ITEM for (int item = member; item < items; item += TEAM)
 #define FETCH(values) float values[WIDTH]; load_item(row, item, values)
+#define EPILOGUE_LOADS fetch_item(row, item)
 #endif
 
 #define FOR_EACH_ELEMENT(statement)                                \
@@ -33,7 +36,13 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
 
 #if HELD
     float held[HELD][WIDTH];
-    FOR_EACH_ITEM load_item(row, item, held[turn]);
+    FetchedItem fetched[HELD];
+    [unroll] for (int turn = 0; turn < HELD; turn++)
+    {
+        int2 inside = min(int2(row, member + turn * TEAM), int2(ROWS, ITEMS) - 1);
+        load_item(inside.x, inside.y, held[turn]);
+        fetched[turn] = fetch_item(inside.x, inside.y);
+    }
 #endif
 
     float shift = 0, total = 0;
@@ -74,6 +83,6 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
             values[i] = exp(values[i] - shift) * scale;
 #endif
         }
-        store_item(row, item, values);
+        store_item(row, item, EPILOGUE_LOADS, values);
     }
 }

@@ -1,0 +1,48 @@
+"""Estimates how long a tiling takes over a product, to rank the candidates without timing them."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from anygpu.kernels.matrix.product import Product, Tile
+from anygpu.kernels.problem import Problem
+
+
+class Counts(NamedTuple):
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+    cores: int
+
+    @classmethod
+    def of(cls, problem: Problem, product: Product) -> "Counts":
+        sizes = (product.batch, product.rows, product.columns, product.depth)
+        batch, rows, columns, depth = map(problem.guards.roughly, sizes)
+        return cls(batch, rows, columns, depth, problem.capabilities.cores)
+
+
+_SECOND_PASS = 2.5
+_PARTIAL_SUMS_A_MICROSECOND = 1500  # for each core
+
+
+@dataclass(frozen=True)
+class Pace:
+    """A tiling's speed on one core, in microseconds. Only the ratios matter."""
+
+    step: float  # for each step of a tile, on a core that has enough tiles to keep it busy
+    tile: float  # for each tile's start and epilogue, likewise
+    lone_step: float  # the same two for a tile that has a core to itself
+    lone_tile: float
+
+    def time(self, tile: Tile, counts: Counts, parts: int = 1) -> float:
+        """The busiest core's time, which its throughput and one tile's latency both bound."""
+        batch, rows, columns, depth, cores = counts
+        tiles = -(-parts * batch * -(-rows // tile.m) * -(-columns // tile.n) // cores)
+        steps = -(-depth // (parts * tile.k))
+        busy = tiles * (steps * self.step + self.tile)
+        time = math.hypot(busy, steps * self.lone_step + self.lone_tile)
+        if parts > 1:
+            partial_sums = parts * batch * rows * columns
+            time += _SECOND_PASS + partial_sums / cores / _PARTIAL_SUMS_A_MICROSECOND
+        return time

@@ -1,0 +1,1 @@
+"""Kernels that only calculate, as fast as a device can."""
