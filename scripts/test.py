@@ -12,6 +12,7 @@ import drivers
 from environment import PYTHON, ROOT, prepare
 
 HAS_NO_DEVICE = 3
+TWO_WORKERS = ["-n", "2", "--dist", "worksteal"]
 PROBE = f"import sys, anygpu; sys.exit(0 if anygpu.devices() else {HAS_NO_DEVICE})"
 
 
@@ -33,9 +34,9 @@ def on_both_software_drivers(arguments: list[str]) -> int:
     conda = drivers.conda_driver(loader=False)
 
     print("All tests, on conda-forge's driver", flush=True)
-    first = pytest(["-n", "2", *arguments], conda)
+    first = pytest([*TWO_WORKERS, *arguments], conda)
     print("Kernels and runtime, on Debian's driver with the validation layer", flush=True)
-    second = pytest(["-n", "2", "tests/kernels", "tests/runtime", *arguments], debian)
+    second = pytest([*TWO_WORKERS, "tests/kernels", "tests/runtime", *arguments], debian)
     return first or second
 
 

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from anygpu.cli import console, devices, run
+from anygpu.cli import bench, console, devices, profile, run, tune
 from anygpu.errors import Error
 
 app = typer.Typer(
@@ -15,6 +15,9 @@ app = typer.Typer(
 )
 app.command()(devices.devices)
 app.command()(run.run)
+app.command()(bench.bench)
+app.command()(profile.profile)
+app.command()(tune.tune)
 
 
 def main() -> None:

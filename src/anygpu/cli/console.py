@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
+import anygpu
+
 
 def say(message: str) -> None:
     _write(message, sys.stdout)
@@ -42,6 +44,22 @@ def plain_warnings() -> Iterator[None]:
 def reason(cause: Exception) -> str:
     """Say what went wrong without the error number and path that an OSError adds."""
     return getattr(cause, "strerror", None) or str(cause) or type(cause).__name__
+
+
+def device_of(session: "anygpu.Session") -> str:
+    report = session.report()
+    if report.device == "cpu":
+        return "cpu"
+    description = f"{report.device}, {session.device.info.name}"
+    if count := len(report.fallbacks):
+        description += f", with {count} {'node' if count == 1 else 'nodes'} on the CPU"
+    return description
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1000:.{3 if seconds < 0.001 else 2 if seconds < 0.01 else 0}f} ms"
 
 
 def _write(message: str, stream: TextIO) -> None:

@@ -1,6 +1,5 @@
 """`anygpu run`: run a model on files."""
 
-import enum
 import statistics
 import time
 from collections.abc import Callable
@@ -10,32 +9,21 @@ from typing import Annotated
 import typer
 
 import anygpu
-from anygpu.cli import console
+from anygpu.cli import console, options
 
 WARM_RUNS = 20
 WARM_SECONDS = 0.5
 
 
-class Precision(enum.Enum):
-    MODEL = "model"
-    FP16 = "fp16"
-
-
 def run(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX model.")],
+    model: options.Model,
     output: Annotated[
         Path,
         typer.Option(
             "--output", "-o", help="An image, a .npy file, or a .npz file for several outputs."
         ),
     ],
-    inputs: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="INPUT",
-            help="Images, .npy or .npz files: in the model's order, or as NAME=FILE.",
-        ),
-    ] = None,
+    inputs: options.Inputs = None,
     pixel_range: Annotated[
         str | None,
         typer.Option(
@@ -45,18 +33,10 @@ def run(
             "By default, what its metadata says, or else 0..1.",
         ),
     ] = None,
-    device: Annotated[
-        str, typer.Option(help="auto, cpu, vulkan, or one that 'anygpu devices' lists.")
-    ] = "auto",
-    precision: Annotated[
-        Precision, typer.Option(help="The model's own, or float16 where that is safe.")
-    ] = Precision.MODEL,
-    fallback: Annotated[
-        bool, typer.Option(help="Use the CPU for what the GPU cannot run, instead of failing.")
-    ] = True,
-    metacommands: Annotated[
-        bool, typer.Option(help="Use the GPU's special hardware as well as portable kernels.")
-    ] = True,
+    device: options.Device = "auto",
+    precision: options.Precision = options.PrecisionName.MODEL,
+    fallback: options.Fallback = True,
+    metacommands: options.Metacommands = True,
 ) -> None:
     """Run a model on files, and say which device did it and how fast."""
     from anygpu.cli.images import ImageConverter, PixelRange
@@ -87,10 +67,11 @@ def run(
 
     contents = write_outputs(results, output, images)
     console.say(f"Wrote   {output} ({contents})")
-    console.say(f"Device  {_describe_device(session)}")
+    console.say(f"Device  {console.device_of(session)}")
     console.say(
-        f"Time    {_duration(_warm_time(lambda: session.run(feeds)))} a warm run "
-        f"(loading {_duration(loading)}, first run with compilation {_duration(first)})"
+        f"Time    {console.duration(_warm_time(lambda: session.run(feeds)))} a warm run "
+        f"(loading {console.duration(loading)}, "
+        f"first run with compilation {console.duration(first)})"
     )
 
 
@@ -102,19 +83,3 @@ def _warm_time(work: Callable[[], object]) -> float:
         work()
         times.append(time.perf_counter() - started)
     return statistics.median(times)
-
-
-def _describe_device(session: "anygpu.Session") -> str:
-    report = session.report()
-    if report.device == "cpu":
-        return "cpu"
-    description = f"{report.device}, {session.device.info.name}"
-    if count := len(report.fallbacks):
-        description += f", with {count} {'node' if count == 1 else 'nodes'} on the CPU"
-    return description
-
-
-def _duration(seconds: float) -> str:
-    if seconds >= 1:
-        return f"{seconds:.2f} s"
-    return f"{seconds * 1000:.{2 if seconds < 0.01 else 0}f} ms"
