@@ -61,7 +61,7 @@ def test_each_matrix_shape_that_the_driver_reports(device):
 PRODUCTS = {
     "odd sizes": (ops.matmul, (37, 19), (19, 23)),
     "transposed": (lambda a, b: ops.transpose(a) @ ops.transpose(b), (40, 24), (48, 40)),
-    "broadcast batches": (ops.matmul, (2, 1, 3, 4, 8), (1, 2, 3, 8, 6)),
+    "broadcast batches": (ops.matmul, (2, 1, 3, 5, 8), (1, 2, 3, 8, 6)),
     "vector": (ops.matmul, (50,), (50, 9)),
     "no depth": (ops.matmul, (3, 0), (0, 8)),
     "epilogue through views": (
@@ -77,7 +77,8 @@ PRODUCTS = {
 def test_products(any_device, name, dtype):
     function, *shapes = PRODUCTS[name]
     dispatches = check(any_device, function, *(random(*s, dtype=dtype) for s in shapes))
-    assert kernels(dispatches) == [product_kernel(any_device, dtype)]
+    expected = "vector_product" if name == "vector" else product_kernel(any_device, dtype)
+    assert kernels(dispatches) == [expected]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "int32"])

@@ -36,7 +36,7 @@ def test_a_new_size_compiles_nothing_and_a_run_is_one_submit(any_device, monkeyp
     program = network(any_device)
     program(x=random(100, 16))
     compiled, submitted = (spy(monkeypatch, any_device, name) for name in ("pipelines", "submit"))
-    for rows in (101, 99, 1, 250, 100):
+    for rows in (101, 99, 5, 250, 100):
         assert_close(program(x=(x := random(rows, 16)))["y"], expected(x))
     assert (len(compiled), len(submitted)) == (0, 5)
 

@@ -9,6 +9,7 @@ from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import Kind, Value
 from anygpu.ir.guards import bucket
 from anygpu.ir.sizes import Size
+from anygpu.kernels.matrix.vector import MOST_ROWS
 from anygpu.kernels.problem import PACK, Problem
 from anygpu.ops import attend, convolution, matrix
 
@@ -56,11 +57,12 @@ def work_of(group: Group, problem: Problem) -> Work:
 def signature(problem: Problem, metacommands: bool) -> str:
     """Equal for problems that are best solved alike, in any model and any process."""
 
+    def rough(size: Size) -> object:
+        example = problem.guards.example(size) or 0
+        return example if isinstance(size, int) or example <= MOST_ROWS else bucket(example)
+
     def form(value: Value) -> tuple[object, ...]:
-        shape = (
-            size if isinstance(size, int) else bucket(problem.guards.example(size) or 0)
-            for size in value.shape
-        )
+        shape = map(rough, value.shape)
         stored = problem.target if value is problem.root else problem.stored.get(value, value)
         return (stored.dtype.name, *shape, problem.orders[value])
 

@@ -10,6 +10,7 @@ from anygpu.kernels.matrix import depthwise as _depthwise
 from anygpu.kernels.matrix import dot as _dot
 from anygpu.kernels.matrix import fragment as _fragment_matrix
 from anygpu.kernels.matrix import scalar as _scalar_matrix
+from anygpu.kernels.matrix import vector as _vector
 from anygpu.kernels.recurrent import recurrent as _recurrent
 from anygpu.kernels.reduce import reduce as _reduce
 from anygpu.kernels.rows import rows as _rows
@@ -30,6 +31,7 @@ FAMILIES = (
     _dot,
     _fragment_matrix,
     _scalar_matrix,
+    _vector,
     _recurrent,
     _reduce,
     _rows,
