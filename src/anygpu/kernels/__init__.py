@@ -3,6 +3,7 @@
 from anygpu.kernels.attention import cooperative as _cooperative_attention
 from anygpu.kernels.attention import fragment as _fragment_attention
 from anygpu.kernels.attention import portable as _portable_attention
+from anygpu.kernels.attention import split as _split_attention
 from anygpu.kernels.custom import launch as _custom
 from anygpu.kernels.elementwise import elementwise as _elementwise
 from anygpu.kernels.matrix import cooperative as _cooperative_matrix
@@ -24,6 +25,7 @@ FAMILIES = (
     _cooperative_attention,
     _fragment_attention,
     _portable_attention,
+    _split_attention,
     _custom,
     _elementwise,
     _cooperative_matrix,

@@ -1,10 +1,10 @@
-"""The generated parts that both attention kernels share."""
+"""The generated parts that the attention kernels share."""
 
 from dataclasses import dataclass
 
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import Op
-from anygpu.ir.sizes import Index, Size
+from anygpu.ir.sizes import Index, Shape, Size
 from anygpu.kernels.codegen import scalars
 from anygpu.kernels.codegen.builder import Builder
 from anygpu.kernels.codegen.epilogue import generate_tile_store
@@ -30,10 +30,21 @@ class Blocks:
         return f"{self.queries}x{self.keys}"
 
 
+def adjusted(reader: Reader, score: Term, index: Shape, mask: Mask = ()) -> Term:
+    """The score at `index`, after the steps."""
+    anchor = reader.problem.anchor
+
+    def call(op: Op, terms: list[Term]) -> Term:
+        code = scalars.pointwise(op, dtypes.float32, dtypes.float32, [term.code for term in terms])
+        return reader.let("float", code, *terms)
+
+    operands = [reader.read(x, index, mask) for x in anchor.inputs[3:]]
+    return run_steps(anchor.attrs["steps"], score, operands, call)
+
+
 def _generate_scores(builder: Builder, blocks: Blocks, run: int) -> None:
     """Declare `adjust_scores`, which applies the steps and masks the keys beyond the last."""
-    anchor = builder.problem.anchor
-    q, k, _, *operands = anchor.inputs
+    q, k = builder.problem.anchor.inputs[:2]
     *batch, queries, _ = q.shape
     keys = k.shape[-2]
 
@@ -43,12 +54,7 @@ def _generate_scores(builder: Builder, blocks: Blocks, run: int) -> None:
     real: Mask = () if sizes.is_multiple(keys, blocks.keys) else reader.inside(key, keys)
     index = (*sizes.unravel(Index("batch", sizes.product(batch)), tuple(batch)), query, key)
 
-    def call(op: Op, terms: list[Term]) -> Term:
-        code = scalars.pointwise(op, dtypes.float32, dtypes.float32, [term.code for term in terms])
-        return reader.let("float", code, *terms)
-
-    terms = [reader.read(x, index, real) for x in operands]
-    score = run_steps(anchor.attrs["steps"], Term("scores[lane]", True), terms, call)
+    score = adjusted(reader, Term("scores[lane]", True), index, real)
     reader.write_lanes("scores", Term(f"select({all_of(real)}, {score.code}, -INFINITY)"))
     reader.finish(f"void adjust_scores(int batch, int query, int keys, inout float scores[{run}])")
 
