@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from anygpu.backends.base import Capabilities
 from anygpu.compiler.alias import updates_in_place
+from anygpu.compiler.few_rows import fuse_few_rows
 from anygpu.compiler.fuse import Group, is_weight
 from anygpu.compiler.memory import Life, byte_size, plan_scratch
 from anygpu.compiler.optimise import Optimised, Options
@@ -20,8 +21,9 @@ from anygpu.ir.graph import INPUT, Value, walk
 from anygpu.ir.guards import Guards
 from anygpu.ir.interpret import describe
 from anygpu.ir.sizes import Bindings
+from anygpu.kernels.matrix.vector import further_kernels
 from anygpu.kernels.problem import PACK, STATUS, Launch, Problem, Stored, pack
-from anygpu.kernels.registry import Candidate, Implementation, implementations
+from anygpu.kernels.registry import Candidate, Implementation, implementations, named
 
 # The inputs and outputs that are not dense, by area and name.
 Layouts = Mapping[tuple[Area, str], Stored]
@@ -56,7 +58,11 @@ class Lowering:
         self._guards = Guards(self.bindings)
         self._stored: dict[Value, Stored] = {}
         self._regions: dict[Stored, Region] = {STATUS: Region(Area.STATUS, size=4)}
-        self.problems = [(x, self._problem(x)) for x in self.optimised.placement.groups]
+        self._placement = self.optimised.placement
+        if not self.options.custom and not self.options.prefer:  # those choose for each operation
+            overwritten, buffers = {*self.optimised.aliases.values()}, self.capabilities.buffers
+            self._placement = fuse_few_rows(self._placement, overwritten, self._guards, buffers)
+        self.problems = [(x, self._problem(x)) for x in self._placement.groups]
 
     def _store(self, value: Value) -> Stored:
         if value in self._stored:
@@ -101,7 +107,8 @@ class Lowering:
         )
 
     def candidates(self, problem: Problem) -> Iterator[tuple[Implementation, str, Candidate]]:
-        for implementation in (*self.options.custom, *implementations(problem.anchor.op)):
+        offers = (*self.options.custom, *implementations(problem.anchor.op))
+        for implementation in [named("vector_product")] if further_kernels(problem) else offers:
             if self.options.metacommands or not implementation.metacommand:
                 for candidate in implementation.offer(problem):
                     if not implementation.metacommand or self.trusts(implementation):
@@ -126,7 +133,7 @@ class Lowering:
 
     def _schedule(self) -> list[list[_Scheduled]]:
         """Each launch goes into the first level after all that it waits for."""
-        after = self.optimised.placement.after
+        after = self._placement.after
         ends: dict[Group, int] = {}
         launches = {group: self._launches(group, problem) for group, problem in self.problems}
         for group in graphlib.TopologicalSorter(after).static_order():

@@ -33,7 +33,7 @@ from anygpu.kernels.registry import Candidate, kernel
 from anygpu.ops import convolution, matrix, norms, views
 
 MOST_ROWS = 4
-MOST_NORMALISED = 4096  # elements of all the rows, which wait in shared memory
+MOST_NORMALISED = 3072  # elements of all the rows, which wait in shared memory
 
 _THREADS = (32, 64, 96, 128, 192, 256)
 _MOST_LOADS = 16  # of weights, that a thread has in flight
@@ -66,6 +66,13 @@ def rows_held(anchor: Value, guards: Guards) -> int | None:
     if isinstance(product.rows, int):
         return max(product.rows, 1)
     return 1 if guards.at_most(product.rows, 1) else MOST_ROWS
+
+
+def further_kernels(problem: Problem) -> list[Value]:
+    """What else in the problem would need a kernel of its own. No other kernel can take those."""
+    inside = walk([problem.root], stop=lambda value: problem.source(value) is not None)
+    computed = (x for x in inside if problem.source(x) is None and x is not problem.anchor)
+    return [x for x in computed if x.op.kind is Kind.KERNEL]
 
 
 @dataclass(frozen=True)
@@ -113,7 +120,9 @@ class _Work:
     def shared_memory(self, tiling: Tiling, subgroup: int) -> int:
         parts = tiling.slices // tiling.shuffled(subgroup)
         partials = parts * tiling.columns * self.rows * len(self.weights)
-        staged = self.rows * (self.depth * 9 // 8 + 4) + tiling.threads if self.norm else 0
+        staged = (
+            self.rows * (self.depth * 9 // 8 + 4) + tiling.threads if self.norm is not None else 0
+        )
         return 4 * (partials + staged)
 
     def cycles(self, tiling: Tiling, cores: int) -> float:
@@ -126,7 +135,9 @@ class _Work:
         decoding = 4 if self.storage.quantised else 1
         a_piece = piece.depths * (sums + piece.columns * count * decoding + 2 * self.rows) + 20
         operations = steps * tiling.turns * a_piece + 2 * sums * tiling.shuffled(32).bit_length()
-        operations += 100 + (30 * self.rows * self.depth // tiling.threads if self.norm else 0)
+        operations += 100 + (
+            30 * self.rows * self.depth // tiling.threads if self.norm is not None else 0
+        )
 
         run_bytes = self.storage.bytes or 4
         burst = run_bytes * (tiling.inner * (tiling.across if run.columns > 1 else 1))
@@ -249,12 +260,7 @@ def vector_product(problem: Problem) -> Iterator[Candidate]:
     anchor, guards = problem.anchor, problem.guards
     if (rows := rows_held(anchor, guards)) is None:
         return
-    inside = walk([problem.root], stop=lambda value: problem.source(value) is not None)
-    others = [
-        x
-        for x in inside
-        if x.op.kind is Kind.KERNEL and x is not anchor and problem.source(x) is None
-    ]
+    others = further_kernels(problem)
     anchors = [anchor, *(x for x in others if x.op is not norms.NORMALIZE)]
     norm = next((x for x in others if x.op is norms.NORMALIZE), None)
 
