@@ -9,7 +9,7 @@ import pytest
 
 import anygpu
 from anygpu.session import caches
-from tests.checking import assert_close, random
+from tests.checking import assert_close, kernels, random
 
 pytestmark = pytest.mark.filterwarnings("ignore::anygpu.FallbackWarning")
 
@@ -103,14 +103,14 @@ def assert_in_place(session, states, moves):
 
 def test_a_cache_grows_in_place_and_doubles(any_device):
     session = anygpu.Session(DECODERS["concat"], any_device)
-    states = compare(session, KV, past(3, 0), tokens(3, [3, 1, 1, 1, 2, 1, 1]))
-    assert_in_place(session, states, moves=2)  # it has room for 4, then 8, then 16
+    states = compare(session, KV, past(3, 0), tokens(3, [2, 1, 1, 1, 5, 1, 1]))
+    assert_in_place(session, states, moves=2)  # it has room for 4, then 10, then 22
 
 
 @pytest.mark.parametrize("name", ["Attention", "MultiHeadAttention"])
 def test_attention_operators_append_in_place(device, name):
     session = anygpu.Session(DECODERS[name], device)
-    assert_in_place(session, compare(session, KV, past(2, 4), tokens(2, [2, 1, 1, 1])), moves=1)
+    assert_in_place(session, compare(session, KV, past(2, 1), tokens(2, [1, 2, 1, 1])), moves=1)
 
 
 @pytest.mark.parametrize(("name", "precision"), [("casts", "model"), ("concat", "fp16")])
@@ -119,6 +119,68 @@ def test_a_float32_cache_that_is_read_in_float16_is_stored_so(device, name, prec
     states = list(compare(session, KV, past(2, 2), tokens(2, [1, 1, 1, 1]), 2e-2))
     assert held(states[-1], "k")._stored == np.float16
     assert_in_place(session, states[-1:], moves=0)
+
+
+WIDENED = {
+    "model": "a = Cast<to = 10>(x) k2 = Concat<axis = 2>(k, a) keys = Cast<to = 1>(k2)",
+    "fp16": "a = Cast<to = 1>(k) keys = Concat<axis = 2>(a, x) k2 = Cast<to = 10>(keys)",
+}
+
+
+@pytest.mark.parametrize("precision", WIDENED)
+def test_a_float16_cache_is_widened_as_it_is_read(device, precision):
+    widening = model(
+        f"""g (float[b, 2, n, 8] x, float16[b, 2, past, 8] k)
+        => (float[b, 2, n, 8] y, float16[b, 2, total, 8] k2)
+        {{ {WIDENED[precision]} {ATTEND.format(q="x", k="keys", v="keys", y="y")} }}"""
+    )
+    session = anygpu.Session(widening, device, precision)
+    first, feeds = {"k": random(2, 2, 1, 8, dtype="float16")}, tokens(2, [1, 2, 1, 1])
+    states = compare(session, {"k2": "k"}, first, feeds, 2e-2 if precision == "fp16" else None)
+    assert_in_place(session, states, moves=1)
+
+
+GROUPED = model(
+    """g (float[b, n, 64] x, float[b, 1, past, 16] k, float[b, 1, past, 16] v, int32[b] last,
+        int32 total, float[16, 8] cos, float[16, 8] sin)
+    => (float[b, n, 32] y, float[b, 1, ?, 16] k2, float[b, 1, ?, 16] v2) {
+        y, k2, v2 = com.microsoft.GroupQueryAttention
+            <num_heads = 2, kv_num_heads = 1, do_rotary = 1>(x, "", "", k, v, last, total, cos, sin)
+    }"""
+)
+
+
+def grouped(session, steps):
+    """Each step is its number of tokens, and then the length of each sequence after it."""
+    tables = {"cos": np.cos(random(16, 8)), "sin": np.sin(random(16, 8))}
+    feeds = [
+        {
+            "x": random(2, count, 64, seed=number),
+            "last": np.array(lengths, "int32") - 1,
+            "total": np.array(max(lengths), "int32"),
+            **tables,
+        }
+        for number, (count, *lengths) in enumerate(steps)
+    ]
+    return compare(session, KV, dict.fromkeys("kv", random(2, 1, 0, 16)), feeds, 1e-4)
+
+
+def test_group_query_attention_appends_in_place(device):
+    session = anygpu.Session(GROUPED, device)
+    states = grouped(session, [(2, 2, 2), (1, 3, 3), (1, 4, 4), (1, 5, 5), (1, 6, 6)])
+    assert_in_place(session, states, moves=1)
+
+
+def test_group_query_attention_follows_sequences_that_end_in_different_places(device):
+    states = grouped(anygpu.Session(GROUPED, device), [(2, 2, 2), (1, 3, 3), (1, 4, 3), (1, 5, 4)])
+    kinds = [type(held(state, "k")) for state in states]
+    assert kinds == [caches.Cache, caches.Cache, caches.Ragged, caches.Ragged]
+
+
+def test_a_layers_appends_share_a_dispatch(device):
+    session = anygpu.Session(DECODERS["concat"], device)
+    session.run(tokens(1, [1])[0] | past(1, 3), anygpu.State(KV))
+    assert kernels(session.report().dispatches).count("elementwise") == 1
 
 
 def test_float16_overflow_of_a_first_value_is_refused(device):

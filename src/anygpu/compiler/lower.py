@@ -4,7 +4,7 @@ import dataclasses
 import fnmatch
 import graphlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from anygpu.backends.base import Capabilities
 from anygpu.compiler.alias import updates_in_place
@@ -21,13 +21,16 @@ from anygpu.ir.graph import INPUT, Value, walk
 from anygpu.ir.guards import Guards
 from anygpu.ir.interpret import describe
 from anygpu.ir.sizes import Bindings
+from anygpu.kernels.elementwise.elementwise import elementwise
+from anygpu.kernels.elementwise.together import is_small, together
 from anygpu.kernels.matrix.vector import further_kernels
 from anygpu.kernels.problem import PACK, STATUS, Launch, Problem, Stored, pack
 from anygpu.kernels.registry import Candidate, Implementation, implementations, named
 
 # The inputs and outputs that are not dense, by area and name.
 Layouts = Mapping[tuple[Area, str], Stored]
-_Scheduled = tuple[Launch, DispatchInfo, int]
+_Scheduled = tuple[Launch, DispatchInfo, tuple[int, ...]]  # with the numbers of its problems
+_MOST_TOGETHER = 4
 
 
 def weights_of(optimised: Optimised) -> dict[Value, Weight]:
@@ -118,7 +121,8 @@ class Lowering:
                             candidate,
                         )
 
-    def _launches(self, group: Group, problem: Problem) -> tuple[list[Launch], DispatchInfo]:
+    def _choose(self, group: Group, problem: Problem) -> tuple[Candidate, DispatchInfo, bool]:
+        """The kernel, and whether it would best share a dispatch with others."""
         choices, pattern = self.candidates(problem), self.options.prefer
         if self.tuned and not pattern and not self.options.custom:
             pattern = self.tuned.get(signature(problem, self.options.metacommands))
@@ -128,21 +132,42 @@ class Lowering:
             inside = walk([group.root], stop=lambda value: value not in group.members)
             nodes = [node for x in inside if x in group.members and x.inputs for node in x.origin]
             info = DispatchInfo(name, implementation.metacommand, tuple(dict.fromkeys(nodes)))
-            return candidate.build(), info
+            return candidate, info, implementation.offer is elementwise and is_small(problem)
         raise UnsupportedError(f"no kernel for {describe(problem.anchor)} fits this device")
+
+    def _together(self, parts: Sequence[tuple[int, DispatchInfo]]) -> list[_Scheduled]:
+        """Such as a layer's rotated queries and the appends to its keys and values."""
+        numbers = tuple(number for number, _ in parts)
+        try:
+            launch = together([self.problems[number][1] for number in numbers])
+        except UnsupportedError:  # they need more buffers than one dispatch has
+            if len(parts) == 1:
+                raise
+            return self._together(parts[:-1]) + self._together(parts[-1:])
+        nodes = dict.fromkeys(node for _, info in parts for node in info.nodes)
+        return [(launch, dataclasses.replace(parts[0][1], nodes=tuple(nodes)), numbers)]
 
     def _schedule(self) -> list[list[_Scheduled]]:
         """Each launch goes into the first level after all that it waits for."""
         after = self._placement.after
+        choices = {group: self._choose(group, problem) for group, problem in self.problems}
+        launches = {group: x.build() for group, (x, _, shares) in choices.items() if not shares}
+        starts: dict[Group, int] = {}
         ends: dict[Group, int] = {}
-        launches = {group: self._launches(group, problem) for group, problem in self.problems}
         for group in graphlib.TopologicalSorter(after).static_order():
-            start = max((ends[earlier] for earlier in after[group]), default=0)
-            ends[group] = start + len(launches[group][0])
+            starts[group] = max((ends[earlier] for earlier in after[group]), default=0)
+            ends[group] = starts[group] + (len(launches[group]) if group in launches else 1)
+
         levels: dict[int, list[_Scheduled]] = defaultdict(list)
-        for number, (group, (sequence, info)) in enumerate(launches.items()):
-            for level, launch in enumerate(sequence, ends[group] - len(sequence)):
-                levels[level].append((launch, info, number))
+        sharing: dict[int, list[tuple[int, DispatchInfo]]] = defaultdict(list)
+        for number, (group, (_, info, shares)) in enumerate(choices.items()):
+            if shares:
+                sharing[starts[group]].append((number, info))
+            for level, launch in enumerate(launches.get(group, ()), starts[group]):
+                levels[level].append((launch, info, (number,)))
+        for level, parts in sharing.items():
+            for first in range(0, len(parts), _MOST_TOGETHER):
+                levels[level] += self._together(parts[first : first + _MOST_TOGETHER])
         return [levels[level] for level in range(len(levels))]
 
     def plan(self) -> Plan:
@@ -157,9 +182,9 @@ class Lowering:
         for tensor, offset in offsets.items():
             self._regions[tensor] = Region(Area.SCRATCH, None, offset, byte_size(tensor))
 
-        def step(launch: Launch, info: DispatchInfo, problem: int) -> Step:
+        def step(launch: Launch, info: DispatchInfo, problems: tuple[int, ...]) -> Step:
             regions = tuple(self._regions[slot.tensor] for slot in launch.slots)
-            return Step(launch, regions, info, problem)
+            return Step(launch, regions, info, problems[0], problems[1:])
 
         steps = tuple(tuple(step(*item) for item in level) for level in levels)
         return Plan(steps, scratch, self._guards)

@@ -52,6 +52,7 @@ class Step:
     regions: tuple[Region, ...]  # one for each of its slots
     info: DispatchInfo
     problem: int  # its number in the lowering; the passes of one kernel share it
+    companions: tuple[int, ...] = ()  # further problems that the same dispatch solves
 
 
 @dataclass(frozen=True)

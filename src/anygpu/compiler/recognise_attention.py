@@ -86,6 +86,8 @@ def _attention(value: Value) -> Value | None:
         return None
 
     (q, q_scale), (k, k_scale) = map(_unscaled, scores.product.inputs)
+    if is_widening(v) and v.inputs[0].dtype == q.dtype:  # PyTorch's export of float16 does this
+        v = v.inputs[0]
     depths = (q.shape[-1], v.shape[-1])
     if (
         q.dtype != v.dtype
@@ -102,7 +104,8 @@ def _attention(value: Value) -> Value | None:
     q, k = (views.reshape(x, (*weights.shape[:-2], *x.shape[-2:])) for x in (q, k))
     with value.graph.origin(origins(value, [*scores.product.inputs, v, *scores.operands])):
         keys = matrix.swap_last(k)
-        return attend.attention_with_steps(q, keys, v, steps, operands, zero_masked=softmax[1])
+        y = attend.attention_with_steps(q, keys, v, steps, operands, zero_masked=softmax[1])
+        return elementwise.cast(y, value.dtype)
 
 
 def recognise_attention(outputs: Sequence[Value]) -> list[Value]:

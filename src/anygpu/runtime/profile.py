@@ -35,16 +35,17 @@ def profile(rehearsal: Rehearsal) -> list[DispatchTime]:
     passes = collections.Counter(step.problem for step in take.steps)
     times = []
     for step, seconds in zip(take.steps, take.each(_SECONDS), strict=True):
-        work, count = work_of(*take.lowering.problems[step.problem]), passes[step.problem]
+        works = [work_of(*take.lowering.problems[n]) for n in (step.problem, *step.companions)]
+        count = passes[step.problem]
         times.append(
             DispatchTime(
                 kernel=step.info.kernel,
                 metacommand=step.info.metacommand,
                 nodes=step.info.nodes,
                 seconds=seconds,
-                flops=work.operations // count,
-                bytes=work.traffic // count,
-                operands=work.operands,
+                flops=sum(work.operations for work in works) // count,
+                bytes=sum(work.traffic for work in works) // count,
+                operands=works[0].operands,
                 statistics=statistics[step.launch.shader],
             )
         )

@@ -1,18 +1,21 @@
 """A stage: the part of a model that runs as one program, for inputs that pass its guards."""
 
+import contextlib
+import functools
 import random
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from anygpu.ir.graph import Source, Value
-from anygpu.ir.sizes import Symbol, evaluate
+from anygpu.compiler.append import MISPLACED, Growth, append_in_place
+from anygpu.ir.graph import Graph, Source, Value
+from anygpu.ir.sizes import Bindings, Symbol, evaluate
 from anygpu.onnx import host
 from anygpu.onnx.tasks import Key
 from anygpu.onnx.trace import Dimensions, Surroundings, Tracer, as_array
 from anygpu.ops.known import LARGEST, is_foldable
 from anygpu.runtime.device import Device
-from anygpu.runtime.program import Mismatch, Outcome
-from anygpu.session.caches import Cache, Caches
+from anygpu.runtime.program import Data, Mismatch, NumpyProgram, Outcome, Program
+from anygpu.session.caches import Cache, Ragged, reserve
 from anygpu.session.report import Log
 
 _seeds = random.Random()  # not the global one, whose stream belongs to the application
@@ -21,6 +24,10 @@ _seeds = random.Random()  # not the global one, whose stream belongs to the appl
 def _is_small(value: Value) -> bool:
     """Such a value is probably a shape or a condition, which the host will want."""
     return (value.graph.guards.example(value.size) or 0) <= LARGEST
+
+
+class Misplaced(Mismatch):
+    """A run took rows to be appended that were not. It has changed nothing that is in use."""
 
 
 class Stage:
@@ -66,20 +73,31 @@ class Stage:
         self.carries: dict[str, str] = {
             name: names[state[key]] for name, key in self.outputs.items() if state.get(key) in names
         }
-        self._caches, aliases = None, {}
-        if self.carries and device.capabilities is not None:
-            fp16 = options.get("precision") == "fp16"
-            self._caches = Caches(tracer.graph, outputs, self.carries, fp16)
-            outputs = self._caches.outputs
-            aliases = {name: growth.source for name, growth in self._caches.growths.items()}
         self._kept = tuple(
             name
             for name, key in self.outputs.items()
-            if name not in aliases
-            and key not in on_host
-            and (key in state or not _is_small(computed[key]))
+            if key not in on_host and (key in state or not _is_small(computed[key]))
         )
-        self.program = device.compile(tracer.graph, outputs, aliases=aliases, **options)
+        self._growths: dict[str, Growth] = {}
+        self._copying: Callable[[], Program] | None = None  # for when rows are not appended
+        self._compile(tracer.graph, outputs, options)
+
+    def _compile(
+        self, graph: Graph, outputs: Mapping[str, Value], options: Mapping[str, Any]
+    ) -> None:
+        compile = functools.partial(self._device.compile, graph)
+        if not self.carries or self._device.capabilities is None:
+            self.program = compile(outputs, **options)
+            return
+        inputs, conditions = dict(graph.inputs), dict(graph.guards.conditions)
+        self._declared = NumpyProgram(graph, {}, {})  # checks inputs as the model has them
+        fp16 = options.get("precision") == "fp16"
+        growing, self._growths = append_in_place(graph, outputs, self.carries, fp16)
+        aliases = {name: growth.source for name, growth in self._growths.items()}
+        self.program = compile(growing, aliases=aliases, **options)
+        if MISPLACED in growing:
+            graph.inputs, graph.guards.conditions = inputs, conditions
+            self._copying = functools.cache(functools.partial(compile, outputs, **options))
 
     def sizes(self, data: Mapping[Key, Any]) -> dict[Symbol, int]:
         """Those that no input's shape gives. Raises Mismatch if a known input differs."""
@@ -94,18 +112,48 @@ class Stage:
     def run(self, data: dict[Key, Any], log: Log) -> None:
         """Add its outputs to `data`. Raises Mismatch, before any work, if it does not apply."""
         inputs, known = {name: data[key] for name, key in self.inputs.items()}, self.sizes(data)
-        if self._caches is not None:
-            inputs, known = self._caches.reserve(self._device, inputs, known)
-        outcome = self.program.execute(inputs, {}, self._kept, known)
+        if not self._growths:
+            self._execute(self.program, inputs, known, self._kept, data, log)
+            return
+        bindings = self._declared._bind(inputs, {}, known)
+        if self._copying is None:
+            self._grow(inputs, bindings, data, log)
+            return
+        # Once rows have gone elsewhere than to the end, they will again.
+        if not any(isinstance(inputs[x.source], Ragged) for x in self._growths.values()):
+            with contextlib.suppress(Misplaced):
+                self._grow(inputs, bindings, data, log)
+                return
+        self._execute(self._copying(), inputs, known, self._kept, data, log)
+        for key in (self.outputs[name] for name in self._growths if name in self._kept):
+            data[key] = Ragged(data[key])
+
+    def _grow(
+        self, inputs: Mapping[str, Data], bindings: Bindings, data: dict[Key, Any], log: Log
+    ) -> None:
+        wholes = reserve(self._device, self._growths.values(), inputs, bindings)
+        kept = [name for name in self._kept if name not in self._growths]
+        self._execute(self.program, {**inputs, **wholes}, bindings, kept, data, log)
+        for name, growth in self._growths.items():
+            length = evaluate(growth.after, bindings)
+            data[self.outputs[name]] = Cache(wholes[growth.source], growth, length)
+
+    def _execute(
+        self,
+        program: Program,
+        inputs: Mapping[str, Data],
+        known: Bindings,
+        kept: Collection[str],
+        data: dict[Key, Any],
+        log: Log,
+    ) -> None:
+        self.pass_on(program.execute(inputs, {}, kept, known), data, log)
         if log.watch is not None:
-            log.watch(self.program, inputs, known)
-        self.pass_on(outcome, data, log)
-        if self._caches is not None:
-            for name, growth in self._caches.growths.items():
-                length = evaluate(growth.after, known)
-                data[self.outputs[name]] = Cache(inputs[growth.source], growth, length)
+            log.watch(program, inputs, known)
 
     def pass_on(self, outcome: Outcome, data: dict[Key, Any], log: Log) -> None:
+        if outcome.outputs.pop(MISPLACED, False):
+            raise Misplaced("a cache was written elsewhere than at its end")
         log.dispatches.append(outcome.dispatches)
         log.shaders.add(outcome.shaders)
         for name, result in outcome.outputs.items():

@@ -26,7 +26,7 @@ def is_steady(
         and set(returned) <= set(stage.outputs.values())
         and not any(known.key in after for known in stage.known)
         and all(
-            isinstance(x, Cache) or (isinstance(x, Tensor) and x.shape == before[key].shape)
+            isinstance(x, Cache) or (type(x) is Tensor and x.shape == before[key].shape)
             for key, x in after.items()
         )
     )
