@@ -55,8 +55,9 @@ def main(arguments: list[str] | None = None) -> int:
     machine = hardware.describe()
     found = []
     with tempfile.TemporaryDirectory() as temporary:
+        folder = (options.keep or Path(temporary)).resolve()
         cells = [
-            Cell(workload, contender, options.device, options.keep or Path(temporary))
+            Cell(workload, contender, options.device, folder)
             for workload in select(options.workloads)
             for contender in workload.contenders
             if contender in options.contenders

@@ -2,32 +2,36 @@
 
 import io
 import warnings
+from dataclasses import replace
 
-import numpy as np
 import onnx
 import torch
 
-from benchmarks import networks
-from benchmarks.models import Inference
+from benchmarks import networks, quantise
+from benchmarks.models import Decoder, Inference
 from benchmarks.prepare import Files
 
 
 def write(wanted: list[Files]) -> None:
     """The files must differ only in their batch size."""
-    inference = wanted[0].inference
-    model = _export(Inference(inference.model, precision=inference.dtype))
+    model = export(wanted[0].inference)
+    for files in wanted:
+        files.save_onnx(with_batch(model, files.inference.batch))
+
+
+def with_batch(model: onnx.ModelProto, batch: int) -> bytes:
     # No node holds the batch size, so one export serves them all. Each file states its size, so
     # that whoever reads it knows as much as torch.compile does.
-    for files in wanted:
-        for value in (*model.graph.input, *model.graph.output):
-            value.type.tensor_type.shape.dim[0].dim_value = files.inference.batch
-        files.save_onnx(model.SerializeToString())
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.shape.dim[0].dim_value = batch
+    return model.SerializeToString()
 
 
-def _export(inference: Inference) -> onnx.ModelProto:
+def export(inference: Inference) -> onnx.ModelProto:
     # Fused attention exports with an IsNaN, which the WebGPU provider leaves to the CPU.
-    network = networks.build(inference.model, inference.dtype, fused_attention=False)
-    example = inference.draw(np.random.default_rng(0))
+    network = networks.build(inference.model, inference.dtype, fused=False)
+    example = replace(inference, batch=1).example()
+    carried = inference.sizes.carried if isinstance(inference.sizes, Decoder) else {}
     exported = io.BytesIO()
     # The TorchScript exporter is deprecated, but several times as fast as its successor.
     with warnings.catch_warnings(action="ignore"):
@@ -36,8 +40,21 @@ def _export(inference: Inference) -> onnx.ModelProto:
             tuple(torch.from_numpy(array) for array in example.values()),
             exported,  # type: ignore[arg-type]
             input_names=list(example),
-            output_names=["output"],
+            output_names=["output", *carried],
+            dynamic_axes=_changing_axes(inference),
             opset_version=20,
             dynamo=False,
         )
-    return onnx.load_from_string(exported.getvalue())
+    model = onnx.load_from_string(exported.getvalue())
+    if inference.precision == "int8":
+        return quantise.to_int8(model)
+    return quantise.to_int4(model) if inference.precision == "int4" else model
+
+
+def _changing_axes(inference: Inference) -> dict[str, dict[int, str]]:
+    if isinstance(inference.sizes, Decoder):
+        axes = {name: {1: "length"} for name in ("input_ids", "position_ids", "output")}
+        for present, past in inference.sizes.carried.items():
+            axes |= {past: {2: "past"}, present: {2: "total"}}
+        return axes | {"attention_mask": {1: "total"}}
+    return {name: {1: "length"} for name in inference.example()} if inference.dynamic else {}

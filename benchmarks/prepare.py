@@ -39,10 +39,6 @@ class Files:
     def references(self) -> Path:
         return self._path("npz")
 
-    def example(self) -> Inputs:
-        """Return inputs to load with, which need no file."""
-        return self.inference.draw(np.random.default_rng(0))
-
     def samples(self) -> list[Sample]:
         """Return the sample to time, and one that a contender sees only afterwards."""
         arrays: dict[str, Inputs] = {role: {} for role in ROLES}
@@ -74,20 +70,21 @@ def model_and_inputs(workload: str, folder: str | Path) -> tuple[Path, Inputs]:
     files = Files(INFERENCES[workload], Path(folder))
     if not files.onnx.exists():
         import_module("benchmarks.export").write([files])
-    return files.onnx, files.example()
+    return files.onnx, files.inference.example()
 
 
 def start(
     pool: Executor, *, onnx: Iterable[Files], references: Iterable[Files]
 ) -> dict[Path, Future[None]]:
     """Start making those files that do not exist, with a process for each export or model."""
-    jobs: dict[tuple[str, ...], dict[Path, Files]] = defaultdict(dict)
+    jobs: dict[tuple[str, str, str | None], dict[Path, Files]] = defaultdict(dict)
     for files in onnx:
         if not files.onnx.exists():
-            jobs["export", files.inference.model, files.inference.dtype][files.onnx] = files
+            jobs["export", files.inference.model, files.inference.precision][files.onnx] = files
     for files in references:
         if not files.references.exists():
-            jobs["references", files.inference.model][files.references] = files
+            inference = files.inference
+            jobs["references", inference.model, inference.quantisation][files.references] = files
 
     futures = {}
     for (module, *_), wanted in jobs.items():
@@ -112,8 +109,8 @@ def _write(module: str, wanted: list[Files]) -> None:
 @cache
 def _digest() -> str:
     """Files are named after the code that makes them, so that editing it retires the old ones."""
-    names = ("models.py", "networks*", "networks/*.py", "export.py", "references.py")
-    paths = sorted(x for name in names for x in Path(__file__).parent.glob(name) if x.is_file())
+    names = ("models.py", "networks/*.py", "export.py", "quantise.py", "references.py")
+    paths = sorted(x for name in names for x in Path(__file__).parent.glob(name))
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:8]
 
 

@@ -1,107 +1,109 @@
-"""Turns results into a Markdown table."""
+"""Turns results into Markdown tables."""
 
-import math
 import statistics
 from collections import defaultdict
 
 from benchmarks.contenders import CONTENDERS
 from benchmarks.models import TOLERANCE
-from benchmarks.results import Result
+from benchmarks.results import BEST_CUDA, Figures, Result, known
+from benchmarks.targets import TARGETS
 from benchmarks.workloads import GROUPS, WORKLOADS
 
 BLANK = "–"
 MEAN = "geometric mean"
 
+# The title of each table of times, and the groups of workloads in it.
+TABLES = {
+    "The six in float16, ms": ["six"],
+    "The six in float32, ms": ["float32"],
+    "Other workloads, ms": ["decoding", "others", "lengths", "scaling", "start"],
+    "Kernels, ms": ["matmul", "bandwidth"],
+}
+AVERAGED = (["six"], ["float32"])
+
 # Each divides one contender's time by another's.
 RATIOS = {
+    "anygpu / best CUDA": ("anygpu", BEST_CUDA),
     "WebGPU / anygpu": ("webgpu", "anygpu"),
     "WebGPU / portable": ("webgpu", "portable"),
-    "Eager / anygpu": ("eager", "anygpu"),
-    "anygpu / best CUDA": ("anygpu", "best CUDA"),
+}
+
+# Further columns, from the details of anygpu's results.
+DETAILS = {
+    "Dispatches (meta-commands)": "{dispatches} ({metacommands})",
+    "TFLOP/s": "{tflops:.0f}",
+    "GB/s": "{gb_per_s:,.0f}",
 }
 
 
-def ratios(results: list[Result]) -> dict[str, dict[str, float]]:
-    """Return each ratio by model workload, with a mean only if no workload is missing from it."""
-    times: dict[str, dict[str, float]] = {result.workload: {} for result in _models(results)}
-    for result in _models(results):
-        if (time := result.milliseconds) is not None:
-            row = times[result.workload]
-            row[result.contender] = time
-            if CONTENDERS[result.contender].cuda:
-                row["best CUDA"] = min(time, row.get("best CUDA", math.inf))
-    columns = {}
-    for title, (over, under) in RATIOS.items():
-        column = {
-            name: row[over] / row[under] for name, row in times.items() if {over, under} <= set(row)
-        }
-        if column and len(column) == len(times):
+def markdown(results: list[Result]) -> str:
+    order = {name: place for place, name in enumerate([*CONTENDERS, *WORKLOADS])}
+    results = sorted(results, key=lambda x: (order[x.contender], order[x.workload]))
+    tables = (_times(title, groups, results) for title, groups in TABLES.items())
+    # The targets come last, so that they stay on the screen.
+    parts = [*tables, _conditions(results), _notes(results), _targets(Figures(results))]
+    return "\n\n".join(part for part in parts if part)
+
+
+def ratios(results: list[Result], names: list[str], *, mean: bool) -> dict[str, dict[str, float]]:
+    """Return each ratio by workload. It has a mean only if no workload is missing from it."""
+    figures, columns = Figures(results), {}
+    for title, pair in RATIOS.items():
+        column = {name: ratio for name in names if (ratio := known(figures.ratio, name, *pair))}
+        if mean and len(column) == len(names):
             column[MEAN] = statistics.geometric_mean(column.values())
         if column:
             columns[title] = column
     return columns
 
 
-def markdown(results: list[Result]) -> str:
-    tables = (
-        _table([x for x in _models(results) if WORKLOADS[x.workload] in group])
-        for group in GROUPS.values()
-    )
-    parts = [*tables, _matmul(results), _conditions(results), _notes(results)]
-    return "\n\n".join(part for part in parts if part)
-
-
-def _models(results: list[Result]) -> list[Result]:
-    return [result for result in results if WORKLOADS[result.workload].inference]
-
-
-def _table(results: list[Result]) -> str:
-    if not results:
+def _times(title: str, groups: list[str], results: list[Result]) -> str:
+    names = [workload.name for group in groups for workload in GROUPS[group]]
+    timed = [result for result in results if result.workload in names and result.timing]
+    if not timed:
         return ""
     columns: dict[str, dict[str, str]] = defaultdict(dict)
-    for result in results:
-        columns[CONTENDERS[result.contender].title][result.workload] = _cell(
-            result, result.milliseconds, ".2f"
-        )
-    for title, column in ratios(results).items():
-        columns[title] = {name: f"{ratio:.2f}" for name, ratio in column.items()}
-    for result in results:
-        if "dispatches" in result.details:
-            counts = "{dispatches} ({metacommands})".format_map(result.details)
-            columns["Dispatches (meta-commands)"][result.workload] = counts
+    for result in timed:
+        columns[CONTENDERS[result.contender].title][result.workload] = _cell(result)
+    for heading, column in ratios(timed, names, mean=groups in AVERAGED).items():
+        columns[heading] = {name: f"{ratio:.2f}" for name, ratio in column.items()}
+    for result in timed:
+        for heading, template in DETAILS.items():
+            text = known(template.format_map, result.details)
+            if text and result.contender == "anygpu" and not result.wrong:
+                columns[heading][result.workload] = text
 
-    names = list(dict.fromkeys(result.workload for result in results))
-    rows = [["Model-batch, ms", *columns]]
-    rows += [[name, *(column.get(name, BLANK) for column in columns.values())] for name in names]
-    if any(MEAN in column for column in columns.values()):
-        rows.append([MEAN, *(column.get(MEAN, "") for column in columns.values())])
-
-    first, *widths = (max(3, *map(len, cells)) for cells in zip(*rows, strict=True))
-    rows.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in widths)])
-    padded = ([name.ljust(first), *map(str.rjust, cells, widths)] for name, *cells in rows)
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in padded)
+    rows = [
+        [name, *(column.get(name, "" if name == MEAN else BLANK) for column in columns.values())]
+        for name in (*names, MEAN)
+        if any(name in column for column in columns.values())
+    ]
+    return _table([title, *columns], rows, numbers=True)
 
 
-def _cell(result: Result, figure: float | None, style: str) -> str:
-    if result.wrong:
+def _cell(result: Result) -> str:
+    if (time := result.milliseconds) is None:
         return "**WRONG**"
-    return BLANK if figure is None else format(figure, style)
+    return f"{time:.3f}" if time < 1 else f"{time:.2f}" if time < 100 else f"{time:,.0f}"
 
 
-def _matmul(results: list[Result]) -> str:
-    workload = WORKLOADS["matmul"]
-    products = {result.contender: result for result in results if result.workload == workload.name}
-    if not products:
-        return ""
-    figures = ", ".join(
-        f"{CONTENDERS[name].title} {_cell(result, result.details.get('tflops'), '.1f')}"
-        for name, result in products.items()
-    )
-    line = f"float16 {workload.shape[0]}³ matmul, TFLOP/s: {figures}"
-    times = {name: result.milliseconds for name, result in products.items()}
-    if (ours := times.get("anygpu")) and (cublas := times.get("eager")):
-        line += f" ({cublas / ours:.2f} of cuBLAS)"
-    return line
+def _targets(figures: Figures) -> str:
+    rows = []
+    for measure, target, judge in TARGETS:
+        if verdict := known(judge, figures):
+            rows.append([measure, target, verdict[0], "met" if verdict[1] else "**missed**"])
+        else:
+            rows.append([measure, target, BLANK, "not measured"])
+    return _table(["Measure", "Target", "Figure", "Verdict"], rows, numbers=False)
+
+
+def _table(headings: list[str], rows: list[list[str]], *, numbers: bool) -> str:
+    """`numbers` aligns all columns but the first to the right."""
+    first, *widths = (max(3, *map(len, cells)) for cells in zip(headings, *rows, strict=True))
+    rule = ["-" * first, *("-" * (width - 1) + (":" if numbers else "-") for width in widths)]
+    pad = str.rjust if numbers else str.ljust
+    padded = ([x.ljust(first), *map(pad, cells, widths)] for x, *cells in (headings, rule, *rows))
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in padded)
 
 
 def _conditions(results: list[Result]) -> str:
@@ -116,7 +118,7 @@ def _conditions(results: list[Result]) -> str:
         if clocks := [mhz for each in measured if each.timing for mhz in each.timing.clocks_mhz]:
             facts.append(f"GPU clock {min(clocks)} to {max(clocks)} MHz")
         if "cpu_nodes" in details:
-            facts.append(f"{sum(each.details['cpu_nodes'] for each in measured)} nodes on the CPU")
+            facts.append(f"{sum(x.details['cpu_nodes'] for x in measured)} nodes on the CPU")
         facts.append(f"largest error {max(each.error or 0 for each in measured):.1e}")
         lines.append(f"- {CONTENDERS[name].title}: {', '.join(facts)}")
     return "\n".join(lines)

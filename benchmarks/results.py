@@ -2,16 +2,22 @@
 
 import json
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from benchmarks.contenders import CONTENDERS
 from benchmarks.models import TOLERANCE
 from benchmarks.prepare import write_whole
 from benchmarks.timing import Timing
 
+T = TypeVar("T")
+
 FORMAT_VERSION = 2
+BEST_CUDA = "best CUDA"
+CUDA = [name for name, entry in CONTENDERS.items() if entry.cuda]
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,47 @@ class Result:
             self.note,
         ]
         return ", ".join(filter(None, parts)) or "done"
+
+
+class Figures:
+    """Looks up what may be quoted. Raises KeyError for what is missing or was computed wrongly."""
+
+    def __init__(self, results: list[Result]) -> None:
+        self._right = {(x.workload, x.contender): x for x in results if not x.wrong}
+
+    def time(self, workload: str, contender: str = "anygpu") -> float:
+        """Return milliseconds. `BEST_CUDA` is the least of those that were measured."""
+        names = CUDA if contender == BEST_CUDA else [contender]
+        found = (self._right.get((workload, name)) for name in names)
+        if not (times := [x.timing.median_ms for x in found if x and x.timing]):
+            raise KeyError((workload, contender))
+        return min(times)
+
+    def ratio(self, workload: str, over: str, under: str) -> float:
+        return self.time(workload, over) / self.time(workload, under)
+
+    def detail(self, workload: str, key: str, contender: str = "anygpu") -> Any:
+        return self._right[workload, contender].details[key]
+
+
+def known(figure: Callable[..., T], *arguments: Any) -> T | None:
+    """Return a figure, or None if something that it needs is missing."""
+    try:
+        return figure(*arguments)
+    except KeyError:
+        return None
+
+
+def load(path: Path) -> list[Result]:
+    document = json.loads(path.read_text())
+    if not isinstance(document, dict) or document.get("version") != FORMAT_VERSION:
+        raise ValueError(f"expected results in version {FORMAT_VERSION} of the format")
+
+    def result(wrong: bool, timing: Any, error: float | None, **others: Any) -> Result:
+        error = math.inf if wrong and error is None else error
+        return Result(timing=timing and Timing(**timing), error=error, **others)
+
+    return [result(**entry) for entry in document["results"]]
 
 
 def save(path: Path, results: list[Result], hardware: dict[str, Any]) -> None:

@@ -91,8 +91,9 @@ def _load(groups: dict[Worker, list[Cell]], seconds: float) -> dict[Cell, Worker
 def _needed_to_load(cell: Cell) -> set[Path]:
     if cell.workload.inference is None:
         return set()
-    onnx = {cell.files.onnx} if CONTENDERS[cell.contender].reads_onnx else set()
-    return onnx | {cell.files.references} if cell.workload.own_process else onnx
+    needed = {cell.files.onnx} if CONTENDERS[cell.contender].reads_onnx else set()
+    # This measure ends while it loads.
+    return needed | {cell.files.references} if cell.workload.measure == "memory" else needed
 
 
 def _time(worker: Worker, cell: Cell, seconds: float) -> Result:

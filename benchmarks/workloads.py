@@ -19,14 +19,45 @@ def _latency(inferences: list[Inference], *contenders: str) -> list[Workload]:
     return [Workload(each.name, "latency", (*contenders, "cpu"), each) for each in inferences]
 
 
-SIX = [Inference(model, batch) for model in ("resnet50", "bert", "minilm") for batch in (1, 32)]
+def _bandwidth(operation: str, *contenders: str) -> Workload:
+    # 256 MiB a tensor, so that no cache holds much of it.
+    return Workload(operation, "bandwidth", contenders, shape=(32768, 4096))
+
+
+def _memory(each: Inference) -> Workload:
+    return Workload(f"{each.name}-memory", "memory", ("anygpu", "eager"), each, own_process=True)
+
+
+THREE = ("resnet50", "bert", "minilm")
+SIX = [Inference(model, batch) for model in THREE for batch in (1, 32)]
+OTHERS = [Inference("whisper"), Inference("upscaler"), Inference("ocr", 6)]
 
 GROUPS = {
     "six": _latency(SIX, "anygpu", "portable", "webgpu", "eager", "cuda-graph", "compile"),
     "matmul": [Workload("matmul", "matmul", ("anygpu", "eager"), shape=(4096, 4096))],
-    "float32": _latency(
-        [replace(each, precision="float32") for each in SIX], "anygpu", "cuda-graph"
-    ),
+    "decoding": [
+        Workload("smollm2", "decoding", ("anygpu", "cuda-graph", "compile"), Inference("smollm2")),
+        Workload("smollm2-int4", "decoding", ("anygpu",), Inference("smollm2", precision="int4")),
+    ],
+    "bandwidth": [
+        _bandwidth("copy", "anygpu", "eager"),
+        *(_bandwidth(operation, "anygpu") for operation in ("add", "layer-norm", "softmax")),
+    ],
+    "lengths": [Workload("lengths", "lengths", ("anygpu",), Inference("minilm-any"))],
+    "memory": [_memory(Inference("resnet50", 32)), _memory(Inference("bert", 32))],
+    "scaling": [
+        *_latency([Inference(model, 320) for model in THREE], "anygpu"),
+        Workload("attention-scratch", "scratch", ("anygpu",)),
+    ],
+    "start": [
+        Workload("warm-start", "warm_start", ("anygpu",), Inference("resnet50"), own_process=True),
+        Workload("cold-start", "cold_start", ("anygpu",), Inference("resnet50")),
+    ],
+    "others": [
+        *_latency(OTHERS, "anygpu", "webgpu", "cuda-graph", "compile"),
+        *_latency([Inference("whisper", precision="int8")], "anygpu"),
+    ],
+    "float32": _latency([replace(x, precision="float32") for x in SIX], "anygpu", "cuda-graph"),
 }
 WORKLOADS = {workload.name: workload for group in GROUPS.values() for workload in group}
 INFERENCES = {each.inference.name: each.inference for each in WORKLOADS.values() if each.inference}

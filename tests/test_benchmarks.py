@@ -1,23 +1,39 @@
-"""The benchmark's checks and bookkeeping, with the CPU provider standing in for a GPU."""
+"""The benchmark's checks and bookkeeping, on small models."""
 
 import json
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from xml.etree import ElementTree
 
 import numpy as np
 import onnx
 import pytest
+import torch
 
-from benchmarks import measure, prepare, report, schedule, timing
+from benchmarks import (
+    export,
+    measure,
+    networks,
+    prepare,
+    redraw,
+    references,
+    report,
+    results,
+    schedule,
+    timing,
+)
 from benchmarks.__main__ import main
 from benchmarks.cells import Cell
-from benchmarks.contenders import Contender, Kernel, Model
+from benchmarks.contenders import CONTENDERS, Contender, Kernel, Model
 from benchmarks.isolation import Failure, Worker
+from benchmarks.models import MODELS, TOLERANCE, relative_error
+from benchmarks.networks.decoder import StaticLlama
 from benchmarks.prepare import Files, Sample, model_and_inputs
 from benchmarks.results import Result
-from benchmarks.workloads import WORKLOADS
+from benchmarks.targets import TARGETS
+from benchmarks.workloads import GROUPS, WORKLOADS
 
 SMALLEST = WORKLOADS["minilm-1"]
 
@@ -120,8 +136,73 @@ def test_the_export_is_reused_and_its_inputs_are_padded(folder):
     assert not {"Shape", "IsNaN"} & {node.op_type for node in onnx.load(path).graph.node}
 
 
+@pytest.fixture(scope="module")
+def ours():
+    return CONTENDERS["anygpu"].open("vulkan")
+
+
+def shrunk(name, folder, monkeypatch, **sizes):
+    """A workload whose model has these sizes, with its files written."""
+    workload = WORKLOADS[name]
+    files = Files(workload.inference, folder)
+    monkeypatch.setitem(MODELS, files.inference.model, replace(files.inference.sizes, **sizes))
+    export.write([files])
+    references.write([files])
+    return workload
+
+
+TINY_DECODER = {"layers": 1, "width": 64, "heads": 4, "key_heads": 2, "hidden": 64}
+TINY_DECODER |= {"vocabulary": 96, "past": 8, "tokens": 8, "timed": 4}
+TINY_ENCODER = {"layers": 1, "width": 32, "heads": 2, "length": 12, "vocabulary": 128}
+
+
+@pytest.mark.parametrize("name", ["smollm2", "smollm2-int4"])
+def test_decoding_grows_the_cache(ours, name, tmp_path, monkeypatch):
+    workload = shrunk(name, tmp_path, monkeypatch, **TINY_DECODER)
+    found = measure.decoding(ours, workload, tmp_path)()
+    assert found.error < TOLERANCE and found.timing.runs == 4
+
+
+def test_the_peers_static_cache_decodes_the_same(tmp_path, monkeypatch):
+    inference = shrunk("smollm2", tmp_path, monkeypatch, **TINY_DECODER).inference
+    sample, sizes = Files(inference, tmp_path).samples()[0], inference.sizes
+    network = StaticLlama(networks.build("smollm2", "float32", fused=True))
+    for number, name in enumerate(sizes.carried.values()):
+        network.cache(number)[:, :, : sizes.past] = torch.from_numpy(sample.inputs[name])
+    logits = [
+        network(torch.from_numpy(call["input_ids"]), torch.from_numpy(call["position_ids"]))
+        for call in sizes.calls(sample.inputs)
+    ]
+    assert relative_error(torch.cat(logits, dim=1).numpy(), sample.reference) < 1e-5
+
+
+def test_each_length_but_the_one_loaded_with_is_timed(ours, tmp_path, monkeypatch):
+    workload = shrunk("lengths", tmp_path, monkeypatch, **TINY_ENCODER)
+    found = measure.lengths(ours, workload, tmp_path)()
+    assert found.error < TOLERANCE and found.timing.runs == 4
+
+
+def test_a_start_and_memory_are_measured_on_a_right_result(ours, tmp_path, monkeypatch):
+    workload = shrunk("minilm-32", tmp_path, monkeypatch, **TINY_ENCODER)
+    assert measure.cold_start(ours, workload, tmp_path)().error < TOLERANCE
+    assert not any(path.is_dir() for path in tmp_path.iterdir())
+    found = measure.memory(ours, workload, tmp_path)
+    assert found.error < TOLERANCE and found.details["bytes"] > 0
+
+
+@pytest.mark.parametrize("workload", GROUPS["bandwidth"], ids=lambda workload: workload.name)
+def test_large_kernels_are_checked_to_their_last_row(ours, workload, tmp_path):
+    workload = replace(workload, shape=(1025, 16))
+    assert measure.bandwidth(ours, workload, tmp_path)().error < 1e-3
+
+    def unfinished(*operands):
+        return ours.kernel(workload.name, operands).result * (np.arange(1025) < 1024)[:, None]
+
+    assert measure.bandwidth(Fake(unfinished), workload, tmp_path)().error > TOLERANCE
+
+
 def test_ratios_use_the_best_right_result_and_average_only_whole_columns():
-    results = [
+    found = [
         timed("bert-1", "anygpu", 2),
         timed("bert-1", "webgpu", 10),
         timed("bert-1", "eager", 4),
@@ -131,9 +212,45 @@ def test_ratios_use_the_best_right_result_and_average_only_whole_columns():
         timed("bert-32", "eager", 32),
         timed("bert-32", "compile", 1, error=1.0),
     ]
-    assert report.ratios(results) == {
-        "WebGPU / anygpu": {"bert-1": 5},
-        "Eager / anygpu": {"bert-1": 2, "bert-32": 8, report.MEAN: pytest.approx(4)},
+    assert report.ratios(found, ["bert-1", "bert-32"], mean=True) == {
         "anygpu / best CUDA": {"bert-1": 2, "bert-32": 0.125, report.MEAN: pytest.approx(0.5)},
+        "WebGPU / anygpu": {"bert-1": 5},
     }
-    assert report.MEAN in report.markdown(results)
+
+
+def whole_run():
+    """A result for every cell, in which anygpu takes a tenth of each peer's time."""
+    details = {"dispatches": 45, "metacommands": 30, "tflops": 400, "gb_per_s": 3000}
+    details |= {"bytes": 2**28, "reserved_bytes": 2**29, "repeated_ms": 0.5}
+    details |= {"lengths": [1, 10], "scratch_bytes": [2**20, 10 * 2**20]}
+    return {
+        (workload.name, name): replace(
+            timed(workload.name, name, 1 if name in ("anygpu", "portable") else 10), details=details
+        )
+        for workload in WORKLOADS.values()
+        for name in workload.contenders
+    }
+
+
+def verdicts(text):
+    return [line.split("|")[-2].strip() for line in text.splitlines()[-len(TARGETS) :]]
+
+
+def test_one_run_judges_every_target():
+    found = whole_run()
+    assert set(verdicts(report.markdown(list(found.values())))) == {"met"}
+    found["resnet50-1", "anygpu"] = timed("resnet50-1", "anygpu", 15)
+    found["matmul", "anygpu"] = replace(found["matmul", "anygpu"], error=1.0)
+    del found["bert-1", "compile"]
+    text = report.markdown(list(found.values()))
+    assert verdicts(text)[:5] == ["**missed**", "met", "**missed**", "met", "not measured"]
+    assert "CUDA without compile" in text
+
+
+def test_tables_and_the_chart_are_redrawn_from_the_file(tmp_path, capsys):
+    found = whole_run() | {("bert-1", "anygpu"): timed("bert-1", "anygpu", 1, error=np.inf)}
+    results.save(tmp_path / "run.json", list(found.values()), {})
+    redraw.main([str(tmp_path / "run.json"), "--chart", str(tmp_path / "chart.svg")])
+    assert capsys.readouterr().out.strip() == report.markdown(list(found.values()))
+    labels = list(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
+    assert "BERT-base, batch 32" in labels and "BERT-base, batch 1" not in labels

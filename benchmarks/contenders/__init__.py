@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from benchmarks.models import Array, Inputs
@@ -38,7 +39,22 @@ class Contender:
         """Others are using the GPU, so any choice by timing must wait for the first run."""
         raise NotImplementedError
 
+    def decoder(self, files: Files, examples: list[Inputs]) -> Model:
+        """Like `load`, but the model keeps its cache. A call that has the past starts it anew."""
+        raise NotImplementedError
+
     def kernel(self, operation: str, operands: list[Array]) -> Kernel:
+        raise NotImplementedError
+
+    def memory(self, files: Files, inputs: Inputs) -> tuple[Array, dict[str, int]]:
+        """Run a process's only model. Return its output, and the `bytes` that it needed."""
+        raise NotImplementedError
+
+    def attention_scratch(self, length: int) -> int:
+        raise NotImplementedError
+
+    def first_result(self, files: Files, inputs: Inputs, caches: Path) -> tuple[float, Array]:
+        """Return the seconds from a new process's start to its first output, and that output."""
         raise NotImplementedError
 
 

@@ -15,11 +15,12 @@ from torch import Tensor, nn
 from benchmarks import networks
 from benchmarks.contenders import Contender, Kernel, Model
 from benchmarks.models import Array, Inputs
+from benchmarks.networks.decoder import StaticLlama
 from benchmarks.prepare import Files
 
 Step = Callable[[], Tensor]
 
-OPERATIONS: dict[str, Callable[..., Tensor]] = {"matmul": torch.mm}
+OPERATIONS: dict[str, Callable[..., Tensor]] = {"matmul": torch.mm, "copy": torch.clone}
 COMPILING_PROCESSES = 4
 
 
@@ -42,6 +43,31 @@ class Eager(Contender):
 
     def load(self, files: Files, example: Inputs) -> Model:
         return Model(self._runner(_network(files), example))
+
+    def decoder(self, files: Files, examples: list[Inputs]) -> Model:
+        network = StaticLlama(_network(files))  # type: ignore[arg-type]
+        past = list(files.inference.sizes.carried.values())
+        example = {name: examples[0][name] for name in ("input_ids", "position_ids")}
+        decode = self._runner(network, example)
+
+        def run(inputs: Inputs) -> Array:
+            if past[0] in inputs:
+                for number, name in enumerate(past):
+                    array = inputs[name]
+                    network.cache(number)[:, :, : array.shape[2]].copy_(torch.from_numpy(array))
+            return decode(inputs)
+
+        return Model(run)
+
+    def memory(self, files: Files, inputs: Inputs) -> tuple[Array, dict[str, int]]:
+        # cuDNN's search would add its trials' workspaces to the peak.
+        torch.backends.cudnn.benchmark = False
+        network = _network(files)
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        output = network(*(torch.from_numpy(x).cuda() for x in inputs.values())).cpu().numpy()
+        peak, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+        return output, {"bytes": peak, "reserved_bytes": reserved}
 
     def _runner(self, network: nn.Module, example: Inputs) -> Callable[[Inputs], Array]:
         staged = {name: torch.from_numpy(array).pin_memory() for name, array in example.items()}
@@ -148,7 +174,7 @@ def _network(files: Files) -> nn.Module:
     inference, threads = files.inference, torch.get_num_threads()
     # While the other cores are loading too, more threads would only wait for each other.
     torch.set_num_threads(1)
-    network = networks.build(inference.model, inference.dtype, fused_attention=True).cuda()
+    network = networks.build(inference.model, inference.dtype, fused=True).cuda()
     torch.set_num_threads(threads)
     # Activations follow the weights' layout. Without tensor cores, cuDNN's own is channels-first.
     if inference.dtype == "float16":

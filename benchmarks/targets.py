@@ -1,0 +1,125 @@
+"""The project's targets for speed and memory. Each gives its figure, and whether that meets it."""
+
+import statistics
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from benchmarks.results import BEST_CUDA, CUDA, Figures, known
+from benchmarks.workloads import GROUPS, THREE, WORKLOADS
+
+Verdict = tuple[str, bool]
+
+SIX = [workload.name for workload in GROUPS["six"]]
+
+
+def _listed(values: dict[str, float], style: str = ".2f") -> str:
+    return ", ".join(f"{name} {value:{style}}" for name, value in values.items())
+
+
+def _absent(figures: Figures, workloads: Iterable[str]) -> str:
+    """Best CUDA may be faster than it seems if one of its forms did not run."""
+    absent = {
+        contender
+        for name in workloads
+        for contender in WORKLOADS[name].contenders
+        if contender in CUDA and known(figures.time, name, contender) is None
+    }
+    return f" (CUDA without {', '.join(sorted(absent))})" if absent else ""
+
+
+def _the_six(figures: Figures) -> Verdict:
+    ratios = {name: figures.ratio(name, "anygpu", BEST_CUDA) for name in SIX}
+    mean, worst = statistics.geometric_mean(ratios.values()), max(ratios, key=ratios.__getitem__)
+    figure = f"{mean:.2f}; highest {ratios[worst]:.2f}, {worst}{_absent(figures, SIX)}"
+    return figure, mean <= 1 and ratios[worst] <= 1.4
+
+
+def _batch_one(figures: Figures) -> Verdict:
+    ratios = {name: figures.ratio(name, "anygpu", BEST_CUDA) for name in ("bert-1", "minilm-1")}
+    return _listed(ratios) + _absent(figures, ratios), max(ratios.values()) <= 0.8
+
+
+def _against_webgpu(contender: str, least: float, figures: Figures) -> Verdict:
+    ratios = [figures.ratio(name, "webgpu", contender) for name in SIX]
+    return f"{min(ratios):.1f}× to {max(ratios):.1f}×", min(ratios) >= least
+
+
+def _matmul(figures: Figures) -> Verdict:
+    ours, cublas = (figures.detail("matmul", "tflops", name) for name in ("anygpu", "eager"))
+    return f"{ours / cublas:.2f}: {ours:.0f} against {cublas:.0f} TFLOP/s", ours >= 0.5 * cublas
+
+
+def _bandwidth(figures: Figures) -> Verdict:
+    copy, *kernels = GROUPS["bandwidth"]
+    ours = figures.detail(copy.name, "gb_per_s")
+    best = max(ours, known(figures.detail, copy.name, "gb_per_s", "eager") or 0)
+    shares = {each.name: figures.detail(each.name, "gb_per_s") / best for each in kernels}
+    figure = f"{_listed(shares)} of {best:,.0f} GB/s{_absent(figures, [copy.name])}"
+    return figure, min(shares.values()) >= 0.8
+
+
+def _decoding(figures: Figures) -> Verdict:
+    ours, peer = figures.time("smollm2"), figures.time("smollm2", BEST_CUDA)
+    return f"{ours:.2f} against {peer:.2f} ms{_absent(figures, ['smollm2'])}", ours <= peer
+
+
+def _int4(figures: Figures) -> Verdict:
+    int4, float16 = figures.time("smollm2-int4"), figures.time("smollm2")
+    return f"{int4:.2f} against {float16:.2f} ms", int4 <= float16
+
+
+def _lengths(figures: Figures) -> Verdict:
+    new, repeated = figures.time("lengths"), figures.detail("lengths", "repeated_ms")
+    return f"{new:.2f} against {repeated:.2f} ms", new - repeated <= 3
+
+
+def _start(workload: str, most: float, figures: Figures) -> Verdict:
+    seconds = figures.time(workload) / 1e3
+    return f"{seconds:.2f} s", seconds <= most
+
+
+def _memory(workload: str, figures: Figures) -> Verdict:
+    ours, peak = (figures.detail(workload, "bytes", name) / 2**20 for name in ("anygpu", "eager"))
+    reserved = figures.detail(workload, "reserved_bytes", "eager") / 2**20
+    return f"{ours:.0f} against {peak:.0f} MiB ({reserved:.0f} reserved)", ours <= peak
+
+
+def _batches(figures: Figures) -> Verdict:
+    growth = {name: figures.time(f"{name}-320") / figures.time(f"{name}-32") for name in THREE}
+    return _listed(growth, ".1f"), max(growth.values()) <= 10
+
+
+def _scratch(figures: Figures) -> Verdict:
+    short, long = figures.detail("attention-scratch", "lengths")
+    less, more = figures.detail("attention-scratch", "scratch_bytes")
+    figure = f"{less / 2**20:.1f} MiB at {short:,}, {more / 2**20:.1f} MiB at {long:,}"
+    return figure, more * short <= less * long
+
+
+def _dispatches(figures: Figures) -> Verdict:
+    most = max(figures.detail(name, "dispatches") for name in ("minilm-1", "minilm-32"))
+    return str(most), most <= 50
+
+
+TARGETS: list[tuple[str, str, Callable[[Figures], Verdict]]] = [
+    ("The six, time over best CUDA", "Geometric mean ≤ 1.0, none above 1.4", _the_six),
+    ("BERT-base and MiniLM at batch 1, time over best CUDA", "≤ 0.8", _batch_one),
+    ("The six against WebGPU", "≥ 5× as fast", partial(_against_webgpu, "anygpu", 5)),
+    (
+        "The six against WebGPU, with `metacommands=False`",
+        "≥ 1.5× as fast",
+        partial(_against_webgpu, "portable", 1.5),
+    ),
+    ("float16 4096³ matmul", "≥ 0.5 of cuBLAS", _matmul),
+    ("Element-wise, norm and softmax kernels", "≥ 0.8 of the copy bandwidth", _bandwidth),
+    ("SmolLM2-135M, a token at 512 of context", "≤ PyTorch with CUDA graphs", _decoding),
+    ("SmolLM2-135M in int4", "≤ float16", _int4),
+    ("MiniLM with a new length on every call", "≤ 3 ms over a repeated length", _lengths),
+    ("ResNet-50, start to first result, warm cache", "≤ 2.5 s", partial(_start, "warm-start", 2.5)),
+    ("ResNet-50, start to first result, empty cache", "≤ 12 s", partial(_start, "cold-start", 12)),
+    ("Memory, ResNet-50 at batch 32", "≤ PyTorch's peak", partial(_memory, "resnet50-32-memory")),
+    ("Memory, BERT-base at batch 32", "≤ PyTorch's peak", partial(_memory, "bert-32-memory")),
+    ("Time at batch 320 over time at batch 32", "≤ 10", _batches),
+    ("Attention's scratch memory", "Linear in the length", _scratch),
+    ("MiniLM's dispatches", "≤ 50", _dispatches),
+]
