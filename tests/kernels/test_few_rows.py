@@ -66,3 +66,22 @@ KEPT_APART = {
 @pytest.mark.parametrize("name", KEPT_APART)
 def test_what_must_stay_apart(device, name):
     assert len(check(device, KEPT_APART[name], random(4, 4))) == 2
+
+
+@pytest.mark.parametrize(("blocks", "products"), [((32, 32, 32), 1), ((32, 16, 32), 3)])
+@pytest.mark.parametrize("rows", [1, 9])
+def test_projections_that_are_quantised_alike_are_merged(device, blocks, products, rows):
+    def projection(x, columns, block):
+        generator, constant = np.random.default_rng(columns), x.graph.constant
+        words = constant(generator.integers(0, 2**32, (columns, 12), np.uint32))
+        zeros = constant(generator.integers(0, 16, (columns, 96 // block), np.uint32))
+        scales = constant(random(columns, 96 // block))
+        codes = ops.unpack_bits(words, 4)
+        return x @ ops.transpose(ops.dequantize(codes, scales, zeros, block=(block,)))
+
+    def layer(x):
+        return [projection(x, *sizes) for sizes in zip((64, 48, 56), blocks, strict=True)]
+
+    found = kernels(check(device, layer, random(rows, 96)))
+    assert sum(name.endswith("product") for name in found) == products
+    assert len(found) <= 4

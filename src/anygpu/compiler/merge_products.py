@@ -1,20 +1,27 @@
 """Merges projections of one input, such as attention's queries, keys and values, into one product.
 
-It applies to three or more with constant weights. Two are usually a gate and what it gates, where
-one product is better off in the epilogue of the other.
+It applies to three or more with constant weights, which may be quantised alike. Two are usually a
+gate and what it gates, where one product is better off in the epilogue of the other.
 """
 
+import functools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from anygpu.compiler.algebra import ADD
-from anygpu.ir.graph import CONSTANT, Source, Value, walk
+from anygpu.ir import sizes
+from anygpu.ir.graph import CONSTANT, Kind, Source, Value, walk
 from anygpu.ir.rewrite import rebuild, users
+from anygpu.ir.sizes import Index
 from anygpu.kernels.codegen.tiles import HALF_RUN
 from anygpu.ops import creation, matrix, views
 
 _FEWEST = 3
+
+_Parts = tuple[Value, ...]
 
 
 class _Projection(NamedTuple):
@@ -39,22 +46,77 @@ def _projection(product: Value, readers: Mapping[Value, list[Value | None]]) -> 
     return _Projection(product, creation.full(product.graph, (columns,), 0, product.dtype), product)
 
 
+def _source_axes(view: Value, axis: int) -> list[int] | None:
+    """The axis of its input that `axis` of a view is, or none if it is broadcast, or else None."""
+    index = tuple(Index(f"i{number}", size) for number, size in enumerate(view.shape))
+    assert view.op.index is not None
+    source, shape = view.op.index(view, index), view.inputs[0].shape
+    axes = [a for a, at in enumerate(source) if index[axis] in sizes.symbols_of(at)]
+    whole = all((source[a], shape[a]) == (index[axis], view.shape[axis]) for a in axes)
+    return axes if whole and len(axes) <= 1 else None
+
+
+def _join(parts: _Parts, axis: int, joined: Callable[[_Parts, int], Value | None]) -> Value | None:
+    """The concatenation of weights that are computed alike, from those of their constants.
+
+    So quantised weights are joined as codes and as scales, and stay quantised.
+    """
+
+    def form(x: Value) -> object:
+        attrs = {name: attr for name, attr in x.attrs.items() if name not in ("shape", "array")}
+        return x.op, x.dtype, x.shape[:axis], x.shape[axis + 1 :], attrs
+
+    first = parts[0]
+    if any(form(x) != form(first) for x in parts):
+        return None
+    if first.op is CONSTANT:
+        array = np.concatenate([x.attrs["array"] for x in parts], axis)
+        return first.graph.unrounded(array, first.dtype)
+
+    sources = list(zip(*(x.inputs for x in parts), strict=True))
+    if first.op.kind is Kind.POINTWISE:
+        inputs = [joined(source, axis) for source in sources]
+    elif first.op.index is not None:
+        axes, *others = (_source_axes(x, axis) for x in parts)
+        if axes is None or any(other != axes for other in others):
+            return None
+        same = first.inputs[0] if len(set(sources[0])) == 1 else None
+        inputs = [joined(sources[0], axes[0]) if axes else same]
+    else:
+        return None
+    found = [x for x in inputs if x is not None]
+    if len(found) < len(inputs):
+        return None
+
+    length = sizes.total(x.shape[axis] for x in parts)
+    shape = (*first.shape[:axis], length, *first.shape[axis + 1 :])
+    attrs = {name: shape if name == "shape" else attr for name, attr in first.attrs.items()}
+    return first.graph.add(first.op, found, first.dtype, shape, **attrs)
+
+
 def merge_products(outputs: Sequence[Value]) -> list[Value]:
     readers = users(outputs)
     siblings: dict[Value, list[_Projection]] = defaultdict(list)
     for value in walk(outputs):
         if value.op is matrix.MATMUL and value.rank == 2:
             a, b = value.inputs
-            if b.op is CONSTANT and b.shape[1] % HALF_RUN == 0 and not value.attrs:
+            if b.source is Source.CONSTANTS and b.shape[1] % HALF_RUN == 0 and not value.attrs:
                 siblings[a].append(_projection(value, readers))
     parts: dict[Value, Value] = {}
 
+    @functools.cache  # a constant that the weights read twice is still joined once
+    def joined(parts: _Parts, axis: int) -> Value | None:
+        return _join(parts, axis, joined)
+
     def rule(old: Value, new: Value) -> Value | None:
-        group = siblings.get(old, [])
-        if len(group) >= _FEWEST:
+        everyone = siblings.get(old, [])
+        plain = [p for p in everyone if p.product.inputs[1].op is CONSTANT]
+        for group in (plain, [p for p in everyone if p not in plain]):
+            operands = tuple(p.product.inputs[1] for p in group)
+            if len(group) < _FEWEST or (weights := joined(operands, 1)) is None:
+                continue
             names = [name for p in group for name in p.product.origin + p.result.origin]
             with new.graph.origin(names):
-                weights = views.concat([p.product.inputs[1] for p in group], 1)
                 source = parts.get(old, new)
                 merged = matrix.matmul(source, weights) + views.concat([p.bias for p in group])
             pieces = views.split(merged, [p.product.shape[1] for p in group], 1)

@@ -14,6 +14,8 @@ from anygpu.kernels.codegen.function import Function, Mask, Term, declare
 from anygpu.kernels.codegen.reader import Reader
 from anygpu.kernels.problem import Stored
 
+_WORD = 4
+
 
 class Prefetcher(Reader):
     """A reader that moves its loads into a function of their own.
@@ -74,25 +76,28 @@ class Prefetcher(Reader):
         if stretch is None or not self._from_data.isdisjoint(sizes.symbols_of(position)):
             return None
         (start, count), dtype = stretch, tensor.dtype
-        loader, field = Function(self.builder, count), f"field{len(self._fields)}"
-        if count > 1 and not memory.is_run(loader, tensor, start + loader.lane, ()):
+        parts = max(_WORD // dtype.itemsize, 1)
+        if count == 1:  # it is unpacked in the second half, since that waits for the load
+            start = start // parts * parts
+        loader, field = Function(self.builder, count if count > 1 else parts), self.name()
+        if loader.width > 1 and not memory.is_run(loader, tensor, start + loader.lane, ()):
             return None
 
         term = memory.load(loader, tensor, start + loader.lane, ())
         if term.raw is None:
             self._fields.append(f"{self.builder.type(dtype)} {field};")
             loader.after.append(f"loaded.{field} = {term.code};")
-            result = Term(f"loaded.{field}")
+            code = f"loaded.{field}"
         else:
             self._fields.append(f"uint {field}[{len(term.raw.words)}];")
             loader.after += [f"loaded.{field}[{i}] = {w};" for i, w in enumerate(term.raw.words)]
-            at, parts = self.integer(position - start).code, max(4 // dtype.itemsize, 1)
+            at = self.integer(position - start).code
             numbers = [f"2 * {at}", f"2 * {at} + 1"] if dtype.itemsize == 8 else [f"{at} / {parts}"]
-            words = [f"loaded.{field}[{number}]" for number in numbers]
-            result = Term(scalars.from_words(dtype, words, f"{at} % {parts}"), True)
+            words = [f"loaded.{field}[{number if count > 1 else 0}]" for number in numbers]
+            code = scalars.from_words(dtype, words, f"{at} % {parts}" if count > 1 else at)
         self._loading += ["{", *(f"    {line}" for line in loader.statements()), "}"]
         self.stretches[tensor] = count
-        return result
+        return Term(code, count > 1)
 
     def finish_halves(self, name: str, place: str, results: str) -> None:
         """Declare `Loaded<Name> load_<name>(place)` and `use_<name>(loaded, place, results)`."""

@@ -156,8 +156,8 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
     [unroll] for (int head = 0; head < HEADS; head++)
         q[head] = load_q(group, head, query, worker.key_run);
     worker.fetch_keys(first);
-    worker.fetch_values(first);
     if (first < worker.end) worker.fetch_steps(first);
+    worker.fetch_values(first);
     [unroll] for (int head = 0; head < HEADS; head++)
         use_q(q[head], group, head, query, worker.key_run, worker.q[head]);
 
@@ -168,10 +168,10 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
         if (more) worker.fetch_keys(first + BLOCK_KEYS);
         GroupMemoryBarrierWithGroupSync();
         worker.weigh(first);
+        if (more) worker.fetch_steps(first + BLOCK_KEYS);
         GroupMemoryBarrierWithGroupSync();
         worker.mix(first);
         if (more) worker.fetch_values(first + BLOCK_KEYS);
-        if (more) worker.fetch_steps(first + BLOCK_KEYS);
     }
 
     bool leads = worker.member == 0 && worker.own_head < HEADS;

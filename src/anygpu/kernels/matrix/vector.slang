@@ -29,28 +29,32 @@ int real_row(int row) { return ROWS == 1 ? 0 : min(row, REAL_ROWS - 1); }
 int staged_at(int depth) { return depth + (depth >> 5 << 2); }
 groupshared float4 staged[ROWS][(DEPTH + DEPTH / 8) / 4 + 1];
 
-// Every workgroup normalises the rows for itself, while its weights are on their way.
-void stage_rows(int batch, int thread)
-{
-    static const int ITEMS = DEPTH / ITEM;
-    static const int HELD = (ITEMS + THREADS - 1) / THREADS;
-    LoadedSource sources[ROWS][HELD];
-    LoadedA affine[ROWS][HELD];
+static const int ITEMS = DEPTH / ITEM;
+static const int HELD = (ITEMS + THREADS - 1) / THREADS;
+
 #define FOR_EACH_ITEM \
     [unroll] for (int turn = 0, item = thread; turn < HELD; turn++, item += THREADS)
-    [unroll] for (int row = 0; row < ROWS; row++)
-        FOR_EACH_ITEM
-        {
-            sources[row][turn] = load_source(batch, real_row(row), min(item, ITEMS - 1));
-            affine[row][turn] = load_a(batch, real_row(row), min(item, ITEMS - 1));
-        }
+#define FOR_EACH_ELEMENT FOR_EACH_ITEM [unroll] for (int i = 0; i < ITEM; i++)
+#define OWN_ITEM batch, real_row(row), min(item, ITEMS - 1)
 
-    [unroll] for (int row = 0; row < ROWS; row++)
+// Every workgroup normalises the rows for itself, while its weights are on their way.
+struct Normaliser
+{
+    LoadedSource sources[ROWS][HELD];
+    LoadedA affine[ROWS][HELD];
+
+    [mutating] void fetch(int batch, int thread)
+    {
+        [unroll] for (int row = 0; row < ROWS; row++)
+            FOR_EACH_ITEM sources[row][turn] = load_source(OWN_ITEM);
+        [unroll] for (int row = 0; row < ROWS; row++)
+            FOR_EACH_ITEM affine[row][turn] = load_a(OWN_ITEM);
+    }
+
+    void stage(int batch, int row, int thread)
     {
         float held[HELD][ITEM] = {};
-        FOR_EACH_ITEM
-            use_source(sources[row][turn], batch, real_row(row), min(item, ITEMS - 1), held[turn]);
-#define FOR_EACH_ELEMENT FOR_EACH_ITEM [unroll] for (int i = 0; i < ITEM; i++)
+        FOR_EACH_ITEM use_source(sources[row][turn], OWN_ITEM, held[turn]);
         float shift = 0, total = 0;
 #if CENTER
         FOR_EACH_ELEMENT shift += select(item < ITEMS, held[turn][i], 0.0);
@@ -60,17 +64,14 @@ void stage_rows(int batch, int thread)
         FOR_EACH_ELEMENT total += select(item < ITEMS, held[turn][i] * held[turn][i], 0.0);
         float scale = rsqrt(team_sum(total, thread) / float(DEPTH) + EPSILON);
         FOR_EACH_ELEMENT held[turn][i] *= scale;
-        FOR_EACH_ITEM
-            use_a(affine[row][turn], batch, real_row(row), min(item, ITEMS - 1), held[turn]);
-        FOR_EACH_ITEM
+        FOR_EACH_ITEM if (item < ITEMS)
         {
-            int at = staged_at(item * ITEM);
             float x[ITEM] = held[turn];
-            if (item < ITEMS) staged[row][at >> 2] = float4(x[0], x[1], x[2], x[3]);
+            use_a(affine[row][turn], OWN_ITEM, x);
+            staged[row][staged_at(item * ITEM) >> 2] = float4(x[0], x[1], x[2], x[3]);
         }
     }
-    GroupMemoryBarrierWithGroupSync();
-}
+};
 #endif
 
 struct Worker
@@ -168,6 +169,10 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
     int corner = (group_number(id) - batch * TILES) * TILE_N;
     int column = int(thread / INNER % ACROSS) * PIECE_N;
 
+#if NORMALISED
+    Normaliser normaliser; // first, since loads may arrive only in the order of their starts
+    normaliser.fetch(batch, int(thread));
+#endif
     Worker worker;
     worker.batch = batch;
     worker.slice = int(thread / (INNER * ACROSS) * INNER + thread % INNER);
@@ -180,7 +185,8 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
     int part = int(uint(min(corner + own, COLUMNS - 1)) / RESULT_RUN);
     LoadedEpilogue epilogue = load_epilogue(batch, real_row(own_row), part);
 #if NORMALISED
-    stage_rows(batch, int(thread));
+    [unroll] for (int row = 0; row < ROWS; row++) normaliser.stage(batch, row, int(thread));
+    GroupMemoryBarrierWithGroupSync();
 #endif
 
     for (int first = 0;;)
