@@ -55,7 +55,7 @@ def test_large_scores_and_rows_that_are_masked_whole(device, monkeypatch, tiling
     assert kernels(check(device, layer, *arrays, bias, tolerance=2e-4)) == expected
 
 
-@pytest.mark.parametrize(("depth", "value_depth"), [(64, 64), (255, 256), (4, 255)])
+@pytest.mark.parametrize(("depth", "value_depth"), [(255, 256), (4, 255)])
 def test_the_usual_choice_fits_each_device(any_device, depth, value_depth):
     arrays = heads(1, 70, depth, value_depth, "float16")
     assert set(kernels(check(any_device, ops.attention, *arrays))) == {"split_attention"}

@@ -132,7 +132,7 @@ class _Work:
         steps = -(-self.depth // (piece.depths * tiling.slices * tiling.turns))
         sums = self.rows * piece.columns * count
 
-        decoding = 4 if self.storage.quantised else 1
+        decoding = 3 if self.storage.quantised else 1
         a_piece = piece.depths * (sums + piece.columns * count * decoding + 2 * self.rows) + 20
         operations = steps * tiling.turns * a_piece + 2 * sums * tiling.shuffled(32).bit_length()
         operations += 100 + (

@@ -18,6 +18,15 @@ groupshared float partials[PARTS][PRODUCTS][ROWS][TILE_N];
         [unroll] for (int row = 0; row < ROWS; row++) \
             [unroll] for (int n = 0; n < PIECE_N; n++)
 
+// float(word >> shift & mask), for the generated `use_b`. The bits become part of a mantissa where
+// they lie, since shifts and conversions run at half the rate of other arithmetic, or less.
+float bit_field(uint word, uint shift, uint mask)
+{
+    uint exponent = (127 + 23 - (shift & 15)) << 23;
+    uint field = select(shift < 32, word >> (shift & 16), 0u) & (mask << (shift & 15));
+    return asfloat(field | exponent) - asfloat(exponent);
+}
+
 // Rows beyond the last repeat it, and are dropped in the end.
 int real_row(int row) { return ROWS == 1 ? 0 : min(row, REAL_ROWS - 1); }
 

@@ -16,6 +16,7 @@ from anygpu.ops import elementwise, views
 UNIT_BYTES = 16
 _LONGEST_RUN = 32  # codes of four bits in a unit
 _WIDEST_RUN = 16
+_NEVER_WRAPPING = {*dtypes.FLOATS, dtypes.int32}
 _ZERO, _ONE = Term("0.0"), Term("1.0")
 
 
@@ -89,12 +90,17 @@ def storage_of(problem: Problem, weights: Sequence[Value]) -> Storage:
     return best
 
 
+def _is_decoded(problem: Problem, value: Value) -> bool:
+    """Whether this is a step from the stored constants to the weights."""
+    return value.source is Source.CONSTANTS and problem.source(value) is None
+
+
 def _unwrapped(problem: Problem, value: Value, index: Shape) -> tuple[Value, Shape]:
     """What lies behind the views and casts of quantised weights.
 
     So they are not rounded to float16 on their way to the multiplier.
     """
-    while value.source is Source.CONSTANTS and problem.source(value) is None:
+    while _is_decoded(problem, value):
         if value.op.index is not None:
             index = value.op.index(value, index)
         elif value.op is not elementwise.CAST or value.dtype not in dtypes.FLOATS:
@@ -103,8 +109,27 @@ def _unwrapped(problem: Problem, value: Value, index: Shape) -> tuple[Value, Sha
     return value, index
 
 
+def _bit_field(reader: Prefetcher, value: Value, index: Shape) -> Term | None:
+    """`value` as a float, if it is a few bits of a word, which every integer type holds."""
+    problem = reader.problem
+    while _is_decoded(problem, value) and value.op is elementwise.CAST:
+        if value.dtype not in dtypes.INTEGERS:
+            return None
+        value, index = _unwrapped(problem, value.inputs[0], index)
+    if not _is_decoded(problem, value) or value.op is not elementwise.bitwise_and.op:
+        return None
+    shifted, mask = value.inputs[0], elementwise.constant_number(value.inputs[1])
+    if not _is_decoded(problem, shifted) or shifted.op is not elementwise.shift_right.op:
+        return None
+    if value.dtype not in (dtypes.uint8, dtypes.uint32) or mask not in range(128):
+        return None
+    word, shift = (reader.read(x, index) for x in shifted.inputs)
+    return reader.let("float", f"bit_field({word.code}, {shift.code}, {mask})", word, shift)
+
+
 def _as_float(reader: Prefetcher, value: Value, index: Shape) -> Term:
-    term = reader.read(*_unwrapped(reader.problem, value, index))
+    value, index = _unwrapped(reader.problem, value, index)
+    term = _bit_field(reader, value, index) or reader.read(value, index)
     return Term(f"float({term.code})", term.varying)
 
 
@@ -113,8 +138,7 @@ def _dequantisation(reader: Prefetcher, value: Value, index: Shape) -> list[Term
     problem, terms = reader.problem, []
     for op, neutral in ((elementwise.multiply.op, _ONE), (elementwise.subtract.op, _ZERO)):
         value, index = _unwrapped(problem, value, index)
-        computed = value.source is Source.CONSTANTS and problem.source(value) is None
-        if computed and value.op is op and value.dtype in {*dtypes.FLOATS, dtypes.int32}:
+        if _is_decoded(problem, value) and value.op is op and value.dtype in _NEVER_WRAPPING:
             value, other = value.inputs
             terms.append(_as_float(reader, other, index))
         else:
