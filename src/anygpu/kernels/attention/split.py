@@ -29,6 +29,7 @@ from anygpu.ops import attend
 _THREADS = (128, 256, 512)
 _SPLITS = (1, 2, 4, 8, 16, 32)
 _STRIPS = (1, 2, 4)
+_MOST_SUBGROUPS = 16  # in a workgroup beyond the floor's size; drivers limit their number
 _MOST_HEADS = 8  # whose queries and sums a thread holds
 _MOST_TURNS = 16  # the loads of keys, and those of values, that it has in flight
 _OFFERED = 4  # with a second pass, and as many without
@@ -98,7 +99,8 @@ class _Work:
         """The tiling with the longest block that is of use and fits."""
         lanes = self.value_lanes(strips)
         widest = max(self.lanes, lanes * heads, device.subgroup)
-        if not widest <= threads <= device.threads or (strips - 1) * lanes >= self.value_runs:
+        allowed = max(Capabilities.threads, min(device.threads, _MOST_SUBGROUPS * device.subgroup))
+        if not widest <= threads <= allowed or (strips - 1) * lanes >= self.value_runs:
             return None
         keys = _power_of_two(max(-(-self.lengths[-1] // splits), 1))
         most = _MOST_TURNS * (threads // max(self.lanes, lanes, 2 * _power_of_two(heads)))
