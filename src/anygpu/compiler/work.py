@@ -55,11 +55,17 @@ def work_of(group: Group, problem: Problem) -> Work:
 
 
 def signature(problem: Problem, metacommands: bool) -> str:
-    """Equal for problems that are best solved alike, in any model and any process."""
+    """Equal for problems that are best solved alike, in any model and any process.
+
+    It guards the sizes, so that a plan holds only where its signatures do.
+    """
 
     def rough(size: Size) -> object:
-        example = problem.guards.example(size) or 0
-        return example if isinstance(size, int) or example <= MOST_ROWS else bucket(example)
+        if isinstance(size, int):
+            return size
+        if problem.guards.at_most(size, MOST_ROWS):
+            return "one" if problem.guards.at_most(size, 1) else "few"
+        return bucket(problem.guards.roughly(size))
 
     def form(value: Value) -> tuple[object, ...]:
         shape = map(rough, value.shape)

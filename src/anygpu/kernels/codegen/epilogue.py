@@ -6,6 +6,7 @@ from anygpu.ir import sizes
 from anygpu.ir.sizes import Index, Shape, Size
 from anygpu.kernels.codegen.builder import Builder, template
 from anygpu.kernels.codegen.reader import Reader, widest_run
+from anygpu.kernels.prefetch import Prefetcher
 
 
 def generate_tile_store(
@@ -30,14 +31,10 @@ def generate_tile_store(
         return to_anchor((*index, Index("row", rows), column))
 
     place = "int batch, int row, int part"
-    reader = Reader(builder, width)
+    reader = Prefetcher(builder, width)
     reader.write_lanes("values", reader.read_epilogue(anchor_index(reader), "results"))
     arguments = f"{number} results[{width}], out {finished} values[{width}]"
-    reader.finish_in_halves(
-        "FetchedPart",
-        f"fetch_part({place})",
-        f"void finish_part({place}, FetchedPart fetched, {arguments})",
-    )
+    reader.finish_halves("part", place, arguments)
 
     writer = Reader(builder, width)
     writer.write_root(problem.root_index(anchor_index(writer)), writer.lanes("values"))

@@ -1,4 +1,4 @@
-// Cuts a run of results into the parts that the generated `finish_part` and `store_part` take. A
+// Cuts a run of results into the parts that the generated `use_part` and `store_part` take. A
 // part is narrower than a run where the number of columns is no multiple of the run.
 
 struct Finished
@@ -15,7 +15,7 @@ RESULT[8] spread(vector<RESULT, 4> a, vector<RESULT, 4> b)
 
 struct FetchedRun
 {
-    FetchedPart parts[RESULT_RUN / RESULT_PART];
+    LoadedPart parts[RESULT_RUN / RESULT_PART];
 };
 
 int part_inside(int column, int i)
@@ -27,7 +27,7 @@ FetchedRun fetch_run(int batch, int row, int column)
 {
     FetchedRun fetched;
     [unroll] for (int i = 0; i < RESULT_RUN / RESULT_PART; i++)
-        fetched.parts[i] = fetch_part(batch, min(row, RESULT_ROWS - 1), part_inside(column, i));
+        fetched.parts[i] = load_part(batch, min(row, RESULT_ROWS - 1), part_inside(column, i));
     return fetched;
 }
 
@@ -39,7 +39,7 @@ Finished finish_run(int batch, int row, int column, FetchedRun fetched, RESULT r
     {
         RESULT own[RESULT_PART];
         [unroll] for (int j = 0; j < RESULT_PART; j++) own[j] = results[i * RESULT_PART + j];
-        finish_part(batch, row, part_inside(column, i), fetched.parts[i], own, finished.parts[i]);
+        use_part(fetched.parts[i], batch, row, part_inside(column, i), own, finished.parts[i]);
     }
     return finished;
 }

@@ -39,7 +39,6 @@ class Function:
         self.before: list[str] = []
         self.loop: list[str] = []
         self.after: list[str] = []
-        self._loads: dict[int, tuple[str, str]] = {}  # declaration and name, by line of `before`
         self._varying = set(sizes.symbols_of(self.lane))
         self._integers: dict[Size, Term] = {}
         self._names = 0
@@ -55,14 +54,6 @@ class Function:
         term = Term(self.name(), any(operand.varying for operand in operands))
         self.emit(f"{type_name} {term.code} = {code};", term.varying)
         return term
-
-    def load_run(self, unit: str, loads: Sequence[str]) -> str:
-        """The name of an array that holds the loaded units."""
-        name = self.name()
-        declaration = f"{unit} {name}[{len(loads)}]"
-        self._loads[len(self.before)] = declaration, name
-        self.before.append(f"{declaration} = {{ {', '.join(loads)} }};")
-        return name
 
     def as_index(self, term: Term, limit: Size) -> Index:
         """An index that was computed from data, for further index arithmetic."""
@@ -123,22 +114,6 @@ class Function:
 
     def finish(self, signature: str) -> None:
         declare(self.builder, signature, self.statements())
-
-    def finish_in_halves(self, kind: str, fetch: str, signature: str) -> None:
-        """Declare `fetch`, which only starts the loads of runs, and the function without them.
-
-        That has a parameter `fetched`, of the type `kind` that `fetch` returns. So a kernel can
-        have the loads in flight long before it needs them.
-        """
-        fields = "".join(f"    {declaration};\n" for declaration, _ in self._loads.values())
-        self.builder.functions.append(f"struct {kind} {{\n{fields}    bool unused;\n}};")
-        keep = [f"fetched.{name} = {name};" for _, name in self._loads.values()]
-        loading = self.before[: max(self._loads, default=-1) + 1]
-        first = [f"{kind} fetched = {{}};", *loading, *keep, "return fetched;"]
-        declare(self.builder, f"{kind} {fetch}", first)
-        for line, (declaration, name) in self._loads.items():
-            self.before[line] = f"{declaration} = fetched.{name};"
-        self.finish(signature)
 
 
 def declare(builder: Builder, signature: str, statements: Sequence[str]) -> None:

@@ -56,8 +56,10 @@ def load(function: Function, tensor: Stored, position: Size, mask: Mask) -> Term
 
     dtype, (unit, first) = tensor.dtype, run
     count = function.width * dtype.itemsize // unit
-    slot, start = function.builder.slot(tensor, unit), _masked(mask, function.integer(first).code)
-    name = function.load_run(UNITS[unit], [f"LOAD({slot}, {start} + {i})" for i in range(count)])
+    slot, name = function.builder.slot(tensor, unit), function.name()
+    start = _masked(mask, function.integer(first).code)
+    loads = ", ".join(f"LOAD({slot}, {start} + {i})" for i in range(count))
+    function.before.append(f"{UNITS[unit]} {name}[{count}] = {{ {loads} }};")
 
     parts = max(_WORD // dtype.itemsize, 1)
     numbers = ["2 * lane", "2 * lane + 1"] if dtype.itemsize == 8 else [f"lane / {parts}"]

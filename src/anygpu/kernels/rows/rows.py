@@ -7,6 +7,7 @@ from anygpu.ir import dtypes, sizes
 from anygpu.ir.sizes import Index
 from anygpu.kernels.codegen.builder import Builder
 from anygpu.kernels.codegen.reader import Reader, widest_run
+from anygpu.kernels.prefetch import Prefetcher
 from anygpu.kernels.problem import Launch, Problem
 from anygpu.kernels.reduce.reduce import Reduction
 from anygpu.kernels.registry import Candidate, kernel
@@ -27,13 +28,9 @@ def _build(problem: Problem, rows: Reduction, width: int, team: int) -> list[Lau
     )
     loader.finish(f"void load_item(int row, int item, out float values[{width}])")
 
-    epilogue = Reader(builder, width)
+    epilogue = Prefetcher(builder, width)
     epilogue.write_epilogue(rows.index(row, item * width + epilogue.lane), "results")
-    epilogue.finish_in_halves(
-        "FetchedItem",
-        "fetch_item(int row, int item)",
-        f"void store_item(int row, int item, FetchedItem fetched, float results[{width}])",
-    )
+    epilogue.finish_halves("epilogue", "int row, int item", f"float results[{width}]")
 
     held = -(-items // team) if isinstance(items, int) else 0
     threads = max(team, 128)

@@ -1,8 +1,8 @@
 // A team of threads finds two statistics of a row, then maps it: a softmax or a normalisation.
 //
-// Generated: `load_item` gives WIDTH elements of a row, and `store_item` is the epilogue, whose
-// loads `fetch_item` starts. A row of up to HELD items a thread stays in registers, and all its
-// loads start at once. With HELD 0 it is read once for each pass.
+// Generated: `load_item` gives WIDTH elements of a row, and `load_epilogue` and `use_epilogue` are
+// the epilogue. A row of up to HELD items a thread stays in registers, and all its loads start at
+// once. With HELD 0 it is read once for each pass.
 
 #include "rows/team.slang"
 
@@ -14,7 +14,7 @@
 #else
 #define FOR_EACH_ITEM for (int item = member; item < items; item += TEAM)
 #define FETCH(values) float values[WIDTH]; load_item(row, item, values)
-#define EPILOGUE_LOADS fetch_item(row, item)
+#define EPILOGUE_LOADS load_epilogue(row, item)
 #endif
 
 #define FOR_EACH_ELEMENT(statement)                                \
@@ -36,12 +36,12 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
 
 #if HELD
     float held[HELD][WIDTH];
-    FetchedItem fetched[HELD];
+    LoadedEpilogue fetched[HELD];
     [unroll] for (int turn = 0; turn < HELD; turn++)
     {
         int2 inside = min(int2(row, member + turn * TEAM), int2(ROWS, ITEMS) - 1);
         load_item(inside.x, inside.y, held[turn]);
-        fetched[turn] = fetch_item(inside.x, inside.y);
+        fetched[turn] = load_epilogue(inside.x, inside.y);
     }
 #endif
 
@@ -83,6 +83,6 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
             values[i] = exp(values[i] - shift) * scale;
 #endif
         }
-        store_item(row, item, EPILOGUE_LOADS, values);
+        use_epilogue(EPILOGUE_LOADS, row, item, values);
     }
 }
