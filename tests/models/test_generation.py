@@ -1,8 +1,15 @@
 """SmolLM2 decodes with its key-value cache."""
 
+import io
+import re
+import runpy
+from functools import partial
+from pathlib import Path
+
 import numpy as np
 import pytest
 
+import anygpu
 from tests.models import zoo
 from tests.models.matching import assert_near, on_cpu, on_gpu
 
@@ -11,24 +18,36 @@ pytestmark = [pytest.mark.models, pytest.mark.slow]
 PROMPT = "The capital of France is"
 LAYERS, HEADS, DEPTH = 30, 3, 64
 STEPS = 8
+CARRIED = {
+    f"present.{layer}.{kind}": f"past.{layer}.{kind}"
+    for layer in range(LAYERS)
+    for kind in ("key", "value")
+}
+
+
+def passing_arrays(run):
+    cache = {}
+
+    def step(inputs):
+        outputs = run(cache | inputs)
+        cache.update({past: outputs[present] for present, past in CARRIED.items()})
+        return outputs
+
+    return step
 
 
 def generate(run, prompt):
     """The greedy tokens, and the logits that each was chosen from."""
-    names = [f"{layer}.{kind}" for layer in range(LAYERS) for kind in ("key", "value")]
-    cache = {f"past.{name}": np.zeros((1, HEADS, 0, DEPTH), np.float32) for name in names}
+    empty = dict.fromkeys(CARRIED.values(), np.zeros((1, HEADS, 0, DEPTH), np.float32))
     tokens, seen, logits = list(prompt), 0, []
     for _ in range(STEPS):
-        outputs = run(
-            {
-                "input_ids": np.array([tokens[seen:]], np.int64),
-                "attention_mask": np.ones((1, len(tokens)), np.int64),
-                "position_ids": np.arange(seen, len(tokens), dtype=np.int64)[None],
-                **cache,
-            }
-        )
-        cache, seen = {f"past.{name}": outputs[f"present.{name}"] for name in names}, len(tokens)
-        logits.append(outputs["logits"][0, -1])
+        inputs = {
+            "input_ids": np.array([tokens[seen:]], np.int64),
+            "attention_mask": np.ones((1, len(tokens)), np.int64),
+            "position_ids": np.arange(seen, len(tokens), dtype=np.int64)[None],
+        }
+        logits.append(run(inputs if seen else inputs | empty)["logits"][0, -1])
+        seen = len(tokens)
         tokens.append(int(logits[-1].argmax()))
     return tokens[len(prompt) :], logits
 
@@ -39,10 +58,18 @@ def test_smollm2_generates_the_cpu_providers_tokens(model):
 
     tokenizer = Tokenizer.from_file(str(zoo.smollm2_tokenizer()))
     prompt = tokenizer.encode(PROMPT).ids
-    expected_tokens, expected_logits = generate(on_cpu(model()), prompt)
+    expected_tokens, expected_logits = generate(passing_arrays(on_cpu(model())), prompt)
     assert "Paris" in tokenizer.decode(expected_tokens)
 
-    tokens, logits = generate(on_gpu(model()), prompt)
+    tokens, logits = generate(partial(on_gpu(model()), state=anygpu.State(CARRIED)), prompt)
     assert tokens == expected_tokens
     for step, (actual, expected) in enumerate(zip(logits, expected_logits, strict=True)):
         assert_near(actual, expected, f"the logits of step {step}")
+
+
+def test_the_chat_example_remembers_earlier_turns(monkeypatch, capsys):
+    main = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "chat.py"))["main"]
+    main.__globals__["cached"] = lambda name, make: zoo.downloaded(f"chat-example/{name}", make)
+    monkeypatch.setattr("sys.stdin", io.StringIO("What is the capital of France?\nAnd of Italy?\n"))
+    main(["--device", "vulkan", "--most", "8"])
+    assert re.search(r"Paris.*\n.* a second.*\n.*Rome", capsys.readouterr().out)

@@ -1,5 +1,6 @@
 """Programs: changing sizes, replay, tensors, aliasing, memory and threads."""
 
+import dataclasses
 import gc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +10,7 @@ import pytest
 import anygpu
 from anygpu import ops
 from anygpu.backends.base import Barrier, Dispatch
-from tests.checking import assert_close, random
+from tests.checking import assert_close, check, random
 
 WEIGHTS = random(16, 16)
 
@@ -47,6 +48,41 @@ def test_a_similar_size_reuses_the_recording(device, monkeypatch):
     recorded = spy(monkeypatch, device, "record")
     assert_close(program(x=(x := random(99, 16)))["y"], expected(x))
     assert not recorded
+
+
+def test_hundreds_of_sizes_keep_their_recordings(any_device, monkeypatch):
+    graph = anygpu.Graph()
+    x = graph.input("x", ("rows", 48))
+    program = any_device.compile(graph, {"y": ops.softmax(ops.relu(x) + 1, 1) * ops.reduce_max(x)})
+    lengths = np.random.default_rng(0).permutation(np.arange(256, 8, -1))
+    for rows in (256, *lengths):
+        program(x=random(rows, 48))
+    recorded = spy(monkeypatch, any_device, "record")
+    for rows in lengths:
+        weights = np.exp(np.maximum(x := random(rows, 48), 0))
+        assert_close(program(x=x)["y"], weights / weights.sum(1, keepdims=True) * x.max())
+    assert not recorded
+
+
+def test_scratch_may_exceed_what_one_binding_reaches(monkeypatch):
+    device = anygpu.Device("vulkan", without=["device-addresses"])
+    backend, graph = device._queue.backend, anygpu.Graph()
+    narrow = dataclasses.replace(backend.capabilities, binding_range=20 << 10)
+    monkeypatch.setattr(backend, "capabilities", narrow)
+    x = graph.input("x", ("rows", 64))
+    outputs = {"y": ops.softmax(ops.softmax(ops.softmax(x, 0) * 9, 1) * 9, 0)}
+    program, reference = (each.compile(graph, outputs) for each in (device, anygpu.Device("cpu")))
+    for rows in (64, 63, 8):
+        assert_close(program(x=(x := random(rows, 64)))["y"], reference(x=x)["y"])
+    assert program.scratch_size({"x": (64, 64)}) > narrow.binding_range
+
+
+def test_small_independent_kernels_share_a_dispatch(any_device):
+    def outputs(a, b, c):
+        return a + 1, ops.relu(b) * 2, c[::-1] * c, -a[:1]
+
+    arrays = random(300, 5), random(7, dtype="float16"), random(2000, dtype="int32")
+    assert len(check(any_device, outputs, *arrays, symbolic=[0])) == 1
 
 
 def test_independent_dispatches_share_a_barrier(device, monkeypatch):
