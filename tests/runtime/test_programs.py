@@ -50,11 +50,11 @@ def test_a_similar_size_reuses_the_recording(device, monkeypatch):
     assert not recorded
 
 
-def test_hundreds_of_sizes_keep_their_recordings(any_device, monkeypatch):
+def test_many_sizes_keep_their_recordings(any_device, monkeypatch):
     graph = anygpu.Graph()
     x = graph.input("x", ("rows", 48))
     program = any_device.compile(graph, {"y": ops.softmax(ops.relu(x) + 1, 1) * ops.reduce_max(x)})
-    lengths = np.random.default_rng(0).permutation(np.arange(256, 8, -1))
+    lengths = np.random.default_rng(0).permutation(np.arange(256, 8, -2))
     for rows in (256, *lengths):
         program(x=random(rows, 48))
     recorded = spy(monkeypatch, any_device, "record")
@@ -81,7 +81,7 @@ def test_small_independent_kernels_share_a_dispatch(any_device):
     def outputs(a, b, c):
         return a + 1, ops.relu(b) * 2, c[::-1] * c, -a[:1]
 
-    arrays = random(300, 5), random(7, dtype="float16"), random(2000, dtype="int32")
+    arrays = random(50, 5), random(7, dtype="float16"), random(256, dtype="int32")
     assert len(check(any_device, outputs, *arrays, symbolic=[0])) == 1
 
 

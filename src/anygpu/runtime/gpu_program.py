@@ -168,6 +168,9 @@ class GpuProgram(Program):
         else:
             plan = self._lowering(bindings, layouts, self._queue.tuned.known).plan()
             variants.append(executable := Executable(plan, self._backend))
+        if executable is not variants[0]:  # the next sizes will probably be near these
+            variants.remove(executable)
+            variants.insert(0, executable)
         if executable not in self._located:
             self._located[executable] = executable.locate(self._resident)
         return executable
