@@ -15,7 +15,7 @@ ANY = fragment.TILINGS[0].pace
 # An emulated multiply is slow to compile, so these have few, but take each path of the kernel.
 SMALL_TILINGS = [
     fragment.Tiling(16, 64, 64, stages=2, subgroups_m=2, subgroups_n=2, subgroups_k=1, pace=ANY),
-    fragment.Tiling(16, 64, 64, stages=0, subgroups_m=2, subgroups_n=1, subgroups_k=2, pace=ANY),
+    fragment.Tiling(16, 64, 64, stages=1, subgroups_m=2, subgroups_n=1, subgroups_k=2, pace=ANY),
 ]
 
 

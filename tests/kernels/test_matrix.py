@@ -43,7 +43,8 @@ def test_a_long_depth_is_split_between_workgroups(any_device, dtype):
 @pytest.mark.parametrize("tiling", cooperative.TILINGS, ids=str)
 def test_each_cooperative_tiling(device, tiling):
     a, b = random(137, 296, dtype="float16"), random(296, 136, dtype="float16")
-    name = f"cooperative_product {tiling.scaled(device._queue.backend.capabilities)} *"
+    shapes = [f"m{x.m}n{x.n}k{x.k}" for x in cooperative.half_shapes(device.capabilities)]
+    name = f"cooperative_product {tiling.scaled(device.capabilities)} {''.join(shapes[:1])}"
     dispatches = check(device, lambda a, b: ops.relu(a @ b), a, b, prefer=name)
     assert kernels(dispatches) == [product_kernel(device, "float16")]
 

@@ -31,12 +31,19 @@ def test_a_write_changes_only_its_own_elements(gpu_or_cpu, memory):
 def test_kernels_use_any_memory_and_offset(gpu_or_cpu, memory):
     graph = anygpu.Graph()
     program = gpu_or_cpu.compile(graph, {"y": graph.input("x", (5, 3), "float16") * 2})
+    info = gpu_or_cpu.info
+    refused = memory != "device" and info.kind == "discrete" and "int16" not in info.features
     buffer = gpu_or_cpu.buffer(128, memory)
     whole, right = buffer.tensor((64,), "float16"), random(64, dtype="float16")
     whole.write(right)
     x = buffer.tensor((5, 3), "float16", offset=16)
-    program.run({"x": x}, {"y": whole.view((5, 3), offset=23)})
-    right[23:38] = right[8:23] * 2
+    y = whole.view((5, 3), offset=23)
+    if refused:  # it would take atomics across the bus
+        with pytest.raises(anygpu.UnsupportedError, match="only to device memory"):
+            program.run({"x": x}, {"y": y})
+    else:
+        program.run({"x": x}, {"y": y})
+        right[23:38] = right[8:23] * 2
     assert_close(whole.numpy(), right)
 
 

@@ -230,3 +230,11 @@ def test_weights_and_scratch_are_shared_and_then_freed():
 
 def test_timestamps_measure_the_device(device):
     assert 0 < network(device).time({"x": random(64, 16)}, repeats=2) < 60
+
+
+def test_large_arrays_are_copied_whole_in_any_order(device):
+    graph = anygpu.Graph()
+    program = device.compile(graph, {"y": graph.input("x", (1001, 1001), "int32") + 1})
+    x = np.arange(1001 * 1001, dtype=np.int32).reshape(1001, 1001)
+    for given in (x, x.T, x[::-1]):
+        np.testing.assert_array_equal(program(x=given)["y"], given + 1)

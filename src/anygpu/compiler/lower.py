@@ -170,15 +170,39 @@ class Lowering:
                 levels[level] += self._together(parts[first : first + _MOST_TOGETHER])
         return [levels[level] for level in range(len(levels))]
 
+    def _overwritable(self, number: int) -> list[Stored]:
+        """What a kernel reads only at the place that it then writes, such as a residual."""
+        group, problem = self.problems[number]
+        if further_kernels(problem):
+            return []
+        target = problem.target
+        tensors = (problem.stored[value] for value, paths in group.reads.items() if paths == {()})
+        return [x for x in tensors if (x.dtype, x.strides) == (target.dtype, target.strides)]
+
+    def _lives(self, levels: list[list[_Scheduled]]) -> list[Life]:
+        uses: dict[Stored, list[int]] = defaultdict(list)  # the level of each launch
+        for level, launches in enumerate(levels):
+            for launch, _, _ in launches:
+                for tensor in dict.fromkeys(slot.tensor for slot in launch.slots):
+                    if tensor not in self._regions:
+                        uses[tensor].append(level)
+        lives = {tensor: Life([tensor], used[0], used[-1]) for tensor, used in uses.items()}
+
+        for level, launches in enumerate(levels):
+            for launch, _, (number, *others) in launches:
+                target, slots = self.problems[number][1].target, {x.tensor for x in launch.slots}
+                if others or target not in slots or uses.get(target, [-1])[0] != level:
+                    continue
+                for old in self._overwritable(number):
+                    if old in slots and [x for x in uses.get(old, []) if x >= level] == [level]:
+                        lives[old].tensors.append(target)
+                        lives[old].last, lives[target] = lives[target].last, lives[old]
+                        break
+        return [life for tensor, life in lives.items() if life.tensors[0] is tensor]
+
     def plan(self) -> Plan:
         levels = self._schedule()
-        lives: dict[Stored, Life] = {}
-        for number, level in enumerate(levels):
-            for launch, _, _ in level:
-                for tensor, _ in launch.slots:
-                    if tensor not in self._regions:
-                        lives.setdefault(tensor, Life(tensor, number, number)).last = number
-        offsets, scratch = plan_scratch(list(lives.values()), self._guards)
+        offsets, scratch = plan_scratch(self._lives(levels), self._guards)
         for tensor, offset in offsets.items():
             self._regions[tensor] = Region(Area.SCRATCH, None, offset, byte_size(tensor))
 

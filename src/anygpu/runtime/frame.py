@@ -21,6 +21,7 @@ from anygpu.backends.base import (
 )
 from anygpu.compiler.plan import Area
 from anygpu.ir.dtypes import Array, DType
+from anygpu.runtime.copying import copy_into, copy_of
 from anygpu.runtime.executable import STATUS, Executable, Key, Located, Numbers, Table
 from anygpu.runtime.fence import FailedCheck
 from anygpu.runtime.queue import mapped, with_headroom
@@ -172,10 +173,10 @@ class Frame:
         if loaded is None or loaded.call is not call or loaded.places != places:
             loaded = self._load(call, scratch, tensors, places)
         for name, target in loaded.inputs.items():
-            target[...] = arrays[name]
+            copy_into(target, arrays[name])
         if call.executable.steps:
             backend.wait(backend.submit(loaded.recording))
         if failed := self._status[0]:
             self._status[0] = 0
             raise FailedCheck(call.executable.checks[failed - 1].message)
-        return {name: array.copy() for name, array in loaded.outputs.items()}
+        return {name: copy_of(array) for name, array in loaded.outputs.items()}

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from anygpu.backends.base import Backend, Buffer, Command, Copy, Memory, Span
+from anygpu.backends.base import ALIGNMENT, Backend, Buffer, Command, Copy, Memory, Span
 from anygpu.compiler.plan import Weight
 from anygpu.ir.dtypes import Array
 from anygpu.runtime.fence import Timeline
@@ -46,7 +46,10 @@ class Scratch:
         if buffer.size < size:
             with self._lock:
                 if self._buffer.size < size:
-                    self._buffer = self._backend.allocate(with_headroom(size), Memory.DEVICE)
+                    # Only sizes that have changed once are likely to change again.
+                    grows = self._buffer.size > ALIGNMENT
+                    size = with_headroom(size) if grows else size
+                    self._buffer = self._backend.allocate(size, Memory.DEVICE)
                 buffer = self._buffer
         return buffer
 

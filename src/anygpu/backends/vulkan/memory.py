@@ -141,7 +141,7 @@ class Allocator:
             if (offset := block.take(size)) is not None:
                 return block, offset
         # Blocks grow with the total, so that both the waste and their number stay small.
-        usual = sum(block.size for block in blocks) // 4 // ALIGNMENT * ALIGNMENT
+        usual = sum(block.size for block in blocks) // 16 // ALIGNMENT * ALIGNMENT
         usual = min(max(usual, _SMALLEST_BLOCK), _LARGEST_SHARED_BLOCK)
         blocks.append(Block(self._device, size if size > usual // 2 else usual, memory))
         blocks[-1].take(size)

@@ -11,6 +11,9 @@
 #define UNIT(Unit, slot, index) parameters.slot[index]
 // Slang assumes only the alignment of a vector's elements unless it is told more.
 #define LOAD(Unit, slot, index) loadAligned<sizeof(Unit)>(parameters.slot + (index))
+// A constant that is added to the address, and not to the index, costs no instruction.
+#define LOAD_PAST(Unit, slot, index, constant) \
+    loadAligned<sizeof(Unit)>(parameters.slot + uint(index) + (constant))
 #define STORE(Unit, slot, index, bits) storeAligned<sizeof(Unit)>(parameters.slot + (index), bits)
 
 #else
@@ -20,6 +23,7 @@
     [[vk::binding(number)]] RWStructuredBuffer<Unit> slot##_buffer;
 #define UNIT(Unit, slot, index) slot##_buffer[parameters.slot.x / sizeof(Unit) + (index)]
 #define LOAD(Unit, slot, index) UNIT(Unit, slot, index)
+#define LOAD_PAST(Unit, slot, index, constant) UNIT(Unit, slot, (index) + (constant))
 #define STORE(Unit, slot, index, bits) UNIT(Unit, slot, index) = bits
 
 #endif

@@ -10,7 +10,11 @@ from anygpu.kernels.prefetch import Prefetcher
 
 
 def generate_tile_store(
-    builder: Builder, shape: Shape, run: int, to_anchor: Callable[[Shape], Shape]
+    builder: Builder,
+    shape: Shape,
+    run: int,
+    to_anchor: Callable[[Shape], Shape],
+    tile: tuple[int, int] | None = None,
 ) -> None:
     """Declare the two halves of an epilogue, for `run` columns of one row from `column`.
 
@@ -19,6 +23,7 @@ def generate_tile_store(
     It may also start the loads early, with `fetch_run`, and hand them to `finish_run`.
     `shape` is (*batch, rows, columns), and `to_anchor` maps an index in it to one in the anchor.
     Results that lie beyond the matrix are computed as if at its edge, and then dropped.
+    There are none if the kernel's `tile` divides the matrix.
     """
     *batch, rows, columns = shape
     problem = builder.problem
@@ -41,5 +46,6 @@ def generate_tile_store(
     writer.finish(f"void store_part({place}, {finished} values[{width}])")
 
     builder.define(RESULT=number, FINISHED=finished, RESULT_RUN=run, RESULT_PART=width)
-    builder.sizes(RESULT_ROWS=rows, RESULT_PARTS=columns // width)
+    whole = tile is not None and all(map(sizes.is_multiple, (rows, columns), tile))
+    builder.sizes(RAGGED=int(not whole), RESULT_ROWS=rows, RESULT_PARTS=columns // width)
     builder.functions.append(template("codegen/epilogue.slang"))

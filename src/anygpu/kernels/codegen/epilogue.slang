@@ -18,23 +18,25 @@ struct FetchedRun
     LoadedPart parts[RESULT_RUN / RESULT_PART];
 };
 
+int inside(int index, int count) { return RAGGED != 0 ? min(index, count - 1) : index; }
+
 int part_inside(int column, int i)
 {
-    return min(int(uint(column) / RESULT_PART) + i, RESULT_PARTS - 1);
+    return inside(int(uint(column) / RESULT_PART) + i, RESULT_PARTS);
 }
 
 FetchedRun fetch_run(int batch, int row, int column)
 {
     FetchedRun fetched;
     [unroll] for (int i = 0; i < RESULT_RUN / RESULT_PART; i++)
-        fetched.parts[i] = load_part(batch, min(row, RESULT_ROWS - 1), part_inside(column, i));
+        fetched.parts[i] = load_part(batch, inside(row, RESULT_ROWS), part_inside(column, i));
     return fetched;
 }
 
 Finished finish_run(int batch, int row, int column, FetchedRun fetched, RESULT results[RESULT_RUN])
 {
     Finished finished;
-    row = min(row, RESULT_ROWS - 1);
+    row = inside(row, RESULT_ROWS);
     [unroll] for (int i = 0; i < RESULT_RUN / RESULT_PART; i++)
     {
         RESULT own[RESULT_PART];
@@ -54,7 +56,7 @@ void store_run(int batch, int row, int column, Finished finished)
     [unroll] for (int i = 0; i < RESULT_RUN / RESULT_PART; i++)
     {
         int part = int(uint(column) / RESULT_PART) + i;
-        if (row < RESULT_ROWS && part < RESULT_PARTS)
+        if (RAGGED == 0 || (row < RESULT_ROWS && part < RESULT_PARTS))
             store_part(batch, row, part, finished.parts[i]);
     }
 }

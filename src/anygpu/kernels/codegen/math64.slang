@@ -61,7 +61,7 @@ double op_log1p(double x) { return abs(x) < 0.3l ? log_ratio(x / (2 + x)) : op_l
 
 double op_tanh(double x)
 {
-    double grown = op_expm1(2 * abs(x));
-    double magnitude = abs(x) > 20 ? 1.0l : grown / (grown + 2);
-    return x == 0 ? x : x < 0 ? -magnitude : magnitude;
+    if (x == 0 || isnan(x)) return x;
+    double grown = op_expm1(2 * min(abs(x), 20.0l));
+    return (x < 0 ? -grown : grown) / (grown + 2);
 }

@@ -61,7 +61,7 @@ class Tiling(Tile):
     @property
     def shared_memory(self) -> int:
         partials = 4 * self.m * self.n * self.subgroups_k if self.subgroups_k > 1 else 0
-        return self.stages * self.m * self.k * 2 + partials
+        return self.stages // 2 * 2 * self.m * self.k * 2 + partials
 
     def __str__(self) -> str:
         grid = f"{self.subgroups_m}x{self.subgroups_n}x{self.subgroups_k}"
@@ -76,44 +76,51 @@ def _guess(m: int, n: int, k: int, stages: int, a: int, b: int, c: int) -> Tilin
 TILINGS = [
     _guess(*x)
     for x in [
-        (128, 256, 64, 2, 2, 4, 1),
         (128, 256, 32, 2, 2, 4, 1),
+        (128, 256, 32, 3, 2, 4, 1),
         (128, 256, 64, 2, 1, 8, 1),
-        (96, 256, 64, 2, 2, 4, 1),
+        (128, 256, 64, 3, 1, 8, 1),
         (96, 256, 64, 2, 1, 8, 1),
+        (96, 256, 64, 3, 1, 8, 1),
         (192, 128, 64, 2, 2, 4, 1),
-        (256, 128, 32, 2, 4, 2, 1),
-        (128, 128, 64, 2, 2, 2, 1),
-        (128, 128, 64, 2, 1, 4, 1),
-        (128, 128, 32, 2, 1, 4, 1),
+        (128, 128, 32, 2, 2, 4, 1),
+        (128, 128, 32, 3, 2, 4, 1),
         (128, 128, 64, 2, 2, 4, 1),
+        (128, 128, 32, 2, 2, 2, 1),
+        (128, 128, 32, 3, 2, 2, 1),
+        (128, 128, 32, 2, 1, 4, 1),
+        (128, 128, 32, 3, 1, 4, 1),
         (96, 128, 64, 2, 1, 4, 1),
-        (64, 256, 64, 2, 1, 4, 1),
-        (64, 256, 64, 2, 1, 8, 1),
+        (96, 128, 64, 3, 1, 4, 1),
+        (96, 128, 32, 3, 1, 4, 1),
+        (64, 256, 32, 3, 1, 4, 1),
+        (64, 256, 32, 2, 1, 4, 1),
         (64, 128, 64, 2, 1, 4, 1),
-        (64, 128, 128, 2, 1, 4, 1),
-        (128, 64, 64, 2, 2, 2, 1),
-        (256, 64, 32, 2, 4, 1, 1),
+        (64, 128, 64, 3, 1, 4, 1),
+        (64, 128, 32, 3, 1, 4, 1),
+        (128, 64, 32, 3, 2, 2, 1),
+        (128, 64, 32, 2, 2, 2, 1),
+        (64, 64, 64, 3, 2, 2, 1),
         (64, 64, 64, 2, 2, 2, 1),
-        (64, 64, 128, 2, 2, 2, 1),
-        (32, 128, 128, 2, 1, 4, 1),
-        (128, 64, 64, 0, 4, 1, 1),
-        (128, 64, 32, 0, 4, 1, 1),
+        (32, 128, 64, 3, 1, 4, 1),
+        (64, 64, 128, 3, 2, 2, 1),
+        (128, 64, 32, 1, 4, 1, 1),
+        (128, 32, 32, 1, 4, 1, 1),
         (128, 32, 64, 0, 4, 1, 1),
-        (64, 64, 64, 0, 4, 1, 1),
-        (32, 64, 64, 0, 2, 2, 1),
-        (32, 128, 64, 0, 1, 4, 1),
-        (64, 64, 128, 0, 2, 2, 2),
+        (32, 64, 64, 1, 2, 2, 1),
+        (64, 64, 192, 1, 2, 2, 2),
+        (128, 32, 192, 1, 4, 1, 2),
+        (32, 64, 384, 1, 1, 2, 4),
         (32, 64, 256, 0, 1, 2, 4),
-        (32, 64, 384, 0, 1, 2, 4),
-        (64, 32, 256, 0, 2, 1, 4),
-        (32, 32, 128, 0, 1, 1, 4),
+        (64, 32, 384, 1, 2, 1, 4),
+        (32, 32, 128, 1, 1, 1, 4),
+        (32, 32, 384, 1, 1, 1, 4),
         (32, 32, 384, 0, 1, 1, 4),
-        (32, 32, 768, 0, 1, 1, 8),
-        (16, 32, 256, 0, 1, 1, 4),
-        (16, 32, 768, 0, 1, 1, 8),
-        (16, 32, 1536, 0, 1, 1, 16),
-        (8, 32, 1024, 0, 1, 1, 8),
+        (32, 32, 768, 1, 1, 1, 8),
+        (16, 32, 256, 1, 1, 1, 4),
+        (16, 32, 768, 1, 1, 1, 8),
+        (16, 32, 1024, 1, 1, 1, 16),
+        (8, 32, 1024, 1, 1, 1, 8),
     ]
 ]
 
@@ -122,12 +129,13 @@ def _build(problem: Problem, product: Product, weights: Value, tiling: Tiling) -
     builder = Builder(problem)
     Tiles(product.a, -2, tiling.m, tiling.k, HALF_RUN).generate(builder, "a", True)
     results = (*product.a.shape[:-1], product.columns)
-    generate_tile_store(builder, results, _RESULT_RUN, product.to_anchor)
+    generate_tile_store(builder, results, _RESULT_RUN, product.to_anchor, (tiling.m, tiling.n))
     slot = builder.slot(problem.stored[weights], 16)
     builder.define(
-        **{"LOAD_WEIGHTS(unit)": f"LOAD({slot}, unit)"},
+        **{"LOAD_WEIGHTS(unit, constant)": f"LOAD_PAST({slot}, unit, constant)"},
         THREADS=tiling.threads,
-        STAGED=tiling.stages > 0,
+        STAGED=tiling.stages > 1,
+        FENCED=tiling.stages % 2,
         SUBGROUPS_M=tiling.subgroups_m,
         SUBGROUPS_N=tiling.subgroups_n,
         SUBGROUPS_K=tiling.subgroups_k,

@@ -38,6 +38,12 @@ static const int AT_ONCE = OWN <= 16 ? OWN : OWN % 8 == 0 ? 8 : OWN / 2;
 groupshared float4 partials[RESULTS][THREADS];
 #endif
 
+// The epilogue's loads start with the first if registers allow, and else with the last step.
+#define EARLY_EPILOGUE (OWN <= 4 || STEPS == 1 || (OWN <= 8 && STEPS == 2))
+
+// By block, column group, half of the block and half of the group.
+typedef uint4 Weights[BLOCKS][COLUMN_GROUPS][2][2];
+
 struct Worker
 {
     int batch, thread, g, t;
@@ -45,7 +51,7 @@ struct Worker
     int2 corner; // of the tile
 
     Sums sums[COUNT_M][COLUMN_GROUPS][2];
-    uint4 weights[BLOCKS][COLUMN_GROUPS][2][2]; // by half of the block, then by half of the group
+    Weights weights; // of the next step, on their way, as is `runs`
 #if STAGED
     LoadedA runs[TURNS];
 #else
@@ -53,73 +59,84 @@ struct Worker
 #endif
     FetchedRun fetched[AT_ONCE];
 
-    // Starts the loads that a block needs, into the registers that the last step's has left.
-    [mutating] void fetch_block(int step, int block)
+    [mutating] void fetch(int step)
     {
-        int within = block * SUBGROUPS_K + place.z;
-        int depth = min(step * (TILE_K / 32) + within, WEIGHT_BLOCKS - 1);
-        [unroll] for (int j = 0; j < COLUMN_GROUPS; j++)
-        {
-            int group = min((corner.y + place.y * PART_N) / 32 + j, WEIGHT_GROUPS - 1);
-            int first = ((batch * WEIGHT_GROUPS + group) * WEIGHT_BLOCKS + depth) * 128 + g * 4 + t;
-            [unroll] for (int i = 0; i < 4; i++)
-                weights[block][j][i / 2][i % 2] = LOAD_WEIGHTS(first + i * 32);
-        }
-#if !STAGED
-        int row = corner.x + place.x * PART_M + g;
-        [unroll] for (int i = 0; i < COUNT_M; i++)
-            runs[block][i] = load_a(batch, row + i * 8, step, within * 4 + t);
-#endif
-    }
-
 #if STAGED
-    [mutating] void fetch_tile(int step)
-    {
         [unroll] for (int turn = 0; turn < TURNS; turn++)
         {
             int row = turn * (THREADS / ACROSS) + int(uint(thread) / ACROSS);
             runs[turn] = load_a(batch, corner.x + row, step, int(uint(thread) % ACROSS));
         }
+#endif
+        [unroll] for (int block = 0; block < BLOCKS; block++)
+        {
+            int within = place.z * BLOCKS + block;
+            int depth = min(step * (TILE_K / 32) + within, WEIGHT_BLOCKS - 1);
+            [unroll] for (int j = 0; j < COLUMN_GROUPS; j++)
+            {
+                int group = min(int(uint(corner.y + place.y * PART_N) / 32) + j, WEIGHT_GROUPS - 1);
+                int first = ((batch * WEIGHT_GROUPS + group) * WEIGHT_BLOCKS + depth) * 128;
+                [unroll] for (int i = 0; i < 4; i++)
+                    weights[block][j][i / 2][i % 2] = LOAD_WEIGHTS(first + (thread & 31), i * 32);
+            }
+#if !STAGED
+            int row = corner.x + place.x * PART_M + g;
+            [unroll] for (int i = 0; i < COUNT_M; i++)
+                runs[block][i] = load_a(batch, row + i * 8, step, within * 4 + t);
+#endif
+        }
     }
 
     void put_tile(int stage)
     {
+#if STAGED
         int run = int(uint(thread) % ACROSS);
         int first = unit_of(stage, run >> 2, int(uint(thread) / ACROSS), run & 3);
         [unroll] for (int turn = 0; turn < TURNS; turn++)
             tile[first + turn * (THREADS / ACROSS) * 4] = runs[turn].get();
-        GroupMemoryBarrierWithGroupSync();
-    }
 #endif
+    }
 
     [mutating] void take_step<let MORE : bool>(int step)
     {
-#if STAGED
-        if (MORE) fetch_tile(step + 1);
+        Weights current = weights;
+#if !STAGED
+        LoadedA own[BLOCKS][COUNT_M] = runs;
+#endif
+#if FENCED
+        put_tile(step & 1);
+#endif
+        if (MORE)
+            fetch(step + 1);
+        else if (!EARLY_EPILOGUE)
+            fetch_epilogue(0);
+#if FENCED
+        GroupMemoryBarrierWithGroupSync();
 #endif
         [unroll] for (int block = 0; block < BLOCKS; block++)
-        {
             [unroll] for (int i = 0; i < COUNT_M; i++)
             {
 #if STAGED
                 uint4 run = tile[unit_of(step & 1, block, place.x * PART_M + g, t) + i * 32];
 #else
-                uint4 run = runs[block][i].get();
+                uint4 run = own[block][i].get();
 #endif
                 [unroll] for (int side = 0; side < 2; side++)
                 {
                     Right right = make_right(side == 0 ? run.xy : run.zw);
                     [unroll] for (int j = 0; j < 2 * COLUMN_GROUPS; j++)
                     {
-                        Left left = make_left(weights[block][j / 2][side][j % 2]);
+                        Left left = make_left(current[block][j / 2][side][j % 2]);
                         sums[i][j / 2][j % 2] = multiply_add(left, right, sums[i][j / 2][j % 2]);
                     }
                 }
             }
-            if (MORE) fetch_block(step + 1, block);
+#if STAGED && !FENCED
+        if (MORE)
+        {
+            put_tile((step + 1) & 1);
+            GroupMemoryBarrierWithGroupSync();
         }
-#if STAGED
-        if (MORE) put_tile((step + 1) & 1);
 #endif
     }
 
@@ -133,7 +150,7 @@ struct Worker
 
     int2 place_of(int own)
     {
-        int number = place.z * OWN + own;
+        int number = min(place.z * OWN + own, RESULTS - 1); // a subgroup may have none
         int i = number / 2 / COLUMN_GROUPS, j = number / 2 % COLUMN_GROUPS;
         int2 within = int2(i * 8 + 2 * t + number % 2, j * 32 + 4 * g);
         return corner + place.xy * int2(PART_M, PART_N) + within;
@@ -190,19 +207,14 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
 
     [unroll] for (int n = 0; n < RESULTS; n++)
         worker.sums[n / 2 / COLUMN_GROUPS][n / 2 % COLUMN_GROUPS][n % 2] = make_sums(0);
-#if STAGED
-    worker.fetch_tile(0);
-#endif
-    [unroll] for (int block = 0; block < BLOCKS; block++) worker.fetch_block(0, block);
-    // The epilogue's loads start now if registers allow, and else once the last step frees some.
-    bool early = OWN <= 8 || STEPS == 1;
-    if (early) worker.fetch_epilogue(0);
-#if STAGED
+    worker.fetch(0);
+    if (EARLY_EPILOGUE) worker.fetch_epilogue(0);
+#if STAGED && !FENCED
     worker.put_tile(0);
+    GroupMemoryBarrierWithGroupSync();
 #endif
 
     [loop] for (int step = 0; step < STEPS - 1; step++) worker.take_step<true>(step);
-    if (!early) worker.fetch_epilogue(0);
     worker.take_step<false>(STEPS - 1);
     worker.finish();
 }

@@ -17,7 +17,8 @@ typealias Sums = CoopMat<float, MemoryScope.Subgroup, 16, 8, CoopMatMatrixUse.Ma
 Left make_left(uint4 words)
 {
     Left left = Left(half(0));
-    [ForceUnroll] for (int i = 0; i < 8; i++) left[i] = bit_cast<half2>(words[i / 2])[i % 2];
+    uint4 by_row = words.xzyw; // the driver numbers a lane's elements row by row
+    [ForceUnroll] for (int i = 0; i < 8; i++) left[i] = bit_cast<half2>(by_row[i / 2])[i % 2];
     return left;
 }
 

@@ -108,9 +108,8 @@ def fill_skeleton(
     """Generate the loaders and the epilogue. Returns the number of workgroups."""
     Tiles(product.a, -2, tile.m, tile.k, run).generate(builder, "a", along_depth[0])
     Tiles(product.b, -1, tile.n, tile.k, run).generate(builder, "b", along_depth[1])
-    generate_tile_store(
-        builder, (*product.a.shape[:-1], product.columns), result_run, product.to_anchor
-    )
+    results = (*product.a.shape[:-1], product.columns)
+    generate_tile_store(builder, results, result_run, product.to_anchor, (tile.m, tile.n))
     builder.define(A_ALONG_DEPTH=along_depth[0], B_ALONG_DEPTH=along_depth[1])
     return define_tiles(builder, product, tile)
 

@@ -14,6 +14,7 @@ from anygpu.kernels.registry import Candidate, kernel
 from anygpu.ops import norms
 
 _TEAMS = (1, 4, 16, 32, 64, 128, 256)
+_THREADS_TO_FILL_A_CORE = 128
 _MOST_HELD_ELEMENTS = 32  # registers that a thread may fill with its part of a row
 
 
@@ -64,5 +65,12 @@ def rows(problem: Problem) -> Iterator[Candidate]:
         wanted = max(wanted, 32)
     elif along:
         wanted = max(wanted, min(elements // width // 2, 32))
+    # With few rows, a thread's time goes on fetching its unrolled instructions.
+    idle = (
+        problem.capabilities.cores
+        * _THREADS_TO_FILL_A_CORE
+        // max(problem.guards.roughly(rows.count(rows.kept)), 1)
+    )
+    wanted = max(wanted, min(idle, elements // width if along else 0))
     for team in sorted(_TEAMS, key=lambda team: (team < wanted, abs(team - wanted))):
         yield Candidate(f"team{team}", functools.partial(_build, problem, rows, width, team))

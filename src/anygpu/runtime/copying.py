@@ -1,0 +1,49 @@
+"""Copies between arrays on the host. One core moves too little to keep up with the bus."""
+
+import functools
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from anygpu.ir.dtypes import Array
+
+_SMALLEST_SHARE = 1 << 20  # bytes; a smaller one is copied sooner than a thread wakes
+_THREADS = min(os.cpu_count() or 1, 3)
+
+
+@functools.cache
+def _helpers(process: int) -> ThreadPoolExecutor:
+    """A forked process has none of its parent's threads."""
+    return ThreadPoolExecutor(_THREADS - 1, "anygpu-copy")
+
+
+def copy_into(target: Array, source: Array) -> None:
+    """`target` is contiguous, and has the shape and the type of `source`."""
+    count = min(target.nbytes // _SMALLEST_SHARE, _THREADS)
+    if count < 2 or not source.flags.c_contiguous:
+        target[...] = source
+        return
+    target, source, share = (
+        target.reshape(-1),
+        np.asarray(source).reshape(-1),
+        -(-target.size // count),
+    )
+    own, *others = (
+        (target[start : start + share], source[start : start + share])
+        for start in range(0, target.size, share)
+    )
+    try:
+        futures = [_helpers(os.getpid()).submit(np.copyto, *pair) for pair in others]
+    except RuntimeError:  # the interpreter is shutting down, or allows no more threads
+        own, futures = (target, source), []
+    np.copyto(*own)
+    for future in futures:
+        future.result()
+
+
+def copy_of(source: Array) -> Array:
+    if source.nbytes < 2 * _SMALLEST_SHARE:
+        return source.copy()
+    copy_into(target := np.empty_like(source), source)
+    return target
