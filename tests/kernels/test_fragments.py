@@ -8,15 +8,20 @@ import pytest
 from anygpu import ops
 from anygpu.kernels.codegen import builder
 from anygpu.kernels.matrix import fragment
+from anygpu.kernels.matrix.estimate import Pace
+from anygpu.kernels.matrix.subgroup_grid import Grid
 from anygpu.runtime.trust import Trust
 from tests.checking import check, kernels, random
 
-ANY = fragment.TILINGS[0].pace
 # An emulated multiply is slow to compile, so these have few, but take each path of the kernel.
-SMALL_TILINGS = [
-    fragment.Tiling(16, 64, 64, stages=2, subgroups_m=2, subgroups_n=2, subgroups_k=1, pace=ANY),
-    fragment.Tiling(16, 64, 64, stages=1, subgroups_m=2, subgroups_n=1, subgroups_k=2, pace=ANY),
-]
+SMALL_TILINGS = dict.fromkeys(
+    [
+        fragment.Tiling(16, 64, 64, stages=2, grid=Grid(2, 2, 1)),
+        fragment.Tiling(32, 32, 32, stages=2, grid=Grid(4, 1, 1), fenced=False),
+        fragment.Tiling(16, 64, 64, stages=0, grid=Grid(2, 1, 2)),
+    ],
+    Pace(1, 1, 1, 1),
+)
 
 
 @pytest.fixture

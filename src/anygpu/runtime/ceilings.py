@@ -10,8 +10,8 @@ from anygpu.backends.base import MatrixShape
 from anygpu.ir.graph import Graph
 from anygpu.kernels.peak import peak
 from anygpu.runtime.device import Device
+from anygpu.runtime.rehearsal import warm_up_seconds
 
-_WARM_UP_SECONDS = 0.3
 _LONG_ENOUGH_SECONDS = 2e-3
 _COPIED_BYTES = 512 << 20  # far more than any cache holds
 
@@ -21,8 +21,8 @@ class Ceilings(NamedTuple):
     rates: dict[str, float]  # operations in a second, by the type of the operands
 
 
-def _shortest(measure: Callable[[], float]) -> float:
-    deadline, times = time.perf_counter() + _WARM_UP_SECONDS, [measure()]
+def _shortest(device: Device, measure: Callable[[], float]) -> float:
+    deadline, times = time.perf_counter() + warm_up_seconds(device.info), [measure()]
     while time.perf_counter() < deadline:
         times.append(measure())
     return min(times)
@@ -33,7 +33,7 @@ def _bandwidth(device: Device) -> float:
     size = min(_COPIED_BYTES, device.info.memory // 16, device.capabilities.binding_range // 2)
     graph, source = Graph(), device.empty((size // 16 * 4,), "uint32")
     program = device.compile(graph, {"y": ~graph.input("x", source.shape, "uint32")})
-    return 2 * size / _shortest(lambda: program.time({"x": source}, repeats=2))
+    return 2 * size / _shortest(device, lambda: program.time({"x": source}, repeats=2))
 
 
 def _rate(device: Device, shape: MatrixShape | None) -> float:
@@ -48,7 +48,7 @@ def _rate(device: Device, shape: MatrixShape | None) -> float:
         if program.time(seed, repeats=1) >= _LONG_ENOUGH_SECONDS or turns > 2**16:
             break
         turns *= 4
-    return operations / _shortest(lambda: program.time(seed, repeats=1))
+    return operations / _shortest(device, lambda: program.time(seed, repeats=1))
 
 
 def measure(device: Device, operands: Collection[str]) -> Ceilings:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from anygpu.compiler.work import work_of
 from anygpu.runtime.rehearsal import Rehearsal, Take
 
-_SECONDS = 0.5
+_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ def profile(rehearsal: Rehearsal) -> list[DispatchTime]:
         found = pool.map(rehearsal.queue.backend.statistics, shaders)
         statistics = dict(zip(shaders, found, strict=True))
 
+    take.warm_up()
     passes = collections.Counter(step.problem for step in take.steps)
     times = []
     for step, seconds in zip(take.steps, take.each(_SECONDS), strict=True):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anygpu.backends.base import Barrier, Command, Memory, Span, Timestamp
+from anygpu.backends.base import Barrier, Command, DeviceInfo, Memory, Span, Timestamp
 from anygpu.compiler.lower import Lowering
 from anygpu.compiler.plan import Area
 from anygpu.ir.dtypes import Array
@@ -16,6 +16,11 @@ from anygpu.runtime.replay import in_order
 from anygpu.runtime.tensor import Tensor
 
 _FEWEST_RUNS = 3
+
+
+def warm_up_seconds(device: DeviceInfo) -> float:
+    """An idle GPU lowers its clock to a fifth, as when shaders compile, and is slow to raise it."""
+    return 0 if device.kind == "software" else 1
 
 
 class Rehearsal(NamedTuple):
@@ -47,14 +52,17 @@ class Take:
         return Span(self._backend.allocate(size, Memory.DEVICE), 0, size)
 
     def _intervals(self, commands: Sequence[Command], seconds: float) -> list[float]:
-        """The median time between timestamps. The first half of the runs only raise the clock."""
+        """The median time between timestamps. The first runs only fill the caches."""
         backend, runs = self._backend, list[Array]()
         recording = backend.record(commands)
         deadline = time.perf_counter() + seconds
         while len(runs) < _FEWEST_RUNS or time.perf_counter() < deadline:
             backend.wait(backend.submit(recording))
             runs.append(np.diff(recording.timestamps()))
-        return [float(x) for x in np.median(runs[len(runs) // 2 :], axis=0)]
+        return [float(x) for x in np.median(runs[len(runs) // 3 :], axis=0)]
+
+    def warm_up(self) -> None:
+        self.whole(warm_up_seconds(self._backend.info))
 
     def whole(self, seconds: float) -> float:
         """The time of a run, in which independent dispatches overlap."""

@@ -6,7 +6,7 @@ as a real run leaves them, and one recording serves all the program's problems.
 
 import collections
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -18,7 +18,8 @@ from anygpu.runtime.rehearsal import Rehearsal, Take
 
 # Candidates that are tried of a problem's first implementation, and of each further one.
 _MOST_OF_FIRST, _MOST_OF_OTHERS = 12, 3
-_ROUND_SECONDS = 0.4  # the clock falls while shaders compile, and takes a while to rise again
+_HEAT_SECONDS = 0.03
+_HEATS = 2  # a disturbance is unlikely to strike one candidate in both
 _NOISE = 0.02
 _TOLERANCE = 2e-2
 
@@ -54,35 +55,33 @@ class Contest:
             ]
         self.rounds = max(map(len, self.entrants.values()), default=0)
         self.times: dict[str, dict[str, float]] = collections.defaultdict(dict)
+        self.takes: list[Take] = []
         self._expected: list[Array] | None = None
 
-    def take(self, number: int) -> Take:
+    def enter(self, number: int) -> bool:
+        """Compile a round, and admit it if its results are those of the first."""
         choices = {key: names[number] for key, names in self.entrants.items() if names[number:]}
-        return Take(self._rehearsal, choices)
-
-    def judge(self, take: Take, seconds: float = _ROUND_SECONDS) -> bool:
-        """Note a round's times, unless its results differ from those of the first."""
-        times = take.each(seconds)
+        try:
+            take = Take(self._rehearsal, choices)
+        except (CompileError, UnsupportedError):
+            if number == 0:
+                raise
+            return False
+        take.whole(0)
         results = [tensor.numpy() for tensor in self._rehearsal.outputs.values()]
         self._expected = self._expected or results
-        if not all(map(_agree, results, self._expected)):
-            return False
-        totals = collections.defaultdict[tuple[str, str], float](float)
-        for step, time in zip(take.steps, times, strict=True):
-            totals[self.signatures[step.problem], step.info.kernel] += time
-        for (key, name), total in totals.items():
-            self.times[key][name] = min(total, self.times[key].get(name, total))
-        return True
+        if agrees := all(map(_agree, results, self._expected)):
+            self.takes.append(take)
+        return agrees
 
-    def play(self) -> Iterator[None]:
-        """Pauses after each round."""
-        for number in range(self.rounds):
-            try:
-                self.judge(self.take(number))
-            except (CompileError, UnsupportedError):
-                if number == 0:
-                    raise
-            yield
+    def race(self) -> None:
+        """Time the rounds back to back, so that the clock stays up."""
+        for take in self.takes * _HEATS:
+            totals = collections.defaultdict[tuple[str, str], float](float)
+            for step, time in zip(take.steps, take.each(_HEAT_SECONDS), strict=True):
+                totals[self.signatures[step.problem], step.info.kernel] += time
+            for (key, name), total in totals.items():
+                self.times[key][name] = min(total, self.times[key].get(name, total))
 
     def winners(self) -> Mapping[str, str]:
         """The first candidate stays unless another is clearly faster, alone and in a whole run."""
@@ -90,13 +89,15 @@ class Contest:
         chosen = dict(usual)
         for key, times in self.times.items():
             fastest = min(times, key=times.__getitem__)
-            if times[fastest] < times[usual[key]] * (1 - _NOISE):
+            if times[fastest] < times.get(usual[key], 0) * (1 - _NOISE):
                 chosen[key] = fastest
         if chosen == usual:
             return usual
-        takes = [Take(self._rehearsal, choices) for choices in (usual, chosen)]
-        before, after = (take.whole(_ROUND_SECONDS) for take in takes)
-        return chosen if after < before else usual
+        before, after = self.takes[0], Take(self._rehearsal, chosen)
+        before.warm_up()
+        heats = [[take.whole(_HEAT_SECONDS) for take in (before, after)] for _ in range(_HEATS)]
+        old, new = np.min(heats, axis=0)
+        return chosen if new < old else usual
 
 
 def tune(rehearsals: Sequence[Rehearsal], progress: Callable[[int, int], None]) -> None:
@@ -104,6 +105,11 @@ def tune(rehearsals: Sequence[Rehearsal], progress: Callable[[int, int], None]) 
     done, total = 0, sum(contest.rounds for contest in contests)
     progress(done, total)
     for rehearsal, contest in zip(rehearsals, contests, strict=True):
-        for _ in contest.play():
+        for number in range(contest.rounds):
+            contest.enter(number)
             progress(done := done + 1, total)
-        rehearsal.queue.tuned.add(contest.winners())
+        if contest.takes:
+            contest.takes[0].warm_up()
+            contest.race()
+            rehearsal.queue.tuned.add(contest.winners())
+            contest.takes.clear()

@@ -100,6 +100,7 @@ class Adapter:
             vk.GetPhysicalDeviceQueueFamilyProperties, s.QueueFamilyProperties, handle
         )
         computing = [i for i, item in enumerate(families) if item.queueFlags & c.QUEUE_COMPUTE_BIT]
+        # NVIDIA gives a queue without graphics twice the shared memory on each core.
         computing.sort(key=lambda i: families[i].queueFlags & c.QUEUE_GRAPHICS_BIT)
         self.queue_family = computing[0] if computing else None
         self.timestamp_bits = families[computing[0]].timestampValidBits if computing else 0

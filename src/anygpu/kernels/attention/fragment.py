@@ -30,7 +30,7 @@ def fragment_attention(problem: Problem) -> Iterator[Candidate]:
     if not fragment.has_fragments(problem.capabilities) or not problem.is_half(q, k, v):
         return
     if max(depths) <= _DEEPEST:
-        sizes = [(64, 64), (128, 64), (64, 32), (32, 64), (64, 128)]
+        sizes = [(64, 64), (64, 32), (32, 64)]
         for queries, keys in sizes if max(depths) <= 64 else [(64, 32)]:
             blocks = Blocks(queries, keys, *depths)
             yield Candidate(str(blocks), functools.partial(_build, problem, blocks))

@@ -35,7 +35,7 @@ def _build(problem: Problem, blocks: Blocks) -> list[Launch]:
 def portable_attention(problem: Problem) -> Iterator[Candidate]:
     q, _, v = problem.anchor.inputs[:3]
     depths = [-(-problem.guards.fix(x.shape[-1]) // NUMBER_RUN) * NUMBER_RUN for x in (q, v)]
-    shapes = [(64, 32), (32, 32), (16, 32), (8, 16)]
+    shapes = [(32, 32), (16, 32), (8, 16)]
     few_queries = isinstance(q.shape[-2], int) and q.shape[-2] <= 8
     for queries, keys in reversed(shapes) if few_queries else shapes:
         blocks = Blocks(queries, keys, *depths)

@@ -18,10 +18,10 @@ from anygpu.ir.sizes import Index, Shape, Size
 from anygpu.kernels.attention.heads import adjusted
 from anygpu.kernels.codegen.function import Term
 from anygpu.kernels.codegen.passes import Pass
+from anygpu.kernels.codegen.prefetch import Prefetcher
 from anygpu.kernels.codegen.reader import widest_run
 from anygpu.kernels.codegen.tiles import HALF_RUN, NUMBER_RUN
 from anygpu.kernels.matrix.vector import MOST_ROWS
-from anygpu.kernels.prefetch import Prefetcher
 from anygpu.kernels.problem import Launch, Problem, Stored
 from anygpu.kernels.registry import Candidate, kernel
 from anygpu.ops import attend

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from anygpu.ir import sizes
 from anygpu.ir.sizes import Index, Shape, Size
 from anygpu.kernels.codegen.builder import Builder, template
+from anygpu.kernels.codegen.prefetch import Prefetcher
 from anygpu.kernels.codegen.reader import Reader, widest_run
-from anygpu.kernels.prefetch import Prefetcher
 
 
 def generate_tile_store(

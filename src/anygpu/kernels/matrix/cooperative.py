@@ -10,8 +10,9 @@ from anygpu.ir.graph import Graph, Value
 from anygpu.kernels.codegen.builder import Builder
 from anygpu.kernels.codegen.tiles import BYTE_RUN, HALF_RUN
 from anygpu.kernels.matrix.estimate import Pace
-from anygpu.kernels.matrix.product import Product, Tile, fill_skeleton, product_of
+from anygpu.kernels.matrix.product import Product, fill_skeleton, product_of
 from anygpu.kernels.matrix.split import Entry, ranked
+from anygpu.kernels.matrix.subgroup_grid import Grid, GridTile
 from anygpu.kernels.problem import Launch, Problem
 from anygpu.kernels.registry import Candidate, metacommand
 from anygpu.ops import convolution, matrix
@@ -51,16 +52,7 @@ def define_shape(builder: Builder, shape: MatrixShape) -> None:
 
 
 @dataclass(frozen=True)
-class Tiling(Tile):
-    subgroups_m: int
-    subgroups_n: int
-    subgroups_k: int
-    pace: Pace
-
-    @property
-    def subgroups(self) -> int:
-        return self.subgroups_m * self.subgroups_n * self.subgroups_k
-
+class Tiling(GridTile):
     def scaled(self, device: Capabilities) -> "Tiling":
         """Narrow subgroups have too few registers for a whole tile."""
         if device.subgroup >= 16:
@@ -74,44 +66,31 @@ class Tiling(Tile):
             outer * (self.k // _run(shape) + 1) if along else self.k * (outer // HALF_RUN + 1)
             for outer, along in zip((self.m, self.n), along_depth, strict=True)
         )
-        results = self.subgroups_k * self.subgroups_m * shape.m * (self.n // 4 + 1)
-        threads = self.subgroups * device.subgroup
+        results = self.grid.k * self.grid.m * shape.m * (self.n // 4 + 1)
+        threads = self.threads(device.subgroup)
         return (
-            self.m % (self.subgroups_m * shape.m) == 0
-            and self.n % (self.subgroups_n * shape.n) == 0
-            and self.k % (self.subgroups_k * shape.k) == 0
+            self.m % (self.grid.m * shape.m) == 0
+            and self.n % (self.grid.n * shape.n) == 0
+            and self.k % (self.grid.k * shape.k) == 0
             and threads <= device.threads
-            and self.m * self.n * self.subgroups_k <= threads * _MOST_SUMS_A_THREAD
+            and self.m * self.n * self.grid.k <= threads * _MOST_SUMS_A_THREAD
             and max(self.stages * stage, results) * UNIT_BYTES <= device.shared_memory
         )
-
-    def __str__(self) -> str:
-        grid = f"{self.subgroups_m}x{self.subgroups_n}x{self.subgroups_k}"
-        return f"{self.m}x{self.n}x{self.k}/{grid}/{self.stages}"
 
 
 _MOST_SUMS_A_THREAD = 128  # more would not stay in registers
 
 
-def _guess(m: int, n: int, k: int, stages: int, a: int, b: int, c: int) -> Tiling:
-    step = (m * n * k / 1300 + (m + n) * k / 20) / 1750
-    return Tiling(m, n, k, stages, a, b, c, Pace(step, m * n / 8000, 0.4, 1.5))
-
-
-TILINGS = [
-    _guess(*x)
-    for x in [
-        (128, 256, 32, 1, 2, 4, 1),
-        (128, 128, 64, 1, 2, 4, 1),
-        (128, 128, 32, 1, 2, 2, 1),
-        (128, 128, 32, 1, 2, 4, 1),
-        (128, 64, 32, 1, 2, 2, 1),
-        (64, 64, 64, 1, 2, 2, 1),
-        (128, 32, 32, 1, 4, 1, 1),
-        (128, 16, 32, 1, 4, 1, 1),
-        (32, 32, 128, 1, 1, 1, 4),
-    ]
-]
+# One stage leaves room for more workgroups on a core, which is worth more than a barrier.
+TILINGS = {
+    Tiling(128, 256, 32, stages=1, grid=Grid(2, 4, 1)): Pace(0.94, 7.2, 0.29, 4.5),
+    Tiling(128, 128, 64, stages=1, grid=Grid(2, 4, 1)): Pace(0.92, 4.4, 0.21, 4.9),
+    Tiling(128, 128, 32, stages=1, grid=Grid(2, 2, 1)): Pace(0.5, 3.5, 0.5, 5.8),
+    Tiling(64, 64, 64, stages=1, grid=Grid(2, 2, 1)): Pace(0.32, 1.3, 0.47, 4.9),
+    Tiling(128, 32, 32, stages=1, grid=Grid(4, 1, 1)): Pace(0.22, 1.0, 0.48, 4.3),
+    Tiling(128, 16, 32, stages=1, grid=Grid(4, 1, 1)): Pace(0.18, 0.7, 0.48, 3.9),
+    Tiling(32, 32, 128, stages=1, grid=Grid(1, 1, 4)): Pace(0.26, 0.82, 0.49, 4.4),
+}
 
 
 def _build(
@@ -124,12 +103,7 @@ def _build(
     builder = Builder(problem)
     groups = fill_skeleton(builder, product, tiling, _run(shape), along_depth, HALF_RUN)
     define_shape(builder, shape)
-    builder.define(
-        THREADS=tiling.subgroups * problem.capabilities.subgroup,
-        SUBGROUPS_M=tiling.subgroups_m,
-        SUBGROUPS_N=tiling.subgroups_n,
-        SUBGROUPS_K=tiling.subgroups_k,
-    )
+    tiling.define_grid(builder, problem.capabilities.subgroup)
     return [builder.launch("matrix/cooperative.slang", groups, subgroups=True)]
 
 
@@ -149,17 +123,13 @@ def _offer(
     """Offer each tiling that fits each matrix shape that the driver reports."""
     device = problem.capabilities
     for shape in shapes:
-        tilings = [replace(t, k=t.k * _run(shape) // HALF_RUN).scaled(device) for t in TILINGS]
-        entries = [
-            Entry(
-                f"{t} m{shape.m}n{shape.n}k{shape.k}",
-                t,
-                t.pace,
-                functools.partial(_build, shape, t, along_depth),
-            )
-            for t in tilings
-            if t.fits(shape, device, along_depth)
-        ]
+        entries = []
+        for usual, pace in TILINGS.items():
+            tiling = replace(usual, k=usual.k * _run(shape) // HALF_RUN).scaled(device)
+            if tiling.fits(shape, device, along_depth):
+                name = f"{tiling} m{shape.m}n{shape.n}k{shape.k}"
+                build = functools.partial(_build, shape, tiling, along_depth)
+                entries.append(Entry(name, tiling, pace, build))
         yield from ranked(problem, entries)
 
 

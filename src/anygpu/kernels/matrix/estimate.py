@@ -1,4 +1,9 @@
-"""Estimates how long a tiling takes over a product, to rank the candidates without timing them."""
+"""Estimates how long a tiling takes over a product, to rank the candidates without timing them.
+
+The paces in the tables of tilings are least-squares fits to the tuner's timings of the benchmark's
+products, on an H100 and an H200. What carries over to other devices is the cost of tiles that
+overhang the matrix, and of cores that are left idle. The tuner corrects the rest.
+"""
 
 import math
 from dataclasses import dataclass
@@ -23,7 +28,7 @@ class Counts(NamedTuple):
 
 
 _SECOND_PASS = 2.5
-_PARTIAL_SUMS_A_MICROSECOND = 1500  # for each core
+_PARTIAL_SUMS_A_MICROSECOND = 4000  # for each core
 
 
 @dataclass(frozen=True)

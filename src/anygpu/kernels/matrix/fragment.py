@@ -1,7 +1,6 @@
 """The meta-command for float16 products with packed weights, on 16×8×16 matrices."""
 
 import functools
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -15,7 +14,8 @@ from anygpu.kernels.codegen.builder import Builder
 from anygpu.kernels.codegen.epilogue import generate_tile_store
 from anygpu.kernels.codegen.tiles import HALF_RUN, Tiles
 from anygpu.kernels.matrix.estimate import Counts, Pace
-from anygpu.kernels.matrix.product import Product, Tile, define_tiles, product_of
+from anygpu.kernels.matrix.product import Product, define_tiles, product_of
+from anygpu.kernels.matrix.subgroup_grid import Grid, GridTile
 from anygpu.kernels.problem import PACK, Launch, Problem, base_of, pack
 from anygpu.kernels.registry import Candidate, metacommand
 from anygpu.ops import convolution, matrix, views
@@ -46,83 +46,36 @@ def packed(weights: Value) -> Value:
 
 
 @dataclass(frozen=True)
-class Tiling(Tile):
+class Tiling(GridTile):
     """With two `stages` A goes through shared memory; with none, straight into registers."""
 
-    subgroups_m: int
-    subgroups_n: int
-    subgroups_k: int
-    pace: Pace
-
-    @property
-    def threads(self) -> int:
-        return self.subgroups_m * self.subgroups_n * self.subgroups_k * SUBGROUP
+    fenced: bool = True  # a step's barrier follows the next one's loads, so those start first
 
     @property
     def shared_memory(self) -> int:
-        partials = 4 * self.m * self.n * self.subgroups_k if self.subgroups_k > 1 else 0
-        return self.stages // 2 * 2 * self.m * self.k * 2 + partials
-
-    def __str__(self) -> str:
-        grid = f"{self.subgroups_m}x{self.subgroups_n}x{self.subgroups_k}"
-        return f"{self.m}x{self.n}x{self.k}/{grid}/{self.stages}"
+        partials = 4 * self.m * self.n * self.grid.k if self.grid.k > 1 else 0
+        return self.stages * self.m * self.k * 2 + partials
 
 
-def _guess(m: int, n: int, k: int, stages: int, a: int, b: int, c: int) -> Tiling:
-    step = math.hypot(m * n * k / 1300, (m + n) * k / 20) / 1750
-    return Tiling(m, n, k, stages, a, b, c, Pace(step, m * n / 8000, 0.4, 1.5))
-
-
-TILINGS = [
-    _guess(*x)
-    for x in [
-        (128, 256, 32, 2, 2, 4, 1),
-        (128, 256, 32, 3, 2, 4, 1),
-        (128, 256, 64, 2, 1, 8, 1),
-        (128, 256, 64, 3, 1, 8, 1),
-        (96, 256, 64, 2, 1, 8, 1),
-        (96, 256, 64, 3, 1, 8, 1),
-        (192, 128, 64, 2, 2, 4, 1),
-        (128, 128, 32, 2, 2, 4, 1),
-        (128, 128, 32, 3, 2, 4, 1),
-        (128, 128, 64, 2, 2, 4, 1),
-        (128, 128, 32, 2, 2, 2, 1),
-        (128, 128, 32, 3, 2, 2, 1),
-        (128, 128, 32, 2, 1, 4, 1),
-        (128, 128, 32, 3, 1, 4, 1),
-        (96, 128, 64, 2, 1, 4, 1),
-        (96, 128, 64, 3, 1, 4, 1),
-        (96, 128, 32, 3, 1, 4, 1),
-        (64, 256, 32, 3, 1, 4, 1),
-        (64, 256, 32, 2, 1, 4, 1),
-        (64, 128, 64, 2, 1, 4, 1),
-        (64, 128, 64, 3, 1, 4, 1),
-        (64, 128, 32, 3, 1, 4, 1),
-        (128, 64, 32, 3, 2, 2, 1),
-        (128, 64, 32, 2, 2, 2, 1),
-        (64, 64, 64, 3, 2, 2, 1),
-        (64, 64, 64, 2, 2, 2, 1),
-        (32, 128, 64, 3, 1, 4, 1),
-        (64, 64, 128, 3, 2, 2, 1),
-        (128, 64, 32, 1, 4, 1, 1),
-        (128, 32, 32, 1, 4, 1, 1),
-        (128, 32, 64, 0, 4, 1, 1),
-        (32, 64, 64, 1, 2, 2, 1),
-        (64, 64, 192, 1, 2, 2, 2),
-        (128, 32, 192, 1, 4, 1, 2),
-        (32, 64, 384, 1, 1, 2, 4),
-        (32, 64, 256, 0, 1, 2, 4),
-        (64, 32, 384, 1, 2, 1, 4),
-        (32, 32, 128, 1, 1, 1, 4),
-        (32, 32, 384, 1, 1, 1, 4),
-        (32, 32, 384, 0, 1, 1, 4),
-        (32, 32, 768, 1, 1, 1, 8),
-        (16, 32, 256, 1, 1, 1, 4),
-        (16, 32, 768, 1, 1, 1, 8),
-        (16, 32, 1024, 1, 1, 1, 16),
-        (8, 32, 1024, 1, 1, 1, 8),
-    ]
-]
+# A thread holds its sums and two steps' operands, which must stay under 255 registers.
+TILINGS = {
+    Tiling(128, 256, 64, stages=2, grid=Grid(1, 8, 1), fenced=False): Pace(1.3, 3.9, 0.71, 2.9),
+    Tiling(96, 256, 64, stages=2, grid=Grid(1, 8, 1)): Pace(1.08, 3.1, 0.66, 4.0),
+    Tiling(96, 128, 64, stages=2, grid=Grid(1, 4, 1)): Pace(0.53, 1.7, 0.75, 3.2),
+    Tiling(64, 128, 32, stages=2, grid=Grid(1, 4, 1)): Pace(0.21, 0.9, 0.38, 3.1),
+    Tiling(48, 128, 64, stages=2, grid=Grid(1, 4, 1)): Pace(0.35, 0.8, 0.4, 4),
+    Tiling(128, 64, 32, stages=2, grid=Grid(2, 2, 1)): Pace(0.21, 1.8, 0.45, 4.3),
+    Tiling(64, 64, 64, stages=2, grid=Grid(2, 2, 1), fenced=False): Pace(0.27, 0.74, 0.16, 4.9),
+    Tiling(128, 32, 32, stages=0, grid=Grid(4, 1, 1)): Pace(0.14, 0.97, 0.33, 2.5),
+    Tiling(32, 64, 64, stages=0, grid=Grid(2, 2, 1)): Pace(0.22, 0.35, 0.32, 4.0),
+    Tiling(64, 64, 192, stages=0, grid=Grid(2, 2, 2)): Pace(1.2, 1.2, 0.44, 4.3),
+    Tiling(32, 64, 256, stages=0, grid=Grid(1, 2, 4), fenced=False): Pace(0.73, 0.62, 0.48, 3.5),
+    Tiling(32, 32, 384, stages=0, grid=Grid(1, 1, 4), fenced=False): Pace(0.73, 0.19, 1.0, 3.1),
+    Tiling(32, 32, 768, stages=0, grid=Grid(1, 1, 8)): Pace(2.1, 0.21, 1.3, 2.8),
+    Tiling(16, 32, 256, stages=0, grid=Grid(1, 1, 4)): Pace(0.3, 0.25, 0.63, 3.1),
+    Tiling(16, 32, 768, stages=0, grid=Grid(1, 1, 8)): Pace(1.5, 0.1, 0.74, 3.1),
+    Tiling(8, 32, 1024, stages=0, grid=Grid(1, 1, 8)): Pace(1.5, 0.12, 1.3, 2.3),
+}
 
 
 def _build(problem: Problem, product: Product, weights: Value, tiling: Tiling) -> list[Launch]:
@@ -133,13 +86,10 @@ def _build(problem: Problem, product: Product, weights: Value, tiling: Tiling) -
     slot = builder.slot(problem.stored[weights], 16)
     builder.define(
         **{"LOAD_WEIGHTS(unit, constant)": f"LOAD_PAST({slot}, unit, constant)"},
-        THREADS=tiling.threads,
-        STAGED=tiling.stages > 1,
-        FENCED=tiling.stages % 2,
-        SUBGROUPS_M=tiling.subgroups_m,
-        SUBGROUPS_N=tiling.subgroups_n,
-        SUBGROUPS_K=tiling.subgroups_k,
+        STAGED=tiling.stages > 0,
+        FENCED=tiling.fenced,
     )
+    tiling.define_grid(builder, SUBGROUP)
     builder.sizes(WEIGHT_BLOCKS=weights.shape[1], WEIGHT_GROUPS=weights.shape[6])
     groups = define_tiles(builder, product, tiling)
     return [builder.launch("matrix/fragment.slang", groups, subgroups=True)]
@@ -160,7 +110,7 @@ def fragment_product(problem: Problem) -> Iterator[Candidate]:
         return
     product = product_of(problem.anchor)
     counts = Counts.of(problem, product)
-    for tiling in sorted(TILINGS, key=lambda t: t.pace.time(t, counts)):
-        if tiling.shared_memory <= device.shared_memory and tiling.threads <= device.threads:
+    for tiling in sorted(TILINGS, key=lambda t: TILINGS[t].time(t, counts)):
+        if tiling.shared_memory <= device.shared_memory:
             build = functools.partial(_build, problem, product, weights, tiling)
             yield Candidate(str(tiling), build)

@@ -7,6 +7,9 @@
 //
 // The loader and the epilogue are the skeleton's. With STAGED, subgroups share A through shared
 // memory. Without, each loads its own, and they may split the depth between them.
+//
+// The driver moves loads freely between barriers. With FENCED they lie before a step's barrier, so
+// they are sure to be in flight while it multiplies; without, it may spread them over the step.
 
 #include "matrix/fragments.slang"
 #include "matrix/subgroup_grid.slang"

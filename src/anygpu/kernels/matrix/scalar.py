@@ -19,8 +19,7 @@ from anygpu.ops import convolution, matrix
 class Tiling(Tile):
     thread_m: int
     thread_n: int
-    layers: int  # of threads, which share the depth
-    pace: Pace
+    layers: int = 1  # of threads, which share the depth
 
     @property
     def threads(self) -> int:
@@ -34,31 +33,17 @@ class Tiling(Tile):
         return f"{self.m}x{self.n}x{self.k}/{self.thread_m}x{self.thread_n}x{self.layers}"
 
 
-def _guess(m: int, n: int, k: int, stages: int, tm: int, tn: int, layers: int) -> Tiling:
-    step = m * n * k / 128 / 1750 * (1.1 + 2 * (tm + tn) / (tm * tn))
-    return Tiling(m, n, k, stages, tm, tn, layers, Pace(step, m * n / 8000, 0.4 + step / 3, 1.5))
-
-
-TILINGS = [
-    _guess(*x)
-    for x in [
-        (128, 128, 8, 2, 8, 8, 1),
-        (128, 128, 16, 2, 8, 8, 1),
-        (128, 128, 8, 2, 16, 8, 1),
-        (128, 128, 16, 2, 8, 16, 1),
-        (128, 256, 8, 2, 8, 16, 1),
-        (128, 64, 16, 2, 8, 4, 1),
-        (128, 64, 16, 2, 8, 8, 1),
-        (64, 128, 16, 2, 8, 8, 1),
-        (64, 64, 16, 2, 4, 4, 1),
-        (64, 64, 16, 2, 8, 8, 2),
-        (64, 64, 32, 1, 8, 8, 4),
-        (128, 32, 16, 2, 8, 4, 1),
-        (128, 16, 16, 2, 4, 4, 1),
-        (32, 64, 32, 2, 4, 4, 2),
-        (32, 32, 64, 1, 4, 4, 4),
-    ]
-]
+TILINGS = {
+    Tiling(128, 128, 16, stages=2, thread_m=8, thread_n=8): Pace(1.7, 3.3, 0.51, 3.3),
+    Tiling(128, 128, 8, stages=2, thread_m=8, thread_n=8): Pace(0.89, 1.5, 0.45, 3.3),
+    Tiling(128, 64, 16, stages=2, thread_m=8, thread_n=4): Pace(0.96, 1.9, 0.5, 4.9),
+    Tiling(64, 64, 16, stages=2, thread_m=8, thread_n=8, layers=2): Pace(0.45, 1.1, 0.4, 7.1),
+    Tiling(64, 64, 16, stages=2, thread_m=4, thread_n=4): Pace(0.5, 0.5, 0.29, 6.1),
+    Tiling(128, 32, 16, stages=2, thread_m=8, thread_n=4): Pace(0.54, 0.52, 0.43, 7.5),
+    Tiling(128, 16, 16, stages=2, thread_m=4, thread_n=4): Pace(0.37, 0.36, 0.34, 6.7),
+    Tiling(32, 64, 32, stages=2, thread_m=4, thread_n=4, layers=2): Pace(0.6, 1.5, 0.18, 6.2),
+    Tiling(32, 32, 64, stages=1, thread_m=4, thread_n=4, layers=4): Pace(0.72, 0.67, 0.32, 5.8),
+}
 
 
 def launch(builder: Builder, tiling: Tiling, groups: Size, *, dot_products: bool) -> Launch:
@@ -80,7 +65,9 @@ def offer(
     fitting = [
         t for t in TILINGS if t.shared_memory(itemsize) <= problem.capabilities.shared_memory
     ]
-    return ranked(problem, [Entry(str(t), t, t.pace, functools.partial(build, t)) for t in fitting])
+    return ranked(
+        problem, [Entry(str(t), t, TILINGS[t], functools.partial(build, t)) for t in fitting]
+    )
 
 
 def _build(tiling: Tiling, problem: Problem, product: Product) -> list[Launch]:

@@ -16,6 +16,7 @@ from anygpu.ir.graph import Kind, Value, walk
 from anygpu.ir.guards import Guards
 from anygpu.ir.sizes import Index, Shape
 from anygpu.kernels.codegen.builder import Builder
+from anygpu.kernels.codegen.prefetch import Prefetcher
 from anygpu.kernels.codegen.reader import widest_run
 from anygpu.kernels.codegen.tiles import NUMBER_RUN
 from anygpu.kernels.matrix.depthwise import is_depthwise
@@ -27,7 +28,6 @@ from anygpu.kernels.matrix.vector_weights import (
     generate_weights,
     storage_of,
 )
-from anygpu.kernels.prefetch import Prefetcher
 from anygpu.kernels.problem import Launch, Problem
 from anygpu.kernels.registry import Candidate, kernel
 from anygpu.ops import convolution, matrix, norms, views
@@ -44,8 +44,8 @@ _OFFERED = 6
 _MEMORY_CYCLES = 1100
 _GROUP_CYCLES = 300
 _LAUNCH_CYCLES = 100
-_BYTES_A_CYCLE = 16
-_OPERATIONS_A_CYCLE = 64
+_BYTES_A_CYCLE = 32
+_OPERATIONS_A_CYCLE = 128
 _REGISTERS_A_CORE = 65536
 _GROUPS_A_CORE = 16
 _BURST_BYTES = 64

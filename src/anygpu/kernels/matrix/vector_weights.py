@@ -8,8 +8,8 @@ from anygpu.ir.graph import Source, Value
 from anygpu.ir.sizes import Index, Shape
 from anygpu.kernels.codegen.builder import Builder
 from anygpu.kernels.codegen.function import Term
+from anygpu.kernels.codegen.prefetch import Prefetcher
 from anygpu.kernels.codegen.reader import widest_run
-from anygpu.kernels.prefetch import Prefetcher
 from anygpu.kernels.problem import Problem
 from anygpu.ops import elementwise, views
 

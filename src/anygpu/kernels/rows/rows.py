@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.sizes import Index
 from anygpu.kernels.codegen.builder import Builder
+from anygpu.kernels.codegen.prefetch import Prefetcher
 from anygpu.kernels.codegen.reader import Reader, widest_run
-from anygpu.kernels.prefetch import Prefetcher
 from anygpu.kernels.problem import Launch, Problem
 from anygpu.kernels.reduce.reduce import Reduction
 from anygpu.kernels.registry import Candidate, kernel
