@@ -17,7 +17,7 @@ from anygpu.ops import views
 Build = Callable[[Problem, Product], list[Launch]]
 
 _PARTS = (2, 3, 4, 6, 8, 16, 64)
-_SHORTEST_SHARE = 128
+_SHORTEST_SHARE = 256  # below it, the second pass costs about what the split saves
 _SHARE_MULTIPLE = 64  # so that a share starts a run, and usually a step
 
 
