@@ -59,22 +59,22 @@ class Tiling(GridTile):
 
 # A thread holds its sums and two steps' operands, which must stay under 255 registers.
 TILINGS = {
-    Tiling(128, 256, 64, stages=2, grid=Grid(1, 8, 1), fenced=False): Pace(1.3, 3.9, 0.71, 2.9),
-    Tiling(96, 256, 64, stages=2, grid=Grid(1, 8, 1)): Pace(1.08, 3.1, 0.66, 4.0),
-    Tiling(96, 128, 64, stages=2, grid=Grid(1, 4, 1)): Pace(0.53, 1.7, 0.75, 3.2),
-    Tiling(64, 128, 32, stages=2, grid=Grid(1, 4, 1)): Pace(0.21, 0.9, 0.38, 3.1),
-    Tiling(48, 128, 64, stages=2, grid=Grid(1, 4, 1)): Pace(0.35, 0.8, 0.4, 4),
-    Tiling(128, 64, 32, stages=2, grid=Grid(2, 2, 1)): Pace(0.21, 1.8, 0.45, 4.3),
-    Tiling(64, 64, 64, stages=2, grid=Grid(2, 2, 1), fenced=False): Pace(0.27, 0.74, 0.16, 4.9),
-    Tiling(128, 32, 32, stages=0, grid=Grid(4, 1, 1)): Pace(0.14, 0.97, 0.33, 2.5),
-    Tiling(32, 64, 64, stages=0, grid=Grid(2, 2, 1)): Pace(0.22, 0.35, 0.32, 4.0),
-    Tiling(64, 64, 192, stages=0, grid=Grid(2, 2, 2)): Pace(1.2, 1.2, 0.44, 4.3),
-    Tiling(32, 64, 256, stages=0, grid=Grid(1, 2, 4), fenced=False): Pace(0.73, 0.62, 0.48, 3.5),
-    Tiling(32, 32, 384, stages=0, grid=Grid(1, 1, 4), fenced=False): Pace(0.73, 0.19, 1.0, 3.1),
-    Tiling(32, 32, 768, stages=0, grid=Grid(1, 1, 8)): Pace(2.1, 0.21, 1.3, 2.8),
-    Tiling(16, 32, 256, stages=0, grid=Grid(1, 1, 4)): Pace(0.3, 0.25, 0.63, 3.1),
-    Tiling(16, 32, 768, stages=0, grid=Grid(1, 1, 8)): Pace(1.5, 0.1, 0.74, 3.1),
-    Tiling(8, 32, 1024, stages=0, grid=Grid(1, 1, 8)): Pace(1.5, 0.12, 1.3, 2.3),
+    Tiling(128, 256, 64, stages=2, grid=Grid(1, 8, 1), fenced=False): Pace(1.17, 6.4, 0.85, 2.2),
+    Tiling(96, 256, 64, stages=2, grid=Grid(1, 8, 1)): Pace(1.05, 5.0, 0.73, 3.8),
+    Tiling(96, 128, 64, stages=2, grid=Grid(1, 4, 1)): Pace(0.49, 2.5, 0.78, 4.1),
+    Tiling(64, 128, 32, stages=2, grid=Grid(1, 4, 1)): Pace(0.18, 1.5, 0.44, 2.5),
+    Tiling(48, 128, 64, stages=2, grid=Grid(1, 4, 1)): Pace(0.39, 0.67, 0.42, 4.5),
+    Tiling(128, 64, 32, stages=2, grid=Grid(2, 2, 1)): Pace(0.22, 1.7, 0.45, 3.4),
+    Tiling(64, 64, 64, stages=2, grid=Grid(2, 2, 1), fenced=False): Pace(0.3, 0.57, 0.099, 5.0),
+    Tiling(128, 32, 32, stages=0, grid=Grid(4, 1, 1)): Pace(0.14, 0.85, 0.47, 2.0),
+    Tiling(32, 64, 64, stages=0, grid=Grid(2, 2, 1)): Pace(0.19, 0.24, 0.22, 4.5),
+    Tiling(64, 64, 192, stages=0, grid=Grid(2, 2, 2)): Pace(1.06, 2.0, 0.4, 5.9),
+    Tiling(32, 64, 256, stages=0, grid=Grid(1, 2, 4), fenced=False): Pace(0.6, 0.87, 0.58, 3.6),
+    Tiling(32, 32, 384, stages=0, grid=Grid(1, 1, 4), fenced=False): Pace(0.71, 0.24, 0.84, 3.7),
+    Tiling(32, 32, 768, stages=0, grid=Grid(1, 1, 8)): Pace(1.88, 0.62, 0.97, 3.2),
+    Tiling(16, 32, 256, stages=0, grid=Grid(1, 1, 4)): Pace(0.33, 0.15, 0.6, 3.3),
+    Tiling(16, 32, 768, stages=0, grid=Grid(1, 1, 8)): Pace(1.48, 0.099, 0.5, 3.6),
+    Tiling(8, 32, 1024, stages=0, grid=Grid(1, 1, 8)): Pace(1.08, 0.11, 1.4, 2.6),
 }
 
 
