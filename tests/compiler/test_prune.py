@@ -1,12 +1,14 @@
 """Only the part of a value that a slice keeps is computed."""
 
+import numpy as np
 import pytest
 
+import anygpu
 from anygpu import ops
 from anygpu.compiler.prune import prune
 from anygpu.ir.graph import Kind, walk
 from anygpu.ops.heads import merge_heads, split_heads
-from tests.checking import build, check, random
+from tests.checking import assert_close, build, check, random
 
 
 def layer(x):
@@ -44,3 +46,13 @@ def test_only_keys_and_values_are_computed_for_every_token():
 )
 def test_slices_that_cannot_move_far(device, function):
     check(device, function, random(3, 5, 8))
+
+
+@pytest.mark.parametrize("names", [("b", "other", 8), ("other", "t", 8), ("b", "t", "other")])
+@pytest.mark.parametrize("part", [np.s_[:, 0], np.s_[1:], np.s_[..., 2:5]])
+def test_operands_that_name_one_size_differently(device, names, part):
+    graph = anygpu.Graph()
+    x, y = graph.input("x", ("b", "t", 8)), graph.input("y", names)
+    program = device.compile(graph, {"z": (ops.relu(x @ graph.constant(random(8, 8))) + y)[part]})
+    x, y = random(3, 5, 8), random(3, 5, 8, seed=1)
+    assert_close(program(x=x, y=y)["z"], (np.maximum(x @ random(8, 8), 0) + y)[part])

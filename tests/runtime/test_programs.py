@@ -188,6 +188,18 @@ def test_sizes_that_must_agree_are_checked_at_each_run(device):
         program(a=random(3), b=random(4))
 
 
+@pytest.mark.parametrize("one", [slice(1), slice(2, 3), slice(-1, None), slice(-3, -2)])
+def test_one_element_of_a_named_axis_broadcasts(device, one):
+    graph = anygpu.Graph()
+    x = graph.input("x", ("rows", 4))
+    program = device.compile(graph, {"y": x[one] * x - x[one], "z": x[one] + x[one]})
+    for rows in (3, 7):
+        x = random(rows, 4)
+        outputs = program(x=x)
+        assert_close(outputs["y"], x[one] * x - x[one])
+        assert_close(outputs["z"], 2 * x[one])
+
+
 def test_an_output_may_not_overlap_an_input(device):
     data = device.tensor(random(4, 16))
     with pytest.raises(anygpu.InputError, match="share memory"):

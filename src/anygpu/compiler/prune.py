@@ -84,10 +84,13 @@ def _input_cuts(value: Value, cut: _Cut) -> list[_Cut | None] | None:
     if axes is None or any(0 in x.shape for x in value.inputs):
         return None
     within = cut.inner // sizes.product(value.shape[axis + 1 :])
-    return [
+    cuts = [
         None if own is None else cut._replace(inner=within * sizes.product(x.shape[own + 1 :]))
         for x, own in zip(value.inputs, axes, strict=True)
     ]
+    # An input may name the extent by another symbol, which only a guard makes equal.
+    pairs = zip(value.inputs, cuts, strict=True)
+    return None if any(own and own.axis_in(x.shape) is None for x, own in pairs) else cuts
 
 
 def prune(outputs: Sequence[Value]) -> list[Value]:

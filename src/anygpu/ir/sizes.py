@@ -237,6 +237,13 @@ def is_nonnegative(size: Size) -> bool:
     )
 
 
+def is_at_most_one(size: Size) -> bool:
+    """True if the form of `size` proves it. False means unknown."""
+    if isinstance(size, int):
+        return size <= 1
+    return isinstance(size, Apply) and size.function is min and 1 in size.args
+
+
 def is_multiple(size: Size, factor: int) -> bool:
     """True if the form of `size` proves it. False means unknown."""
     return all(c % factor == 0 for c in terms_of(size).values())

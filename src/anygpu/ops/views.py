@@ -9,6 +9,7 @@ from anygpu.errors import InputError
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.dtypes import Array
 from anygpu.ir.graph import OPERATORS, Kind, Op, Value
+from anygpu.ir.guards import Guards
 from anygpu.ir.sizes import Expr, Shape, Size
 from anygpu.ops._checks import Axes, axes_of, axis_of, common_type
 
@@ -152,6 +153,13 @@ def move_axis(x: Value, source: int, destination: int) -> Value:
     return transpose(x, order)
 
 
+def _stretches(guards: Guards, size: Size, other: Size) -> bool:
+    """Whether to take `size` as 1 and broadcast it to `other`. The caller guards that it is 1."""
+    if (example := guards.example(size)) is None:
+        return sizes.is_at_most_one(size) and not sizes.is_at_most_one(other)
+    return example == 1 and guards.example(other) != 1
+
+
 def broadcast_shape(x: Value, *shapes: Sequence[Size]) -> Shape:
     """The shape that `x` and tensors of `shapes` broadcast to, by NumPy's rules."""
     guards = x.graph.guards
@@ -163,12 +171,17 @@ def broadcast_shape(x: Value, *shapes: Sequence[Size]) -> Shape:
             known = result[axis]
             if size in (1, known):
                 continue
-            differ = guards.example(size - known) != 0
-            if known == 1 or (differ and guards.example(known) == 1 and guards.equal(known, 1)):
+            if known == 1:
                 result[axis] = size
-            elif not (differ and guards.example(size) == 1 and guards.equal(size, 1)):
-                listed = " and ".join(str(list(shape)) for shape in shapes)
-                guards.require_equal(size, known, f"shapes {listed} do not broadcast")
+                continue
+            message = f"shapes {' and '.join(str(list(x)) for x in shapes)} do not broadcast"
+            if _stretches(guards, known, size):
+                guards.require_equal(known, 1, message)
+                result[axis] = size
+            elif _stretches(guards, size, known):
+                guards.require_equal(size, 1, message)
+            else:
+                guards.require_equal(size, known, message)
                 result[axis] = size if isinstance(size, int) else known
     return tuple(result)
 
@@ -184,8 +197,7 @@ def broadcast_to(x: Value, shape: Sequence[Size]) -> Value:
     own = list((1,) * (len(shape) - x.rank) + x.shape)
     for axis, (size, wanted) in enumerate(zip(own, shape, strict=True)):
         if size != 1:
-            stretch = guards.example(size) == 1 and guards.example(wanted) != 1
-            own[axis] = 1 if stretch else wanted
+            own[axis] = 1 if _stretches(guards, size, wanted) else wanted
             guards.require_equal(size, own[axis], message)
     if any(
         size == 1 and isinstance(old, Expr)
@@ -252,7 +264,11 @@ def slice_range(
     if span != size:
         span = sizes.maximum(span, 0)
     step = max(min(step, 2**30), -(2**30))
-    return first, sizes.ceil_divide(span, abs(step)), step
+    length = sizes.ceil_divide(span, abs(step))
+    single = step == 1 and (0 if stop is None else stop) - (0 if start is None else start) == 1
+    if single and x.graph.guards.example(length) is None and not sizes.is_at_most_one(length):
+        length = sizes.minimum(length, 1)  # in this form, it broadcasts
+    return first, length, step
 
 
 def slice_axis(x: Value, axis: int, start: Size | None, stop: Size | None, step: int = 1) -> Value:
