@@ -58,7 +58,7 @@ class Contest:
         self.takes: list[Take] = []
         self._expected: list[Array] | None = None
 
-    def enter(self, number: int) -> bool:
+    def enter(self, number: int) -> None:
         """Compile a round, and admit it if its results are those of the first."""
         choices = {key: names[number] for key, names in self.entrants.items() if names[number:]}
         try:
@@ -66,16 +66,16 @@ class Contest:
         except (CompileError, UnsupportedError):
             if number == 0:
                 raise
-            return False
+            return
         take.whole(0)
         results = [tensor.numpy() for tensor in self._rehearsal.outputs.values()]
         self._expected = self._expected or results
-        if agrees := all(map(_agree, results, self._expected)):
+        if all(map(_agree, results, self._expected)):
             self.takes.append(take)
-        return agrees
 
     def race(self) -> None:
         """Time the rounds back to back, so that the clock stays up."""
+        self.takes[0].warm_up()
         for take in self.takes * _HEATS:
             totals = collections.defaultdict[tuple[str, str], float](float)
             for step, time in zip(take.steps, take.each(_HEAT_SECONDS), strict=True):
@@ -109,7 +109,6 @@ def tune(rehearsals: Sequence[Rehearsal], progress: Callable[[int, int], None]) 
             contest.enter(number)
             progress(done := done + 1, total)
         if contest.takes:
-            contest.takes[0].warm_up()
             contest.race()
             rehearsal.queue.tuned.add(contest.winners())
             contest.takes.clear()
