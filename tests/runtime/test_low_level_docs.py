@@ -26,7 +26,6 @@ def test_custom_kernel(gpu_or_cpu):
     assert ran == (report.device != "cpu")
 
 
-@pytest.mark.filterwarnings("error::anygpu.FallbackWarning")
 @pytest.mark.parametrize("spec", ["vulkan", "cpu"])
 @pytest.mark.parametrize("page", ["low-level-api.md", "custom-kernels.md"])
 def test_the_code_in_the_docs(page, spec, monkeypatch):

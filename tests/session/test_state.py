@@ -11,8 +11,6 @@ import anygpu
 from anygpu.session import caches
 from tests.checking import assert_close, kernels, random
 
-pytestmark = pytest.mark.filterwarnings("ignore::anygpu.FallbackWarning")
-
 
 def model(text):
     imports = '["" : 23, "com.microsoft" : 1]'
@@ -231,6 +229,7 @@ OTHERS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore::anygpu.FallbackWarning")
 @pytest.mark.parametrize(
     ("name", "where"), [*((name, "vulkan") for name in OTHERS), ("a window", "cpu")]
 )
@@ -238,6 +237,8 @@ def test_any_model_carries_its_state(name, where):
     session = anygpu.Session(model(f"{HISTORY} {{ {OTHERS[name]} }}"), where)
     feeds = [{"x": random(n, 4, seed=step)} for step, n in enumerate([2, 1, 3, 2])]
     assert len(list(compare(session, {"h2": "h"}, {"h": random(2, 4)}, feeds))) == 4
+    if where == "vulkan":
+        assert bool(session.report().fallbacks) == ("CPU node" in name)
 
 
 def test_a_given_input_restarts_its_value_and_is_never_written(device):
