@@ -10,7 +10,7 @@ from anygpu.compiler.append import MISPLACED, Growth, append_in_place
 from anygpu.ir.graph import Graph, Source, Value
 from anygpu.ir.sizes import Bindings, Symbol, evaluate
 from anygpu.onnx import host
-from anygpu.onnx.tasks import Key
+from anygpu.onnx.tasks import Into, Key
 from anygpu.onnx.trace import Dimensions, Surroundings, Tracer, as_array
 from anygpu.ops.known import LARGEST, is_foldable
 from anygpu.runtime.device import Device
@@ -37,13 +37,15 @@ class Stage:
         around: Surroundings,
         results: Sequence[Key],
         on_host: Collection[Key],
+        placed: Collection[Into],
         state: Mapping[Key, Key],
         device: Device,
         options: Mapping[str, Any],
     ) -> None:
         """`results` are what the model gives, and `on_host` what the host is sure to read.
 
-        `state` has the input that each carried result becomes in the next run.
+        `placed` results stay on the device. `state` has the input that each carried result becomes
+        in the next run.
         """
         tasks = [*(task for task, _ in tracer.outside), *tracer.deferred]
         self.carried = list(dict.fromkeys([*results, *(k for task in tasks for k in task.reads)]))
@@ -63,9 +65,13 @@ class Stage:
             if value.source is Source.SIZES and is_foldable(value):
                 sizes.add(key)
         self.after = Surroundings(constants, dimensions, sizes)
+        self.carried += placed
 
         self.inputs = {value.attrs["name"]: key for value, key in tracer.inputs.items()}
-        self.outputs = {str(number): key for number, key in enumerate(computed)}
+        # The program's errors name a tensor that does not fit, so it has the model's name.
+        self._placed = {f"{x.result.name}": x for x in placed if x.result in computed}
+        named: dict[Key, str] = {into.result: name for name, into in self._placed.items()}
+        self.outputs = {named.get(key, f"#{number}"): key for number, key in enumerate(computed)}
         self.known, self._seed, self._device = tracer.known, tracer.seed, device
         outputs = {name: computed[key] for name, key in self.outputs.items()}
 
@@ -76,7 +82,8 @@ class Stage:
         self._kept = tuple(
             name
             for name, key in self.outputs.items()
-            if key not in on_host and (key in state or not _is_small(computed[key]))
+            if key in named
+            or (key not in on_host and (key in state or not _is_small(computed[key])))
         )
         self._growths: dict[str, Growth] = {}
         self._copying: Callable[[], Program] | None = None  # for when rows are not appended
@@ -147,7 +154,10 @@ class Stage:
         data: dict[Key, Any],
         log: Log,
     ) -> None:
-        self.pass_on(program.execute(inputs, {}, kept, known), data, log)
+        targets = {name: data[x] for name, x in self._placed.items() if data[x] is not None}
+        if targets:
+            kept = [name for name in kept if name not in targets]
+        self.pass_on(program.execute(inputs, targets, kept, known), data, log)
         if log.watch is not None:
             log.watch(program, inputs, known)
 
