@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from anygpu.ir.graph import Graph, Value
     from anygpu.kernels.custom.kernel import Kernel
     from anygpu.kernels.custom.metacommand import Metacommand
-    from anygpu.onnx.model import TensorInfo
+    from anygpu.onnx.description import TensorInfo
     from anygpu.runtime.buffer import Buffer
     from anygpu.runtime.choice import devices
     from anygpu.runtime.commands import CommandList, CommandQueue
@@ -89,7 +89,7 @@ _MODULES = {
     "State": "session.state",
     "Support": "runtime.query",
     "Tensor": "runtime.tensor",
-    "TensorInfo": "onnx.model",
+    "TensorInfo": "onnx.description",
     "Value": "ir.graph",
     "devices": "runtime.choice",
 }

@@ -1,7 +1,8 @@
 """Loads an ONNX model, and names what is wrong with one that cannot be loaded."""
 
+import copy
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -11,32 +12,12 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx_ir.passes.common import InlinePass
 
 from anygpu.errors import InputError, ModelError
-from anygpu.ir.dtypes import Array, DType
+from anygpu.ir.dtypes import Array
+from anygpu.onnx import description, hub
 
 Source = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 _LFS_POINTER = b"version https://git-lfs"
-
-
-@dataclass(frozen=True)
-class TensorInfo:
-    """An input or output. A size is a number, a name, or None if the model does not say."""
-
-    name: str
-    dtype: DType | None  # None if it is not a tensor
-    shape: tuple[int | str | None, ...] | None
-
-
-def tensor_info(value: onnx_ir.Value) -> TensorInfo:
-    def size(dimension: int | onnx_ir.SymbolicDim) -> int | str | None:
-        if isinstance(dimension, int):
-            return dimension if dimension >= 0 else None
-        return None if dimension.value in (None, "", "?") else str(dimension.value)
-
-    typed = isinstance(value.type, onnx_ir.TensorType) and value.dtype
-    dtype = value.dtype.numpy() if typed and value.dtype else None
-    shape = None if value.shape is None or not typed else tuple(map(size, value.shape))
-    return TensorInfo(value.name or "", dtype, shape)
 
 
 def weight_array(value: onnx_ir.Value) -> Array:
@@ -69,12 +50,32 @@ def _read(path: Path) -> bytes:
         raise ModelError(f"cannot read the model {path}: {error.strerror}") from None
 
 
+def _to_ir(proto: onnx.ModelProto) -> onnx_ir.Model:
+    """onnx-ir has no map types, so values that have one are given none, and a note of it."""
+    maps = {x.name: description.type_text(x.type) for x in description.maps_in(proto.graph)}
+    if not maps:
+        return onnx_ir.from_proto(proto)
+    proto = copy.deepcopy(proto)
+    for declared in list(description.maps_in(proto.graph)):
+        declared.ClearField("type")
+    model = onnx_ir.from_proto(proto)
+    for value in (*model.graph.inputs, *(x for node in model.graph for x in node.outputs)):
+        if value.name in maps:
+            value.meta["type"] = maps[value.name]
+    return model
+
+
 class Model:
     """A model with its functions inlined, its nodes named and sorted, and its weights found."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(
+        self, source: Source, sizes: Mapping[str, int] | None = None, batch: int | None = None
+    ) -> None:
         self.path = Path(source) if isinstance(source, str | os.PathLike) else None
         self.label = f"the model {self.path}" if self.path else "the model"
+        self._remote = hub.Address.parse(source) if isinstance(source, str) else None
+        if self._remote is not None:
+            self.path, self.label = self._remote.download(), f"the model {source!s}"
         if self.path is not None:
             self.proto = _parse(_read(self.path), self.label)
         elif isinstance(source, bytes | bytearray | memoryview):
@@ -89,8 +90,14 @@ class Model:
                 f"{self.label} has no outputs or no opset, so it is truncated or not ONNX"
             )
 
+        fixed: dict[str, int] = {}
+        if sizes is not None or batch is not None:
+            self.proto = copy.deepcopy(self.proto) if self.proto is source else self.proto
+            fixed = description.fix_sizes(self.proto.graph, sizes or {}, batch)
+        self.edited = bool(sizes) or batch is not None
+
         try:
-            self.ir = onnx_ir.from_proto(self.proto)
+            self.ir = _to_ir(self.proto)
             if self.ir.functions:
                 InlinePass()(self.ir)
             self._put_in_order()
@@ -104,8 +111,14 @@ class Model:
         graph = self.ir.graph
         self.opsets = {"" if k == "ai.onnx" else k: v for k, v in graph.opset_imports.items()}
         self.metadata = dict(self.ir.metadata_props)
-        self.inputs = tuple(tensor_info(x) for x in graph.inputs if x.const_value is None)
-        self.outputs = tuple(map(tensor_info, graph.outputs))
+        self.info = description.model_info(self.proto, self.opsets)
+        declared = (*self.proto.graph.output, *self.proto.graph.input)
+        self.infos = {
+            value: description.declared_info(value, each, fixed)
+            for value, each in zip((*graph.outputs, *graph.inputs), declared, strict=True)
+        }
+        self.inputs = tuple(self.infos[x] for x in graph.inputs if x.const_value is None)
+        self.outputs = tuple(self.infos[x] for x in graph.outputs)
 
     def _put_in_order(self) -> None:
         graphs = list(self.ir.graphs())
@@ -141,6 +154,8 @@ class Model:
             file = Path(os.path.abspath(os.path.join(folder, tensor.location)))
             if not file.is_relative_to(folder):
                 raise ModelError(f"{place}, which is outside its folder")
+            if self._remote is not None and not file.is_file():
+                self._remote.download_beside(self.path, file)
             if not file.is_file():
                 raise ModelError(f"{place}, which does not exist")
             if file.stat().st_size < (tensor.offset or 0) + tensor.nbytes:

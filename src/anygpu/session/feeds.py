@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from anygpu.errors import InputError
-from anygpu.onnx.model import Model, TensorInfo, tensor_info
+from anygpu.onnx.description import TensorInfo
+from anygpu.onnx.model import Model
 from anygpu.onnx.tasks import Key
 from anygpu.onnx.trace import Dimensions
 from anygpu.runtime.tensor import Tensor
@@ -69,7 +70,7 @@ class Feeds:
     """An input that has weights in the model, as old exporters wrote them, may be left out."""
 
     def __init__(self, model: Model) -> None:
-        infos = {x: tensor_info(x) for x in model.ir.graph.inputs}
+        infos = {x: model.infos[x] for x in model.ir.graph.inputs}
         self._inputs = {info.name: (x, info, _Fixed(info)) for x, info in infos.items()}
         self._required = dict.fromkeys(info.name for info in model.inputs).keys()
         self.dimensions: dict[Key, Dimensions] = {

@@ -9,7 +9,7 @@ import onnx_ir
 
 from anygpu.errors import InputError, ModelError, UnsupportedError
 from anygpu.ir.dtypes import Array
-from anygpu.onnx.model import tensor_info
+from anygpu.onnx.description import tensor_info
 from anygpu.onnx.tasks import describe
 from anygpu.onnx.trace import as_array
 

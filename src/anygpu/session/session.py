@@ -11,7 +11,8 @@ from anygpu.errors import FallbackWarning, InputError, UnsupportedError
 from anygpu.ir.graph import Value
 from anygpu.ir.sizes import Bindings
 from anygpu.kernels.custom.metacommand import Metacommand
-from anygpu.onnx.model import Model, Source, TensorInfo
+from anygpu.onnx.description import TensorInfo
+from anygpu.onnx.model import Model, Source
 from anygpu.onnx.registry import custom_operators
 from anygpu.onnx.tasks import Key, describe, tasks_of
 from anygpu.onnx.trace import Surroundings, as_array, is_implemented

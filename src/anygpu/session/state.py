@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anygpu.errors import InputError
-from anygpu.onnx.model import Model, tensor_info
+from anygpu.onnx.model import Model
 from anygpu.onnx.tasks import Key
 from anygpu.onnx.trace import as_array
 from anygpu.runtime.device import Device
@@ -83,7 +83,7 @@ class State:
                         f"the state carries {name!r}, which is not an {kind} of the model; "
                         f"its {kind}s are {list(known)}"
                     )
-            given, taken = (tensor_info(x).dtype for x in (outputs[output], inputs[source]))
+            given, taken = (model.infos[x].dtype for x in (outputs[output], inputs[source]))
             if given is not None and taken is not None and given != taken:
                 raise InputError(
                     f"the state carries output {output!r}, which is {given}, "
