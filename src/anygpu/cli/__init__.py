@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from anygpu.cli import bench, console, devices, profile, run, tune
+from anygpu.cli import bench, console, devices, profile, qualify, run, tune
 from anygpu.errors import Error
 
 app = typer.Typer(
@@ -18,10 +18,16 @@ app.command()(run.run)
 app.command()(bench.bench)
 app.command()(profile.profile)
 app.command()(tune.tune)
+app.command()(qualify.qualify)
+app.command()(qualify.merge)
 
 
 def main() -> None:
     """Run the command line, turning every expected failure into one message."""
+    if getattr(sys, "frozen", False):  # `qualify` starts its workers from this same executable
+        import multiprocessing
+
+        multiprocessing.freeze_support()
     try:
         with console.plain_warnings():
             app(prog_name="anygpu")

@@ -1,0 +1,1 @@
+"""Tries a model on all that a machine has, and merges the reports of many machines."""

@@ -1,0 +1,81 @@
+"""Qualifies a model on this machine."""
+
+import datetime
+import platform
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+
+import anygpu
+from anygpu.errors import InputError
+from anygpu.qualify.cases import make_cases
+from anygpu.qualify.discovery import discover
+from anygpu.qualify.matching import Rule, Values
+from anygpu.qualify.oracles import Oracles
+from anygpu.qualify.privacy import Scrubber
+from anygpu.qualify.report import Contender, InputInfo, Machine, Report, Result
+from anygpu.qualify.subject import Subject
+from anygpu.qualify.trial import Conditions, Trial
+
+
+def _label(contenders: Sequence[Contender]) -> str:
+    devices = [x for x in contenders if x.runtime == "anygpu" and x.kind != "cpu"]
+    if not devices:
+        return f"{platform.system()} with no GPU"
+    return max(devices, key=lambda x: x.default).name
+
+
+def _set_ratios(results: Sequence[Result]) -> None:
+    best = min((x.timing.median_ms for x in results if x.timing and x.sound), default=None)
+    for result in results:
+        if result.timing and best:
+            result.timing.ratio = result.timing.median_ms / best
+
+
+def qualify(
+    subject: Subject,
+    feeds: Values,
+    made_up: Collection[str],
+    *,
+    precision: str,
+    seconds: float,
+    timeout: float,
+    progress: Callable[[Contender], None],
+) -> Report:
+    """Of the inputs named in `made_up`, `feeds` gives the types and shapes."""
+    feeds = {
+        name: x.astype(object if x.dtype.kind == "U" else x.dtype.newbyteorder("="), order="C")
+        for name, x in feeds.items()
+    }
+    field = discover(subject.folder, timeout)
+    has_onnxruntime = any(x.runtime == "onnxruntime" for x in field.contenders)
+    with Oracles(subject, timeout, has_onnxruntime) as oracles:
+        failures = oracles.choose(feeds)
+        if oracles.primary is None and failures[-1].bad_input:
+            raise InputError(failures[-1].message)
+        rule = Rule(subject.half or precision == "fp16", subject.dynamic)
+        cases, notes = make_cases(subject, feeds, made_up, oracles, rule)
+        notes += [f"a reference could not run the model: {failure}" for failure in failures]
+        given = Conditions(subject, oracles, cases, precision, seconds, timeout, field.variables)
+        results = list(field.casualties)
+        for contender in field.contenders:
+            progress(contender)
+            results.append(Trial(contender, given).run())
+    _set_ratios(results)
+
+    machine = Machine(
+        label=_label(field.contenders),
+        share=1.0,
+        system=f"{platform.system()} {platform.machine()}",
+        date=datetime.datetime.now(datetime.UTC).date().isoformat(),
+        anygpu=anygpu.__version__,
+        reference=oracles.primary or "none",
+        results=results,
+        notes=notes,
+    )
+    Scrubber([subject.path.parent, subject.folder], subject.names).clean(machine)
+    inputs = [
+        InputInfo(name, str(x.dtype), list(np.shape(x)), name in made_up)
+        for name, x in feeds.items()
+    ]
+    return Report(subject.info(), precision, inputs, [machine])

@@ -1,0 +1,99 @@
+"""What a contender's own process does: load, run and time."""
+
+import importlib
+import time
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anygpu.compiler.plan import DispatchInfo
+from anygpu.errors import FallbackWarning
+from anygpu.qualify.matching import Rule, Values, worst
+from anygpu.qualify.memory import peak_bytes
+from anygpu.qualify.providers import ProviderRunner
+from anygpu.qualify.report import Contender, Fallback, Memory
+from anygpu.session.session import Session
+
+
+class Run(NamedTuple):
+    outputs: Values
+    dispatches: list[DispatchInfo] | None  # None where the runtime does not tell
+    fallbacks: list[Fallback]
+
+
+class Timed(NamedTuple):
+    seconds: list[float]
+    strayed: float  # how far `outputs` are from the first run's
+    outputs: Values | None  # those furthest from it, if any differed
+
+
+def _identical(a: Any, b: Any) -> bool:
+    return bool(np.array_equal(a, b)) if isinstance(a, np.ndarray) else False
+
+
+class Runner:
+    def __init__(self, contender: Contender, precision: str) -> None:
+        self._contender, self._precision = contender, precision
+        if contender.runtime == "onnxruntime":
+            importlib.import_module("onnxruntime")  # no import counts towards the cold start
+
+    def _open(self, path: Path, metacommands: bool = True) -> Session | ProviderRunner:
+        if self._contender.runtime == "onnxruntime":
+            return ProviderRunner(self._contender.id, path, self._precision == "fp16")
+        return Session(path, self._contender.id, self._precision, metacommands=metacommands)
+
+    def start(self, path: Path, feeds: Values) -> tuple[float, Run, list[str]]:
+        """The seconds from the file to the first result, that run, and what it warned of."""
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", FallbackWarning)
+            started = time.perf_counter()
+            self._session = self._open(path)
+            self._first = self._session.run(feeds)
+            seconds = time.perf_counter() - started
+        self._feeds = feeds
+        said = dict.fromkeys(str(x.message) for x in caught if x.category is FallbackWarning)
+        notes = [message for message in said if "on the CPU" not in message]  # those are listed
+        return seconds, self._described(self._session, self._first), notes
+
+    def run(self, feeds: Values) -> Run:
+        return self._described(self._session, self._session.run(feeds))
+
+    def repeat(self, seconds: float, rule: Rule | None) -> Timed:
+        """Given a rule, every result is looked at, since a race spoils only some."""
+        timed = Timed([], 0.0, None)
+        deadline = time.perf_counter() + seconds
+        while not timed.seconds or time.perf_counter() < deadline:
+            started = time.perf_counter()
+            outputs = self._session.run(self._feeds)
+            timed.seconds.append(time.perf_counter() - started)
+            if rule and not all(_identical(x, self._first[k]) for k, x in outputs.items()):
+                error = worst(rule.compare_all(outputs, self._first))[1].error
+                if error > timed.strayed:
+                    timed = Timed(timed.seconds, error, outputs)
+        return timed
+
+    def memory(self) -> Memory:
+        queue = self._session.device._queue if isinstance(self._session, Session) else None
+        return Memory(peak_bytes(), queue.backend.allocated() if queue else None)
+
+    def profiled_fallbacks(self, path: Path, prefix: Path) -> list[Fallback]:
+        """In a session of its own, since profiling slows every run."""
+        del self._session
+        session = ProviderRunner(self._contender.id, path, self._precision == "fp16", prefix)
+        session.run(self._feeds)
+        return session.profiled_fallbacks()
+
+    def run_once(self, path: Path, feeds: Values, metacommands: bool = True) -> Run:
+        with warnings.catch_warnings(action="ignore"):
+            session = self._open(path, metacommands)
+            return self._described(session, session.run(feeds))
+
+    @staticmethod
+    def _described(session: Session | ProviderRunner, outputs: Values) -> Run:
+        if not isinstance(session, Session):
+            return Run(outputs, None, [])
+        report = session.report()
+        fallbacks = [Fallback(x.node, x.op, x.reason) for x in report.fallbacks]
+        return Run(outputs, report.dispatches, fallbacks)
