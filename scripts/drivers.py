@@ -2,11 +2,11 @@
 
 import os
 import shutil
-import subprocess
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+import system
 from environment import ROOT, require
 
 DEBIAN_DRIVER = ("libvulkan1", "mesa-vulkan-drivers")
@@ -27,15 +27,7 @@ def debian_driver(*, validation: bool) -> dict[str, str]:
     packages = DEBIAN_DRIVER + (DEBIAN_VALIDATION if validation else ())
     if not shutil.which("apt-get"):
         sys.exit("Debian's Vulkan driver needs apt, which this machine does not have.")
-    if missing := [package for package in packages if not _is_installed(package)]:
-        sudo = [] if os.geteuid() == 0 else ["sudo"]
-        advice = f"As root, run: apt-get install {' '.join(missing)}"
-        if sudo and not shutil.which("sudo"):
-            sys.exit(f"The tests need a Vulkan driver. {advice}")
-        print(f"Installing {', '.join(missing)} with apt", flush=True)
-        apt = [*sudo, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
-        require(*apt, "update", advice=advice)
-        require(*apt, "install", "--yes", "--no-install-recommends", *missing, advice=advice)
+    system.install(packages, "a Vulkan driver")
     return _select(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*.json"))
 
 
@@ -67,11 +59,6 @@ def conda_driver(*, loader: bool) -> dict[str, str]:
         }.get(sys.platform, ("LD_LIBRARY_PATH", "lib"))
         variables[name] = os.pathsep.join(filter(None, [str(prefix / folder), os.getenv(name)]))
     return variables
-
-
-def _is_installed(package: str) -> bool:
-    query = ["dpkg-query", "--show", "--showformat=${Status}", package]
-    return "ok installed" in subprocess.run(query, capture_output=True, text=True).stdout
 
 
 def _select(manifests: Iterable[Path]) -> dict[str, str]:

@@ -1,17 +1,20 @@
-"""Set anygpu up in .venv, bring a Vulkan driver if there is none, and run the tests.
+"""Set anygpu up in .venv, bring a Vulkan driver and Chromium if they are absent, and run the tests.
 
 Arguments other than those below go to pytest, which runs in the root of the checkout.
 """
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
 
 import drivers
+import system
 from environment import PYTHON, ROOT, prepare
 
 HAS_NO_DEVICE = 3
+BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 TWO_WORKERS = ["-n", "2", "--dist", "worksteal"]
 PROBE = f"import sys, anygpu; sys.exit(0 if anygpu.devices() else {HAS_NO_DEVICE})"
 
@@ -21,6 +24,16 @@ def pytest(arguments: list[str], variables: dict[str, str]) -> int:
     # Mesa's software driver spends more time optimising the tests' shaders than running them.
     environment = {"GALLIVM_PERF": "nopt"} | os.environ | variables
     return subprocess.run(command, cwd=ROOT, env=environment).returncode
+
+
+def bring_browser() -> None:
+    """Only the tests of `qualify`'s page need it, so the others run even if it cannot be had."""
+    if any(map(shutil.which, BROWSERS)):
+        return
+    if system.can_install():
+        system.install(["chromium", "fonts-dejavu-core"], "Chromium")
+    else:
+        print("Chromium is not on PATH, so tests/qualify/test_page.py will fail.", flush=True)
 
 
 def on_this_machines_driver(arguments: list[str]) -> int:
@@ -50,6 +63,7 @@ def main() -> int:
     )
     options, arguments = parser.parse_known_args()
     prepare("test")
+    bring_browser()
     if options.all_drivers:
         return on_both_software_drivers(arguments)
     return on_this_machines_driver(arguments)

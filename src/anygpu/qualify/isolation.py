@@ -18,7 +18,7 @@ Hosted = TypeVar("Hosted")
 Answer = TypeVar("Answer")
 Arguments = ParamSpec("Arguments")
 
-_SECONDS_TO_START = 120  # no driver is loaded yet, so a short timeout is not meant for this
+_SECONDS_TO_START = 120  # for imports, which a short timeout is not meant for
 _SECONDS_TO_DIE = 5
 _LOG_LETTERS = 400
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
@@ -42,7 +42,7 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def _serve(pipe: Any, log: str, variables: Mapping[str, str]) -> None:
+def _serve(make: Callable[[], object], pipe: Any, log: str, variables: Mapping[str, str]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us
     threading.Thread(target=_end_with_parent, daemon=True).start()
     os.environ.update(variables)
@@ -52,7 +52,7 @@ def _serve(pipe: Any, log: str, variables: Mapping[str, str]) -> None:
     pipe.send(None)
     hosted = None
     while True:
-        make, function, arguments, keywords = pipe.recv()
+        function, arguments, keywords = pipe.recv()
         try:
             hosted = hosted or make()
             pipe.send(function(hosted, *arguments, **keywords))
@@ -100,7 +100,7 @@ class Isolated(Generic[Hosted]):
         if self._process is None:
             self._start()
         try:
-            self._pipe.send((self._make, method, arguments, keywords))
+            self._pipe.send((method, arguments, keywords))
         except OSError:
             raise self._crash() from None
         answer = self._receive(self._timeout)
@@ -131,7 +131,7 @@ class Isolated(Generic[Hosted]):
     def _start(self) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        arguments = theirs, str(self._log), self._variables
+        arguments = self._make, theirs, str(self._log), self._variables
         process = context.Process(target=_serve, args=arguments, daemon=True)
         process.start()
         self._process = process

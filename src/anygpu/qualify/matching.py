@@ -14,7 +14,7 @@ Values = dict[str, Any]
 _SINGLE, _HALF = 1e-3, 2e-2  # relative L2 errors
 _SINGLE_STEP, _HALF_STEP = 1e-4, 5e-3  # of one kernel on the reference's own operands
 _COSINE, _OVERLAP = 0.99, 0.98
-_GROSS = 0.2  # neither a cosine nor an overlap sees a wrong scale
+GROSS = 0.2  # neither a cosine nor an overlap sees a wrong scale
 _ZERO = 1e-6  # stands in for the size of a reference that is all zeros
 _MASK_LEVEL = 0.3
 _RARE = 0.01
@@ -131,13 +131,13 @@ class Rule:
         if self.dynamic:
             cosine = _cosine(a, b)
             detail = f"has a cosine similarity of {cosine:.4f} and a relative error of {error:.1e}"
-            return Match(cosine >= _COSINE and error < _GROSS, error, detail)
+            return Match(cosine >= _COSINE and error < GROSS, error, detail)
         if self.half and not self.step and _is_mask(expected):
             ours, theirs = actual > _MASK_LEVEL, expected > _MASK_LEVEL
             union = int(np.count_nonzero(ours | theirs))
             if not union and np.abs(actual - expected).max() < self.limit and scale < self.limit:
                 return Match(True, error, "is an empty mask, like the reference", telling=False)
             overlap = np.count_nonzero(ours & theirs) / max(union, 1)
-            if overlap >= _OVERLAP and error < _GROSS and np.mean(theirs) < 0.5:
+            if overlap >= _OVERLAP and error < GROSS and np.mean(theirs) < 0.5:
                 return Match(True, error, f"is a mask with an IoU of {overlap:.3f}")
         return Match(False, error, f"has a relative error of {error:.1e}, above {self.limit:.0e}")

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from anygpu.qualify.isolation import Failure
-from anygpu.qualify.matching import Values
 from anygpu.qualify.report import Fallback
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -68,7 +67,7 @@ class ProviderRunner:
         self._session.disable_fallback()  # or a failed run would be repeated on the CPU
         self._outputs = [x.name for x in self._session.get_outputs()]
 
-    def run(self, feeds: Values) -> Values:
+    def run(self, feeds: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(self._outputs, self._session.run(self._outputs, feeds), strict=True))
 
     def profiled_fallbacks(self) -> list[Fallback]:

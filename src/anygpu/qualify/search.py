@@ -7,14 +7,14 @@ cut ever closer to it, which leaves all before the cut as it was.
 """
 
 import bisect
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from anygpu.qualify.isolation import Failure
-from anygpu.qualify.matching import Match, Rule, Values, is_float
+from anygpu.qualify.matching import GROSS, Match, Rule, Values, is_float
 from anygpu.qualify.oracles import Oracles
 from anygpu.qualify.report import Cause, Difference
 from anygpu.qualify.runner import Run
@@ -28,6 +28,7 @@ _STEPS = (
     *("NonMaxSuppression", "NonZero", "TopK", "TreeEnsemble", "LinearClassifier", "SVMClassifier"),
 )
 _JITTERS = 8
+_AS_WRONG = 3  # a factor between errors
 
 
 def _tensors(values: Values, names: Iterable[str]) -> Values:
@@ -41,6 +42,7 @@ class Search:
     rule: Rule
     feeds: Values
     original: Run  # the one that was wrong
+    errors: Mapping[str, float]  # of its wrong outputs
     run_model: Callable[[Path, Values], Run]
 
     def first_difference(self) -> Difference | None:
@@ -114,7 +116,8 @@ class Search:
         inside = {name: self._written(self.subject.behind([name], shown)) for name in suspects}
         opened = self._show([*stored, *(x for names in inside.values() for x in names)])
         faults, _ = self._own_faults(opened)
-        for name, match in suspects.items():
+        # A slight fault is the cause only if there is no plain one.
+        for name, match in sorted(suspects.items(), key=lambda x: x[1].error < self.rule.limit):
             if culprit := next((x for x in inside[name] if x in faults), None):
                 return self._difference(culprit, "node", faults[culprit], name)
             # Every node is right by itself. If the value is still off, rounding has made it so.
@@ -131,10 +134,17 @@ class Search:
         matches = {name: self.rule.compare(shown[name], expected[name]) for name in names}
         return {name: match for name, match in matches.items() if not match.good}
 
+    def _recurs(self, differences: dict[str, Match]) -> bool:
+        """Whether each output is about as wrong as it was, so that no greater fault has hidden."""
+        return all(
+            name in differences and error <= _AS_WRONG * differences[name].error
+            for name, error in self.errors.items()
+        )
+
     def _inherited(self, shown: Values) -> Difference | None:
         """For when no kernel is wrong by itself, and the result is wrong all the same."""
         differences = self._differences(shown)
-        if differences.keys().isdisjoint(self.subject.outputs):
+        if not self._recurs(differences):
             return None
         name, match = next(iter(differences.items()))
         inside = (self.subject.nodes[x] for x in self.subject.behind([name], shown))
@@ -154,11 +164,14 @@ class Search:
             found[last] = self._differences(self._show(live, whole=False)) if live else {}
             return bool(found[last])
 
-        last = bisect.bisect_left(range(len(order)), True, key=differs)
-        if last == len(order):
+        end = len(order) - 1
+        if not differs(end) or not self._recurs(found[end]):
             return None
+        last = bisect.bisect_left(range(end), True, key=differs)
         name, match = next(iter(found[last].items()))
-        if self._op(name).startswith(_STEPS) and self._is_tie(name, match):
+        # Cuts cannot see past a tie, so it excuses nothing gross further on.
+        slight = all(error < GROSS for output, error in self.errors.items() if output != name)
+        if slight and self._op(name).startswith(_STEPS) and self._is_tie(name, match):
             return self._difference(name, "tie", match)
         gradual = self.rule.half and match.error < 2 * self.rule.limit
         return self._difference(name, "accumulation" if gradual else "fusion", match)

@@ -58,9 +58,13 @@ def outcome_of(machine: Machine) -> str:
     return "cpu"
 
 
-def _vendor(result: Result) -> str:
-    kind = result.contender.kind
-    return {"cpu": "CPU", "software": "Software"}.get(kind) or result.contender.vendor or "Unknown"
+def _vendor(result: Result, machine: Machine) -> str:
+    contender = result.contender
+    if not contender.is_gpu:
+        return "CPU" if contender.kind == "cpu" else "Software"
+    # DirectML does not say which GPU it took, but most machines leave it no choice.
+    present = {x.contender.vendor for x in machine.results if x.contender.is_gpu} - {""}
+    return contender.vendor or (present.pop() if len(present) == 1 else "Unknown")
 
 
 def _latency(vendor: str, backend: str, timings: Sequence[tuple[float, Timing]]) -> Latency:
@@ -92,7 +96,7 @@ def summarise(report: Report) -> Summary:
         rows: dict[tuple[str, str], Timing] = {}
         for result in sorted(machine.results, key=lambda x: not x.contender.default):
             if result.sound and result.timing:
-                rows.setdefault((_vendor(result), result.contender.backend), result.timing)
+                rows.setdefault((_vendor(result, machine), result.contender.backend), result.timing)
         for row, timing in rows.items():
             timings[row].append((machine.share, timing))
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,6 +28,7 @@ _CACHES = (
     "AMD_VK_PIPELINE_CACHE_PATH",
     "CUDA_CACHE_PATH",
 )
+_RANKS = ("unchecked", "right", "wrong")
 _FEWEST_RUNS = 3
 _LONGEST_BURST = 1.0  # seconds, so that a long measurement is not taken for a hang
 
@@ -40,6 +42,13 @@ class Conditions:
     seconds: float
     timeout: float
     variables: Mapping[str, str]
+
+
+class _Mismatch(NamedTuple):
+    check: Check
+    case: Case
+    run: Run
+    errors: dict[str, float]  # of the wrong outputs
 
 
 def _is_plausible(actual: object, expected: object) -> Match:
@@ -71,7 +80,7 @@ class Trial:
         variables["NVIDIA_TF32_OVERRIDE"] = "0"  # or float32 would have 10 bits of precision
         make = functools.partial(Runner, contender, conditions.precision)
         self._worker = Isolated(make, self._folder, conditions.timeout, variables)
-        self._wrong: tuple[Case, Run] | None = None
+        self._mismatches: list[_Mismatch] = []
 
     def run(self) -> Result:
         result = self._result
@@ -82,10 +91,7 @@ class Trial:
                 result.status, result.error = failure.status, f"while {self._doing}: {failure}"
                 if failure.status == "unavailable":
                     result.error = f"{failure}. {self._worker.last_words()}".strip()
-            try:
-                self._diagnose()
-            except Failure as failure:
-                result.notes.append(f"the search for the first node that differs ended: {failure}")
+            self._diagnose()
         return result
 
     def _measure(self) -> None:
@@ -141,51 +147,64 @@ class Trial:
             copy = subject.copy([*subject.outputs, *subject.random])
             outputs = self._run_once(copy, case.feeds, metacommands).outputs
             drawn = {x: outputs[x] for x in subject.random if isinstance(outputs[x], np.ndarray)}
-            expected = oracles.run(case.feeds, subject.outputs, drawn)
+            try:
+                expected = oracles.run(case.feeds, subject.outputs, drawn)
+            except Failure:
+                unknown = Match(True, 0.0, "is random, and the reference cannot follow it", False)
+                return dict.fromkeys(subject.outputs, unknown)
             random = [name for name in subject.random if name in expected]
             loose = {name: _is_plausible(outputs[name], expected.pop(name)) for name in random}
         matches = self._rule.compare_all(outputs, expected)
         return oracles.settle(self._rule, outputs, matches, case.feeds, drawn) | loose
 
     def _check(self, case: Case, run: Run, when: str = "") -> None:
-        """The result keeps the worst verdict."""
-        result = self._result
-        if result.wrong:
-            return
         if case.expected is None:
-            result.check = Check("unchecked", "no reference can run the model")
+            self._record(Check("unchecked", "no reference can run the model"))
             return
         matches = self._matches(case, run.outputs)
         name, match = worst({k: x for k, x in matches.items() if x.telling} or matches)
-        check = Check("right", f"{when}output {name!r} {match.detail}")
+        check = Check(
+            "right" if match.telling else "unchecked", f"{when}output {name!r} {match.detail}"
+        )
         if match.telling and math.isfinite(match.error):
             check.error = match.error
         if not match.good:
-            check.verdict, self._wrong = "wrong", (case, run)
-        elif not match.telling:
-            check.verdict = "unchecked"
-        ranks = ("unchecked", "right", "wrong")
-        checks = filter(None, (result.check, check))
-        result.check = max(checks, key=lambda x: (ranks.index(x.verdict), x.error or 0))
+            check.verdict = "wrong"
+            errors = {output: x.error for output, x in matches.items() if not x.good}
+            self._mismatches.append(_Mismatch(check, case, run, errors))
+        self._record(check)
+
+    def _record(self, check: Check) -> None:
+        """The result keeps the worst verdict."""
+        checks = filter(None, (self._result.check, check))
+        self._result.check = max(checks, key=lambda x: (_RANKS.index(x.verdict), x.error or 0))
 
     def _diagnose(self) -> None:
-        check = self._result.check
-        if self._wrong is None or check is None:
-            return
-        case, run = self._wrong
-        if run.dispatches and any(x.metacommand for x in run.dispatches):
+        """One run's tie does not excuse the next run."""
+        for mismatch in sorted(self._mismatches, key=lambda x: -max(x.errors.values())):
+            check, case, run, errors = mismatch
+            self._result.check = check
+            subject, oracles = self._subject, self._given.oracles
+            search = Search(subject, oracles, self._rule, case.feeds, run, errors, self._run_once)
             try:
-                portable = self._run_once(self._subject.path, case.feeds, False).outputs
-                check.portable_right = worst(self._matches(case, portable, False))[1].good
+                check.difference = search.first_difference()
+                if check.difference is None:
+                    self._result.notes.append("the fault did not recur, so no node can be named")
             except Failure as failure:
-                self._result.notes.append(f"portable kernels alone did not run: {failure}")
-        elif run.dispatches:
-            check.portable_right = False
-
-        oracles = self._given.oracles
-        search = Search(self._subject, oracles, self._rule, case.feeds, run, self._run_once)
-        check.difference = search.first_difference()
-        if check.difference is None:
-            self._result.notes.append("the fault did not recur in a new session, so it has no node")
-        elif check.difference.cause == "tie":
+                self._result.notes.append(f"the search for the node was cut short: {failure}")
+            if check.difference is None or check.difference.cause != "tie":
+                check.portable_right = self._is_portable_right(case, run)
+                return
             check.verdict = "rounding"
+
+    def _is_portable_right(self, case: Case, run: Run) -> bool | None:
+        if not run.dispatches:
+            return None
+        if not any(x.metacommand for x in run.dispatches):
+            return False
+        try:
+            portable = self._run_once(self._subject.path, case.feeds, False).outputs
+            return worst(self._matches(case, portable, False))[1].good
+        except Failure as failure:
+            self._result.notes.append(f"portable kernels alone did not run: {failure}")
+            return None
