@@ -9,6 +9,7 @@ from collections import defaultdict
 
 import onnx
 
+from anygpu.onnx import formatting
 from anygpu.onnx.registry import OPERATORS
 from anygpu.onnx.trace import LOOPS
 from tests.conformance.suite import ROOT, VERSION, cases, remaining
@@ -69,8 +70,14 @@ def generated():
         names = _names(name for own, name in others if own == domain)
         lines += _paragraph(f"In the domain `{domain or 'ai.onnx'}`: {names}.")
 
+    lines += ["## Operators that only format", ""]
+    lines += _paragraph(
+        f"{_names(sorted(name for _, name in formatting.ALWAYS))} look up strings and maps on the "
+        "host, which is [no fallback](classical-models.md#strings-and-maps)."
+    )
+
     lines += ["## Operators that need the CPU", ""]
-    missing = sorted(schemas.keys() - since.keys())
+    missing = sorted(schemas.keys() - since.keys() - formatting.ALWAYS)
     for domain in dict.fromkeys(domain for domain, _ in missing):
         names = _names(name for own, name in missing if own == domain)
         lines += _paragraph(f"In the domain `{domain or 'ai.onnx'}`: {names}.")

@@ -131,3 +131,8 @@ def test_weights_may_be_inputs_and_depthwise_may_use_the_skeleton(device):
     x, w = random(1, 6, 5, 5), random(6, 1, 3, 3)
     dispatches = check(device, lambda x, w: ops.conv(x, w, groups=6), x, w, prefer="scalar_*")
     assert "scalar_product" in kernels(dispatches)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "int64"])
+def test_products_of_64_bit_numbers(device, dtype):
+    check(device, lambda a, b: a @ b, random(70, 45, dtype=dtype), random(45, 33, dtype=dtype))

@@ -17,7 +17,7 @@ from anygpu.ir.graph import CONSTANT, INPUT, Kind, Source, Value, walk
 from anygpu.ir.rewrite import users
 from anygpu.kernels.problem import PACK, PLAIN_VIEWS, base_of
 from anygpu.kernels.registry import implementations
-from anygpu.ops import attend, indexing, views
+from anygpu.ops import attend, coupling, forests, indexing, views
 
 _MOST_OPERATIONS = 96  # in one kernel, which bounds its compile time
 _MOST_REPEATED = 6  # operations that are cheaper to repeat than to store
@@ -167,6 +167,8 @@ def takes_epilogue(value: Value) -> bool:
 def _rereads(value: Value, number: int) -> bool:
     if value.op is attend.ATTENTION and value.inputs[number].source is Source.INPUTS:
         return True  # every head reads the mask
+    if value.op in (forests.FOREST, coupling.COUPLE):
+        return True
     return number < len(matrix_operands(value))
 
 

@@ -6,14 +6,18 @@ specification's defaults: strings as `str`, lists as tuples, tensors as arrays. 
 has a keyword parameter `context` gets a `Context`. It returns a value, or one for each output.
 """
 
+import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, get_args
 
+import numpy as np
 import onnx_ir
 
 from anygpu.errors import Error, InputError, ModelError, UnsupportedError
+from anygpu.ir.dtypes import Array
 from anygpu.ir.graph import Graph, Value
 from anygpu.ir.sizes import Size
 
@@ -30,6 +34,7 @@ class Context:
     outputs: int  # how many the node lists
     seed: Callable[[], Size]  # gives a number below 2**31 that differs from run to run
     name: str  # of its first output, which no other node of its graph shares
+    declared: Sequence[onnx_ir.DataType | None]  # its outputs' types, where the model has them
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,29 @@ def operator(*names: str, since: int = 1, domain: str = "") -> Callable[[Functio
         return function
 
     return register
+
+
+def grouped(function: Callable[..., T]) -> Callable[..., T]:
+    """Let a dataclass stand for attributes that several operators share, one for each field."""
+    signature = inspect.signature(function)
+    group = next(
+        x
+        for x in signature.parameters.values()
+        if x.kind is x.KEYWORD_ONLY
+        and dataclasses.is_dataclass(x.annotation)
+        and x.annotation is not Context
+    )
+    fields = inspect.signature(group.annotation).parameters
+
+    @functools.wraps(function)
+    def gathering(*inputs: Any, **attributes: Any) -> T:
+        own = {name: attributes.pop(name) for name in fields if name in attributes}
+        return function(*inputs, **attributes, **{group.name: group.annotation(**own)})
+
+    parameters = [x for x in signature.parameters.values() if x is not group]
+    parameters += [x.replace(kind=x.KEYWORD_ONLY) for x in fields.values()]
+    gathering.__dict__["__signature__"] = signature.replace(parameters=parameters)
+    return gathering
 
 
 Custom = Mapping[tuple[str, str], Entry]
@@ -80,12 +108,30 @@ def choose(name: str, choice: K, options: Mapping[K, T]) -> T:
     return options[choice]
 
 
+def decoded(array: Array) -> Array:
+    """A file holds strings as UTF-8. They become objects of type `str`, as in ONNX Runtime."""
+    if array.dtype.kind not in "SO":
+        return array
+    items = [x.decode(errors="replace") if isinstance(x, bytes) else x for x in array.flat]
+    return np.array(items, object).reshape(array.shape)
+
+
 def _attribute(attribute: onnx_ir.Attr) -> Any:
     if attribute.type is onnx_ir.AttributeType.TENSOR:
-        return attribute.as_tensor().numpy()
+        return decoded(attribute.as_tensor().numpy())
     if attribute.type in (onnx_ir.AttributeType.GRAPH, onnx_ir.AttributeType.STRING):
         return attribute.value
     return tuple(attribute.value) if isinstance(attribute.value, Sequence) else attribute.value
+
+
+def attributes_of(node: onnx_ir.Node, signature: inspect.Signature) -> dict[str, Any]:
+    """The node's attributes, each of which the function must take."""
+    parameters = signature.parameters
+    for name in node.attributes:
+        known = name in parameters and parameters[name].kind is inspect.Parameter.KEYWORD_ONLY
+        if not known or name == "context":
+            raise UnsupportedError(f"the attribute {name!r} is not implemented")
+    return {name: _attribute(attribute) for name, attribute in node.attributes.items()}
 
 
 def _is_missing(argument: object, parameter: inspect.Parameter) -> bool:
@@ -118,15 +164,11 @@ def import_node(
             f"the operator is not implemented{f' in opset {opset}' * bool(entries)}"
         )
 
-    parameters = entry.signature.parameters
-    keywords = {name: _attribute(attribute) for name, attribute in node.attributes.items()}
-    for name in keywords:
-        known = name in parameters and parameters[name].kind is inspect.Parameter.KEYWORD_ONLY
-        if not known or name == "context":
-            raise UnsupportedError(f"the attribute {name!r} is not implemented")
+    parameters, keywords = entry.signature.parameters, attributes_of(node, entry.signature)
     if "context" in parameters:
+        declared = [x.dtype for x in node.outputs]
         keywords["context"] = Context(
-            graph, opsets, opset, len(node.outputs), seed, node.outputs[0].name or ""
+            graph, opsets, opset, len(node.outputs), seed, node.outputs[0].name or "", declared
         )
 
     arguments = list(inputs)
@@ -156,21 +198,36 @@ def import_node(
     return values[: len(node.outputs)]
 
 
-def import_graph(context: Context, body: onnx_ir.Graph, x: Value) -> Value:
-    """Apply a graph of one input and one output, which reads nothing from around it."""
-    if len(body.inputs) != 1 or len(body.outputs) != 1:
-        raise ModelError(f"its graph {body.name!r} must have one input and one output")
-    values: dict[onnx_ir.Value | None, Value | None] = {None: None, body.inputs[0]: x}
+def import_body(
+    graph: Graph,
+    body: onnx_ir.Graph,
+    arguments: Sequence[Value],
+    outer: Mapping[onnx_ir.Value, Value],
+    opsets: Mapping[str, int],
+    seed: Callable[[], Size] = _no_seed,
+) -> list[Value]:
+    """The outputs of a subgraph, which may read the `outer` values."""
+    if len(body.inputs) != len(arguments):
+        raise ModelError(f"its graph {body.name!r} must have {len(arguments)} inputs")
+    values: dict[onnx_ir.Value | None, Value | None] = {None: None}
+    values.update([*outer.items(), *zip(body.inputs, arguments, strict=True)])
     for weight in body.initializers.values():
         if weight.const_value is not None:
-            values[weight] = context.graph.constant(weight.const_value.numpy())
+            values[weight] = graph.constant(weight.const_value.numpy())
     for node in body:
         if not all(source in values for source in node.inputs):
             raise UnsupportedError(f"its graph {body.name!r} reads values from outside")
         inputs = [values[source] for source in node.inputs]
-        results = import_node(context.graph, node, inputs, context.opsets, context.seed)
+        results = import_node(graph, node, inputs, opsets, seed)
         values.update(zip(node.outputs, results, strict=True))
-    result = values.get(body.outputs[0])
-    if result is None:
+    outputs = [x for x in map(values.get, body.outputs) if x is not None]
+    if len(outputs) != len(body.outputs):
         raise ModelError(f"its graph {body.name!r} does not compute its output")
-    return result
+    return outputs
+
+
+def import_graph(context: Context, body: onnx_ir.Graph, x: Value) -> Value:
+    """Apply a graph of one input and one output, which reads nothing from around it."""
+    if len(body.inputs) != 1 or len(body.outputs) != 1:
+        raise ModelError(f"its graph {body.name!r} must have one input and one output")
+    return import_body(context.graph, body, [x], {}, context.opsets, context.seed)[0]

@@ -2,6 +2,7 @@
 
 What cannot be imported yet is left for later stages: nodes that the device cannot take, loops,
 nodes that need the elements of a value that this stage computes, and all that depends on these.
+Nodes on strings and maps follow the stage on the host.
 """
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
@@ -17,8 +18,11 @@ from anygpu.ir import dtypes
 from anygpu.ir.dtypes import Array
 from anygpu.ir.graph import Graph, Source, Value, walk
 from anygpu.ir.sizes import Size, Symbol
-from anygpu.onnx import host
+from anygpu.onnx import formatting, host
+from anygpu.onnx.batching import batched_scan
+from anygpu.onnx.formatting import Formatter
 from anygpu.onnx.registry import OPERATORS, Custom, import_node
+from anygpu.onnx.scores import winner_of
 from anygpu.onnx.tasks import Key, Task, describe, renames, tasks_of
 from anygpu.onnx.weights import weight_constant
 from anygpu.ops.known import LARGEST
@@ -26,6 +30,7 @@ from anygpu.runtime.tensor import Tensor
 
 LOOPS = {("", "Loop"), ("", "Scan")}
 _IF = ("", "If")
+_WINNER = -1  # in place of a question's number: the key of a classifier's winning classes
 
 # For each axis: an integer to fix it, None for a symbol of its own, or a label that shares one.
 Dimensions = Sequence[Hashable]
@@ -37,7 +42,7 @@ def as_array(data: Any) -> Any:
 
 def is_implemented(node: onnx_ir.Node) -> bool:
     name = (node.domain, node.op_type)
-    return name in OPERATORS or name in LOOPS or name == _IF
+    return name in OPERATORS or name in LOOPS or name == _IF or name in formatting.ALWAYS
 
 
 @dataclass(frozen=True)
@@ -89,30 +94,58 @@ class Tracer:
         self._symbols: dict[Hashable, Symbol] = {}
         self._checked: set[Value] = set()
         self._answers: dict[Value, Value] = {}
+        self._formatted: set[Key] = set()  # strings and maps that the host makes after the stage
+        self._labels: set[Key] = set()  # integer labels that it looks up for the device
 
         self.graph = Graph()
         self.values: dict[Key, Value] = {}
         self.inputs: dict[Value, Key] = {}
         self.known: list[Known] = []
         self.seed: Symbol | None = None
-        self.outside: list[tuple[Task, str]] = []  # to run after the stage, and why
+        # To run after the stage: how the host formats each, or why the device cannot take it.
+        self.outside: list[tuple[Task, Formatter | str]] = []
         self.deferred: list[Task] = []
 
     def trace(self, tasks: Sequence[Task]) -> None:
         stack = list(reversed(tasks))
         while stack:
             task = stack.pop()
-            if not all(map(self.has, task.reads)):
-                self.deferred.append(task)
-                continue
             try:
-                stack += reversed(self._trace(task))
+                if self._format(task):
+                    continue
+                if all(map(self.has, task.reads)):
+                    stack += reversed(self._trace(task))
+                else:
+                    self.deferred.append(task)
             except UnsupportedError as reason:
                 self.outside.append((task, str(reason)))
             except (InputError, ModelError) as error:
                 if task.node is None:
                     raise
                 raise type(error)(f"{describe(task.node)}: {error}") from None
+
+    def _is_text(self, key: Key) -> bool:
+        if key in self._data:
+            return formatting.is_text(self._data[key])
+        weight = key.const_value if isinstance(key, onnx_ir.Value) else None
+        return key in self._formatted if weight is None else weight.dtype == onnx_ir.DataType.STRING
+
+    def _format(self, task: Task) -> bool:
+        """Leave the task to the host, if it is the host's and all that it reads will be there."""
+        node = task.node
+        if node is None or (node.domain, node.op_type) in self._custom:
+            return False
+        if formatting.keeps_labels(node) and task.reads[0] in self._labels:
+            self.outside.append((task, formatting.COPY))
+            self._labels.update(task.writes)
+            return True
+        if not all(key in self._formatted or self.has(key) for key in task.reads):
+            return False
+        formatter = formatting.formatter_of(node, any(map(self._is_text, task.reads)), self._opsets)
+        if formatter is not None:
+            self.outside.append((task, formatter))
+            self._formatted.update(() if formatter.numeric else task.writes)
+        return formatter is not None
 
     def has(self, key: Key) -> bool:
         weight = isinstance(key, onnx_ir.Value) and key.const_value is not None
@@ -182,7 +215,8 @@ class Tracer:
             self.values[task.writes[0]] = self.value(task.reads[0])
             return []
         if (node.domain, node.op_type) in LOOPS:
-            raise UnsupportedError("it is a loop")
+            self._batch(task, node)
+            return []
 
         inputs = [None if x is None else self.value(x) for x in node.inputs]
         question = 0
@@ -202,6 +236,18 @@ class Tracer:
                 self._defer(task, node, need.value, question)
                 return []
 
+    def _batch(self, task: Task, node: onnx_ir.Node) -> None:
+        """Import a loop whose iterations can all run at once. Any other runs after the stage."""
+        results = None
+        if node.op_type == "Scan" and not self._custom:
+            reads = {x: self.value(x) for x in task.reads if isinstance(x, onnx_ir.Value)}
+            with self.graph.origin([node.name or ""]):
+                results = batched_scan(node, reads, self._opsets)
+        if results is None:
+            raise UnsupportedError("it is a loop")
+        self._check(results)
+        self.values.update(zip(node.outputs, results, strict=True))
+
     def _is_answered(self, node: onnx_ir.Node, question: int) -> bool:
         return any(known.key == (node, question) for known in self.known)
 
@@ -217,11 +263,26 @@ class Tracer:
         if (node.domain, node.op_type) == _IF:
             return self._branch(node, inputs)
         results = import_node(self.graph, node, inputs, self._opsets, self._seed, self._custom)
-        self._check([x for x in results if x is not None])
-        self.values.update(
-            (k, x) for k, x in zip(node.outputs, results, strict=True) if x is not None
-        )
+        values: dict[Key, Value] = {
+            k: x for k, x in zip(node.outputs, results, strict=True) if x is not None
+        }
+        labels = self._labels_for_host(node, values)
+        if labels is not None:
+            values[node, _WINNER] = winner_of(values.pop(node.outputs[0]))
+        self._check(list(values.values()))
+        self.values.update(values)
+        if labels is not None:
+            task = Task(node, ((node, _WINNER),), (node.outputs[0],))
+            self.outside.append((task, Formatter(labels.take)))
+            (self._formatted if formatting.is_text(labels) else self._labels).update(task.writes)
         return []
+
+    def _labels_for_host(self, node: onnx_ir.Node, values: Mapping[Key, Value]) -> Array | None:
+        """A classifier's labels, if they are strings or the device has no 64-bit integers."""
+        labels = None if (node.domain, node.op_type) in self._custom else formatting.labels_of(node)
+        if labels is None or formatting.is_text(labels) or self._obstacle(values[node.outputs[0]]):
+            return labels
+        return None
 
     def _branch(self, node: onnx_ir.Node, inputs: list[Value | None]) -> list[Task]:
         """Only the branch that is taken is imported, and the condition becomes a guard."""

@@ -14,10 +14,10 @@ from anygpu.ops import creation, elementwise, views
 from anygpu.ops._checks import axis_of, common_type
 
 
-def _wrap_index(indices: Array, size: int) -> Array:
+def _wrap_index(indices: Array, size: int, fault: str | None) -> Array:
     bad = indices[(indices < -size) | (indices >= size)]
     if bad.size:
-        raise IndexError(f"index {bad[0]} is out of range for an axis of size {size}")
+        raise IndexError(fault or f"index {bad[0]} is out of range for an axis of size {size}")
     indices = indices.astype(np.int64)
     return np.where(indices < 0, indices + size, indices)
 
@@ -40,10 +40,13 @@ TAKE_ALONG = Op("take_along", Kind.VIEW, _take_along)
 UPDATE_SLICE = Op("update_slice", Kind.VIEW, _update_slice)
 
 
-def wrap_index(indices: Value, size: Size) -> Value:
-    """int32 indices in `range(size)`. Negative ones count from the end; bad ones fail the run."""
+def wrap_index(indices: Value, size: Size, fault: str | None = None) -> Value:
+    """int32 indices in `range(size)`. Negative ones count from the end; bad ones fail the run.
+
+    `fault` says what a bad one means, if the user knows of no index.
+    """
     common_type("indexing", [indices], dtypes.INTEGERS)
-    return elementwise.apply(WRAP_INDEX, dtypes.int32, [indices], size=size)
+    return elementwise.apply(WRAP_INDEX, dtypes.int32, [indices], size=size, fault=fault)
 
 
 def take(x: Value, indices: Value, axis: int) -> Value:

@@ -113,6 +113,11 @@ def _arg_reduction(how: str, x: Value, axes: Axes, keepdims: bool, last: bool) -
     return elementwise.cast(at, dtypes.int64)
 
 
+def first_largest(x: Value, axis: int) -> Value:
+    """`argmax` as int32, for an axis that is not empty."""
+    return _reduction(ARG_REDUCE, "argmax", x, axis, False)
+
+
 def argmax(x: Value, axes: Axes = None, *, keepdims: bool = False, last: bool = False) -> Value:
     """The row-major index within `axes` of the first largest element, or the `last`. NaN wins."""
     return _arg_reduction("argmax", x, axes, keepdims, last)

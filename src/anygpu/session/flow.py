@@ -13,8 +13,10 @@ import numpy as np
 import onnx_ir
 
 from anygpu.errors import InputError, ModelError, UnsupportedError
+from anygpu.onnx.formatting import Formatter
 from anygpu.onnx.model import weight_array
-from anygpu.onnx.registry import Custom
+from anygpu.onnx.registry import Custom, decoded
+from anygpu.onnx.scores import needs_float32
 from anygpu.onnx.tasks import Into, Key, Task, describe, tasks_of
 from anygpu.onnx.trace import LOOPS, Dimensions, Surroundings, Tracer, as_array
 from anygpu.runtime.device import Device
@@ -52,7 +54,7 @@ def _fetch(key: Key, data: Data, around: Surroundings) -> Any:
     if key in around.constants:
         return around.constants[key]
     assert isinstance(key, onnx_ir.Value)
-    return weight_array(key)
+    return decoded(weight_array(key))
 
 
 class Flow:
@@ -67,6 +69,10 @@ class Flow:
         around: Surroundings,
         state: Mapping[Key, Key] | None = None,
     ) -> None:
+        if settings.options.get("precision") == "fp16" and any(
+            task.node is not None and needs_float32(task.node) for task in tasks
+        ):
+            settings = replace(settings, options={**settings.options, "precision": "model"})
         self._settings, self._tasks, self._around = settings, tasks, around
         self._results, self._on_host, self._state = results, on_host, state or {}
         self._seen: dict[Key, Dimensions] = {}
@@ -155,7 +161,9 @@ class Flow:
         rest = Flow(settings, tracer.deferred, *results, stage.after, self._state)
         return Branch(stage, steps, rest)
 
-    def _maker(self, task: Task, reason: str) -> Callable[[Surroundings], Step]:
+    def _maker(self, task: Task, reason: Formatter | str) -> Callable[[Surroundings], Step]:
+        if isinstance(reason, Formatter):
+            return lambda around: _Format(task, around, reason)
         if task.node is None:
             return lambda around: _Rename(task, around)
         if _is_loop(task):
@@ -177,6 +185,25 @@ class _Rename:
 
     def __call__(self, data: Data, log: Log) -> None:
         data[self.task.writes[0]] = _fetch(self.task.reads[0], data, self.around)
+
+
+@dataclass
+class _Format:
+    task: Task
+    around: Surroundings
+    formatter: Formatter
+
+    def __call__(self, data: Data, log: Log) -> None:
+        node, reads, writes = self.task
+        assert node is not None
+        # A task lists each value once, however often its node reads it.
+        keys = node.inputs if reads[0] in node.inputs else reads
+        inputs = [None if x is None else as_array(_fetch(x, data, self.around)) for x in keys]
+        try:
+            result = self.formatter.run(*inputs)
+        except (InputError, ModelError) as error:
+            raise type(error)(f"{describe(node)}: {error}") from None
+        data.update(zip(writes, result if isinstance(result, tuple) else [result], strict=True))
 
 
 class _Loop:

@@ -188,9 +188,8 @@ def _wrap_index(reader: Reader, value: Value, index: Shape, mask: Mask) -> Term:
         kind, f"{given.code} + select({given.code} < 0, {kind}({size}), {kind}(0))", given
     )
     valid = reader.let("bool", f"and({at.code} >= 0, {at.code} < {kind}({size}))", at, *mask)
-    check = Check(
-        f"{describe(value)}: an index is out of range for an axis of size {value.attrs['size']}"
-    )
+    fault = f"an index is out of range for an axis of size {value.attrs['size']}"
+    check = Check(f"{describe(value)}: {value.attrs['fault'] or fault}")
     reader.emit(
         f"if (!{valid.code} && {all_of(mask)}) {memory.report(reader, check)}", valid.varying
     )

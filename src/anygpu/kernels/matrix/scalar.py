@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from anygpu.ir.sizes import Size
 from anygpu.kernels.codegen.builder import Builder
@@ -62,11 +62,13 @@ def offer(
     problem: Problem, build: Callable[[Tiling, Problem, Product], list[Launch]]
 ) -> Iterator[Candidate]:
     itemsize = max(problem.anchor.dtype.itemsize, 4)
+    # Of 64-bit numbers, no two stages fit the floor's shared memory.
+    tilings = {replace(t, stages=1) if itemsize > 4 else t: pace for t, pace in TILINGS.items()}
     fitting = [
-        t for t in TILINGS if t.shared_memory(itemsize) <= problem.capabilities.shared_memory
+        t for t in tilings if t.shared_memory(itemsize) <= problem.capabilities.shared_memory
     ]
     return ranked(
-        problem, [Entry(str(t), t, TILINGS[t], functools.partial(build, t)) for t in fitting]
+        problem, [Entry(str(t), t, tilings[t], functools.partial(build, t)) for t in fitting]
     )
 
 

@@ -6,8 +6,10 @@ from anygpu.onnx.operators import (
     attention,
     convolution,
     creation,
+    encoders,
     features,
     indexing,
+    linear_models,
     matrix,
     microsoft,
     microsoft_attention,
@@ -25,6 +27,7 @@ from anygpu.onnx.operators import (
     shapes,
     signal,
     training,
+    tree_ensembles,
 )
 
 __all__ = [
@@ -33,8 +36,10 @@ __all__ = [
     "attention",
     "convolution",
     "creation",
+    "encoders",
     "features",
     "indexing",
+    "linear_models",
     "matrix",
     "microsoft",
     "microsoft_attention",
@@ -52,4 +57,5 @@ __all__ = [
     "shapes",
     "signal",
     "training",
+    "tree_ensembles",
 ]

@@ -19,6 +19,12 @@ def plus(x: Value, *others: Value | None) -> Value:
     return sum((other for other in others if other is not None), x)
 
 
+@operator("CDist", domain=MICROSOFT)
+def pairwise_distances(a: Value, b: Value, *, metric: str = "sqeuclidean") -> Value:
+    squares = ops.reduce_sum_square(a[:, None] - b, -1)
+    return choose("metric", metric, {"sqeuclidean": squares, "euclidean": ops.sqrt(squares)})
+
+
 @operator("Gelu", "BiasGelu", domain=MICROSOFT)
 def gelu(x: Value, bias: Value | None = None) -> Value:
     return ops.gelu(plus(x, bias))
