@@ -14,7 +14,7 @@ from anygpu.ops import forests
 
 _MOST_COLUMNS = 16  # that a thread keeps in registers; the trees are walked again for further ones
 _THREADS_TO_FILL = 1 << 17
-_MOST_STEPS = 4096  # of one thread, since lavapipe ends a thread's loops after 65,535 turns in all
+_MOST_STEPS = 4096  # of one thread, so that no workgroup of a huge forest runs for long
 _TEAMS = (1, 4, 16, 64, THREADS)
 
 
