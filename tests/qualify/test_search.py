@@ -124,6 +124,26 @@ def test_float32_settles_an_overflow_in_the_reference(model, judge):
     assert list(references.run(feeds, oracle=oracles.WIDENED)["y"]) == [300, 2]
 
 
+@pytest.mark.parametrize("kind", ["uint8", "int8"])
+def test_the_reference_does_not_saturate_products_of_bytes(model, judge, kind):
+    path = model(
+        f"""({kind}[2, 64] x) => (int32[2, 3] y, {kind}[2, 3] q) {{
+            y = MatMulInteger(x, w)  q = QLinearMatMul(x, one, zero, w, one, none, step, zero)
+        }}""",
+        w=(weights := np.tile(np.int8([127, 100, 5]), (64, 1))),
+        one=np.float32(1),
+        step=np.float32(2**14),
+        zero=np.zeros((), kind),
+        none=np.int8(0),
+    )
+    _, references = judge(path)
+    feeds = {"x": np.full((2, 64), np.iinfo(kind).max, kind)}
+    assert not references.choose(feeds)
+    outputs, exact = references.run(feeds), feeds["x"].astype(np.int32) @ weights
+    np.testing.assert_array_equal(outputs["y"], exact)
+    np.testing.assert_array_equal(outputs["q"], np.rint(exact / 2**14).astype(kind), strict=True)
+
+
 def test_made_up_inputs_vary_within_what_the_model_takes(model, judge):
     path = model(
         """(int64[1, 64] ids, int64[1, 64] mask, float[8] x) => (float[1, 64, 8] y) {

@@ -6,6 +6,7 @@ import re
 import signal
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -20,6 +21,7 @@ Arguments = ParamSpec("Arguments")
 
 _SECONDS_TO_START = 120  # for imports, which a short timeout is not meant for
 _SECONDS_TO_DIE = 5
+_SECONDS_TO_LOOK = 0.5
 _LOG_LETTERS = 400
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
@@ -80,7 +82,10 @@ class Isolated(Generic[Hosted]):
         folder: Path,
         timeout: float,
         variables: Mapping[str, str] | None = None,
+        progress: Callable[[], object] = lambda: None,
     ) -> None:
+        """The timeout begins again whenever `progress()` changes."""
+        self._progress = progress
         self._make, self._timeout, self._variables = make, timeout, dict(variables or {})
         self._log = Path(tempfile.mkdtemp(dir=folder)) / "log"
         self._process: Any = None
@@ -139,9 +144,13 @@ class Isolated(Generic[Hosted]):
         self._receive(max(self._timeout, _SECONDS_TO_START))
 
     def _receive(self, timeout: float) -> Any:
-        if not wait([self._pipe, self._process.sentinel], timeout):
-            self.stop()
-            raise Failure("hung", f"no answer within {timeout:g} s")
+        deadline, done = time.monotonic() + timeout, self._progress()
+        while not wait([self._pipe, self._process.sentinel], min(timeout, _SECONDS_TO_LOOK)):
+            if done != (done := self._progress()):
+                deadline = time.monotonic() + timeout
+            elif time.monotonic() >= deadline:
+                self.stop()
+                raise Failure("hung", f"no answer within {timeout:g} s")
         try:
             if self._pipe.poll():
                 return self._pipe.recv()

@@ -14,6 +14,7 @@ import onnx
 from anygpu.qualify.isolation import Failure, Isolated
 from anygpu.qualify.matching import Match, Rule, Values, is_float
 from anygpu.qualify.subject import OWN, Subject
+from anygpu.qualify.unsigning import PRODUCTS, unsign
 from anygpu.qualify.widening import widen
 from anygpu.session.session import Session
 
@@ -25,11 +26,16 @@ def _unoptimised(path: Path, feeds: Values) -> Values:
     options = runtime.SessionOptions()
     options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = _LOG_ONLY_FATAL
-    # Without VNNI, its faster products of 8-bit integers saturate.
-    options.add_session_config_entry("session.x64quantprecision", "1")
     session = runtime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
     names = [x.name for x in session.get_outputs()]
     return dict(zip(names, session.run(names, feeds), strict=True))
+
+
+def _unsigned(path: Path, feeds: Values) -> Values:
+    proto = onnx.load(path, load_external_data=False)
+    unsign(proto.graph)
+    onnx.save(proto, rewritten := path.with_suffix(".unsigned.onnx"))
+    return _unoptimised(rewritten, feeds)
 
 
 def _widened(path: Path, feeds: Values) -> Values:
@@ -59,12 +65,14 @@ def _specification(path: Path, feeds: Values) -> Values:
 
 
 UNOPTIMISED = "ONNX Runtime's CPU provider, unoptimised"
+UNSIGNED = f"{UNOPTIMISED}, with int8 products in uint8"
 WIDENED = "ONNX Runtime's CPU provider in float32"
 DEFINITIONS = "anygpu's NumPy definitions"
 SPECIFICATION = "onnx.reference"
 
 _ORACLES: dict[str, Callable[[Path, Values], Values]] = {
     UNOPTIMISED: _unoptimised,
+    UNSIGNED: _unsigned,
     WIDENED: _widened,
     DEFINITIONS: _definitions,
     SPECIFICATION: _specification,
@@ -88,7 +96,9 @@ class Oracles(contextlib.ExitStack):
             name: self.enter_context(Isolated(_Oracle, subject.folder, timeout))
             for name in _ORACLES
         }
-        self._candidates = [UNOPTIMISED] * has_onnxruntime + [DEFINITIONS, SPECIFICATION]
+        has_products = any(node.op_type in PRODUCTS for node in subject.all_nodes)
+        providers = [UNSIGNED] * has_products + [UNOPTIMISED]
+        self._candidates = providers * has_onnxruntime + [DEFINITIONS, SPECIFICATION]
         self._seconds = [WIDENED] * (has_onnxruntime and subject.half) + [SPECIFICATION]
         self.primary: str | None = None
 
@@ -97,7 +107,7 @@ class Oracles(contextlib.ExitStack):
         failures = []
         for name in self._candidates:
             try:
-                self._workers[name].call(_Oracle.run, name, self._subject.path, feeds)
+                self.run(feeds, oracle=name)
             except Failure as failure:
                 failures.append(failure)
                 if failure.bad_input:  # onnx.reference checks nothing
@@ -117,7 +127,7 @@ class Oracles(contextlib.ExitStack):
         """`outputs`, or the model's own, where nodes read `fed` in place of what others compute."""
         name, subject = oracle or self.primary, self._subject
         assert name is not None
-        whole = outputs is None and not fed and name != WIDENED
+        whole = outputs is None and not fed and name not in (UNSIGNED, WIDENED)
         path = subject.path if whole else subject.copy(outputs or subject.outputs, fed)
         return self._workers[name].call(_Oracle.run, name, path, feeds | (fed or {}))
 

@@ -147,10 +147,17 @@ class Search:
         if not self._recurs(differences):
             return None
         name, match = next(iter(differences.items()))
-        inside = (self.subject.nodes[x] for x in self.subject.behind([name], shown))
-        steps = any(x.op_type.startswith(_STEPS) and x.op_type != "Cast" for x in inside)
-        tie = steps or not is_float(shown[name])
+        inside = self.subject.behind([name], shown)
+        tie = not is_float(shown[name]) or any(self._takes_a_step(x, shown) for x in inside)
         return self._difference(name, "tie" if tie else "accumulation", match)
+
+    def _takes_a_step(self, number: int, shown: Values) -> bool:
+        """Comparisons that only make a mask or a shape are exact, so they do not count."""
+        subject, node = self.subject, self.subject.nodes[number]
+        if node.op_type == "Cast" or not node.op_type.startswith(_STEPS):
+            return False
+        sources = (x for each in subject.behind(node.output, shown) for x in subject.reads[each])
+        return node.op_type.startswith(_ROUNDING) or any(is_float(shown.get(x)) for x in sources)
 
     def _by_cutting(self) -> Difference | None:
         subject = self.subject

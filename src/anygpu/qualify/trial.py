@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
@@ -19,6 +20,7 @@ from anygpu.qualify.report import Check, Contender, Result, Timing
 from anygpu.qualify.runner import Run, Runner
 from anygpu.qualify.search import Search
 from anygpu.qualify.subject import Subject
+from anygpu.qualify.unsigning import PRODUCTS
 
 # Where anygpu and the drivers that we know of keep what they have compiled.
 _CACHES = (
@@ -27,6 +29,10 @@ _CACHES = (
     "__GL_SHADER_DISK_CACHE_PATH",
     "AMD_VK_PIPELINE_CACHE_PATH",
     "CUDA_CACHE_PATH",
+)
+_SATURATION = (
+    "its int8 products saturate on x86 processors without VNNI: quantise the weights to uint8, "
+    "or with reduce_range"
 )
 _RANKS = ("unchecked", "right", "wrong")
 _FEWEST_RUNS = 3
@@ -79,8 +85,12 @@ class Trial:
         variables = dict.fromkeys(_CACHES, str(self._folder)) | dict(conditions.variables)
         variables["NVIDIA_TF32_OVERRIDE"] = "0"  # or float32 would have 10 bits of precision
         make = functools.partial(Runner, contender, conditions.precision)
-        self._worker = Isolated(make, self._folder, conditions.timeout, variables)
+        self._worker = Isolated(make, self._folder, conditions.timeout, variables, self._compiled)
         self._mismatches: list[_Mismatch] = []
+
+    def _compiled(self) -> int:
+        """A large model can take minutes to compile, but the cache grows meanwhile."""
+        return sum(len(files) for _, _, files in os.walk(self._folder))
 
     def run(self) -> Result:
         result = self._result
@@ -194,6 +204,9 @@ class Trial:
                 self._result.notes.append(f"the search for the node was cut short: {failure}")
             if check.difference is None or check.difference.cause != "tie":
                 check.portable_right = self._is_portable_right(case, run)
+                op = check.difference.op if check.difference else None
+                if self._contender.id == "ort-cpu" and op in PRODUCTS:
+                    self._result.notes.append(_SATURATION)
                 return
             check.verdict = "rounding"
 
