@@ -56,6 +56,12 @@ def test_match(rule, actual, expected, good):
     assert rule.compare(actual, expected).good == good
 
 
+def test_the_tail_of_a_sigmoid_is_no_evidence_either_way():
+    match = SINGLE.compare(np.float32([1.1e-6, 2e-6]), np.float32([1e-6, 2e-6]))
+    assert match.good and not match.telling
+    assert not SINGLE.compare(np.float32([0, 0]), np.float32([1e-7, 2e-7])).good
+
+
 @pytest.mark.parametrize("expected", [ODD[:1], X[:0]])
 def test_nothing_to_compare_is_no_evidence(expected):
     assert not SINGLE.compare(expected, expected).telling

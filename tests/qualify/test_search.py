@@ -7,7 +7,7 @@ import pytest
 
 from anygpu.onnx.model import Model
 from anygpu.qualify import oracles
-from anygpu.qualify.cases import make_cases
+from anygpu.qualify.cases import make_cases, with_settings
 from anygpu.qualify.matching import Rule
 from anygpu.qualify.runner import Run
 from anygpu.qualify.search import Search
@@ -160,6 +160,13 @@ def test_made_up_inputs_vary_within_what_the_model_takes(model, judge):
         assert len(np.unique(case.feeds["ids"])) > 25 and case.feeds["ids"].max() < 50
         assert set(np.unique(case.feeds["mask"])) <= {0, 1}
         assert np.isfinite(case.expected["y"]).all()
+
+
+def test_a_setting_gets_the_value_that_the_model_looks_for(model, judge):
+    path = model("(int64 rate) => (bool y) <int64 usual = {16000}> { y = Equal(rate, usual) }")
+    subject, plain = judge(path)[0], {"rate": np.ones((), np.int64)}
+    assert with_settings(subject, plain, ["rate"]) == {"rate": 16000}
+    assert with_settings(subject, plain, []) == {"rate": 1}
 
 
 def test_inputs_that_prove_little_are_pointed_out(model, judge):

@@ -54,6 +54,20 @@ def _table_rows(value: onnx_ir.Value) -> int | None:
     return min((x for x in found if isinstance(x, int) and x > 0), default=None)
 
 
+def with_settings(subject: Subject, plain: Values, made_up: Collection[str]) -> Values:
+    """An integer that the model tests for a constant, such as a sampling rate, gets that."""
+    feeds = dict(plain)
+    for value in subject.model.ir.graph.inputs:
+        name = value.name or ""
+        if name not in made_up or plain[name].size != 1 or plain[name].dtype.kind not in "iu":
+            continue
+        operands = (x for node in value.consumers() if node.op_type == "Equal" for x in node.inputs)
+        for constant in map(onnx_ir.convenience.get_const_tensor, filter(None, operands)):
+            if constant is not None and constant.size == 1:
+                feeds[name] = np.full_like(plain[name], constant.numpy().item())
+    return feeds
+
+
 def _words(subject: Subject) -> list[str]:
     lists = (x for node in subject.all_nodes for x in node.attributes.values())
     known = [word for x in lists if x.type is onnx_ir.AttributeType.STRINGS for word in x.value]

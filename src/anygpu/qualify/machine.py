@@ -8,7 +8,7 @@ import numpy as np
 
 import anygpu
 from anygpu.errors import InputError
-from anygpu.qualify.cases import make_cases
+from anygpu.qualify.cases import make_cases, with_settings
 from anygpu.qualify.discovery import discover
 from anygpu.qualify.matching import Rule, Values
 from anygpu.qualify.oracles import Oracles
@@ -47,12 +47,14 @@ def qualify(
         name: x.astype(object if x.dtype.kind == "U" else x.dtype.newbyteorder("="), order="C")
         for name, x in feeds.items()
     }
+    feeds = with_settings(subject, feeds, made_up)
     field = discover(subject.folder, timeout)
     has_onnxruntime = any(x.runtime == "onnxruntime" for x in field.contenders)
     with Oracles(subject, timeout, has_onnxruntime) as oracles:
         failures = oracles.choose(feeds)
         if oracles.primary is None and failures[-1].bad_input:
-            raise InputError(failures[-1].message)
+            advice = f". Made-up values may not suit it: give files for {', '.join(made_up)}"
+            raise InputError(failures[-1].message + advice * bool(made_up))
         rule = Rule(subject.half or precision == "fp16", subject.dynamic)
         cases, notes = make_cases(subject, feeds, made_up, oracles, rule)
         notes += [f"a reference could not run the model: {failure}" for failure in failures]

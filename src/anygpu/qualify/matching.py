@@ -128,6 +128,9 @@ class Rule:
         error = float(np.linalg.norm(a - b) / size)
         if error < self.limit:
             return Match(True, error, f"has a relative error of {error:.1e}")
+        # A sigmoid's error is absolute, so its tail has few right digits in any runtime.
+        if b.min() >= 0 and np.abs(a - b).max() * scale < _ZERO and scale and error < GROSS:
+            return Match(True, error, "is too near zero to compare", telling=False)
         if self.dynamic:
             cosine = _cosine(a, b)
             detail = f"has a cosine similarity of {cosine:.4f} and a relative error of {error:.1e}"
