@@ -4,6 +4,7 @@ Workers import the main module again, so the fault is planted in each of them.
 """
 
 import json
+import multiprocessing
 import os
 import sys
 import time
@@ -154,4 +155,9 @@ for fault in os.environ.get("PLANT", "").split():
     globals()[fault]()
 
 if __name__ == "__main__":
+    # Importing anew in each worker is most of a test's time. The crash keeps to the real way.
+    if sys.platform == "linux" and os.environ.get("PLANT") != "crash_in_a_run":
+        forking = multiprocessing.get_context("forkserver")
+        forking.set_forkserver_preload(["anygpu.cli", "anygpu.qualify.machine"])
+        multiprocessing.get_context = lambda method: forking
     main()
