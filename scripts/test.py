@@ -1,13 +1,15 @@
-"""Set anygpu up in .venv, bring a Vulkan driver and Chromium if they are absent, and run the tests.
+"""Set anygpu up in .venv, bring the driver and the programs that are absent, and run the tests.
 
 Arguments other than those below go to pytest, which runs in the root of the checkout.
 """
 
 import argparse
 import os
+import platform
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import drivers
 import system
@@ -34,6 +36,14 @@ def bring_browser() -> None:
         system.install(["chromium", "fonts-dejavu-core"], "Chromium")
     else:
         print("Chromium is not on PATH, so tests/qualify/test_page.py will fail.", flush=True)
+
+
+def bring_emulator() -> None:
+    """OpenVINO's plug-in takes only Intel's processors, so on others its test emulates one."""
+    info = Path("/proc/cpuinfo")
+    is_other = platform.machine() == "x86_64" and info.exists() and "Intel" not in info.read_text()
+    if is_other and not shutil.which("qemu-x86_64") and system.can_install():
+        system.install(["qemu-user"], "QEMU")
 
 
 def on_this_machines_driver(arguments: list[str]) -> int:
@@ -64,6 +74,7 @@ def main() -> int:
     options, arguments = parser.parse_known_args()
     prepare("test")
     bring_browser()
+    bring_emulator()
     if options.all_drivers:
         return on_both_software_drivers(arguments)
     return on_this_machines_driver(arguments)

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from anygpu.errors import (
+    AssumptionWarning,
     CompileError,
     DeviceError,
     DeviceLostError,
@@ -18,10 +19,13 @@ from anygpu.errors import (
 if TYPE_CHECKING:
     from anygpu import ops
     from anygpu.backends.base import Capabilities, DeviceInfo
+    from anygpu.images.format import ImageFormat
+    from anygpu.images.placement import Placement
+    from anygpu.images.video import VideoFrame
     from anygpu.ir.graph import Graph, Value
     from anygpu.kernels.custom.kernel import Kernel
     from anygpu.kernels.custom.metacommand import Metacommand
-    from anygpu.onnx.description import TensorInfo
+    from anygpu.onnx.description import ModelInfo, TensorInfo
     from anygpu.runtime.buffer import Buffer
     from anygpu.runtime.choice import devices
     from anygpu.runtime.commands import CommandList, CommandQueue
@@ -31,6 +35,7 @@ if TYPE_CHECKING:
     from anygpu.runtime.program import Program
     from anygpu.runtime.query import Support
     from anygpu.runtime.tensor import Tensor
+    from anygpu.session.binding import Binding
     from anygpu.session.report import Report
     from anygpu.session.session import Session
     from anygpu.session.state import State
@@ -38,6 +43,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "AssumptionWarning",
+    "Binding",
     "Buffer",
     "Capabilities",
     "CommandList",
@@ -52,11 +59,14 @@ __all__ = [
     "FallbackWarning",
     "Fence",
     "Graph",
+    "ImageFormat",
     "InputError",
     "Kernel",
     "Metacommand",
     "ModelError",
+    "ModelInfo",
     "OutOfMemoryError",
+    "Placement",
     "Program",
     "Report",
     "Session",
@@ -66,12 +76,14 @@ __all__ = [
     "TensorInfo",
     "UnsupportedError",
     "Value",
+    "VideoFrame",
     "devices",
     "ops",
 ]
 
 # Imported when first used, since NumPy and ONNX take most of a second.
 _MODULES = {
+    "Binding": "session.binding",
     "Buffer": "runtime.buffer",
     "Capabilities": "backends.base",
     "CommandList": "runtime.commands",
@@ -81,8 +93,11 @@ _MODULES = {
     "DispatchTime": "runtime.profile",
     "Fence": "runtime.fence",
     "Graph": "ir.graph",
+    "ImageFormat": "images.format",
     "Kernel": "kernels.custom.kernel",
     "Metacommand": "kernels.custom.metacommand",
+    "ModelInfo": "onnx.description",
+    "Placement": "images.placement",
     "Program": "runtime.program",
     "Report": "session.report",
     "Session": "session.session",
@@ -91,6 +106,7 @@ _MODULES = {
     "Tensor": "runtime.tensor",
     "TensorInfo": "onnx.description",
     "Value": "ir.graph",
+    "VideoFrame": "images.video",
     "devices": "runtime.choice",
 }
 

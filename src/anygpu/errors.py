@@ -17,6 +17,10 @@ class UnsupportedError(Error):
     """The work is valid, but cannot run on the chosen device."""
 
 
+class TooLarge(UnsupportedError):
+    """A tensor is beyond what the device can address."""
+
+
 class DeviceError(Error):
     """A device cannot be opened, or its driver failed."""
 
@@ -35,3 +39,7 @@ class CompileError(Error):
 
 class FallbackWarning(UserWarning):
     """Work runs on a slower path than the one that was asked for."""
+
+
+class AssumptionWarning(UserWarning):
+    """Something that a result depends on was not known, and had to be assumed."""

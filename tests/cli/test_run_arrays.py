@@ -72,9 +72,9 @@ def test_runs_on_the_cpu(cli, subtract):
 def test_options_reach_the_session(run, subtract, monkeypatch):
     options, session = {}, anygpu.Session
 
-    def spy(model, **given):
-        options.update(given)
-        return session(model, **given)
+    def spy(model, *given, images):
+        options.update(zip(("device", "precision", "fallback", "metacommands"), given, strict=True))
+        return session(model, *given, images=images)
 
     monkeypatch.setattr(anygpu, "Session", spy)
     run(subtract, "a.npy", "b.npy", "-o", "y.npy", "--precision", "fp16", "--no-metacommands")
@@ -90,9 +90,9 @@ def test_options_reach_the_session(run, subtract, monkeypatch):
 def test_a_warning_is_one_plain_line(run, subtract, monkeypatch):
     real = anygpu.Session.run
 
-    def warn_and_run(session, feeds):
+    def warn_and_run(session, feeds, outputs):
         warnings.warn("node [red]\x1b[2J\n  is slow", stacklevel=1)
-        return real(session, feeds)
+        return real(session, feeds, outputs=outputs)
 
     monkeypatch.setattr(anygpu.Session, "run", warn_and_run)
     result = run(subtract, "a.npy", "b.npy", "-o", "y.npy")

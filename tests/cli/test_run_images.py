@@ -80,7 +80,8 @@ def test_blue_first(run, copier):
 def test_resizes_to_a_fixed_size_and_says_so(run, copier, shape, size):
     result = run(copier(shape), "photo.png", "-o", "y.png")
     assert f"from 8×6 to {size[0]}×{size[1]}" in result.err
-    np.testing.assert_array_equal(pixels_of("y.png"), PHOTO.resize(size, Image.Resampling.BICUBIC))
+    expected = np.asarray(PHOTO.resize(size, Image.Resampling.BILINEAR), int)
+    np.testing.assert_allclose(pixels_of("y.png"), expected, atol=1)
 
 
 def test_exif_rotation(run, copier):

@@ -9,7 +9,7 @@ from sklearn.base import clone
 from sklearn.compose import ColumnTransformer
 from sklearn.decomposition import PCA
 from sklearn.feature_extraction import DictVectorizer
-from sklearn.impute import SimpleImputer
+from sklearn.impute import KNNImputer, SimpleImputer
 from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.neural_network import MLPClassifier
@@ -162,3 +162,10 @@ def test_a_map_as_input(device):
     model, session = exported(pipeline, device, LABELS["two"], rows, initial_types=[("X", kind)])
     row = {"b": 0.5, "unseen": 3.0}
     assert_classifies_alike(model, session, [row], {"X": row})
+
+
+def test_an_imputer_whose_functions_import_an_older_opset(device):
+    holed = np.where(random(20, 6) > 1, np.nan, TEST[:20])
+    model = KNNImputer(n_neighbors=2).fit(TRAIN[:40])
+    [y] = anygpu.Session(to_onnx(model, holed[:1]), device).run({"X": holed}).values()
+    np.testing.assert_allclose(y, model.transform(holed), atol=1e-5)

@@ -38,7 +38,7 @@ def no_gpu(monkeypatch):
 
 @pytest.fixture
 def no_onnxruntime(monkeypatch):
-    monkeypatch.setattr(provider, "_onnxruntime", lambda: None)
+    monkeypatch.setattr(provider, "onnxruntime", lambda: None)
 
 
 def run_twice(make, inputs):
@@ -202,3 +202,17 @@ def test_external_weights(device, tmp_path):
     (inner / "m.onnx").write_bytes(path.read_bytes())
     with pytest.raises(anygpu.ModelError, match=r"m\.data.*does not exist"):
         anygpu.Session(inner / "m.onnx", device)
+
+
+def test_the_cpu_does_not_saturate_integer_products():
+    """254 × 127, twice, is beyond the 16 bits that some processors' instructions add in."""
+    weights = ", ".join(["127"] * 256)
+    model = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["": 18]> g (uint8[16, 16] x) => (uint8[16, 16] y) '
+        f"<int8[16, 16] w = {{{weights}}}, float one = {{1}}, float step = {{4064}}, "
+        "uint8 zero = {0}, int8 middle = {0}> {"
+        "a = DequantizeLinear(x, one, zero) b = DequantizeLinear(w, one, middle) "
+        "c = MatMul(a, b) y = QuantizeLinear(c, step, zero) }"
+    )
+    y = anygpu.Session(model, "cpu").run({"x": np.full((16, 16), 254, np.uint8)})["y"]
+    assert (y == 127).all()

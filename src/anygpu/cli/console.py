@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import TextIO
 
 import anygpu
+from anygpu.files import reason as reason
 
 
 def say(message: str) -> None:
@@ -32,25 +33,24 @@ def plain_warnings() -> Iterator[None]:
     shown: set[str] = set()
 
     def show(message: Warning | str, *_: object, **__: object) -> None:
-        if str(message) not in shown:
-            shown.add(str(message))
-            warn(str(message))
+        text = str(message)
+        if text not in shown:
+            shown.add(text)
+            assumed = isinstance(message, anygpu.AssumptionWarning)
+            hint = " (--range sets it)" if assumed and "range" in text else ""
+            (note if assumed else warn)(text + hint)
 
     with warnings.catch_warnings():
         warnings.showwarning = show
         yield
 
 
-def reason(cause: Exception) -> str:
-    """Say what went wrong without the error number and path that an OSError adds."""
-    return getattr(cause, "strerror", None) or str(cause) or type(cause).__name__
-
-
 def device_of(session: "anygpu.Session") -> str:
     report = session.report()
     if report.device == "cpu":
         return "cpu"
-    description = f"{report.device}, {session.device.info.name}"
+    is_ours = report.device == session.device.info.id  # an NPU is ONNX Runtime's
+    description = f"{report.device}, {session.device.info.name}" if is_ours else report.device
     if count := len(report.fallbacks):
         description += f", with {count} {'node' if count == 1 else 'nodes'} on the CPU"
     return description

@@ -6,12 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from numpy.typing import NDArray
-
 from anygpu import TensorInfo
 from anygpu.cli.arrays import read_npy, read_npz
-from anygpu.cli.images import ImageConverter
-from anygpu.cli.pictures import read_picture
 from anygpu.errors import InputError
 
 
@@ -41,14 +37,11 @@ def find_sources(arguments: Sequence[str], inputs: Sequence[TensorInfo]) -> list
     return sources
 
 
-def read_inputs(
-    sources: Sequence[Source], inputs: Sequence[TensorInfo], images: ImageConverter
-) -> dict[str, NDArray[Any]]:
+def read_inputs(sources: Sequence[Source], inputs: Sequence[TensorInfo]) -> dict[str, Any]:
     """Read named files and archives first; the rest fill the remaining inputs in order."""
-    infos = {info.name: info for info in inputs}
-    feeds: dict[str, NDArray[Any]] = {}
+    feeds: dict[str, Any] = {}
 
-    def add(name: str, array: NDArray[Any]) -> None:
+    def add(name: str, array: Any) -> None:
         if name in feeds:
             raise InputError(f"input {name!r} is given twice")
         feeds[name] = array
@@ -56,7 +49,7 @@ def read_inputs(
     unnamed = []
     for source in sources:
         if source.name is not None:
-            add(source.name, _read(source.path, infos[source.name], images))
+            add(source.name, _read(source.path, source.name))
         elif source.path.suffix.lower() == ".npz":
             for name, array in read_npz(source.path).items():
                 add(name, array)
@@ -69,23 +62,24 @@ def read_inputs(
             f"the model has no input left for {unnamed[len(remaining)]}; {_what_it_takes(inputs)}"
         )
     for path, info in zip(unnamed, remaining, strict=False):
-        add(info.name, _read(path, info, images))
+        add(info.name, _read(path, info.name))
     return feeds
 
 
-def _read(path: Path, info: TensorInfo, images: ImageConverter) -> NDArray[Any]:
+def _read(path: Path, name: str) -> Any:
+    """A picture stays a path, which a session reads."""
     match path.suffix.lower():
         case ".npy":
             return read_npy(path)
         case ".npz":
             arrays = read_npz(path)
-            if info.name in arrays:
-                return arrays[info.name]
+            if name in arrays:
+                return arrays[name]
             if len(arrays) == 1:
                 return next(iter(arrays.values()))
-            raise InputError(f"{path} has no array named {info.name!r}; it has {list(arrays)}")
+            raise InputError(f"{path} has no array named {name!r}; it has {list(arrays)}")
         case _:
-            return images.to_tensor(read_picture(path), info)
+            return path
 
 
 def _what_it_takes(inputs: Sequence[TensorInfo]) -> str:

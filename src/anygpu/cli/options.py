@@ -11,7 +11,9 @@ class PrecisionName(enum.Enum):
     FP16 = "fp16"
 
 
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX model.")]
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://owner/repository/file.")
+]
 Inputs = Annotated[
     list[str] | None,
     typer.Argument(
@@ -27,7 +29,9 @@ Sizes = Annotated[
         "or an input's shape, as in image=1x3x224x224.",
     ),
 ]
-Device = Annotated[str, typer.Option(help="auto, cpu, vulkan, or one that 'anygpu devices' lists.")]
+Device = Annotated[
+    str, typer.Option(help="auto, cpu, npu, vulkan, or one that 'anygpu devices' lists.")
+]
 Precision = Annotated[
     PrecisionName, typer.Option(help="The model's own, or float16 where that is safe.")
 ]

@@ -1,22 +1,20 @@
-"""Write a model's outputs to a file, without ever losing what was there."""
+"""Write a model's outputs to a file."""
 
 import os
-import secrets
-import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from anygpu import TensorInfo
+from anygpu import TensorInfo, files
 from anygpu.cli import console
 from anygpu.cli.arrays import write_npy, write_npz
-from anygpu.cli.images import ImageConverter
-from anygpu.cli.pictures import writable_format, write_picture
 from anygpu.errors import InputError
+from anygpu.images.delivery import save, writable_format
+from anygpu.ir.dtypes import Array
+
+ARRAY_SUFFIXES = (".npy", ".npz")
 
 
 def check_destination(path: Path) -> None:
@@ -24,7 +22,7 @@ def check_destination(path: Path) -> None:
     exists = os.path.exists(path)
     if exists and not os.path.isfile(path):
         problem = "it is a folder" if os.path.isdir(path) else "it is not an ordinary file"
-    elif path.suffix.lower() not in (".npy", ".npz") and writable_format(path) is None:
+    elif path.suffix.lower() not in ARRAY_SUFFIXES and writable_format(path) is None:
         problem = "its name must end in .npy, .npz or an image's suffix, such as .png"
     elif not os.path.isdir(path.parent):
         problem = f"there is no folder {path.parent}"
@@ -47,44 +45,37 @@ def check_outputs_fit(outputs: Sequence[TensorInfo], path: Path, sources: Sequen
             raise InputError(f"writing {path} would overwrite the input {source}")
 
 
-def write_outputs(results: Mapping[str, NDArray[Any]], path: Path, images: ImageConverter) -> str:
+def destinations(outputs: Sequence[TensorInfo], path: Path | None) -> dict[str, str]:
+    """What to ask a session for, to write this file."""
+    is_picture = path is not None and path.suffix.lower() not in ARRAY_SUFFIXES
+    return {outputs[0].name: "image"} if is_picture else {}
+
+
+def write_outputs(results: Mapping[str, Any], path: Path) -> str:
     """Write the results in the format that the path's suffix names, and describe them."""
-    for name, result in results.items():
-        if not isinstance(result, np.ndarray):
-            raise InputError(f"output {name!r} is not a tensor, so {path} cannot hold it")
-
     suffix = path.suffix.lower()
-    with _replacing(path) as file:
+    if suffix not in ARRAY_SUFFIXES:
+        [(name, image)] = results.items()
+        if isinstance(image, list):
+            raise InputError(f"output {name!r} has {len(image)} pictures; write it to a .npy file")
+        save(image, path, console.note)
+        return f"{image.width}×{image.height}"
+
+    arrays = {name: _as_array(name, result, path) for name, result in results.items()}
+    with files.replacing(path) as file:
         if suffix == ".npz":
-            write_npz(file, results)
+            write_npz(file, arrays)
         else:
-            [(name, array)] = results.items()
-            if suffix == ".npy":
-                write_npy(file, name, array)
-            else:
-                picture = images.to_picture(name, array, path)
-                write_picture(file, picture)
-                return f"{picture.image.width}×{picture.image.height}"
-    return "; ".join(f"{name}: {each.dtype} {list(each.shape)}" for name, each in results.items())
+            write_npy(file, *next(iter(arrays.items())))
+    return "; ".join(f"{name}: {each.dtype} {list(each.shape)}" for name, each in arrays.items())
 
 
-@contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Give a new file that takes the path's place only once it is complete."""
-    target = Path(os.path.realpath(path))
-    partial = target.with_name(f".anygpu-{secrets.token_hex(8)}.partial")
-    try:
-        with partial.open("x+b") as file:
-            if target.exists():
-                shutil.copymode(target, partial)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    except InputError:
-        raise
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot write {path}: {console.reason(error)}") from error
-    finally:
-        if os.path.exists(partial):
-            partial.unlink()
+def _as_array(name: str, result: Any, path: Path) -> Array:
+    """Maps with the same keys, as a classifier gives them, become records with those fields."""
+    if isinstance(result, np.ndarray):
+        return result
+    rows = result if isinstance(result, list) else [result]
+    if not all(isinstance(row, dict) and row.keys() == rows[0].keys() for row in rows):
+        raise InputError(f"output {name!r} is not a tensor, so {path} cannot hold it")
+    fields = [(str(key), np.float32) for key in rows[0]] if rows else np.float32
+    return np.array([tuple(row[key] for key in rows[0]) for row in rows], fields)

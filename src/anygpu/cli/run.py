@@ -1,85 +1,83 @@
 """`anygpu run`: run a model on files."""
 
-import statistics
+import os
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import anygpu
-from anygpu.cli import console, options
-
-WARM_RUNS = 20
-WARM_SECONDS = 0.5
+from anygpu.cli import image_options, options
+from anygpu.errors import InputError
 
 
 def run(
     model: options.Model,
-    output: Annotated[
-        Path,
-        typer.Option(
-            "--output", "-o", help="An image, a .npy file, or a .npz file for several outputs."
-        ),
-    ],
-    inputs: options.Inputs = None,
-    pixel_range: Annotated[
-        str | None,
-        typer.Option(
-            "--range",
-            metavar="LOW..HIGH",
-            help="The model's values for black and white: 0..1, 0..255 or -1..1. "
-            "By default, what its metadata says, or else 0..1.",
+    inputs: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="INPUT",
+            help="Images, .npy or .npz files, or one folder of them: "
+            "in the model's order, or as NAME=FILE.",
         ),
     ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            help="An image, a .npy file, or a .npz file for several outputs. "
+            "For a folder of inputs, a folder.",
+        ),
+    ] = None,
+    suffix: Annotated[
+        str | None,
+        typer.Option("--format", help="The suffix of the files in an output folder, such as jpg."),
+    ] = None,
+    labels: Annotated[
+        Path | None, typer.Option(help="Print the top classes, by the names in this file.")
+    ] = None,
+    top: Annotated[int, typer.Option(min=1, help="How many classes to print.")] = 5,
+    pixel_range: image_options.Range = None,
+    mean: image_options.Mean = None,
+    std: image_options.Std = None,
+    channels: image_options.Channels = None,
+    size: image_options.Size = None,
+    multiple: image_options.Multiple = 1,
+    fit: image_options.Fit = image_options.FitName.STRETCH,
     device: options.Device = "auto",
     precision: options.Precision = options.PrecisionName.MODEL,
     fallback: options.Fallback = True,
     metacommands: options.Metacommands = True,
 ) -> None:
     """Run a model on files, and say which device did it and how fast."""
-    from anygpu.cli.images import ImageConverter, PixelRange
-    from anygpu.cli.inputs import find_sources, read_inputs
-    from anygpu.cli.outputs import check_destination, check_outputs_fit, write_outputs
+    from anygpu.cli.inputs import find_sources
+    from anygpu.cli.jobs import Jobs
+    from anygpu.cli.labels import read_labels
+    from anygpu.cli.outputs import check_destination, destinations
 
-    chosen_range = None if pixel_range is None else PixelRange.parse(pixel_range)
-    check_destination(output)
+    if output is None and labels is None:
+        raise typer.BadParameter("give -o for the results, or --labels to print the top classes")
+    images = image_options.format_of(pixel_range, mean, std, channels, size, multiple, fit)
+    names = None if labels is None else read_labels(labels)
 
     started = time.perf_counter()
-    session = anygpu.Session(
-        model,
-        device=device,
-        precision=precision.value,
-        fallback=fallback,
-        metacommands=metacommands,
-    )
+    session = anygpu.Session(model, device, precision.value, fallback, metacommands, images=images)
     loading = time.perf_counter() - started
 
+    jobs = Jobs(session, Path(model), names, top, images.fit == "tile")
     sources = find_sources(inputs or [], session.inputs)
-    check_outputs_fit(session.outputs, output, [Path(model), *(each.path for each in sources)])
-    images = ImageConverter(session.metadata, chosen_range)
-    feeds = read_inputs(sources, session.inputs, images)
+    folders = [source for source in sources if os.path.isdir(source.path)]
+    if len(folders) > 1:
+        raise InputError(f"only one input can be a folder, but {folders[1].path} is a second")
+    if folders:
+        raise typer.Exit(0 if jobs.each(sources, folders[0], output, suffix) else 1)
 
-    started = time.perf_counter()
-    results = session.run(feeds)
-    first = time.perf_counter() - started
-
-    contents = write_outputs(results, output, images)
-    console.say(f"Wrote   {output} ({contents})")
-    console.say(f"Device  {console.device_of(session)}")
-    console.say(
-        f"Time    {console.duration(_warm_time(lambda: session.run(feeds)))} a warm run "
-        f"(loading {console.duration(loading)}, "
-        f"first run with compilation {console.duration(first)})"
-    )
-
-
-def _warm_time(work: Callable[[], object]) -> float:
-    """Return the median time of a few runs, or of just one if the work is slow."""
-    times: list[float] = []
-    while len(times) < WARM_RUNS and sum(times) < WARM_SECONDS:
-        started = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - started)
-    return statistics.median(times)
+    if suffix is not None:
+        raise InputError("--format is for a folder of inputs; a file's name gives its format")
+    if output is not None:
+        check_destination(output)
+    if names is not None and destinations(session.outputs, output):
+        raise InputError(f"--labels needs scores, which {output} cannot hold; use a .npy file")
+    jobs.one(sources, output, loading)

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from anygpu import Session, TensorInfo
 from anygpu.cli import console
-from anygpu.cli.images import ImageConverter
 from anygpu.cli.inputs import find_sources, read_inputs
 from anygpu.errors import InputError
 from anygpu.ir import dtypes
@@ -74,7 +73,7 @@ def sample_inputs(
 ) -> dict[str, NDArray[Any]]:
     sizes = _parse(size_arguments or [], session.inputs)
     sources = find_sources(files or [], session.inputs)
-    feeds = read_inputs(sources, session.inputs, ImageConverter(session.metadata, None))
+    feeds = session.preprocess(read_inputs(sources, session.inputs))
     given: dict[str, tuple[int, ...]] = {}
     for info in (info for info in session.inputs if info.name in feeds):
         pairs = zip(info.shape or (), feeds[info.name].shape, strict=False)

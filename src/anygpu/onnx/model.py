@@ -65,6 +65,23 @@ def _to_ir(proto: onnx.ModelProto) -> onnx_ir.Model:
     return model
 
 
+def _align_opsets(model: onnx_ir.Model) -> None:
+    """A function may import another opset than its model, if its operators are the same in both."""
+    for function in model.functions.values():
+        for domain, own in function.opset_imports.items():
+            version = model.opset_imports.get(domain, own)
+            used = {node.op_type for node in function.all_nodes() if node.domain == domain}
+            if version != own and all(
+                _since(x, own, domain) == _since(x, version, domain) for x in used
+            ):
+                function.opset_imports[domain] = version
+
+
+def _since(operator: str, opset: int, domain: str) -> int | None:
+    known = onnx.defs.has(operator, opset, domain)
+    return onnx.defs.get_schema(operator, opset, domain).since_version if known else None
+
+
 class Model:
     """A model with its functions inlined, its nodes named and sorted, and its weights found."""
 
@@ -99,6 +116,7 @@ class Model:
         try:
             self.ir = _to_ir(self.proto)
             if self.ir.functions:
+                _align_opsets(self.ir)
                 InlinePass()(self.ir)
             self._put_in_order()
         except (ValueError, RuntimeError, TypeError, KeyError) as error:

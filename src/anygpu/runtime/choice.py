@@ -28,7 +28,7 @@ _POLICIES = {
     "high-performance": ("discrete", "integrated", "virtual", "other"),
     "min-power": ("integrated", "discrete", "virtual", "other"),
 }
-_OTHER_APIS = ("d3d12", "metal", "cuda", "slangpy-vulkan", "npu")
+_OTHER_APIS = ("d3d12", "metal", "cuda", "slangpy-vulkan")
 
 
 class NoGpu(Exception):
@@ -62,27 +62,37 @@ def _by_policy(policy: str) -> Adapter:
     return adapter
 
 
-def choose(spec: str) -> Adapter | None:
-    """The adapter that `spec` means, or None for the CPU. Raises NoGpu if a policy finds none."""
+def name_of(spec: str) -> str:
+    """The name as we spell it, with `ANYGPU_DEVICE` in place of `auto`."""
     if not isinstance(spec, str):
         raise InputError(f"a device is a Device or a name, but got {type(spec).__name__}")
-    if spec == "auto":
-        spec = os.environ.get("ANYGPU_DEVICE") or spec
     name = spec.strip().lower()
+    return os.environ.get("ANYGPU_DEVICE", "").strip().lower() or name if name == "auto" else name
+
+
+def is_npu(name: str) -> bool:
+    return name.partition(":")[0] == "npu"
+
+
+def choose(spec: str) -> Adapter | None:
+    """The adapter that `spec` means, or None for the CPU. Raises NoGpu if a policy finds none."""
+    name = name_of(spec)
+    if is_npu(name):
+        raise DeviceError("an NPU takes only whole models: give 'npu' to a Session")
     if name == "cpu":
         return None
     if name in _POLICIES:
         return _by_policy(name)
     if name.partition(":")[0] in _OTHER_APIS:
-        raise DeviceError(f"the device {spec!r} is not available: anygpu has only a Vulkan backend")
+        raise DeviceError(f"the device {name!r} is not available: anygpu has only a Vulkan backend")
     if not re.fullmatch(r"vulkan(:\d+)?", name):
-        known = ", ".join([*_POLICIES, "cpu", "vulkan", "vulkan:N"])
-        raise InputError(f"unknown device {spec!r}; expected one of {known}")
+        known = ", ".join([*_POLICIES, "cpu", "npu", "vulkan", "vulkan:N"])
+        raise InputError(f"unknown device {name!r}; expected one of {known}")
 
     found = adapters()
     named = [adapter for adapter in found if name in ("vulkan", adapter.info.id)]
     adapter = _best(named, (*_POLICIES["auto"], "software"))
     if adapter is None:
         have = ", ".join(f"{a.info.id} ({a.info.name})" for a in found) or "no Vulkan 1.2 device"
-        raise DeviceError(f"there is no device {spec!r}; this machine has {have}")
+        raise DeviceError(f"there is no device {name!r}; this machine has {have}")
     return adapter

@@ -12,7 +12,7 @@ import numpy as np
 
 from anygpu.backends.base import ALIGNMENT, Backend, Dispatch, Feature, Pipeline, Span
 from anygpu.compiler.plan import Area, Plan, Region, Step
-from anygpu.errors import UnsupportedError
+from anygpu.errors import TooLarge, UnsupportedError
 from anygpu.ir import sizes
 from anygpu.ir.dtypes import Array
 from anygpu.ir.sizes import Bindings, Size
@@ -89,7 +89,7 @@ def _exact_grid(groups: Sequence[int], kernel: str) -> Grid:
 
 def check_counts(counts: Iterable[int]) -> None:
     if (largest := max(counts, default=0)) > MOST_ELEMENTS:
-        raise UnsupportedError(
+        raise TooLarge(
             f"a tensor of {largest:,} elements is too large: the limit is {MOST_ELEMENTS:,}"
         )
 
@@ -171,7 +171,7 @@ class Executable:
         if parameters := values[: len(self._parameters)]:
             for extreme in (min(parameters), max(parameters)):
                 if not -(2**31) <= extreme < 2**31:
-                    raise UnsupportedError(f"the size {extreme:,} does not fit in 32 bits")
+                    raise TooLarge(f"the size {extreme:,} does not fit in 32 bits")
         groups = (*map(self._launched, loose), *exact)
         return Numbers(scratch, groups, np.array(values, np.int64), extents)
 

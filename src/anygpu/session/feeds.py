@@ -1,7 +1,8 @@
 """Checks a run's inputs against what the model declares."""
 
+import functools
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,8 @@ from anygpu.errors import InputError
 from anygpu.onnx.description import TensorInfo
 from anygpu.onnx.model import Model
 from anygpu.onnx.tasks import Key
-from anygpu.onnx.trace import Dimensions
 from anygpu.runtime.tensor import Tensor
+from anygpu.session.image_inputs import ImageInput
 
 
 def _shape_text(info: TensorInfo) -> str:
@@ -43,17 +44,25 @@ def _checked(info: TensorInfo, given: Any) -> Any:
             data = np.asarray(data, info.dtype)
         else:
             raise InputError(f"input {info.name!r} must be {info.dtype}, but is {data.dtype}")
-    if info.shape is not None and data.shape != info.shape:
-        fits = len(data.shape) == len(info.shape) and all(
-            size == actual or not isinstance(size, int)
-            for size, actual in zip(info.shape, data.shape, strict=True)
+    if not _has_shape(info, data.shape):
+        raise InputError(
+            f"input {info.name!r} must have shape {_shape_text(info)}, but has {list(data.shape)}"
         )
-        if not fits:
-            raise InputError(
-                f"input {info.name!r} must have shape {_shape_text(info)}, "
-                f"but has {list(data.shape)}"
-            )
     return data
+
+
+def _has_shape(info: TensorInfo, shape: tuple[int, ...]) -> bool:
+    if info.shape is None or shape == info.shape:
+        return True
+    return len(shape) == len(info.shape) and all(
+        size == actual or not isinstance(size, int)
+        for size, actual in zip(info.shape, shape, strict=True)
+    )
+
+
+def _fits(info: TensorInfo, given: Any) -> bool:
+    is_array = isinstance(given, np.ndarray)
+    return is_array and given.dtype == info.dtype and _has_shape(info, given.shape)
 
 
 class _Fixed:
@@ -69,13 +78,11 @@ class _Fixed:
 class Feeds:
     """An input that has weights in the model, as old exporters wrote them, may be left out."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, images: Mapping[Key, ImageInput]) -> None:
+        self._images = images
         infos = {x: model.infos[x] for x in model.ir.graph.inputs}
         self._inputs = {info.name: (x, info, _Fixed(info)) for x, info in infos.items()}
         self._required = dict.fromkeys(info.name for info in model.inputs).keys()
-        self.dimensions: dict[Key, Dimensions] = {
-            x: info.shape for x, info in infos.items() if info.shape is not None
-        }
 
     def check_kind(self, inputs: object) -> None:
         if not isinstance(inputs, dict) and not isinstance(inputs, Mapping):
@@ -87,11 +94,9 @@ class Feeds:
     def __call__(self, inputs: Mapping[str, Any]) -> dict[Key, Any]:
         self.check_kind(inputs)
         if inputs.keys() != self._required:
-            expected = f"the model's inputs are {list(self._required)}"
-            if unknown := [name for name in inputs if name not in self._inputs]:
-                raise InputError(f"there is no input {unknown[0]!r}; {expected}")
+            self._check_known(inputs)
             if missing := [name for name in self._required if name not in inputs]:
-                raise InputError(f"input {missing[0]!r} is missing; {expected}")
+                raise InputError(f"input {missing[0]!r} is missing; {self._expected}")
         return self.checked(inputs)
 
     def checked(self, inputs: Mapping[str, Any]) -> dict[Key, Any]:
@@ -104,5 +109,22 @@ class Feeds:
                 if len(shape) == len(info.shape or ()) and fixed.of(shape) == fixed.sizes:
                     data[key] = given
                     continue
-            data[key] = _checked(info, given)
+            pictures = self._images[key].pictures(given, functools.partial(_fits, info))
+            data[key] = pictures or _checked(info, given)
         return data
+
+    def key(self, name: str) -> Key:
+        self._check_known([name])
+        return self._inputs[name][0]
+
+    def one(self, name: str, given: Any) -> Any:
+        key = self.key(name)
+        return self.checked({name: given})[key]
+
+    def _check_known(self, names: Iterable[str]) -> None:
+        if unknown := [name for name in names if name not in self._inputs]:
+            raise InputError(f"there is no input {unknown[0]!r}; {self._expected}")
+
+    @property
+    def _expected(self) -> str:
+        return f"the model's inputs are {list(self._required)}"

@@ -1,9 +1,9 @@
-"""Runs models and single nodes on ONNX Runtime's CPU provider, if that is installed."""
+"""Runs models and single nodes on ONNX Runtime, if that is installed."""
 
 import functools
 import importlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,10 +17,20 @@ from anygpu.onnx.model import Model
 
 _LOG_ONLY_FATAL = 4  # its errors come to us as exceptions
 _SAFE_IR_VERSION = 10
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+
+# Sets a session's options, and gives its providers unless it has added them to the options.
+Configure = Callable[[Any], list[Any] | None]
+
+
+def _for_cpu(options: Any) -> list[Any]:
+    # Without this, its int8 products saturate on x86 processors that lack VNNI.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    return ["CPUExecutionProvider"]
 
 
 @functools.cache
-def _onnxruntime() -> Any:
+def onnxruntime() -> Any:
     try:
         return importlib.import_module("onnxruntime")
     except ImportError:
@@ -28,7 +38,7 @@ def _onnxruntime() -> Any:
 
 
 @contextmanager
-def _raising(kind: type[Exception], what: str) -> Iterator[None]:
+def raising(kind: type[Exception], what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # its exceptions have no base class of their own
@@ -38,23 +48,41 @@ def _raising(kind: type[Exception], what: str) -> Iterator[None]:
 class Provider:
     """One ONNX Runtime session. Raises UnsupportedError if there can be none."""
 
-    def __init__(self, model: str | bytes) -> None:
-        runtime = _onnxruntime()
+    def __init__(self, model: str | bytes, configure: Configure = _for_cpu) -> None:
+        runtime = onnxruntime()
         if runtime is None:
             raise UnsupportedError("ONNX Runtime is not installed (anygpu's extra `cpu` brings it)")
         options = runtime.SessionOptions()
         options.log_severity_level = _LOG_ONLY_FATAL
-        with _raising(UnsupportedError, "ONNX Runtime cannot load it"):
-            self._session = runtime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        with raising(UnsupportedError, "ONNX Runtime cannot load it"):
+            self._session = runtime.InferenceSession(model, options, configure(options))
+        self._session.disable_fallback()  # or a provider's failure would move it to the CPU
         self.output_types: dict[str, str] = {x.name: x.type for x in self._session.get_outputs()}
 
     def run(self, feeds: Mapping[str, Any]) -> list[Any]:
-        with _raising(InputError, "ONNX Runtime's CPU provider failed"):
+        with raising(InputError, "ONNX Runtime failed"):
             return list(self._session.run(None, dict(feeds)))
 
+    def providers(self) -> list[str]:
+        return list(self._session.get_providers())
 
-def for_model(model: Model) -> Provider:
-    return Provider(str(model.path) if model.path else model.proto.SerializeToString())
+    def nodes_on(self, provider: str) -> list[tuple[str, str]]:
+        """Their names and operators. The session must have been told to record these."""
+        parts = self._session.get_provider_graph_assignment_info()
+        return [(x.name, x.op_type) for p in parts if p.ep_name == provider for x in p.get_nodes()]
+
+
+def for_model(model: Model, configure: Configure = _for_cpu) -> Provider:
+    path = model.path
+    if path is not None and not model.edited:
+        return Provider(str(path), configure)
+
+    def with_weights(options: Any) -> list[Any] | None:
+        if path is not None:
+            options.add_session_config_entry(_WEIGHTS_FOLDER, str(path.parent.absolute()))
+        return configure(options)
+
+    return Provider(model.proto.SerializeToString(), with_weights)
 
 
 def _parse_type(text: str) -> onnx.TypeProto:

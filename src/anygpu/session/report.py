@@ -8,6 +8,8 @@ from anygpu.compiler.plan import DispatchInfo
 from anygpu.ir.sizes import Bindings
 from anygpu.runtime.program import Data, Program
 
+_NODES_IN_A_WARNING = 3
+
 
 @dataclass(frozen=True)
 class Fallback:
@@ -36,5 +38,20 @@ class Log:
     fallbacks: dict[Fallback, None] = field(default_factory=dict)
     dispatches: list[tuple[DispatchInfo, ...]] = field(default_factory=list)
     shaders: set[frozenset[Shader]] = field(default_factory=set)
+    assumptions: list[str] = field(default_factory=list)
     # Called before each program's outputs are passed on, with its inputs and further sizes.
     watch: Callable[[Program, Mapping[str, Data], Bindings], None] | None = None
+
+
+def explain(fallbacks: list[Fallback]) -> str:
+    by_reason: dict[str, list[Fallback]] = {}
+    for fallback in fallbacks:
+        by_reason.setdefault(fallback.reason, []).append(fallback)
+    causes = [
+        f"{', '.join(list(dict.fromkeys(x.op for x in nodes))[:_NODES_IN_A_WARNING])}: {reason}"
+        for reason, nodes in list(by_reason.items())[:_NODES_IN_A_WARNING]
+    ]
+    count = (
+        f"{len(fallbacks)} nodes run" if len(fallbacks) > 1 else f"node {fallbacks[0].node!r} runs"
+    )
+    return f"{count} on the CPU ({'; '.join(causes)}). Session.report() has the details."

@@ -3,19 +3,21 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from anygpu.backends.base import Shader
-from anygpu.errors import FallbackWarning, InputError, UnsupportedError
+from anygpu.errors import AssumptionWarning, FallbackWarning, InputError, UnsupportedError
+from anygpu.images.picture import size_of
+from anygpu.images.placement import Placement, place
 from anygpu.ir.graph import Value
 from anygpu.ir.sizes import Bindings
 from anygpu.kernels.custom.metacommand import Metacommand
-from anygpu.onnx.description import TensorInfo
+from anygpu.onnx.description import ModelInfo, TensorInfo
 from anygpu.onnx.model import Model, Source
 from anygpu.onnx.registry import custom_operators
-from anygpu.onnx.tasks import Key, describe, tasks_of
-from anygpu.onnx.trace import Surroundings, as_array, is_implemented
+from anygpu.onnx.tasks import Into, Key, describe, tasks_of
+from anygpu.onnx.trace import as_array, is_implemented
 from anygpu.runtime import choice
 from anygpu.runtime.device import Device, options_of
 from anygpu.runtime.gpu_program import GpuProgram
@@ -23,18 +25,19 @@ from anygpu.runtime.profile import DispatchTime, profile
 from anygpu.runtime.program import Data, Mismatch, Program
 from anygpu.runtime.rehearsal import Rehearsal
 from anygpu.runtime.tune import tune
-from anygpu.session import provider
+from anygpu.session import executors, npu
+from anygpu.session.binding import Background, Binding, Pending, snapshot
 from anygpu.session.caches import Cache
+from anygpu.session.destinations import NOWHERE, Destinations, as_tensor, destinations_of
+from anygpu.session.executors import Executor, Job
 from anygpu.session.feeds import Feeds
-from anygpu.session.flow import Flow, Settings
-from anygpu.session.report import Fallback, Log, Report
+from anygpu.session.flow import Settings
+from anygpu.session.image_inputs import Pictures
+from anygpu.session.imaging import Formats, Imaging
+from anygpu.session.report import Fallback, Log, Report, explain
 from anygpu.session.stage import Stage
 from anygpu.session.state import Held, Shortcut, State, copied
 from anygpu.session.steady import Steady, is_steady
-
-_NODES_IN_A_WARNING = 3
-
-Runner = Callable[[dict[Any, Any], Log], list[Any]]
 
 
 def _open(spec: str | Device, fallback: bool) -> tuple[Device, str | None]:
@@ -61,6 +64,9 @@ class Session:
 
     `operators` implements ONNX operators for this session, by names like `com.example::Scale`. Each
     function takes the node's inputs as values and its attributes as keyword-only parameters.
+
+    `images` says how the model's tensors hold pictures: one `ImageFormat`, or one for each name.
+    `sizes` fixes named dimensions of the inputs, and `batch` their first.
     """
 
     def __init__(
@@ -72,55 +78,139 @@ class Session:
         metacommands: bool | Sequence[Metacommand] = True,
         *,
         operators: Mapping[str, Callable[..., Value | Sequence[Value]]] | None = None,
+        images: Formats = None,
+        sizes: Mapping[str, int] | None = None,
+        batch: int | None = None,
     ) -> None:
         options_of(precision, metacommands)
         custom = custom_operators(operators or {})
-        self._model = Model(model)
-        self.device, self._no_gpu = _open(device, fallback)
-        self.inputs: tuple[TensorInfo, ...] = self._model.inputs
-        self.outputs: tuple[TensorInfo, ...] = self._model.outputs
+        self._model = Model(model, sizes, batch)
+        self._imaging = Imaging(self._model, images)
+        self.info: ModelInfo = self._model.info
+        self.inputs: tuple[TensorInfo, ...] = (*map(self._imaging.described, self._model.inputs),)
+        self.outputs: tuple[TensorInfo, ...] = (*map(self._imaging.described, self._model.outputs),)
         self.metadata: dict[str, str] = self._model.metadata
 
+        name = device.info.id if isinstance(device, Device) else choice.name_of(device)
+        self.device, self._no_gpu = _open("cpu" if choice.is_npu(name) else device, fallback)
+        self._where = name if choice.is_npu(name) else self.device.info.id
         options = {"precision": precision, "metacommands": metacommands}
         self._settings = Settings(self.device, self._model.opsets, options, fallback, custom)
         self._tasks = tasks_of(self._model.ir.graph)
-        self._feeds = Feeds(self._model)
-        self._results: list[tuple[str, Key]] = [
-            (x.name or "", x) for x in self._model.ir.graph.outputs
-        ]
-        self._flows: dict[Hashable, Flow] = {}
+        self._feeds = Feeds(self._model, self._imaging.inputs)
+        self._results = {x.name or "": x for x in self._model.ir.graph.outputs}
+        self._background = Background()
         self._shaders: set[frozenset[Shader]] = set()
-        self._log = Log(self.device.info.id)
+        self._log = Log(self._where)
         self._warned = False
+        self._assumed: set[str] = set()
 
-        if self._no_gpu:
+        self._executor: Executor | None = None  # unless all runs on the CPU
+        if choice.is_npu(name):
+            handed = npu.open_session(self._model, name, fallback)
+            self._executor = executors.Whole(self._model, self._settings, *handed)
+        elif self._no_gpu:
             self._warn(f"running on the CPU, because {self._no_gpu}")
-        elif not fallback and self.device.info is not choice.CPU:
-            for node, _, _ in self._tasks:
-                if node is None or (node.domain, node.op_type) in custom:
-                    continue
-                if not is_implemented(node):
-                    where = f"{describe(node)} cannot run on {self.device.info.id}"
-                    raise UnsupportedError(f"{where}: the operator is not implemented")
+        elif self.device.info is not choice.CPU:
+            self._executor = executors.Flows(self._model, self._settings, self._tasks)
+            if not fallback:
+                self._check_operators()
 
-    def run(self, inputs: Mapping[str, Any], state: State | None = None) -> dict[str, Any]:
+    def _check_operators(self) -> None:
+        for node, _, _ in self._tasks:
+            if node is None or (node.domain, node.op_type) in self._settings.operators:
+                continue
+            if not is_implemented(node):
+                where = f"{describe(node)} cannot run on {self._where}"
+                raise UnsupportedError(f"{where}: the operator is not implemented")
+
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        state: State | None = None,
+        *,
+        outputs: Mapping[str, Any] | None = None,
+    ) -> dict[str, Any]:
         """The outputs by name, in the model's order. The first run, and only it, compiles.
 
-        `state` keeps the outputs that it carries, and supplies the inputs that they become.
+        An input is an array, a `Tensor`, or a picture or a list of them. `state` keeps the outputs
+        that it carries, and supplies the inputs that they become.
+
+        `outputs` names those that should not come as arrays. "tensor" leaves one on the device,
+        and "image" and "pixels" make it a Pillow image or a uint8 array. It can also be written to
+        a `Tensor`, a `VideoFrame` or a path.
         """
+        wanted = NOWHERE if outputs is None else destinations_of(outputs, self._results)
         if state is None:
-            outputs, _, log = self._run(self._feeds(inputs), {})
+            results, _, log = self._run(self._feeds(inputs), {}, wanted)
         else:
             self._acquire(state, inputs)
             try:
-                outputs, log = self._repeat(inputs, state) or self._carry(inputs, state)
+                repeated = None if outputs else self._repeat(inputs, state)
+                results, log = repeated or self._carry(inputs, state, wanted)
             finally:
                 state._lock.release()
         self._log = log
         self._shaders |= log.shaders
         if log.fallbacks and not self._warned:
-            self._warn(self._explain(list(log.fallbacks)))
-        return outputs
+            self._warn(explain(list(log.fallbacks)))
+        if log.assumptions:
+            self._say_assumptions(log)
+        return results
+
+    def run_async(
+        self,
+        inputs: Mapping[str, Any],
+        state: State | None = None,
+        *,
+        outputs: Mapping[str, Any] | None = None,
+    ) -> Pending:
+        """`run` in the background, as a `concurrent.futures.Future` that can also be awaited.
+
+        Runs are made in the order of these calls. Arrays and frames may be reused at once.
+        """
+        self._feeds.check_kind(inputs)
+        copies = {name: snapshot(given) for name, given in inputs.items()}
+        wanted = dict(outputs) if isinstance(outputs, Mapping) else outputs
+        return self._background.start(lambda: self.run(copies, state, outputs=wanted))
+
+    def bind(
+        self,
+        inputs: Mapping[str, Any] | None = None,
+        state: State | None = None,
+        *,
+        outputs: Mapping[str, Any] | None = None,
+    ) -> Binding:
+        """Keep some or all of the arguments of `run`, with the arrays uploaded once."""
+        if outputs is not None:
+            destinations_of(outputs, self._results)
+        binding = Binding(self, state, outputs)
+        if inputs is not None:
+            self._feeds.check_kind(inputs)
+            for name, value in inputs.items():
+                binding[name] = value
+        return binding
+
+    def preprocess(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Some or all of the inputs as the model would see them: pictures become arrays."""
+        self._feeds.check_kind(inputs)
+        executor, log, arrays = self._executor or self._cpu, Log(self._where), {}
+        for name, given in inputs.items():
+            arrays[name] = data = self._feeds.one(name, given)
+            if isinstance(data, Pictures):
+                job = self._imaging.converted(executor, Job({self._feeds.key(name): data}, {}), log)
+                (arrays[name],) = executor.convert(job.before[0], job.data, log).values()
+        self._say_assumptions(log)
+        return arrays
+
+    def placement(self, picture: Any, input: str | None = None) -> Placement:
+        """Where a picture, or one of a size (width, height), goes in an image input."""
+        names = [info.name for info in self.inputs if info.kind == "image"]
+        names = names or [info.name for info in self.inputs]
+        if input is None and len(names) != 1:
+            raise InputError(f"say which input the picture is for, among {names}")
+        feeder = self._imaging.inputs[self._feeds.key(input or names[0])].feeder
+        return place(size_of(picture), feeder.convention)
 
     def _acquire(self, state: State, inputs: Mapping[str, Any]) -> None:
         if not isinstance(state, State):
@@ -129,33 +219,63 @@ class Session:
         state._acquire()
 
     def _run(
-        self, data: dict[Key, Any], carried: Mapping[Key, Key]
+        self, data: dict[Key, Any], carried: Mapping[Key, Key], wanted: Destinations
     ) -> tuple[dict[str, Any], Stage | None, Log]:
         """Carried outputs may be tensors. Also gives the stage, if one made up the whole run."""
-        log, stage = Log(self.device.info.id), None
-        if self.device.info is choice.CPU:
-            results = self._run_on_cpu(data, log, self._no_gpu)
+        job, log = Job(data, carried), Log(self._where)
+        if self._executor is None:
+            results, stage = self._run_on_cpu(job, wanted, log, self._no_gpu), None
         else:
             try:
-                flow, values = self._flow(data, carried), dict(data)
-                results = flow.finish(first := flow.start(values, log), values, log)
-                stage = None if first.steps or first.rest else first.stage
+                placed = Job({**data, **wanted.tensors}, carried) if wanted.tensors else job
+                results, stage = self._execute(self._executor, placed, wanted, log)
             except UnsupportedError as reason:
                 if not self._settings.fallback:
                     raise
-                results = self._run_on_cpu(data, log := Log("cpu"), str(reason))
+                results, stage = self._run_on_cpu(job, wanted, log := Log("cpu"), str(reason)), None
 
         outputs = {}
-        for (name, key), x in zip(self._results, results, strict=True):
+        for name, key in self._results.items():
+            x = results[key]
             if x is data.get(key):  # an input that is also an output, and so the caller's own
                 x = copied(x)
-            outputs[name] = x if key in carried else as_array(x)
+            if wanted.tensors and Into(key) in wanted.tensors:
+                outputs[name] = as_tensor(name, x, wanted.tensors[Into(key)], self.device)
+            else:
+                outputs[name] = x if key in carried else as_array(x)
         return outputs, stage, log
 
-    def _carry(self, inputs: Mapping[str, Any], state: State) -> tuple[dict[str, Any], Log]:
+    def _execute(
+        self, executor: Executor, job: Job, wanted: Destinations, log: Log
+    ) -> tuple[dict[Key, Any], Stage | None]:
+        if wanted.pictures or Pictures in map(type, job.data.values()):
+            return self._imaging.run(executor, job, wanted.pictures, log), None
+        return executor.run(job, log)
+
+    @functools.cached_property
+    def _cpu(self) -> Executor:
+        return executors.on_cpu(self._model, self._settings, self._tasks)
+
+    def _run_on_cpu(
+        self, job: Job, wanted: Destinations, log: Log, reason: str | None
+    ) -> dict[Key, Any]:
+        arrays = Job({key: as_array(x) for key, x in job.data.items()}, {})
+        inner = Log("cpu", assumptions=log.assumptions)
+        results, _ = self._execute(self._cpu, arrays, wanted, inner)
+        if reason is not None:
+            nodes = (node for node, _, _ in self._tasks if node is not None)
+            log.fallbacks = dict.fromkeys(Fallback(x.name or "", x.op_type, reason) for x in nodes)
+        return results
+
+    def _carry(
+        self, inputs: Mapping[str, Any], state: State, wanted: Destinations
+    ) -> tuple[dict[str, Any], Log]:
         carried = state._keys(self._model)
+        for name in state._carried:
+            if Into(key := self._results[name]) in wanted.tensors or key in wanted.pictures:
+                raise InputError(f"the state carries output {name!r}, so it can go nowhere else")
         data = self._feeds(state._completed(inputs, self.device))
-        outputs, stage, log = self._run(data, carried)
+        outputs, stage, log = self._run(data, carried, wanted)
 
         values = {source: outputs.pop(name) for name, source in state._carried.items()}
         taken = {*map(id, (*inputs.values(), *outputs.values()))}
@@ -167,8 +287,12 @@ class Session:
 
         keys = dict(zip(values, carried.values(), strict=True))
         after = {keys[name]: value for name, value in values.items()}
-        returned = {name: key for name, key in self._results if key not in carried}
-        if stage is not None and is_steady(stage, data, after, returned.values()):
+        returned = {name: key for name, key in self._results.items() if key not in carried}
+        if (
+            stage is not None
+            and not wanted.tensors
+            and is_steady(stage, data, after, returned.values())
+        ):
             steady = Steady(stage, after)
             shortcut = Shortcut(self, frozenset(inputs.keys() - values.keys()), returned, steady)
             state._held = Held(self.device, functools.partial(steady.values, keys), shortcut)
@@ -180,7 +304,9 @@ class Session:
         shortcut = state._held.shortcut
         if shortcut is None or shortcut.session is not self or inputs.keys() != shortcut.inputs:
             return None
-        data, log = self._feeds.checked(inputs), Log(self.device.info.id)
+        data, log = self._feeds.checked(inputs), Log(self._where)
+        if Pictures in map(type, data.values()):
+            return None
         try:
             shortcut.steady.run(data, log)
         except (Mismatch, UnsupportedError):
@@ -227,8 +353,8 @@ class Session:
         self, inputs: Mapping[str, Any], state: State | None
     ) -> Iterator[list[tuple[GpuProgram, Rehearsal]]]:
         """The programs of a run in their order, each with the arguments of its first turn."""
-        if self.device.info is choice.CPU:
-            reason = self._no_gpu or "the session's device is the CPU"
+        if not isinstance(self._executor, executors.Flows):
+            reason = self._no_gpu or f"the session's device is the {self._where[:3].upper()}"
             raise UnsupportedError(f"only a GPU's kernels can be timed, and {reason}")
         order: list[GpuProgram] = []
         first: dict[GpuProgram, Rehearsal] = {}
@@ -243,55 +369,17 @@ class Session:
         try:
             carried = state._keys(self._model)
             data = self._feeds(state._completed(inputs, self.device))
-            self._flow(data, carried).run(data, Log(self.device.info.id, watch=watch))
+            log = Log(self._where, watch=watch)
+            self._execute(self._executor, Job(data, carried), NOWHERE, log)
             yield [(program, first[program]) for program in order]
         finally:
             state._lock.release()
 
-    def _new_flow(self, settings: Settings, carried: Mapping[Key, Key]) -> Flow:
-        outputs = [key for _, key in self._results]
-        on_host = [key for key in outputs if key not in carried]
-        around = Surroundings({}, self._feeds.dimensions, ())
-        return Flow(settings, self._tasks, outputs, on_host, around, carried)
-
-    def _flow(self, data: Mapping[Key, Any], carried: Mapping[Key, Key]) -> Flow:
-        key = frozenset(data), frozenset(carried.items())  # a fed weight is no longer a constant
-        flow = self._flows.get(key)
-        return flow or self._flows.setdefault(key, self._new_flow(self._settings, carried))
-
-    @functools.cached_property
-    def _cpu(self) -> Runner:
-        custom = self._settings.operators
-        if not any((x.domain, x.op_type) in custom for x in self._model.ir.graph.all_nodes()):
-            with contextlib.suppress(UnsupportedError):
-                session = provider.for_model(self._model)
-                return lambda data, log: session.run({key.name: x for key, x in data.items()})
-        settings = Settings(Device("cpu"), self._model.opsets, {}, True, custom)
-        flows = functools.cache(lambda fed: self._new_flow(settings, {}))
-        return lambda data, log: flows(frozenset(data)).run(data, log)
-
-    def _run_on_cpu(self, data: Mapping[Any, Any], log: Log, reason: str | None) -> list[Any]:
-        results = self._cpu({key: as_array(x) for key, x in data.items()}, Log("cpu"))
-        if reason is not None:
-            nodes = (node for node, _, _ in self._tasks if node is not None)
-            log.fallbacks = dict.fromkeys(Fallback(x.name or "", x.op_type, reason) for x in nodes)
-        return results
-
-    @staticmethod
-    def _explain(fallbacks: list[Fallback]) -> str:
-        by_reason: dict[str, list[Fallback]] = {}
-        for fallback in fallbacks:
-            by_reason.setdefault(fallback.reason, []).append(fallback)
-        causes = [
-            f"{', '.join(list(dict.fromkeys(x.op for x in nodes))[:_NODES_IN_A_WARNING])}: {reason}"
-            for reason, nodes in list(by_reason.items())[:_NODES_IN_A_WARNING]
-        ]
-        count = (
-            f"{len(fallbacks)} nodes run"
-            if len(fallbacks) > 1
-            else f"node {fallbacks[0].node!r} runs"
-        )
-        return f"{count} on the CPU ({'; '.join(causes)}). Session.report() has the details."
+    def _say_assumptions(self, log: Log) -> None:
+        for message in log.assumptions:
+            if message not in self._assumed:
+                self._assumed.add(message)
+                warnings.warn(message, AssumptionWarning, stacklevel=3)
 
     def _warn(self, message: str) -> None:
         self._warned = True

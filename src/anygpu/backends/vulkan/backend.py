@@ -20,7 +20,7 @@ from anygpu.backends.vulkan.device import LogicalDevice
 from anygpu.backends.vulkan.memory import Allocator
 from anygpu.backends.vulkan.pipelines import Pipelines
 from anygpu.backends.vulkan.recording import VulkanRecording, Window, place
-from anygpu.errors import UnsupportedError
+from anygpu.errors import TooLarge
 
 
 class VulkanBackend:
@@ -46,7 +46,7 @@ class VulkanBackend:
         reach = min(self.capabilities.binding_range, 2**31)
         start = 0 if offset + span.size <= reach else offset // ALIGNMENT * ALIGNMENT
         if offset + span.size > start + reach:
-            raise UnsupportedError(
+            raise TooLarge(
                 f"a tensor of {span.size:,} bytes is too large: this device binds {reach:,} at most"
             )
         return Window(block, start, min(reach, block.size + ALIGNMENT - start)), offset - start

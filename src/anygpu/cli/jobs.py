@@ -1,0 +1,125 @@
+"""What `anygpu run` does with one set of files, and with a folder of them."""
+
+import statistics
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from anygpu import Session
+from anygpu.cli import console, folder, outputs
+from anygpu.cli.inputs import Source, read_inputs
+from anygpu.cli.labels import top_classes
+from anygpu.errors import InputError, OutOfMemoryError, UnsupportedError
+from anygpu.images.picture import Picture, picture_of
+
+_WARM_RUNS = 20
+_WARM_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Jobs:
+    session: Session
+    model: Path
+    labels: Sequence[str] | None
+    top: int
+    tiles: bool
+
+    def _check(self, sources: Sequence[Source], output: Path | None) -> None:
+        if output is not None:
+            read = [self.model, *(source.path for source in sources)]
+            outputs.check_outputs_fit(self.session.outputs, output, read)
+
+    def _read(self, sources: Sequence[Source]) -> dict[str, Any]:
+        """Pictures are decoded here, so that a run's time leaves that out."""
+        feeds = read_inputs(sources, self.session.inputs)
+        return {k: picture_of(x) if isinstance(x, Path) else x for k, x in feeds.items()}
+
+    def _classes(self, results: dict[str, Any]) -> list[list[str]]:
+        return [] if self.labels is None else list(top_classes(results, self.labels, self.top))
+
+    def one(self, sources: Sequence[Source], output: Path | None, loading: float) -> None:
+        self._check(sources, output)
+        feeds, wanted = self._read(sources), outputs.destinations(self.session.outputs, output)
+        started = time.perf_counter()
+        results = self.session.run(feeds, outputs=wanted)
+        first = time.perf_counter() - started
+        self._note_resizing(feeds)
+
+        classes = self._classes(results)
+        if output is not None:
+            console.say(f"Wrote   {output} ({outputs.write_outputs(results, output)})")
+        for row, lines in enumerate(classes):
+            for line in [f"Row {row}", *lines] if len(classes) > 1 else lines:
+                console.say(line)
+
+        # A Pillow image is made on the host, and is no part of the model's time.
+        wanted = dict.fromkeys(wanted, "pixels")
+        times: list[float] = []
+        while len(times) < _WARM_RUNS and sum(times) < _WARM_SECONDS:
+            started = time.perf_counter()
+            self.session.run(feeds, outputs=wanted)
+            times.append(time.perf_counter() - started)
+        console.say(f"Device  {console.device_of(self.session)}")
+        console.say(
+            f"Time    {console.duration(statistics.median(times))} a warm run "
+            f"(loading {console.duration(loading)}, "
+            f"first run with compilation {console.duration(first)})"
+        )
+
+    def _note_resizing(self, feeds: dict[str, Any]) -> None:
+        for name, given in feeds.items():
+            if isinstance(given, Picture) and not self.tiles:
+                placement = self.session.placement(given, name)
+                if placement.picture_size != placement.input_size:
+                    sizes = (placement.picture_size, placement.input_size)
+                    before, after = (f"{width}×{height}" for width, height in sizes)
+                    console.note(
+                        f"resizing the picture from {before} to {after} for input {name!r}"
+                    )
+
+    def each(
+        self, sources: Sequence[Source], many: Source, output: Path | None, suffix: str | None
+    ) -> bool:
+        """Run on each file of the folder `many`. Returns whether all succeeded."""
+        paths = folder.inputs_in(many.path)
+        targets: Sequence[Path | None] = [None] * len(paths)
+        if output is not None:
+            targets = folder.results_for(paths, output, self.session.outputs, suffix)
+            self._check([], targets[0])
+            folder.create(output)
+
+        failed, started, terminal = 0, time.perf_counter(), Console(stderr=True)
+        columns = *Progress.get_default_columns(), MofNCompleteColumn()
+        # The bar takes over standard output only to keep results from being drawn across it.
+        shares = sys.stdout.isatty()
+        with Progress(*columns, console=terminal, transient=True, redirect_stdout=shares) as bar:
+            for path, target in bar.track(list(zip(paths, targets, strict=True)), description=""):
+                given = [replace(x, path=path) if x is many else x for x in sources]
+                try:
+                    self._file(given, path, target)
+                except (InputError, OutOfMemoryError, UnsupportedError, MemoryError) as error:
+                    failed += 1
+                    console.error(f"{error}" if str(path) in str(error) else f"{path}: {error}")
+
+        done = f"{len(paths) - failed} of {len(paths)} files"
+        console.say(f"Done    {done}" + (f", into {output}" if output else ""))
+        console.say(f"Device  {console.device_of(self.session)}")
+        console.say(f"Time    {console.duration(time.perf_counter() - started)} in all")
+        return not failed
+
+    def _file(self, sources: Sequence[Source], path: Path, target: Path | None) -> None:
+        self._check(sources, target)
+        wanted = outputs.destinations(self.session.outputs, target)
+        results = self.session.run(self._read(sources), outputs=wanted)
+        if target is not None:
+            outputs.write_outputs(results, target)
+        for lines in self._classes(results):
+            console.say(path.name)
+            for line in lines:
+                console.say(line)

@@ -1,0 +1,38 @@
+"""Writing a file without ever losing what was there."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from anygpu.errors import InputError
+
+
+def reason(cause: Exception) -> str:
+    """Say what went wrong without the error number and path that an OSError adds."""
+    return getattr(cause, "strerror", None) or str(cause) or type(cause).__name__
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Give a new file that takes the path's place only once it is complete."""
+    target = Path(os.path.realpath(path))
+    partial = target.with_name(f".anygpu-{secrets.token_hex(8)}.partial")
+    try:
+        with partial.open("x+b") as file:
+            if target.exists():
+                shutil.copymode(target, partial)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    except InputError:
+        raise
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot write {path}: {reason(error)}") from error
+    finally:
+        if os.path.exists(partial):
+            partial.unlink()

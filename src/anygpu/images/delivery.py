@@ -1,0 +1,122 @@
+"""Hands an output's bytes over as the caller wants them: arrays, images, files or video frames."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from anygpu import files
+from anygpu.errors import InputError
+from anygpu.images.outlet import Packing
+from anygpu.images.video import PACKED, VideoFrame
+from anygpu.ir.dtypes import Array
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+_FORMATS_WITH_ALPHA = {"PNG", "WEBP", "TIFF", "AVIF"}
+_LOSSY_FORMATS = {"JPEG", "WEBP", "AVIF"}
+_LOSSY_QUALITY = 95
+
+
+def writable_format(path: Path) -> str | None:
+    """Pillow's name for the format that a file's suffix asks for, if it can write it."""
+    from PIL import Image
+
+    name = Image.registered_extensions().get(path.suffix.lower())
+    return name if name in Image.SAVE else None
+
+
+def _packing(what: str, target: Any) -> Packing:
+    if isinstance(target, VideoFrame):
+        if not target._pixels.flags.writeable:
+            raise InputError(f"{what} cannot be written to {target}, whose data is read-only")
+        return Packing.of(target)
+    if isinstance(target, str | os.PathLike) and writable_format(Path(target)):
+        return Packing(checked=True)
+    raise InputError(
+        f"{what} can go to 'array', 'tensor', 'image', 'pixels', a Tensor, a VideoFrame or "
+        f"the path of an image file, but not to {target!r}"
+    )
+
+
+def packing_for(what: str, destination: Any) -> Packing:
+    """Raises InputError if it is no destination for pictures."""
+    if isinstance(destination, str) and destination in ("image", "pixels"):
+        return Packing(checked=destination == "image")
+    targets = (
+        destination if isinstance(destination, list | tuple) and destination else [destination]
+    )
+    packings = {_packing(what, target) for target in targets}
+    if len(packings) > 1:
+        raise InputError(f"{what} can go to a list of paths, or of frames with one format")
+    return packings.pop()
+
+
+def deliver(
+    what: str,
+    pictures: Sequence[Mapping[str, Array]],
+    destination: Any,
+    profiles: Sequence[bytes | None],
+    as_list: bool,
+    warn: Callable[[str], None],
+) -> Any:
+    """A picture has planes of [height, width, depth]: `pixels`, and perhaps `chroma` or `alpha`."""
+    count = len(pictures)
+    profiles = profiles if len(profiles) == count else [None] * count
+    if isinstance(destination, str) and destination in ("image", "pixels"):
+        results = [
+            _image(picture, profile) if destination == "image" else _pixels(picture)
+            for picture, profile in zip(pictures, profiles, strict=True)
+        ]
+        return results if as_list or count != 1 else results[0]
+
+    targets = destination if isinstance(destination, list | tuple) else [destination]
+    if len(targets) != count:
+        raise InputError(f"{what} has {count} pictures, but {len(targets)} places were given")
+    for target, picture, profile in zip(targets, pictures, profiles, strict=True):
+        if isinstance(target, VideoFrame):
+            _fill(what, target, picture)
+        else:
+            save(_image(picture, profile), Path(target), warn)
+    return destination
+
+
+def _pixels(planes: Mapping[str, Array]) -> Array:
+    pixels = planes["pixels"]
+    if "alpha" in planes:
+        return np.concatenate([pixels, planes["alpha"]], axis=2)
+    return pixels[..., 0] if pixels.shape[2] == 1 else pixels
+
+
+def _image(planes: Mapping[str, Array], profile: bytes | None) -> "Image.Image":
+    from PIL import Image
+
+    image = Image.fromarray(_pixels(planes))
+    if profile is not None and image.mode.startswith("RGB"):
+        image.info["icc_profile"] = profile
+    return image
+
+
+def _fill(what: str, frame: VideoFrame, planes: Mapping[str, Array]) -> None:
+    height, width, _ = planes["pixels"].shape
+    if (width, height) != (frame.width, frame.height):
+        raise InputError(f"{what} is {width}×{height}, and does not fit {frame}")
+    frame._pixels[...] = planes["pixels"]
+    if frame._chroma is not None:
+        frame._chroma[...] = planes["chroma"]
+    elif "alpha" in planes and (place := PACKED[frame.format][3]) is not None:
+        frame._pixels[..., place] = planes["alpha"][..., 0]
+
+
+def save(image: "Image.Image", path: Path, warn: Callable[[str], None]) -> None:
+    name, profile = writable_format(path), image.info.get("icc_profile")
+    if image.has_transparency_data and name not in _FORMATS_WITH_ALPHA:
+        if image.getchannel("A").getextrema() != (255, 255):
+            warn(f"{path} is written without its transparency; .png keeps it")
+        image = image.convert(image.mode.removesuffix("A"))
+    options = {"quality": _LOSSY_QUALITY} if name in _LOSSY_FORMATS else {}
+    with files.replacing(path) as file:
+        image.save(file, name, icc_profile=profile, **options)

@@ -1,0 +1,97 @@
+"""Runs that are prepared now and made later: bindings, and runs in the background."""
+
+from collections.abc import Callable, Generator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from anygpu.images.picture import is_pillow, picture_of
+from anygpu.images.video import VideoFrame
+from anygpu.ir import dtypes
+from anygpu.ops.known import LARGEST
+from anygpu.session.image_inputs import Pictures
+from anygpu.session.state import State
+
+if TYPE_CHECKING:
+    from anygpu.session.session import Session
+
+Outputs = dict[str, Any]
+
+
+class Pending(Future[Outputs]):
+    """A future that a coroutine can also await."""
+
+    def __await__(self) -> Generator[Any, None, Outputs]:
+        import asyncio  # slow to import, and already there for whoever awaits
+
+        return asyncio.wrap_future(self).__await__()
+
+
+class Background:
+    """A thread that makes runs in the order in which they were asked for."""
+
+    def __init__(self) -> None:
+        self._pool = ThreadPoolExecutor(1, "anygpu-run")  # it starts with its first task
+
+    def start(self, run: Callable[[], Outputs]) -> Pending:
+        future = Pending()
+
+        def work() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(run())
+                except BaseException as error:
+                    future.set_exception(error)
+
+        self._pool.submit(work)
+        return future
+
+
+def snapshot(given: Any) -> Any:
+    """A copy that the caller cannot change. Tensors and files stay where they are."""
+    if isinstance(given, Pictures):
+        return given._replace(items=[picture.copy() for picture in given.items])
+    if isinstance(given, VideoFrame) or is_pillow(given):
+        return picture_of(given).copy()
+    if isinstance(given, list | tuple):
+        return [snapshot(item) for item in given]
+    return given.copy() if isinstance(given, np.ndarray | dict) else given
+
+
+class Binding:
+    """Inputs, destinations and a state that many runs share. `Session.bind` makes one.
+
+    An array is copied to the device as it is bound, and a picture is decoded. A `Tensor` is not
+    copied, so each run reads what it holds by then.
+    """
+
+    def __init__(
+        self, session: "Session", state: State | None, outputs: Mapping[str, Any] | None
+    ) -> None:
+        self._session, self._state = session, state
+        self._outputs = None if outputs is None else dict(outputs)
+        self._inputs: dict[str, Any] = {}
+
+    __iter__ = None
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        """Bind an input, in place of what it had."""
+        device, data = self._session.device, self._session._feeds.one(name, value)
+        # Small arrays are often shapes, which the host needs.
+        is_data = isinstance(data, np.ndarray) and data.size > LARGEST and data.dtype in dtypes.ALL
+        on_gpu = is_data and device.capabilities is not None
+        self._inputs = {**self._inputs, name: device.tensor(data) if on_gpu else snapshot(data)}
+
+    def run(self, inputs: Mapping[str, Any] | None = None) -> Outputs:
+        """`inputs` are for this run alone, and go before the bound ones."""
+        return self._session.run(self._with(inputs), self._state, outputs=self._outputs)
+
+    def run_async(self, inputs: Mapping[str, Any] | None = None) -> Pending:
+        return self._session.run_async(self._with(inputs), self._state, outputs=self._outputs)
+
+    def _with(self, inputs: Mapping[str, Any] | None) -> Mapping[str, Any]:
+        if inputs is None:
+            return self._inputs
+        self._session._feeds.check_kind(inputs)
+        return {**self._inputs, **inputs}

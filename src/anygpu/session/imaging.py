@@ -1,0 +1,249 @@
+"""Runs a model with pictures at either end."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from anygpu.errors import InputError, OutOfMemoryError, TooLarge
+from anygpu.images import delivery
+from anygpu.images.convention import Metadata, looks_like_images
+from anygpu.images.format import ImageFormat
+from anygpu.images.outlet import Packing
+from anygpu.images.picture import Picture
+from anygpu.images.placement import Placement, place
+from anygpu.images.video import PACKED
+from anygpu.onnx.description import TensorInfo
+from anygpu.onnx.model import Model
+from anygpu.onnx.tasks import Into, Key
+from anygpu.onnx.trace import as_array
+from anygpu.session import tiling
+from anygpu.session.executors import Executor, Job
+from anygpu.session.flow import Data
+from anygpu.session.image_inputs import Feeder, ImageInput, Pictures
+from anygpu.session.image_outputs import ImageOutput
+from anygpu.session.report import Log
+from anygpu.session.tiling import Planes
+
+Formats = ImageFormat | Mapping[str, ImageFormat] | None
+
+_MOST_STRAY = 0.01  # of an output's values
+
+
+def _by_name(model: Model, formats: Formats) -> Mapping[str, ImageFormat]:
+    if formats is None or isinstance(formats, ImageFormat):
+        return {}
+    if not isinstance(formats, Mapping) or not all(
+        isinstance(x, ImageFormat) for x in formats.values()
+    ):
+        raise InputError(f"images is an ImageFormat, or a dict of them by name, not {formats!r}")
+    names = [info.name for info in (*model.inputs, *model.outputs)]
+    if unknown := [name for name in formats if name not in names]:
+        raise InputError(f"images names {unknown[0]!r}, but the model has only {names}")
+    return formats
+
+
+class Imaging:
+    def __init__(self, model: Model, formats: Formats) -> None:
+        named, metadata = _by_name(model, formats), Metadata(model.metadata)
+        shared = formats if isinstance(formats, ImageFormat) else None
+        self._named, graph = named, model.ir.graph
+        self.inputs: dict[Key, ImageInput] = {
+            x: ImageInput(x, model.infos[x], named.get(f"{x.name}", shared), metadata)
+            for x in graph.inputs
+        }
+        for each in self.inputs.values():
+            if each.info.name in named:
+                _ = each.feeder  # so that a format that does not fit is refused now
+        last = any(each.channels_last for each in self.inputs.values())
+        self._outputs: dict[Key, ImageOutput] = {
+            x: ImageOutput(
+                x, named.get(f"{x.name}", shared or ImageFormat()), x.name in named, metadata, last
+            )
+            for x in graph.outputs
+        }
+
+    def described(self, info: TensorInfo) -> TensorInfo:
+        is_image = info.name in self._named or looks_like_images(info.dtype, info.shape)
+        return replace(info, kind="image") if is_image and info.kind == "tensor" else info
+
+    def run(self, executor: Executor, job: Job, destinations: Mapping[Key, Any], log: Log) -> Data:
+        """The data may have `Pictures`. Outputs that have `destinations` go there as pictures."""
+        packings = {
+            key: delivery.packing_for(self._outputs[key].what, destination)
+            for key, destination in destinations.items()
+        }
+        run = _Run(self.inputs, self._outputs, executor, job, packings, log)
+        results = run.all()
+        listed = any(pictures.listed for pictures in run.pictures.values())
+        profiles = (
+            [] if run.only is None else [x.colour_profile for x in run.pictures[run.only].items]
+        )
+        for key, destination in destinations.items():
+            what, warn = self._outputs[key].what, log.assumptions.append
+            results[key] = delivery.deliver(what, results[key], destination, profiles, listed, warn)
+        return results
+
+    def converted(self, executor: Executor, job: Job, log: Log) -> Job:
+        """The job with conversions in place of its pictures."""
+        return _Run(self.inputs, self._outputs, executor, job, {}, log).together()[0]
+
+
+class _Run:
+    def __init__(
+        self,
+        inputs: Mapping[Key, ImageInput],
+        outputs: Mapping[Key, ImageOutput],
+        executor: Executor,
+        job: Job,
+        packings: Mapping[Key, Packing],
+        log: Log,
+    ) -> None:
+        self._inputs, self._outputs, self._executor = inputs, outputs, executor
+        self._job, self._packings, self._log = job, packings, log
+        self.pictures = {key: x for key, x in job.data.items() if isinstance(x, Pictures)}
+        self.only = next(iter(self.pictures)) if len(self.pictures) == 1 else None
+        self._others = {key: x for key, x in job.data.items() if key not in self.pictures}
+
+    def all(self) -> Data:
+        """An output that is a picture comes as a list of planes for each picture."""
+        key = self.only
+        if key is None or self._job.carried:
+            return self._once(*self.together())
+        items, feeder = self.pictures[key].items, self._inputs[key].feeder
+        convention = feeder.convention
+        if convention.format.fit != "tile":
+            placements = [place(picture.size, convention) for picture in items]
+            alone = all(isinstance(other, Into) for other in self._others)
+            apart = convention.axes.batch == 1 or len({x.input_size for x in placements}) > 1
+            if len(items) == 1 or not (alone and apart):
+                try:
+                    return self._once(self._fed({key: (feeder, items, placements)}), placements)
+                except (TooLarge, OutOfMemoryError) as error:
+                    if len(items) == 1:
+                        return self._in_smaller_tiles(key, items[0], error)
+                    if not alone:
+                        raise
+        # Parts are joined on the host.
+        self._others = {k: x for k, x in self._others.items() if not isinstance(k, Into)}
+        return tiling.joined([self._one(key, picture) for picture in items], self._outputs)
+
+    def together(self) -> tuple[Job, Sequence[Placement]]:
+        """Each input's pictures as one batch, and the placements of the last."""
+        batches = {}
+        placements: list[Placement] = []
+        for key, pictures in self.pictures.items():
+            feeder = self._inputs[key].feeder
+            if feeder.convention.format.fit == "tile":
+                raise InputError("only `run` can tile, with one image input and with no state")
+            placements = [place(picture.size, feeder.convention) for picture in pictures.items]
+            batches[key] = feeder, pictures.items, placements
+        return self._fed(batches), placements
+
+    def _one(self, key: Key, picture: Picture) -> Data:
+        feeder = self._inputs[key].feeder
+        if feeder.convention.format.fit == "tile":
+            return self._in_tiles(key, picture, None)
+        placements = [place(picture.size, feeder.convention)]
+        try:
+            return self._once(
+                self._fed({key: (feeder, [picture], placements)}), placements, [picture]
+            )
+        except (TooLarge, OutOfMemoryError) as error:
+            return self._in_smaller_tiles(key, picture, error)
+
+    def _in_tiles(self, key: Key, picture: Picture, side: int | None) -> Data:
+        feeder = self._inputs[key].tile_feeder
+        self._others = {k: x for k, x in self._others.items() if not isinstance(k, Into)}
+
+        def run(tile: Picture, placement: Placement) -> Data:
+            return self._once(self._fed({key: (feeder, [tile], [placement])}), [placement], [tile])
+
+        return tiling.in_tiles(run, picture, feeder.convention, side, self._outputs)
+
+    def _in_smaller_tiles(self, key: Key, picture: Picture, error: Exception) -> Data:
+        convention = self._inputs[key].feeder.convention
+        for side in tiling.sides_to_try(picture, convention):
+            try:
+                results = self._in_tiles(key, picture, side)
+            except (TooLarge, OutOfMemoryError):
+                continue
+            except InputError:  # the outputs are no pictures
+                break
+            self._log.assumptions.append(
+                f"the picture is too large for the device, so it runs in tiles of {side} pixels "
+                f"that overlap by {convention.format.overlap}; ImageFormat's fit='tile' sets these"
+            )
+            return results
+        raise error
+
+    def _fed(
+        self, batches: Mapping[Key, tuple[Feeder, Sequence[Picture], Sequence[Placement]]]
+    ) -> Job:
+        data, before = dict(self._others), []
+        for key, (feeder, pictures, placements) in batches.items():
+            _check_batch(self._inputs[key].info.name, feeder, placements)
+            conversion, tables = feeder(self._executor, pictures, placements)
+            data |= tables
+            before.append(conversion)
+            self._log.assumptions += feeder.convention.assumptions
+        after = tuple(self._outputs[key].conversion(x) for key, x in self._packings.items())
+        return Job(data, self._job.carried, tuple(before), after)
+
+    def _once(
+        self, job: Job, placements: Sequence[Placement], pictures: Sequence[Picture] | None = None
+    ) -> Data:
+        results, _ = self._executor.run(job, self._log)
+        for (key, packing), conversion in zip(self._packings.items(), job.after, strict=True):
+            output = self._outputs[key]
+            assert output.convention is not None
+            self._log.assumptions += output.convention.assumptions
+            planes = {name: as_array(results.pop(x)) for name, x in conversion.results.items()}
+            if planes.pop("stray", 0) > _MOST_STRAY:
+                low, high = output.convention.low, output.convention.high
+                self._log.assumptions.append(
+                    f"{output.what} goes far outside {low:g}..{high:g}, or is not numbers, "
+                    "and is clipped; its range may be another"
+                )
+            results[key] = split = [
+                Planes({name: plane[number] for name, plane in planes.items()})
+                for number in range(len(planes["pixels"]))
+            ]
+            if self.only is not None and len(split) == len(placements):
+                sources = pictures or self.pictures[self.only].items
+                for each in zip(split, sources, placements, strict=True):
+                    self._keep_alpha(self._inputs[self.only], output, packing, *each)
+        return results
+
+    def _keep_alpha(
+        self,
+        source: ImageInput,
+        output: ImageOutput,
+        packing: Packing,
+        planes: Planes,
+        picture: Picture,
+        placement: Placement,
+    ) -> None:
+        """A result with the proportions and the colours of its input gets its transparency."""
+        assert output.convention is not None
+        alpha, count = picture.alpha, output.convention.count
+        (height, width, _), (wide, high) = planes["pixels"].shape, placement.input_size
+        has_room = packing.format is None or PACKED.get(packing.format, [None])[-1] is not None
+        is_alike = count == source.feeder.convention.count < 4 and width * high == height * wide
+        if alpha is not None and has_room and is_alike:
+            enlarged = placement._enlarged((width, height))
+            conversion, tables = source.alpha_feeder(self._executor, [alpha], [enlarged])
+            (plane,) = self._executor.convert(conversion, tables, self._log).values()
+            planes["alpha"] = plane[0]
+
+
+def _check_batch(name: str, feeder: Feeder, placements: Sequence[Placement]) -> None:
+    batch = feeder.convention.axes.batch
+    if isinstance(batch, int) and batch != len(placements):
+        raise InputError(
+            f"input {name!r} takes {batch} pictures at once, but got {len(placements)}"
+        )
+    if len(sizes := {x.input_size for x in placements}) > 1:
+        raise InputError(
+            f"input {name!r} got pictures of the sizes {sorted(sizes)}, which make no batch; "
+            "give its ImageFormat a size"
+        )

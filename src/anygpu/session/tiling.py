@@ -1,0 +1,103 @@
+"""Runs a model on a picture in parts, or on pictures in turn, and joins the results."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from anygpu.errors import InputError
+from anygpu.images.convention import Convention, axes_of
+from anygpu.images.picture import Picture
+from anygpu.images.placement import Placement, fixed_sides, whole
+from anygpu.images.tiles import Mosaic, stretches
+from anygpu.ir import dtypes
+from anygpu.ir.dtypes import Array
+from anygpu.onnx.tasks import Key
+from anygpu.onnx.trace import as_array
+from anygpu.session.flow import Data
+from anygpu.session.image_outputs import ImageOutput
+
+_USUAL_SIDE = 512
+_SIDES = (2048, 1024, 512, 256, 128)
+
+
+class Planes(dict[str, Array]):
+    """The bytes of one picture: `pixels`, and perhaps `chroma` or `alpha`."""
+
+
+def _is_pictures(result: Any) -> bool:
+    return isinstance(result, list) and all(isinstance(item, Planes) for item in result)
+
+
+def sides_to_try(picture: Picture, convention: Convention) -> Iterator[int]:
+    """For a picture that is too large. Tiles cannot stand in for a size that was asked for."""
+    if fixed_sides(convention) == (None, None) and convention.format.centre == 1:
+        yield from (side for side in _SIDES if side < max(picture.size))
+
+
+def _mosaic(output: ImageOutput, result: Any, size: tuple[int, int]) -> Mosaic:
+    if not isinstance(result, np.ndarray) or result.ndim not in (2, 3, 4):
+        raise InputError(f"{output.what} cannot be tiled, since it has no height and width")
+    axes = axes_of(result.shape, output.layout, output.channels_last)
+    last = axes.channels_last if axes else output.channels_last and result.ndim == 4
+    smooth = result.dtype in dtypes.FLOATS or (axes is not None and axes.channels == 3)
+    down = result.ndim - 2 - last
+    return Mosaic(output.what, size, (down, down + 1), smooth)
+
+
+def in_tiles(
+    run: Callable[[Picture, Placement], Data],
+    picture: Picture,
+    convention: Convention,
+    side: int | None,
+    outputs: Mapping[Key, ImageOutput],
+) -> Data:
+    format, fixed = convention.format, (convention.axes.width, convention.axes.height)
+    columns, rows = (
+        stretches(length, chosen or side or _USUAL_SIDE, format.overlap, format.multiple)
+        for length, chosen in zip(picture.size, fixed_sides(convention), strict=True)
+    )
+    tensors: dict[Key, Mosaic] = {}
+    pictures: dict[Key, dict[str, Mosaic]] = {}
+    for down, across in ((row, column) for row in rows for column in columns):
+        tile = picture.part(across.start, down.start, across.end, down.end)
+        width, height = (
+            size if isinstance(size, int) else -(-length // format.multiple) * format.multiple
+            for size, length in zip(fixed, tile.size, strict=True)
+        )
+        for key, result in run(tile, whole(tile.size, (width, height))).items():
+            where = (down, across), (height, width)
+            if _is_pictures(result) and len(result) == 1:
+                for name, plane in result[0].items():
+                    fresh = Mosaic(outputs[key].what, picture.size, (0, 1), smooth=True)
+                    pictures.setdefault(key, {}).setdefault(name, fresh).add(plane, *where)
+                continue
+            result = as_array(result)
+            if key not in tensors:
+                tensors[key] = _mosaic(outputs[key], result, picture.size)
+            tensors[key].add(result, *where)
+
+    results: Data = {key: mosaic.whole for key, mosaic in tensors.items()}
+    for key, planes in pictures.items():
+        results[key] = [Planes({name: mosaic.whole for name, mosaic in planes.items()})]
+    return results
+
+
+def joined(runs: Sequence[Data], outputs: Mapping[Key, ImageOutput]) -> Data:
+    """The results of pictures that ran one at a time, as those of a batch."""
+    if len(runs) == 1:
+        return runs[0]
+    results: Data = {}
+    for key in runs[0]:
+        parts = [as_array(run[key]) for run in runs]
+        if isinstance(parts[0], list):
+            results[key] = [item for part in parts for item in part]
+            continue
+        shapes = sorted({np.shape(part) for part in parts})
+        if len(shapes) > 1 or shapes[0][:1] != (1,):
+            raise InputError(
+                f"the pictures had to run one at a time, and {outputs[key].what} has the shapes "
+                f"{shapes}, which make no batch; run each by itself, or give a size"
+            )
+        results[key] = np.concatenate(parts)
+    return results

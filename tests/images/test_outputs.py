@@ -1,0 +1,134 @@
+"""Outputs as pictures, and tiling."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import anygpu
+from anygpu.runtime import executable
+from tests.images.models import NOISE, PHOTO, UPSCALER, assert_within, copier, parse
+
+PIXELS = np.asarray(PHOTO)
+CLEAR = Image.merge("RGBA", [*PHOTO.split(), NOISE.convert("L").resize(PHOTO.size)])
+
+
+def upscaler(device, **format):
+    return anygpu.Session(UPSCALER, device, fallback=False, images=anygpu.ImageFormat(**format))
+
+
+def upscale(session, picture, to="pixels"):
+    return session.run({"image": picture}, outputs={"upscaled": to})["upscaled"]
+
+
+@pytest.fixture(scope="module")
+def whole():
+    x = np.float32(PIXELS.transpose(2, 0, 1)[None] / 255)
+    return anygpu.Session(UPSCALER, "cpu").run({"image": x})["upscaled"]
+
+
+def bytes_of(tensor):
+    return (tensor[0].transpose(1, 2, 0).clip(0, 1) * 255).round()
+
+
+def test_an_upscaled_picture_keeps_its_alpha(either, whole, tmp_path):
+    session = upscaler(either)
+    assert_within(1, upscale(session, PHOTO), bytes_of(whole))
+    image = upscale(session, CLEAR, "image")
+    assert image.mode == "RGBA"
+    assert_within(1, image.convert("RGB"), bytes_of(whole))
+    assert_within(2, image.getchannel("A"), CLEAR.getchannel("A").resize(image.size))
+
+    upscale(session, CLEAR, tmp_path / "large.PNG")
+    with Image.open(tmp_path / "large.PNG") as saved:
+        np.testing.assert_array_equal(saved, image)
+    with pytest.warns(anygpu.AssumptionWarning, match="without its transparency"):
+        upscale(session, CLEAR, tmp_path / "large.jpg")
+
+
+def test_pictures_of_different_sizes_give_a_list(either, whole):
+    first, second = upscale(upscaler(either), [PHOTO, NOISE], "image")
+    assert_within(1, first, bytes_of(whole))
+    assert second.size == (180, 140)
+    [only] = upscale(upscaler(either), [NOISE], "image")
+    assert only == second
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "format"),
+    [
+        ("n, 3, h, w", "float", {"channels": "bgr", "range": (-1, 1)}),
+        ("n, h, w, 3", "float16", {"mean": (0.4, 0.5, 0.6), "std": 0.2, "range": (0, 1)}),
+        ("h, w, 3", "uint8", {}),
+    ],
+)
+def test_there_and_back(any_device, shape, dtype, format):
+    session = copier(any_device, shape, dtype, **format)
+    np.testing.assert_array_equal(session.run({"x": PHOTO}, outputs={"y": "pixels"})["y"], PIXELS)
+
+
+def test_a_mask_is_grey_and_other_outputs_stay_arrays(either):
+    model = parse(
+        "(float[1, 3, h, w] x) => (bool[1, h, w] mask, float top)",
+        "one = Constant <value_ints = [1]> () half = Constant <value_float = 0.5> ()"
+        "least = ReduceMin <keepdims = 0> (x, one) mask = Greater(least, half)"
+        "top = ReduceMax <keepdims = 0> (x)",
+        NominalPixelRange="Normalized_0_1",
+    )
+    results = anygpu.Session(model, either).run({"x": CLEAR}, outputs={"mask": "image"})
+    assert list(results) == ["mask", "top"] and results["mask"].mode == "L"
+    np.testing.assert_array_equal(results["mask"], (PIXELS.min(2) > 127) * 255)
+    assert results["top"] == pytest.approx(PIXELS.max() / 255)
+
+
+def test_an_output_in_another_range_is_clipped_with_a_warning(either):
+    x = np.float32([[[[0.2, 7], [-7, np.nan]]]])
+    with pytest.warns(anygpu.AssumptionWarning, match=r"far outside 0\.\.1"):
+        y = copier(either, "1, 1, 2, 2", range=(0, 1)).run({"x": x}, outputs={"y": "image"})["y"]
+    np.testing.assert_array_equal(y, [[51, 255], [0, 0]])
+
+
+def test_tiles_leave_no_seam(either, whole):
+    session = upscaler(either, fit="tile", size=(56, 48), overlap=8)
+    assert_within(1e-5, upscale(session, PHOTO, "array"), whole)
+    tiled = upscale(session, CLEAR)
+    assert_within(1, tiled[..., :3], bytes_of(whole))
+    assert_within(2, tiled[..., 3], CLEAR.getchannel("A").resize((302, 204)))
+
+
+def test_tiles_for_a_model_of_one_size(device, whole):
+    format = anygpu.ImageFormat(fit="tile", overlap=8)
+    session = anygpu.Session(UPSCALER, device, images=format, sizes={"height": 64, "width": 80})
+    # At the right and the bottom, the model sees repeated pixels where it would have padded.
+    assert_within(1e-5, upscale(session, PHOTO, "array")[..., :-8, :-8], whole[..., :-8, :-8])
+    assert upscale(session, PIXELS[:5, :7]).shape == (10, 14, 3)
+
+
+def test_tiles_that_disagree_fade_into_each_other(device):
+    model = parse(
+        "(float[1, 1, h, w] x) => (float[1, 1, h, w] y)",
+        "mean = GlobalAveragePool(x) shape = Shape(x) y = Expand(mean, shape)",
+    )
+    format = anygpu.ImageFormat(range=(0, 255), fit="tile", size=(128, 128), overlap=32)
+    ramp = np.broadcast_to(np.arange(192, dtype=np.uint8), (8, 192))
+    row = anygpu.Session(model, device, images=format).run({"x": ramp})["y"][0, 0, 0]
+    assert (row[0], row[-1]) == (63.5, 127.5)
+    assert np.diff(row).max() == pytest.approx(64 / 16)
+
+
+def test_a_picture_too_large_for_the_device_is_tiled(device, whole, monkeypatch):
+    monkeypatch.setattr(executable, "MOST_ELEMENTS", 128 * 102 * 32)
+    with pytest.warns(anygpu.AssumptionWarning, match="tiles of 128"):
+        assert_within(1, upscale(upscaler(device), PHOTO), bytes_of(whole))
+
+
+def test_what_cannot_be_tiled_or_a_picture_says_so(device):
+    model = parse("(float[1, 3, h, w] x) => (float[1, 3, 1, 1] y)", "y = GlobalAveragePool(x)")
+    format = anygpu.ImageFormat(range=(0, 1), fit="tile", size=(96, 96))
+    with pytest.raises(anygpu.InputError, match="output 'y' cannot be tiled"):
+        anygpu.Session(model, device, images=format).run({"x": PHOTO})
+    with pytest.raises(anygpu.InputError, match="too small for an overlap of 32"):
+        upscale(upscaler(device, fit="tile", size=(64, 64)), PHOTO)
+    with pytest.raises(anygpu.InputError, match=r"float32\[5\], which is not a picture"):
+        copier(device, "5").run({"x": np.zeros(5, np.float32)}, outputs={"y": "image"})
+    with pytest.raises(anygpu.InputError, match="but not to 'png'"):
+        upscale(upscaler(device), PHOTO, "png")
