@@ -48,9 +48,9 @@ def test_an_upscaled_picture_keeps_its_alpha(either, whole, tmp_path):
 def test_pictures_of_different_sizes_give_a_list(either, whole):
     first, second = upscale(upscaler(either), [PHOTO, NOISE], "image")
     assert_within(1, first, bytes_of(whole))
-    assert second.size == (180, 140)
     [only] = upscale(upscaler(either), [NOISE], "image")
-    assert only == second
+    expected = bytes_of(upscale(upscaler("cpu"), NOISE, "array"))
+    assert_within(1, np.stack([second, only]), [expected, expected])
 
 
 @pytest.mark.parametrize(

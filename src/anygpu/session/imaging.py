@@ -109,23 +109,24 @@ class _Run:
         key = self.only
         if key is None or self._job.carried:
             return self._once(*self.together())
-        items, feeder = self.pictures[key].items, self._inputs[key].feeder
-        convention = feeder.convention
-        if convention.format.fit != "tile":
-            placements = [place(picture.size, convention) for picture in items]
-            alone = all(isinstance(other, Into) for other in self._others)
-            apart = convention.axes.batch == 1 or len({x.input_size for x in placements}) > 1
-            if len(items) == 1 or not (alone and apart):
-                try:
-                    return self._once(self._fed({key: (feeder, items, placements)}), placements)
-                except (TooLarge, OutOfMemoryError) as error:
-                    if len(items) == 1:
-                        return self._in_smaller_tiles(key, items[0], error)
-                    if not alone:
-                        raise
-        # Parts are joined on the host.
-        self._others = {k: x for k, x in self._others.items() if not isinstance(k, Into)}
+        items, convention = self.pictures[key].items, self._inputs[key].feeder.convention
+        if len(items) == 1:
+            return self._one(key, items[0])
+
+        alone = all(isinstance(other, Into) for other in self._others)
+        sizes = {place(picture.size, convention).input_size for picture in items}
+        apart = alone and (convention.axes.batch == 1 or len(sizes) > 1)
+        if not apart and convention.format.fit != "tile":
+            try:
+                return self._once(*self.together())
+            except (TooLarge, OutOfMemoryError):
+                if not alone or isinstance(convention.axes.batch, int):
+                    raise
+        self._join_on_host()
         return tiling.joined([self._one(key, picture) for picture in items], self._outputs)
+
+    def _join_on_host(self) -> None:
+        self._others = {k: x for k, x in self._others.items() if not isinstance(k, Into)}
 
     def together(self) -> tuple[Job, Sequence[Placement]]:
         """Each input's pictures as one batch, and the placements of the last."""
@@ -153,7 +154,7 @@ class _Run:
 
     def _in_tiles(self, key: Key, picture: Picture, side: int | None) -> Data:
         feeder = self._inputs[key].tile_feeder
-        self._others = {k: x for k, x in self._others.items() if not isinstance(k, Into)}
+        self._join_on_host()
 
         def run(tile: Picture, placement: Placement) -> Data:
             return self._once(self._fed({key: (feeder, [tile], [placement])}), [placement], [tile])
