@@ -9,7 +9,7 @@ has a keyword parameter `context` gets a `Context`. It returns a value, or one f
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, get_args
 
@@ -124,13 +124,22 @@ def _attribute(attribute: onnx_ir.Attr) -> Any:
     return tuple(attribute.value) if isinstance(attribute.value, Sequence) else attribute.value
 
 
+def entry_of(key: tuple[str, str], opset: int) -> Entry | None:
+    return next((entry for entry in OPERATORS.get(key, []) if entry.since <= opset), None)
+
+
+def attribute_obstacle(signature: inspect.Signature, names: Iterable[str]) -> str | None:
+    for name in names:
+        parameter = signature.parameters.get(name)
+        if parameter is None or parameter.kind is not parameter.KEYWORD_ONLY or name == "context":
+            return f"the attribute {name!r} is not implemented"
+    return None
+
+
 def attributes_of(node: onnx_ir.Node, signature: inspect.Signature) -> dict[str, Any]:
     """The node's attributes, each of which the function must take."""
-    parameters = signature.parameters
-    for name in node.attributes:
-        known = name in parameters and parameters[name].kind is inspect.Parameter.KEYWORD_ONLY
-        if not known or name == "context":
-            raise UnsupportedError(f"the attribute {name!r} is not implemented")
+    if reason := attribute_obstacle(signature, node.attributes):
+        raise UnsupportedError(reason)
     return {name: _attribute(attribute) for name, attribute in node.attributes.items()}
 
 
@@ -157,11 +166,10 @@ def import_node(
         raise ModelError(f"the model imports no opset for the domain {node.domain!r}")
     opset = opsets[node.domain]
     key = (node.domain, node.op_type)
-    entries = [custom[key]] if custom and key in custom else OPERATORS.get(key, [])
-    entry = next((entry for entry in entries if entry.since <= opset), None)
+    entry = custom[key] if custom and key in custom else entry_of(key, opset)
     if entry is None:
         raise UnsupportedError(
-            f"the operator is not implemented{f' in opset {opset}' * bool(entries)}"
+            f"the operator is not implemented{f' in opset {opset}' * (key in OPERATORS)}"
         )
 
     parameters, keywords = entry.signature.parameters, attributes_of(node, entry.signature)

@@ -30,6 +30,7 @@ from anygpu.runtime.tensor import Tensor
 
 LOOPS = {("", "Loop"), ("", "Scan")}
 _IF = ("", "If")
+CONTROL_FLOW = {*LOOPS, _IF}
 _WINNER = -1  # in place of a question's number: the key of a classifier's winning classes
 
 # For each axis: an integer to fix it, None for a symbol of its own, or a label that shares one.
@@ -42,7 +43,7 @@ def as_array(data: Any) -> Any:
 
 def is_implemented(node: onnx_ir.Node) -> bool:
     name = (node.domain, node.op_type)
-    return name in OPERATORS or name in LOOPS or name == _IF or name in formatting.ALWAYS
+    return name in OPERATORS or name in CONTROL_FLOW or name in formatting.ALWAYS
 
 
 @dataclass(frozen=True)

@@ -54,4 +54,4 @@ def explain(fallbacks: list[Fallback]) -> str:
     count = (
         f"{len(fallbacks)} nodes run" if len(fallbacks) > 1 else f"node {fallbacks[0].node!r} runs"
     )
-    return f"{count} on the CPU ({'; '.join(causes)}). Session.report() has the details."
+    return f"{count} on the CPU ({'; '.join(causes)})"

@@ -153,7 +153,7 @@ class Session:
         self._log = log
         self._shaders |= log.shaders
         if log.fallbacks and not self._warned:
-            self._warn(explain(list(log.fallbacks)))
+            self._warn(f"{explain(list(log.fallbacks))}. Session.report() has the details.")
         if log.assumptions:
             self._say_assumptions(log)
         return results

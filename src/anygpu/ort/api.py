@@ -1,0 +1,155 @@
+"""The part of ONNX Runtime's C interface that a provider calls."""
+
+import ctypes
+from collections.abc import Callable, Mapping
+from ctypes import c_bool, c_char_p, c_int, c_size_t, c_uint32, c_void_p
+from typing import Any, NamedTuple
+
+from anygpu.errors import Error, UnsupportedError
+
+VERSION = 25  # of the oldest ONNX Runtime that takes a plug-in by its name
+WORD = ctypes.sizeof(c_void_p)
+
+
+class _Function(NamedTuple):
+    index: int  # the tables only ever grow, so this holds in every later version
+    arguments: int  # each is a pointer, or an integer that is passed like one
+    result: Any = c_void_p  # a status, unless it is said here
+
+
+_ORT_API = {
+    "CreateStatus": _Function(0, 2),
+    "GetErrorMessage": _Function(2, 1, c_char_p),
+    "CastTypeInfoToTensorInfo": _Function(55, 2),
+    "GetOnnxTypeFromTypeInfo": _Function(56, 2),
+    "GetTensorElementType": _Function(60, 2),
+    "GetDimensionsCount": _Function(61, 2),
+    "GetDimensions": _Function(62, 3),
+    "GetSymbolicDimensions": _Function(63, 3),
+    "KernelContext_GetInput": _Function(90, 3),
+    "KernelContext_GetOutput": _Function(91, 5),
+    "ReleaseStatus": _Function(93, 1, None),
+    "ReleaseValue": _Function(96, 1, None),
+    "ReadOpAttr": _Function(272, 5),
+    "GetValueInfoName": _Function(289, 2),
+    "GetValueInfoTypeInfo": _Function(290, 2),
+    "GetKeyValuePairs": _Function(298, 4, None),
+    "ReleaseKeyValuePairs": _Function(300, 1, None),
+    "HardwareDevice_Type": _Function(307, 1, c_int),
+    "HardwareDevice_DeviceId": _Function(310, 1, c_uint32),
+    "GetEpApi": _Function(317, 0),
+    "GetTensorSizeInBytes": _Function(318, 2),
+    "CreateMemoryInfo_V2": _Function(320, 8),
+    "ValueInfo_GetInitializerValue": _Function(326, 2),
+    "ValueInfo_IsConstantInitializer": _Function(331, 2),
+    "ValueInfo_IsFromOuterScope": _Function(332, 2),
+    "Graph_GetNumOperatorSets": _Function(336, 2),
+    "Graph_GetOperatorSets": _Function(337, 4),
+    "Graph_GetNumInputs": _Function(338, 2),
+    "Graph_GetInputs": _Function(339, 3),
+    "Graph_GetNumOutputs": _Function(340, 2),
+    "Graph_GetOutputs": _Function(341, 3),
+    "Graph_GetNumInitializers": _Function(342, 2),
+    "Graph_GetInitializers": _Function(343, 3),
+    "Graph_GetNumNodes": _Function(344, 2),
+    "Graph_GetNodes": _Function(345, 3),
+    "Graph_GetParentNode": _Function(346, 2),
+    "Node_GetName": _Function(349, 2),
+    "Node_GetOperatorType": _Function(350, 2),
+    "Node_GetDomain": _Function(351, 2),
+    "Node_GetNumInputs": _Function(353, 2),
+    "Node_GetInputs": _Function(354, 3),
+    "Node_GetNumOutputs": _Function(355, 2),
+    "Node_GetOutputs": _Function(356, 3),
+    "Node_GetNumImplicitInputs": _Function(357, 2),
+    "Node_GetImplicitInputs": _Function(358, 3),
+    "Node_GetNumAttributes": _Function(359, 2),
+    "Node_GetAttributes": _Function(360, 3),
+    "OpAttr_GetTensorAttributeAsOrtValue": _Function(362, 2),
+    "OpAttr_GetType": _Function(363, 2),
+    "OpAttr_GetName": _Function(364, 2),
+    "Node_GetNumSubgraphs": _Function(365, 2),
+    "Node_GetSubgraphs": _Function(366, 4),
+    "Node_GetEpName": _Function(368, 2),
+    "GetTensorData": _Function(378, 2),
+    "GetSessionOptionsConfigEntries": _Function(379, 2),
+    "TensorTypeAndShape_HasShape": _Function(390, 1, c_bool),
+    "GetTensorElementTypeAndShapeDataReference": _Function(414, 4),
+}
+_EP_API = {
+    "CreateEpDevice": _Function(0, 5),
+    "EpGraphSupportInfo_AddNodesToFuse": _Function(2, 4),
+    "EpDevice_AddAllocatorInfo": _Function(5, 2),
+    "MemoryDevice_GetDeviceType": _Function(9, 1, c_int),
+    "MemoryDevice_GetVendorId": _Function(11, 1, c_uint32),
+    "CreateHardwareDevice": _Function(16, 6),
+}
+
+
+def words(address: int, count: int) -> list[int]:
+    return (c_size_t * count).from_address(address)[:] if count else []
+
+
+def put(address: int, value: int, index: int = 0) -> None:
+    c_size_t.from_address(address + index * WORD).value = value
+
+
+def text(raw: bytes | None) -> str:
+    return (raw or b"").decode(errors="backslashreplace")
+
+
+class Api:
+    """Has each function of the two tables as an attribute, once it is `load`ed."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        raise AttributeError(f"ONNX Runtime's {name} is not loaded")
+
+    def load(self, base: int) -> None:
+        (get_api,) = words(base, 1)
+        table = ctypes.CFUNCTYPE(c_void_p, c_uint32)(get_api)(VERSION)
+        if not table:
+            raise UnsupportedError(f"ONNX Runtime has no interface of version {VERSION}")
+        self._bind(table, _ORT_API)
+        self._bind(self.GetEpApi(), _EP_API)
+
+    def _bind(self, table: int, functions: Mapping[str, _Function]) -> None:
+        for name, (index, arguments, result) in functions.items():
+            # They are short, so they keep the GIL: another thread would hold it for milliseconds.
+            prototype = ctypes.PYFUNCTYPE(result, *[c_void_p] * arguments)
+            setattr(self, name, prototype(words(table + index * WORD, 1)[0]))
+
+    def check(self, status: int | None) -> None:
+        if status:
+            message = text(self.GetErrorMessage(status))
+            self.ReleaseStatus(status)
+            raise Error(message)
+
+    def get(self, function: Callable[..., Any], *arguments: Any) -> int:
+        """The pointer or the unsigned number that a function writes to its last argument."""
+        result = c_size_t()
+        self.check(function(*arguments, ctypes.byref(result)))
+        return result.value
+
+    def get_text(self, function: Callable[..., Any], handle: int) -> str:
+        address = self.get(function, handle)
+        return text(ctypes.string_at(address)) if address else ""
+
+    def get_all(self, kind: str, what: str, handle: int) -> list[int]:
+        """Such as a `Node`'s `Inputs`. One that is left out is 0."""
+        count = self.get(getattr(self, f"{kind}_GetNum{what}"), handle)
+        items = (c_size_t * count)()
+        if count:
+            self.check(getattr(self, f"{kind}_Get{what}")(handle, items, count))
+        return items[:]
+
+    def take_pairs(self, pairs: int) -> dict[str, str]:
+        """Read an `OrtKeyValuePairs`, and release it."""
+        keys, values, count = c_size_t(), c_size_t(), c_size_t()
+        self.GetKeyValuePairs(pairs, *map(ctypes.byref, (keys, values, count)))
+        sides = (map(ctypes.string_at, words(side.value, count.value)) for side in (keys, values))
+        entries = {text(key): text(value) for key, value in zip(*sides, strict=True)}
+        self.ReleaseKeyValuePairs(pairs)
+        return entries
+
+
+api = Api()

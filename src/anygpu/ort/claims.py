@@ -1,0 +1,78 @@
+"""Which nodes the provider takes, and in which groups."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from onnx import TensorProto, helper
+
+from anygpu.ir import dtypes
+from anygpu.onnx.registry import attribute_obstacle, entry_of
+from anygpu.onnx.trace import CONTROL_FLOW
+from anygpu.ort import graphs
+from anygpu.ort.api import api
+from anygpu.ort.graphs import Node
+from anygpu.session.report import Fallback
+
+_ELEMENT_TYPES = frozenset(map(helper.np_dtype_to_tensor_dtype, dtypes.ALL))
+
+
+def _has_usable_type(value: int) -> bool:
+    """A constant may also have one of the types that only pack weights."""
+    element = graphs.element_type(value)
+    if element in _ELEMENT_TYPES:
+        return True
+    return element not in (TensorProto.UNDEFINED, TensorProto.STRING) and graphs.is_constant(value)
+
+
+def _holds_numbers(node: Node) -> bool:
+    elements = (graphs.element_type(x) for x in (*node.inputs, *node.outputs) if x)
+    return all(element not in (TensorProto.UNDEFINED, TensorProto.STRING) for element in elements)
+
+
+def _obstacle(node: Node, opsets: Mapping[str, int]) -> str | None:
+    key = (node.domain, node.op)
+    if key not in CONTROL_FLOW:
+        entry = entry_of(key, opsets.get(node.domain, 0))
+        if entry is None:
+            return "the operator is not implemented"
+        if reason := attribute_obstacle(entry.signature, [*node.attributes, *node.subgraphs]):
+            return reason
+    if not all(_has_usable_type(x) for x in (*node.inputs, *node.outputs, *node.captured) if x):
+        return "a type is not supported"
+    return None
+
+
+def _with_inner(node: Node) -> Iterator[Node]:
+    yield node
+    for graph in node.subgraphs.values():
+        for inner in graphs.nodes_of(graph):
+            yield from _with_inner(inner)
+
+
+def _is_assigned(node: Node) -> bool:
+    return bool(api.get_text(api.Node_GetEpName, node.handle))
+
+
+def can_take(node: Node, opsets: Mapping[str, int]) -> bool:
+    return not any(_is_assigned(x) or _obstacle(x, opsets) for x in _with_inner(node))
+
+
+def fallbacks(node: Node, opsets: Mapping[str, int]) -> Iterator[Fallback]:
+    """What we lack, in it or within it. Strings, sequences and maps are no work for a GPU."""
+    for each in _with_inner(node):
+        if not _is_assigned(each) and _holds_numbers(each) and (reason := _obstacle(each, opsets)):
+            yield Fallback(each.name or each.op, each.op, reason)
+
+
+def groups_of(nodes: Sequence[Node], taken: Sequence[bool]) -> list[list[Node]]:
+    """As few as can be. A value starts a later group only by passing through another's node."""
+    made_by: dict[str, tuple[int, bool]] = {}  # each value's group or the next, and if it is ours
+    groups: dict[int, list[Node]] = defaultdict(list)
+    for node, ours in zip(nodes, taken, strict=True):
+        names = map(graphs.name_of, (*node.inputs, *node.captured))
+        sources = [made_by[name] for name in names if name in made_by]
+        number = max((n + (was_ours and not ours) for n, was_ours in sources), default=0)
+        made_by.update((graphs.name_of(x), (number, ours)) for x in node.outputs if x)
+        if ours:
+            groups[number].append(node)
+    return [groups[number] for number in sorted(groups)]

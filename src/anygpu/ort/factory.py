@@ -1,0 +1,47 @@
+"""Adds the provider to ONNX Runtime."""
+
+import functools
+import importlib
+import re
+import threading
+
+from anygpu.errors import UnsupportedError
+
+_OLDEST = (1, 25)
+# With Microsoft's id, the provider's memory is what ONNX Runtime's Python calls "dml".
+_MICROSOFT, _KHRONOS = 0x1414, 0x10000
+
+_lock = threading.Lock()
+
+
+def register() -> None:
+    """Add `AnyGpuExecutionProvider` to ONNX Runtime, for sessions that name it in `providers`.
+
+    It opens no device, and a second call does nothing.
+    """
+    with _lock:
+        _register()
+
+
+@functools.cache
+def _register() -> None:
+    try:
+        runtime = importlib.import_module("onnxruntime")
+    except ImportError as error:
+        raise UnsupportedError(
+            f"the provider needs ONNX Runtime, the extra `cpu`: {error}"
+        ) from None
+    if tuple(map(int, re.findall(r"\d+", runtime.__version__)[:2])) < _OLDEST:
+        raise UnsupportedError(
+            f"the provider needs ONNX Runtime {_OLDEST[0]}.{_OLDEST[1]} or later, and this is "
+            f"{runtime.__version__}. Uninstall it under whichever name it has, such as "
+            "onnxruntime-directml, and install onnxruntime"
+        )
+
+    from anygpu.ort import library
+    from anygpu.ort.plugin import Plugin
+    from anygpu.ort.provider import NAME
+
+    has_directml = "DmlExecutionProvider" in runtime.capi._pybind_state.get_available_providers()
+    with library.loadable(Plugin(_KHRONOS if has_directml else _MICROSOFT).entry_point) as path:
+        runtime.register_execution_provider_library(NAME, path)

@@ -1,0 +1,200 @@
+"""What ONNX Runtime takes for device memory: addresses that stand for arrays and tensors.
+
+An allocation is only a range of addresses. Writing makes a part of it stand for a value that never
+changes, so a result is handed over without a copy. A value moves between the host and the device
+only when the other side reads it: a model's input goes to the GPU with the run's own submit, and
+an output that only later runs read never leaves.
+"""
+
+import itertools
+import math
+import threading
+from dataclasses import dataclass
+
+import numpy as np
+
+from anygpu.errors import InputError
+from anygpu.ir.dtypes import Array
+from anygpu.ops.known import LARGEST
+from anygpu.ort.values import Located
+from anygpu.runtime.copying import copy_into, copy_of
+from anygpu.runtime.device import Device
+from anygpu.runtime.queue import as_bytes
+from anygpu.runtime.tensor import Tensor
+
+# An address is a block's number, then an offset. No processor has memory from the first block on.
+_OFFSET_BITS = 40
+_FIRST_BLOCK = 1 << 20
+_BYTE = np.dtype(np.uint8)
+
+Data = Array | Tensor
+
+
+@dataclass(slots=True)
+class Habit:
+    """Where one output of a group should go, to judge by who read it last time."""
+
+    on_host: bool = True
+
+
+@dataclass(slots=True, eq=False)
+class _Part:
+    start: int  # an address
+    end: int
+    data: Data
+    habit: Habit | None = None
+    borrowed: bool = False  # it is a view of a run's input
+    read_by_host: bool = False
+    read_by_device: bool = False
+
+    def cut(self, start: int, end: int) -> "_Part":
+        data = self.seen_as(Located(start, _BYTE, (end - start,)))
+        return _Part(start, end, data)
+
+    def own(self) -> None:
+        if self.borrowed:
+            self.data, self.borrowed = _as_array(self.data).copy(), False
+
+    def seen_as(self, wanted: Located) -> Data:
+        data, skipped = self.data, wanted.address - self.start
+        if not skipped and data.shape == wanted.shape and data.dtype == wanted.dtype:
+            return data
+        if isinstance(data, Tensor):
+            memory = data._queue, data._buffer, data.memory
+            return Tensor(*memory, wanted.dtype, wanted.shape, None, data._first_byte + skipped)
+        return np.ndarray(wanted.shape, wanted.dtype, as_bytes(data), skipped)
+
+
+_numbers = itertools.count(_FIRST_BLOCK)
+_spare_numbers: list[int] = []
+_blocks: dict[int, list[_Part]] = {}
+_lock = threading.Lock()  # for writing
+
+
+class _Run(threading.local):
+    borrowed: list[_Part] | None = None  # views of the inputs of this thread's run
+
+
+_run = _Run()
+
+
+def is_ours(address: int) -> bool:
+    return address >> _OFFSET_BITS >= _FIRST_BLOCK
+
+
+def allocate(size: int) -> int:
+    if size >> _OFFSET_BITS:
+        return 0
+    try:
+        number = _spare_numbers.pop()
+    except IndexError:
+        number = next(_numbers)
+    _blocks[number] = []
+    return number << _OFFSET_BITS
+
+
+def free(address: int) -> None:
+    parts = _blocks.pop(address >> _OFFSET_BITS, None)
+    if parts is not None:
+        _spare_numbers.append(address >> _OFFSET_BITS)
+        for part in parts:
+            _forget(part)
+
+
+def _forget(part: _Part) -> None:
+    part.borrowed = False
+    if part.habit is not None:
+        part.habit.on_host = part.read_by_host
+
+
+def _parts(address: int) -> list[_Part]:
+    try:
+        return _blocks[address >> _OFFSET_BITS]
+    except KeyError:
+        raise InputError(f"{address:#x} is not an address in the provider's memory") from None
+
+
+def write(address: int, data: Data, habit: Habit | None = None) -> _Part:
+    """`data` is contiguous, and is not copied."""
+    end = address + math.prod(data.shape) * data.dtype.itemsize
+    with _lock:
+        kept = [_Part(address, end, data, habit)]
+        for part in _parts(address):
+            if part.end <= address or end <= part.start:
+                kept.append(part)
+                continue
+            part.own()
+            rests = (part.start, address), (end, part.end)
+            kept += [part.cut(first, last) for first, last in rests if first < last]
+            _forget(part)
+        _blocks[address >> _OFFSET_BITS] = kept
+    return kept[0]
+
+
+def _as_array(data: Data) -> Array:
+    return data.numpy() if isinstance(data, Tensor) else data
+
+
+def _find(wanted: Located) -> _Part:
+    """The part that holds a tensor or, if it lies across several, those joined on the host."""
+    start, end = wanted.address, wanted.address + wanted.nbytes
+    parts = _parts(start)
+    for part in parts:
+        if part.start <= start and end <= part.end:
+            return part
+    joined = np.zeros(end - start, _BYTE)
+    for part in parts:
+        first, last = max(part.start, start), min(part.end, end)
+        if first < last:
+            joined[first - start : last - start] = _as_array(part.cut(first, last).data)
+    return _Part(start, end, joined)
+
+
+def read(wanted: Located, device: Device) -> Data:
+    """An input for a run on `device`."""
+    if 0 in wanted.shape:
+        return np.empty(wanted.shape, wanted.dtype)
+    part = _find(wanted)
+    if part.habit is not None and not part.read_by_host:
+        part.habit.on_host = False
+    data = part.data
+    if isinstance(data, Tensor):
+        if data._queue is not device._queue:
+            return _as_array(part.seen_as(wanted))
+    elif part.read_by_device and not part.borrowed and data.size > LARGEST:
+        part.data = device.tensor(data)  # what is read twice will probably be read again
+    part.read_by_device = True
+    return part.seen_as(wanted)
+
+
+def copy(source: Located, target: int) -> None:
+    """To the address `target`. At least one of the two is ours."""
+    if 0 in source.shape:
+        return
+    if not is_ours(source.address):
+        if _run.borrowed is None:
+            write(target, copy_of(source.view()))
+        else:
+            _run.borrowed.append(part := write(target, source.view()))
+            part.borrowed = True
+        return
+    part = _find(source)
+    if is_ours(target):
+        part.own()
+        write(target, part.seen_as(source), part.habit)
+        return
+    part.read_by_host = True
+    if part.habit is not None:
+        part.habit.on_host = True
+    copy_into(source._replace(address=target).view(), _as_array(part.seen_as(source)))
+
+
+def start_borrowing() -> None:
+    """Until `stop_borrowing`, what this thread copies to us stays valid, and needs no copy."""
+    _run.borrowed = []
+
+
+def stop_borrowing() -> None:
+    for part in _run.borrowed or ():
+        part.own()  # if it has not been freed, as when an input is also an output
+    _run.borrowed = None

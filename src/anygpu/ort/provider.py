@@ -1,0 +1,126 @@
+"""The provider of one ONNX Runtime session."""
+
+import ctypes
+import warnings
+from collections.abc import Mapping
+
+from anygpu.errors import FallbackWarning
+from anygpu.ort import claims, graphs, library, memory
+from anygpu.ort.api import VERSION, api, put, words
+from anygpu.ort.callbacks import Structures, callback, constant
+from anygpu.ort.graphs import Node
+from anygpu.ort.group import Group
+from anygpu.ort.options import options_of
+from anygpu.ort.tally import TALLY
+from anygpu.runtime import choice
+from anygpu.runtime.device import Device
+from anygpu.session.report import Fallback, explain
+
+NAME = "AnyGpuExecutionProvider"
+
+
+class _FusionOptions(ctypes.Structure):
+    _fields_ = (("version", ctypes.c_uint32), ("drop_constant_initializers", ctypes.c_bool))
+
+
+class Provider:
+    def __init__(self, given: Mapping[str, str]) -> None:
+        self.options = options_of(given)
+        self.failure: Exception | None = None  # ONNX Runtime only logs one while it partitions
+        self.takes_all = False
+        self._no_gpu: str | None = None
+        self._taken = 0
+        self._declined: list[Fallback] = []
+        self._has_run = False
+        try:
+            adapter = choice.choose(self.options.device)
+        except choice.NoGpu as reason:
+            adapter, self._no_gpu = None, str(reason)
+        self.device = Device("cpu" if adapter is None else adapter.info.id)
+
+    def claim(self, graph: int) -> list[list[Node]]:
+        """ONNX Runtime asks about a node's subgraphs before the graph that has the node."""
+        if self.device.info is choice.CPU:
+            return []
+        nodes, opsets = graphs.nodes_of(graph), graphs.opsets_of(graph)
+        parent = api.get(api.Graph_GetParentNode, graph)
+        if parent and claims.can_take(graphs.node_of(parent), opsets):
+            return []  # it will come as a part of its node
+        taken = [claims.can_take(node, opsets) for node in nodes]
+        if not parent:
+            self.takes_all = all(taken)
+            left = [x for x, ours in zip(nodes, taken, strict=True) if not ours]
+            self._declined = [x for node in left for x in claims.fallbacks(node, opsets)]
+        return claims.groups_of(nodes, taken)
+
+    def compile(self, graph: int, fused: int) -> Group:
+        self._taken += api.get(api.Graph_GetNumNodes, graph)
+        return Group(graph, fused, self.device, self.options)
+
+    def start_run(self) -> None:
+        if self.failure is not None:
+            raise self.failure
+        if not self._has_run:
+            self._has_run = True
+            self._announce()
+        if self.takes_all:  # or else a copy may be of a value that ONNX Runtime frees at once
+            memory.start_borrowing()
+
+    def _announce(self) -> None:
+        TALLY.sessions += 1
+        TALLY.devices.add(self.device.info.id)
+        TALLY.nodes += self._taken
+        TALLY.declined.update(fallback.op for fallback in self._declined)
+        if self._no_gpu is not None:
+            message = f"{NAME} takes no node, because there is no GPU: {self._no_gpu}"
+        elif self._declined:
+            message = f"{NAME}: {explain(self._declined)}"
+        else:
+            return
+        warnings.warn(message, FallbackWarning, stacklevel=1)
+
+
+def _get_capability(this: int, graph: int, support: int) -> None:
+    provider: Provider = PROVIDERS[this]
+    try:
+        groups = provider.claim(graph)
+    except Exception as error:
+        provider.failure = error
+        raise
+    fusion = ctypes.byref(_FusionOptions(VERSION, True))
+    for group in groups:
+        handles = (ctypes.c_size_t * len(group))(*(node.handle for node in group))
+        api.check(api.EpGraphSupportInfo_AddNodesToFuse(support, handles, len(group), fusion))
+
+
+def _compile(this: int, subgraphs: int, fused: int, count: int, infos: int, contexts: int) -> None:
+    pairs = zip(words(subgraphs, count), words(fused, count), strict=True)
+    for number, group in enumerate([PROVIDERS[this].compile(*pair) for pair in pairs]):
+        put(infos, GROUPS.new(group), number)
+
+
+def _release_groups(this: int, infos: int, count: int) -> None:
+    for info in words(infos, count):
+        GROUPS.release(info)
+
+
+GROUPS: Structures = Structures(
+    "OrtNodeComputeInfo",
+    {
+        "CreateState": library.returns_zero(),
+        "Compute": callback(lambda this, state, context: GROUPS[this].compute(context)),
+        "ReleaseState": library.returns_zero(),
+    },
+)
+GET_NAME = constant(NAME)
+PROVIDERS: Structures = Structures(
+    "OrtEp",
+    {
+        "GetName": GET_NAME,
+        "GetCapability": callback(_get_capability),
+        "Compile": callback(_compile),
+        "ReleaseNodeComputeInfos": callback(_release_groups, has_status=False),
+        "OnRunStart": callback(lambda this, options: PROVIDERS[this].start_run()),
+        "OnRunEnd": callback(lambda this, options, synchronise: memory.stop_borrowing()),
+    },
+)
