@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from anygpu.cli import bench, console, devices, profile, qualify, run, tune
+from anygpu.cli import bench, console, devices, exec, profile, qualify, run, tune
 from anygpu.errors import Error
 
 app = typer.Typer(
@@ -15,6 +15,7 @@ app = typer.Typer(
 )
 app.command()(devices.devices)
 app.command()(run.run)
+app.command("exec", context_settings=exec.PARSING)(exec.execute)
 app.command()(bench.bench)
 app.command()(profile.profile)
 app.command()(tune.tune)
@@ -30,7 +31,8 @@ def main() -> None:
         multiprocessing.freeze_support()
     try:
         with console.plain_warnings():
-            app(prog_name="anygpu")
+            # On Windows, Typer would expand the wildcards and variables in a program's arguments.
+            app(prog_name="anygpu", windows_expand_args=sys.argv[1:2] != ["exec"])
     except Error as error:
         console.error(str(error))
         sys.exit(1)

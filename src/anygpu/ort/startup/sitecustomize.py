@@ -1,0 +1,91 @@
+"""Runs as an intercepted program's Python starts, and waits for it to import what we serve.
+
+The program may start other Pythons, which are older or lack anygpu, and it may set variables that
+NumPy reads when imported. So this file imports only what Python has already loaded by itself.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+FOLDER = os.path.dirname(os.path.abspath(__file__))
+VARIABLE = "ANYGPU_EXEC"
+
+# For each package that we serve, the module whose `serve(settings)` is called once it is imported.
+_SERVERS = {"onnxruntime": "anygpu.ort.standin"}
+
+
+class _Loader:
+    """Runs a package's own loader, and then an action."""
+
+    def __init__(self, loader: "Any", action: "Callable[[], None]") -> None:
+        self._loader, self._action = loader, action
+
+    def __getattr__(self, name: str) -> "Any":
+        return getattr(object.__getattribute__(self, "_loader"), name)
+
+    def exec_module(self, module: "Any") -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        self._action()
+
+
+class _Watcher:
+    """A finder that finds what the others do. Finding a package does not import it."""
+
+    def __init__(self, package: str, server: str, settings: str) -> None:
+        self._package, self._server, self._settings = package, server, settings
+        self._searching = False  # another watcher would ask this one in turn
+
+    def find_spec(
+        self, name: str, path: "Any" = None, target: "ModuleType | None" = None
+    ) -> "ModuleSpec | None":
+        if name != self._package or self._searching:
+            return None
+        self._searching = True
+        try:
+            finders = [x for x in sys.meta_path if hasattr(x, "find_spec")]
+            spec = next(filter(None, (x.find_spec(name, path, target) for x in finders)), None)
+        finally:
+            self._searching = False
+        if spec is not None and spec.origin is not None:
+            spec.loader = _Loader(spec.loader, self.serve)  # type: ignore[assignment]
+        return spec
+
+    def serve(self) -> None:
+        try:
+            server = __import__(self._server, fromlist=["serve"])
+        except Exception as error:  # an older Python can fail in other ways than ImportError
+            problem = f"anygpu cannot serve {self._package} in {sys.executable}: {error}"
+            sys.stderr.write(f"warning: {problem}\n")
+        else:
+            server.serve(self._settings)
+
+
+def watch(settings: str) -> None:
+    """Serve the packages that are imported, and the others when they are."""
+    for package, server in _SERVERS.items():
+        watcher = _Watcher(package, server, settings)
+        if sys.modules.get(package) is not None:
+            watcher.serve()
+        else:
+            sys.meta_path.insert(0, watcher)
+
+
+def _start() -> None:
+    sys.path[:] = [x for x in sys.path if os.path.normcase(x) != os.path.normcase(FOLDER)]
+    if VARIABLE in os.environ:
+        watch(os.environ[VARIABLE])
+    # This file hid the installation's own. If there is none, `site` expects the ImportError.
+    del sys.modules["sitecustomize"]
+    __import__("sitecustomize")
+
+
+if __name__ == "sitecustomize":
+    _start()
