@@ -5,6 +5,8 @@ import pytest
 import anygpu
 from anygpu.backends.base import Feature
 from anygpu.backends.vulkan.instance import validation_messages
+from anygpu.runtime.frame import Frame
+from anygpu.runtime.queue import Queue
 
 # What each class of device lacks. The floor has only what every portable kernel may rely on.
 MASKS = {
@@ -31,3 +33,22 @@ def validation_layer_is_silent():
     messages = validation_messages.copy()
     validation_messages.clear()
     assert not messages
+
+
+@pytest.fixture
+def transfers(monkeypatch):
+    """The bytes that go up and down, by the only two ways that there are."""
+    moved, run, download = {"up": 0, "down": 0}, Frame.run, Queue.download
+
+    def counted_run(frame, call, *others):
+        moved["up"] += sum(each.size for each in call.inputs.values())
+        moved["down"] += sum(each.size for each in call.outputs.values())
+        return run(frame, call, *others)
+
+    def counted_download(queue, span):
+        moved["down"] += span.size
+        return download(queue, span)
+
+    monkeypatch.setattr(Frame, "run", counted_run)
+    monkeypatch.setattr(Queue, "download", counted_download)
+    return moved

@@ -1,6 +1,7 @@
 """The part of ONNX Runtime's C interface that a provider calls."""
 
 import ctypes
+import re
 from collections.abc import Callable, Mapping
 from ctypes import c_bool, c_char_p, c_int, c_size_t, c_uint32, c_void_p
 from typing import Any, NamedTuple
@@ -8,11 +9,12 @@ from typing import Any, NamedTuple
 from anygpu.errors import Error, UnsupportedError
 
 VERSION = 25  # of the oldest ONNX Runtime that takes a plug-in by its name
+CPU, GPU = 0, 1  # as kinds of hardware and of memory alike
 WORD = ctypes.sizeof(c_void_p)
 
 
 class _Function(NamedTuple):
-    index: int  # the tables only ever grow, so this holds in every later version
+    slot: int  # the tables only ever grow, so this holds in every later version
     arguments: int  # each is a pointer, or an integer that is passed like one
     result: Any = c_void_p  # a status, unless it is said here
 
@@ -80,6 +82,7 @@ _EP_API = {
     "CreateEpDevice": _Function(0, 5),
     "EpGraphSupportInfo_AddNodesToFuse": _Function(2, 4),
     "EpDevice_AddAllocatorInfo": _Function(5, 2),
+    "Value_GetMemoryDevice": _Function(7, 1),
     "MemoryDevice_GetDeviceType": _Function(9, 1, c_int),
     "MemoryDevice_GetVendorId": _Function(11, 1, c_uint32),
     "CreateHardwareDevice": _Function(16, 6),
@@ -98,6 +101,10 @@ def text(raw: bytes | None) -> str:
     return (raw or b"").decode(errors="backslashreplace")
 
 
+def release_of(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
 class Api:
     """Has each function of the two tables as an attribute, once it is `load`ed."""
 
@@ -105,7 +112,9 @@ class Api:
         raise AttributeError(f"ONNX Runtime's {name} is not loaded")
 
     def load(self, base: int) -> None:
-        (get_api,) = words(base, 1)
+        get_api, get_version = words(base, 2)
+        version = text(ctypes.CFUNCTYPE(c_char_p)(get_version)())
+        self.release = release_of(version)
         table = ctypes.CFUNCTYPE(c_void_p, c_uint32)(get_api)(VERSION)
         if not table:
             raise UnsupportedError(f"ONNX Runtime has no interface of version {VERSION}")
@@ -113,10 +122,10 @@ class Api:
         self._bind(self.GetEpApi(), _EP_API)
 
     def _bind(self, table: int, functions: Mapping[str, _Function]) -> None:
-        for name, (index, arguments, result) in functions.items():
+        for name, (slot, arguments, result) in functions.items():
             # They are short, so they keep the GIL: another thread would hold it for milliseconds.
             prototype = ctypes.PYFUNCTYPE(result, *[c_void_p] * arguments)
-            setattr(self, name, prototype(words(table + index * WORD, 1)[0]))
+            setattr(self, name, prototype(words(table + slot * WORD, 1)[0]))
 
     def check(self, status: int | None) -> None:
         if status:

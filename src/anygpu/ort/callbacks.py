@@ -136,7 +136,7 @@ def constant(value: int | str) -> int:
 
 
 class Structures:
-    """The instances of one of ONNX Runtime's structures, each with the object that it stands for."""
+    """Instances of one of ONNX Runtime's structures, each with the object that it stands for."""
 
     def __init__(self, kind: str, functions: Mapping[str, int]) -> None:
         self._members, self._functions = _MEMBERS[kind], dict(functions)

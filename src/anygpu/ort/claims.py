@@ -13,6 +13,8 @@ from anygpu.ort.api import api
 from anygpu.ort.graphs import Node
 from anygpu.session.report import Fallback
 
+# Before this, ONNX Runtime does not give a fused node what only its subgraphs read.
+_PASSES_CAPTURED_VALUES = (1, 27)
 _ELEMENT_TYPES = frozenset(map(helper.np_dtype_to_tensor_dtype, dtypes.ALL))
 
 
@@ -54,6 +56,8 @@ def _is_assigned(node: Node) -> bool:
 
 
 def can_take(node: Node, opsets: Mapping[str, int]) -> bool:
+    if node.captured and api.release < _PASSES_CAPTURED_VALUES:
+        return False  # it then runs the node itself, and offers us the nodes within
     return not any(_is_assigned(x) or _obstacle(x, opsets) for x in _with_inner(node))
 
 

@@ -2,12 +2,12 @@
 
 import functools
 import importlib
-import re
 import threading
 
 from anygpu.errors import UnsupportedError
+from anygpu.ort.api import VERSION, release_of
 
-_OLDEST = (1, 25)
+_OLDEST = (1, VERSION)
 # With Microsoft's id, the provider's memory is what ONNX Runtime's Python calls "dml".
 _MICROSOFT, _KHRONOS = 0x1414, 0x10000
 
@@ -31,7 +31,7 @@ def _register() -> None:
         raise UnsupportedError(
             f"the provider needs ONNX Runtime, the extra `cpu`: {error}"
         ) from None
-    if tuple(map(int, re.findall(r"\d+", runtime.__version__)[:2])) < _OLDEST:
+    if release_of(runtime.__version__) < _OLDEST:
         raise UnsupportedError(
             f"the provider needs ONNX Runtime {_OLDEST[0]}.{_OLDEST[1]} or later, and this is "
             f"{runtime.__version__}. Uninstall it under whichever name it has, such as "

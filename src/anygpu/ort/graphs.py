@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, helper
 
+from anygpu.errors import ModelError
 from anygpu.ort import values
 from anygpu.ort.api import api, text
 
@@ -155,10 +156,10 @@ def _write(
         name = name_of(value)
         if name in known or (name in around and api.get(api.ValueInfo_IsFromOuterScope, value)):
             continue
-        # ONNX Runtime 1.25 gives a constant that only a subgraph reads to that subgraph alone.
-        if tensor := api.get(api.ValueInfo_GetInitializerValue, value):
-            known.add(name)
-            values.copy_to_proto(tensor, proto.initializer.add(name=name))
+        known.add(name)
+        if not (tensor := api.get(api.ValueInfo_GetInitializerValue, value)):
+            raise ModelError(f"ONNX Runtime gives no value for {name!r}")
+        values.copy_to_proto(tensor, proto.initializer.add(name=name))
 
     for node in nodes:
         names = (map(name_of, side) for side in (node.inputs, node.outputs))

@@ -5,6 +5,7 @@ import ctypes
 import onnx
 
 from anygpu.errors import InputError
+from anygpu.onnx.trace import as_array
 from anygpu.ort import graphs, memory, values
 from anygpu.ort.api import api
 from anygpu.ort.options import Options
@@ -27,11 +28,17 @@ class Group:
         _, precision, metacommands = self._options
         return Session(model, self._device, precision, metacommands=metacommands)
 
+    def _read(self, value: int) -> memory.Data:
+        """ONNX Runtime leaves what its CPU nodes computed in the host's memory."""
+        located = values.locate(value)
+        if memory.is_ours(located.address) or not values.is_on_host(value):
+            return memory.read(located, self._device)
+        return located.view()
+
     def compute(self, context: int) -> None:
-        device, get = self._device, api.get
         inputs = {
-            name: memory.read(values.locate(get(api.KernelContext_GetInput, context, n)), device)
-            for name, n in self._inputs.items()
+            name: self._read(api.get(api.KernelContext_GetInput, context, number))
+            for name, number in self._inputs.items()
         }
         kept = {name: "tensor" for name, habit in self._habits.items() if not habit.on_host}
         try:
@@ -44,9 +51,14 @@ class Group:
         for number, (name, habit) in enumerate(self._habits.items()):
             result = results[name]
             shape = (ctypes.c_int64 * len(result.shape))(*result.shape)
-            value = get(api.KernelContext_GetOutput, context, number, shape, len(shape))
-            if 0 not in result.shape:
-                memory.write(get(api.GetTensorData, value), result, habit)
+            value = api.get(api.KernelContext_GetOutput, context, number, shape, len(shape))
+            if 0 in result.shape:
+                continue
+            address = api.get(api.GetTensorData, value)
+            if memory.is_ours(address) or not values.is_on_host(value):
+                memory.write(address, result, habit)
+            else:
+                values.locate(value).view()[...] = as_array(result)
         TALLY.runs += 1
         TALLY.dispatches += sum(map(len, self._session._log.dispatches))
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from anygpu.errors import InputError
 from anygpu.ir.dtypes import Array
+from anygpu.onnx.trace import as_array
 from anygpu.ops.known import LARGEST
 from anygpu.ort.values import Located
 from anygpu.runtime.copying import copy_into, copy_of
@@ -53,7 +54,7 @@ class _Part:
 
     def own(self) -> None:
         if self.borrowed:
-            self.data, self.borrowed = _as_array(self.data).copy(), False
+            self.data, self.borrowed = as_array(self.data).copy(), False
 
     def seen_as(self, wanted: Located) -> Data:
         data, skipped = self.data, wanted.address - self.start
@@ -131,10 +132,6 @@ def write(address: int, data: Data, habit: Habit | None = None) -> _Part:
     return kept[0]
 
 
-def _as_array(data: Data) -> Array:
-    return data.numpy() if isinstance(data, Tensor) else data
-
-
 def _find(wanted: Located) -> _Part:
     """The part that holds a tensor or, if it lies across several, those joined on the host."""
     start, end = wanted.address, wanted.address + wanted.nbytes
@@ -146,7 +143,7 @@ def _find(wanted: Located) -> _Part:
     for part in parts:
         first, last = max(part.start, start), min(part.end, end)
         if first < last:
-            joined[first - start : last - start] = _as_array(part.cut(first, last).data)
+            joined[first - start : last - start] = as_array(part.cut(first, last).data)
     return _Part(start, end, joined)
 
 
@@ -160,7 +157,7 @@ def read(wanted: Located, device: Device) -> Data:
     data = part.data
     if isinstance(data, Tensor):
         if data._queue is not device._queue:
-            return _as_array(part.seen_as(wanted))
+            return np.asarray(as_array(part.seen_as(wanted)))
     elif part.read_by_device and not part.borrowed and data.size > LARGEST:
         part.data = device.tensor(data)  # what is read twice will probably be read again
     part.read_by_device = True
@@ -186,7 +183,7 @@ def copy(source: Located, target: int) -> None:
     part.read_by_host = True
     if part.habit is not None:
         part.habit.on_host = True
-    copy_into(source._replace(address=target).view(), _as_array(part.seen_as(source)))
+    copy_into(source._replace(address=target).view(), as_array(part.seen_as(source)))
 
 
 def start_borrowing() -> None:

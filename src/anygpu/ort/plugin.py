@@ -1,19 +1,17 @@
 """What ONNX Runtime finds in the plug-in: a factory of providers, its devices and their memory."""
 
-
 import anygpu
 from anygpu.ort import dxgi, library, memory, values
-from anygpu.ort.api import api, put, words
+from anygpu.ort.api import CPU, GPU, api, put, words
 from anygpu.ort.callbacks import Structures, callback, constant
 from anygpu.ort.provider import GET_NAME, NAME, PROVIDERS, Provider
 
-_CPU, _GPU = 0, 1  # as kinds of hardware and of memory alike
 _DEFAULT_MEMORY, _USUAL_ALIGNMENT, _DEVICE_ALLOCATOR = 0, 0, 0
 _OPTION_PREFIX = f"ep.{NAME.lower()}."
 
 
 class Plugin:
-    """Its memory has the id of `vendor`, which is how ONNX Runtime tells providers' memory apart."""
+    """Its memory has the id of `vendor`, by which ONNX Runtime tells it from others'."""
 
     def __init__(self, vendor: int) -> None:
         self._vendor, nothing = vendor, library.returns_zero()
@@ -68,12 +66,12 @@ class Plugin:
 
         They are counted without Vulkan, since a process that has loaded a driver cannot fork.
         """
-        gpus = sum(api.HardwareDevice_Type(x) == _GPU for x in words(hardware, number))
+        gpus = sum(api.HardwareDevice_Type(x) == GPU for x in words(hardware, number))
         listed = min(max(gpus, len(dxgi.display_adapters()), 1), most)
         for index in range(listed):
-            gpu = api.get(api.CreateHardwareDevice, _GPU, self._vendor, index, b"anygpu", None)
+            gpu = api.get(api.CreateHardwareDevice, GPU, self._vendor, index, b"anygpu", None)
             device = api.get(api.CreateEpDevice, this, gpu, None, None)
-            kind = _GPU, self._vendor, index, _DEFAULT_MEMORY, _USUAL_ALIGNMENT, _DEVICE_ALLOCATOR
+            kind = GPU, self._vendor, index, _DEFAULT_MEMORY, _USUAL_ALIGNMENT, _DEVICE_ALLOCATOR
             info = api.get(api.CreateMemoryInfo_V2, b"anygpu", *kind)
             api.check(api.EpDevice_AddAllocatorInfo(device, info))
             self._by_memory[info] = self._allocators.new(info)
@@ -85,8 +83,8 @@ class Plugin:
 
     def _can_copy(self, this: int, source: int, target: int) -> bool:
         kinds = api.MemoryDevice_GetDeviceType(source), api.MemoryDevice_GetDeviceType(target)
-        return kinds != (_CPU, _CPU) and all(
-            kind == _CPU or (kind == _GPU and api.MemoryDevice_GetVendorId(side) == self._vendor)
+        return kinds != (CPU, CPU) and all(
+            kind == CPU or (kind == GPU and api.MemoryDevice_GetVendorId(side) == self._vendor)
             for side, kind in zip((source, target), kinds, strict=True)
         )
 

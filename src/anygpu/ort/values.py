@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from anygpu.ir.dtypes import Array, DType
-from anygpu.ort.api import WORD, api, words
+from anygpu.ort.api import CPU, WORD, api, words
 from anygpu.ort.callbacks import ffi
 
 dtype_of = functools.cache(onnx.helper.tensor_dtype_to_np_dtype)
@@ -52,9 +52,13 @@ def locate(value: int) -> Located:
     return Located(address, dtype_of(element), tuple(shape))
 
 
+def is_on_host(value: int) -> bool:
+    return bool(api.MemoryDevice_GetDeviceType(api.Value_GetMemoryDevice(value)) == CPU)
+
+
 def copy_to_proto(value: int, proto: onnx.TensorProto) -> None:
     """For a tensor of numbers in the host's memory. Both pack four-bit types alike."""
-    address, proto.data_type, shape = _describe(value)  # type: ignore[assignment]
+    address, proto.data_type, shape = _describe(value)
     proto.dims.extend(shape)
     size = api.get(api.GetTensorSizeInBytes, value)
     proto.raw_data = ffi.buffer(ffi.cast(_BYTES, address), size)[:] if size else b""
