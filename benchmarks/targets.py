@@ -44,6 +44,12 @@ def _against_webgpu(contender: str, least: float, figures: Figures) -> Verdict:
     return f"{min(ratios):.1f}× to {max(ratios):.1f}×", min(ratios) >= least
 
 
+def _provider(figures: Figures) -> Verdict:
+    extra = {name: figures.time(name, "provider") - figures.time(name) for name in SIX}
+    allowed = all(ms <= max(0.1, figures.time(name) / 10) for name, ms in extra.items())
+    return _listed(extra, "+.3f") + " ms", allowed
+
+
 def _matmul(figures: Figures) -> Verdict:
     ours, cublas = (figures.detail("matmul", "tflops", name) for name in ("anygpu", "eager"))
     return f"{ours / cublas:.2f}: {ours:.0f} against {cublas:.0f} TFLOP/s", ours >= 0.5 * cublas
@@ -122,4 +128,5 @@ TARGETS: list[tuple[str, str, Callable[[Figures], Verdict]]] = [
     ("Time at batch 320 over time at batch 32", "≤ 10", _batches),
     ("Attention's scratch memory", "Linear in the length", _scratch),
     ("MiniLM's dispatches", "≤ 50", _dispatches),
+    ("The six through ONNX Runtime", "≤ 0.1 ms or 10% over `Session`", _provider),
 ]

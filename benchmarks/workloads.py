@@ -33,7 +33,9 @@ SIX = [Inference(model, batch) for model in THREE for batch in (1, 32)]
 OTHERS = [Inference("whisper"), Inference("upscaler"), Inference("ocr", 6)]
 
 GROUPS = {
-    "six": _latency(SIX, "anygpu", "portable", "webgpu", "eager", "cuda-graph", "compile"),
+    "six": _latency(
+        SIX, "anygpu", "portable", "provider", "webgpu", "eager", "cuda-graph", "compile"
+    ),
     "matmul": [Workload("matmul", "matmul", ("anygpu", "eager"), shape=(4096, 4096))],
     "decoding": [
         Workload("smollm2", "decoding", ("anygpu", "cuda-graph", "compile"), Inference("smollm2")),

@@ -218,6 +218,9 @@ def test_ratios_use_the_best_right_result_and_average_only_whole_columns():
     }
 
 
+OURS = ("anygpu", "portable", "provider")
+
+
 def whole_run():
     """A result for every cell, in which anygpu takes a tenth of each peer's time."""
     details = {"dispatches": 45, "metacommands": 30, "tflops": 400, "gb_per_s": 3000}
@@ -225,7 +228,7 @@ def whole_run():
     details |= {"lengths": [1, 10], "scratch_bytes": [2**20, 10 * 2**20]}
     return {
         (workload.name, name): replace(
-            timed(workload.name, name, 1 if name in ("anygpu", "portable") else 10), details=details
+            timed(workload.name, name, 1 if name in OURS else 10), details=details
         )
         for workload in WORKLOADS.values()
         for name in workload.contenders

@@ -77,6 +77,7 @@ class Entry:
 CONTENDERS = {
     "anygpu": Entry("anygpu", "ours.AnyGpu", reads_onnx=True),
     "portable": Entry("anygpu, portable", "ours.Portable", reads_onnx=True),
+    "provider": Entry("anygpu in ONNX Runtime", "ort.AnyGpu", reads_onnx=True),
     "webgpu": Entry("WebGPU", "ort.WebGpu", reads_onnx=True),
     "eager": Entry("Eager", "pytorch.Eager", cuda=True),
     "cuda-graph": Entry("CUDA graph", "pytorch.CudaGraph", cuda=True, shares_with="eager"),

@@ -29,7 +29,7 @@ def run_program(text):
     return result.stdout
 
 
-@pytest.mark.parametrize("where", ["allocate", "copy", "read", "write", "free", "stop_borrowing"])
+@pytest.mark.parametrize("where", ["copy", "borrowed", "write", "_forget", "stop_borrowing"])
 def test_ctrl_c_comes_when_the_run_returns(monkeypatch, where):
     ours, x = session(model("g (float[n] x) => (float[n] y) { y = Neg(x) }")), np.float32([1, 2])
     real = getattr(memory, where)

@@ -1,6 +1,7 @@
 """IOBinding and OrtValues in the provider's memory."""
 
 import numpy as np
+import onnx
 import pytest
 from onnxruntime import OrtValue
 
@@ -8,6 +9,7 @@ from anygpu.ort import memory
 from anygpu.ort.values import Located
 from tests.ort.sessions import model, session
 
+FLOAT = onnx.TensorProto.FLOAT
 X = np.arange(300, dtype=np.float32)
 NEGATE = model("g (float[n] x) => (float[n] y) { y = Neg(x) }")
 DECODER = model(
@@ -85,15 +87,15 @@ def test_a_runs_input_is_not_kept_by_reference():
 
 
 def test_what_outlives_a_run_stops_borrowing(device):
-    x, address = X.copy(), memory.allocate(X.nbytes)
+    x, address = X.copy(), memory.allocate(0, X.nbytes)
     memory.start_borrowing()
-    memory.copy(Located(x.ctypes.data, x.dtype, x.shape), address)
-    assert np.shares_memory(memory.read(Located(address, x.dtype, x.shape), device), x)
+    memory.copy(Located(x.ctypes.data, FLOAT, 300), address)
+    assert np.shares_memory(memory.read(Located(address, FLOAT, 300), device), x)
     memory.stop_borrowing()
     x[:] = 0
-    memory.copy(Located(address, x.dtype, x.shape), x.ctypes.data)
+    memory.copy(Located(address, FLOAT, 300), x.ctypes.data)
     np.testing.assert_array_equal(x, X)
-    memory.free(address)
+    memory.free(0, address)
 
 
 def test_a_pointer_from_elsewhere_is_refused():

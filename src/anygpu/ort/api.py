@@ -4,7 +4,7 @@ import ctypes
 import re
 from collections.abc import Callable, Mapping
 from ctypes import c_bool, c_char_p, c_int, c_size_t, c_uint32, c_void_p
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from anygpu.errors import Error, UnsupportedError
 
@@ -108,8 +108,9 @@ def release_of(version: str) -> tuple[int, ...]:
 class Api:
     """Has each function of the two tables as an attribute, once it is `load`ed."""
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        raise AttributeError(f"ONNX Runtime's {name} is not loaded")
+    if TYPE_CHECKING:  # defining it would slow every attribute down
+
+        def __getattr__(self, name: str) -> Callable[..., Any]: ...
 
     def load(self, base: int) -> None:
         get_api, get_version = words(base, 2)
@@ -136,7 +137,8 @@ class Api:
     def get(self, function: Callable[..., Any], *arguments: Any) -> int:
         """The pointer or the unsigned number that a function writes to its last argument."""
         result = c_size_t()
-        self.check(function(*arguments, ctypes.byref(result)))
+        if status := function(*arguments, ctypes.addressof(result)):
+            self.check(status)
         return result.value
 
     def get_text(self, function: Callable[..., Any], handle: int) -> str:

@@ -1,7 +1,5 @@
 """A group of nodes that ONNX Runtime has fused into one, and that a `Session` runs."""
 
-import ctypes
-
 import onnx
 
 from anygpu.errors import InputError
@@ -12,6 +10,10 @@ from anygpu.ort.options import Options
 from anygpu.ort.tally import TALLY
 from anygpu.runtime.device import Device
 from anygpu.session.session import Session
+
+
+def _is_on_host(value: int, address: int) -> bool:
+    return address < memory.FIRST_ADDRESS and values.is_on_host(value)
 
 
 class Group:
@@ -28,18 +30,16 @@ class Group:
         _, precision, metacommands = self._options
         return Session(model, self._device, precision, metacommands=metacommands)
 
-    def _read(self, value: int) -> memory.Data:
+    def _read(self, value: int, address: int) -> memory.Data:
         """ONNX Runtime leaves what its CPU nodes computed in the host's memory."""
-        located = values.locate(value)
-        if memory.is_ours(located.address) or not values.is_on_host(value):
-            return memory.read(located, self._device)
-        return located.view()
+        tensor = values.locate(value)
+        return tensor.view if _is_on_host(value, address) else memory.read(tensor, self._device)
 
     def compute(self, context: int) -> None:
-        inputs = {
-            name: self._read(api.get(api.KernelContext_GetInput, context, number))
-            for name, number in self._inputs.items()
-        }
+        inputs, borrowed = {}, memory.borrowed()
+        found = values.inputs_of(context, self._inputs.values())
+        for name, (value, address) in zip(self._inputs, found, strict=True):
+            inputs[name] = borrowed[address] if address in borrowed else self._read(value, address)
         kept = {name: "tensor" for name, habit in self._habits.items() if not habit.on_host}
         try:
             results = self._session.run(inputs, outputs=kept or None)
@@ -48,17 +48,14 @@ class Group:
                 raise
             results = self._session.run(inputs, outputs=kept or None)
 
-        for number, (name, habit) in enumerate(self._habits.items()):
-            result = results[name]
-            shape = (ctypes.c_int64 * len(result.shape))(*result.shape)
-            value = api.get(api.KernelContext_GetOutput, context, number, shape, len(shape))
+        places = values.outputs_of(context, [result.shape for result in results.values()])
+        for (name, result), (value, address) in zip(results.items(), places, strict=True):
             if 0 in result.shape:
                 continue
-            address = api.get(api.GetTensorData, value)
-            if memory.is_ours(address) or not values.is_on_host(value):
-                memory.write(address, result, habit)
+            if _is_on_host(value, address):
+                values.locate(value).view[...] = as_array(result)
             else:
-                values.locate(value).view()[...] = as_array(result)
+                memory.write(address, result, self._habits[name])
         TALLY.runs += 1
         TALLY.dispatches += sum(map(len, self._session._log.dispatches))
 

@@ -7,25 +7,25 @@ an output that only later runs read never leaves.
 """
 
 import itertools
-import math
 import threading
 from dataclasses import dataclass
 
 import numpy as np
+import onnx
 
 from anygpu.errors import InputError
 from anygpu.ir.dtypes import Array
 from anygpu.onnx.trace import as_array
 from anygpu.ops.known import LARGEST
-from anygpu.ort.values import Located
+from anygpu.ort.values import Located, located
 from anygpu.runtime.copying import copy_into, copy_of
 from anygpu.runtime.device import Device
 from anygpu.runtime.queue import as_bytes
 from anygpu.runtime.tensor import Tensor
 
-# An address is a block's number, then an offset. No processor has memory from the first block on.
+# An address is a block's number, then an offset. No processor has memory that high.
 _OFFSET_BITS = 40
-_FIRST_BLOCK = 1 << 20
+FIRST_ADDRESS = 1 << 60
 _BYTE = np.dtype(np.uint8)
 
 Data = Array | Tensor
@@ -49,7 +49,7 @@ class _Part:
     read_by_device: bool = False
 
     def cut(self, start: int, end: int) -> "_Part":
-        data = self.seen_as(Located(start, _BYTE, (end - start,)))
+        data = self.seen_as(Located(start, onnx.TensorProto.UINT8, end - start))
         return _Part(start, end, data)
 
     def own(self) -> None:
@@ -66,24 +66,20 @@ class _Part:
         return np.ndarray(wanted.shape, wanted.dtype, as_bytes(data), skipped)
 
 
-_numbers = itertools.count(_FIRST_BLOCK)
+_numbers = itertools.count(FIRST_ADDRESS >> _OFFSET_BITS)
 _spare_numbers: list[int] = []
 _blocks: dict[int, list[_Part]] = {}
 _lock = threading.Lock()  # for writing
 
 
 class _Run(threading.local):
-    borrowed: list[_Part] | None = None  # views of the inputs of this thread's run
+    borrowed: list[_Part] | None = None  # the inputs of this thread's run
 
 
 _run = _Run()
 
 
-def is_ours(address: int) -> bool:
-    return address >> _OFFSET_BITS >= _FIRST_BLOCK
-
-
-def allocate(size: int) -> int:
+def allocate(allocator: int, size: int) -> int:
     if size >> _OFFSET_BITS:
         return 0
     try:
@@ -94,7 +90,7 @@ def allocate(size: int) -> int:
     return number << _OFFSET_BITS
 
 
-def free(address: int) -> None:
+def free(allocator: int, address: int) -> None:
     parts = _blocks.pop(address >> _OFFSET_BITS, None)
     if parts is not None:
         _spare_numbers.append(address >> _OFFSET_BITS)
@@ -117,7 +113,7 @@ def _parts(address: int) -> list[_Part]:
 
 def write(address: int, data: Data, habit: Habit | None = None) -> _Part:
     """`data` is contiguous, and is not copied."""
-    end = address + math.prod(data.shape) * data.dtype.itemsize
+    end = address + (data._range().size if isinstance(data, Tensor) else data.nbytes)
     with _lock:
         kept = [_Part(address, end, data, habit)]
         for part in _parts(address):
@@ -147,9 +143,14 @@ def _find(wanted: Located) -> _Part:
     return _Part(start, end, joined)
 
 
+def borrowed() -> dict[int, Data]:
+    """The inputs of this thread's run, by address. They have their own types and shapes."""
+    return {x.start: x.data for x in _run.borrowed or () if x.borrowed}
+
+
 def read(wanted: Located, device: Device) -> Data:
     """An input for a run on `device`."""
-    if 0 in wanted.shape:
+    if not wanted.nbytes:
         return np.empty(wanted.shape, wanted.dtype)
     part = _find(wanted)
     if part.habit is not None and not part.read_by_host:
@@ -166,24 +167,24 @@ def read(wanted: Located, device: Device) -> Data:
 
 def copy(source: Located, target: int) -> None:
     """To the address `target`. At least one of the two is ours."""
-    if 0 in source.shape:
+    if not source.nbytes:
         return
-    if not is_ours(source.address):
+    if source.address < FIRST_ADDRESS:
         if _run.borrowed is None:
-            write(target, copy_of(source.view()))
+            write(target, copy_of(source.view))
         else:
-            _run.borrowed.append(part := write(target, source.view()))
+            _run.borrowed.append(part := write(target, source.view))
             part.borrowed = True
         return
     part = _find(source)
-    if is_ours(target):
+    if target >= FIRST_ADDRESS:
         part.own()
         write(target, part.seen_as(source), part.habit)
         return
     part.read_by_host = True
     if part.habit is not None:
         part.habit.on_host = True
-    copy_into(source._replace(address=target).view(), as_array(part.seen_as(source)))
+    copy_into(located(target, source.element, *source.shape).view, as_array(part.seen_as(source)))
 
 
 def start_borrowing() -> None:
@@ -193,5 +194,6 @@ def start_borrowing() -> None:
 
 def stop_borrowing() -> None:
     for part in _run.borrowed or ():
-        part.own()  # if it has not been freed, as when an input is also an output
+        if part.borrowed:  # it has not been freed, as when an input is also an output
+            part.own()
     _run.borrowed = None

@@ -15,13 +15,13 @@ class Plugin:
 
     def __init__(self, vendor: int) -> None:
         self._vendor, nothing = vendor, library.returns_zero()
-        allocate = callback(lambda this, size: memory.allocate(size), has_status=False)
+        allocate = callback(memory.allocate, has_status=False)
         self._allocators = Structures(
             "OrtAllocator",
             {
                 "Alloc": allocate,
                 "Reserve": allocate,
-                "Free": callback(lambda this, address: memory.free(address), has_status=False),
+                "Free": callback(memory.free, has_status=False),
                 "Info": callback(lambda this: self._allocators[this], has_status=False),
             },
         )
@@ -82,16 +82,18 @@ class Plugin:
         put(out, self._by_memory[info])
 
     def _can_copy(self, this: int, source: int, target: int) -> bool:
-        kinds = api.MemoryDevice_GetDeviceType(source), api.MemoryDevice_GetDeviceType(target)
-        return kinds != (CPU, CPU) and all(
-            kind == CPU or (kind == GPU and api.MemoryDevice_GetVendorId(side) == self._vendor)
-            for side, kind in zip((source, target), kinds, strict=True)
-        )
+        ours = False
+        for side in (source, target):
+            if (kind := api.MemoryDevice_GetDeviceType(side)) != CPU:
+                if kind != GPU or api.MemoryDevice_GetVendorId(side) != self._vendor:
+                    return False
+                ours = True
+        return ours
 
 
 def _copy(this: int, sources: int, targets: int, streams: int, count: int) -> None:
-    for source, target in zip(words(sources, count), words(targets, count), strict=True):
-        memory.copy(values.locate(source), api.get(api.GetTensorData, target))
+    for source, target in values.copies(words(sources, count), words(targets, count)):
+        memory.copy(source, target)
 
 
 def _create_provider(

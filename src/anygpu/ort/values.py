@@ -1,55 +1,85 @@
-"""ONNX Runtime's tensors."""
+"""ONNX Runtime's tensors.
+
+A run through the provider costs what these functions do, so they take many tensors at once and
+call little else.
+"""
 
 import ctypes
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Iterable
 
 import numpy as np
 import onnx
 
 from anygpu.ir.dtypes import Array, DType
-from anygpu.ort.api import CPU, WORD, api, words
+from anygpu.ort.api import CPU, WORD, api
 from anygpu.ort.callbacks import ffi
 
-dtype_of = functools.cache(onnx.helper.tensor_dtype_to_np_dtype)
-
-_Results = ctypes.c_size_t * 4
+_Results = ctypes.c_size_t * 5
 _BYTES = ffi.typeof("char *")
+_MOST_REMEMBERED = 1024  # a program's addresses and shapes mostly recur
 
 
-class Located(NamedTuple):
+class Located:
     """A tensor, and where it lies."""
 
-    address: int
-    dtype: DType
-    shape: tuple[int, ...]
+    def __init__(self, address: int, element: int, *shape: int) -> None:
+        self.address, self.element, self.shape = address, element, shape
+        self.dtype: DType = onnx.helper.tensor_dtype_to_np_dtype(element)
+        self.nbytes = math.prod(shape) * self.dtype.itemsize
 
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
+    @functools.cached_property
     def view(self) -> Array:
-        """For one in the host's memory."""
-        return np.ndarray(
-            self.shape, self.dtype, ffi.buffer(ffi.cast(_BYTES, self.address), self.nbytes)
-        )
+        """For one in the host's memory. It neither owns that memory nor touches it."""
+        memory = ffi.buffer(ffi.cast(_BYTES, self.address), self.nbytes)
+        return np.ndarray(self.shape, self.dtype, memory)
 
 
-def _describe(value: int) -> tuple[int, int, list[int]]:
-    results = _Results()
-    at = ctypes.addressof(results)
-    api.check(
-        api.GetTensorElementTypeAndShapeDataReference(value, at, at + WORD, at + 2 * WORD)
-        or api.GetTensorData(value, at + 3 * WORD)
-    )
-    element, shape, rank, address = results
-    return address, element, words(shape, rank)
+located = functools.lru_cache(_MOST_REMEMBERED)(Located)
+
+
+def copies(sources: Iterable[int], targets: Iterable[int]) -> list[tuple[Located, int]]:
+    """Each source, and its target's address."""
+    pairs, at = [], ctypes.addressof(out := _Results())
+    for source, target in zip(sources, targets, strict=True):
+        if status := (
+            api.GetTensorElementTypeAndShapeDataReference(source, at, at + WORD, at + 2 * WORD)
+            or api.GetTensorData(source, at + 3 * WORD)
+            or api.GetTensorData(target, at + 4 * WORD)
+        ):
+            api.check(status)
+        element, sizes, rank, address, destination = out[:]
+        shape = (ctypes.c_int64 * rank).from_address(sizes)[:] if rank else ()
+        pairs.append((located(address, element, *shape), destination))
+    return pairs
 
 
 def locate(value: int) -> Located:
-    address, element, shape = _describe(value)
-    return Located(address, dtype_of(element), tuple(shape))
+    return copies([value], [value])[0][0]
+
+
+def inputs_of(context: int, numbers: Iterable[int]) -> list[list[int]]:
+    """A node's inputs, each with its address."""
+    inputs, at = [], ctypes.addressof(out := _Results())
+    for number in numbers:
+        status = api.KernelContext_GetInput(context, number, at)
+        if status := status or api.GetTensorData(out[0], at + WORD):
+            api.check(status)
+        inputs.append(out[:2])
+    return inputs
+
+
+def outputs_of(context: int, shapes: Iterable[tuple[int, ...]]) -> list[list[int]]:
+    """A node's outputs, which this allocates, each with its address."""
+    outputs, at = [], ctypes.addressof(out := _Results())
+    for number, shape in enumerate(shapes):
+        sizes = (ctypes.c_int64 * len(shape))(*shape)
+        status = api.KernelContext_GetOutput(context, number, sizes, len(shape), at)
+        if status := status or api.GetTensorData(out[0], at + WORD):
+            api.check(status)
+        outputs.append(out[:2])
+    return outputs
 
 
 def is_on_host(value: int) -> bool:
@@ -58,7 +88,7 @@ def is_on_host(value: int) -> bool:
 
 def copy_to_proto(value: int, proto: onnx.TensorProto) -> None:
     """For a tensor of numbers in the host's memory. Both pack four-bit types alike."""
-    address, proto.data_type, shape = _describe(value)
-    proto.dims.extend(shape)
-    size = api.get(api.GetTensorSizeInBytes, value)
-    proto.raw_data = ffi.buffer(ffi.cast(_BYTES, address), size)[:] if size else b""
+    tensor, size = locate(value), api.get(api.GetTensorSizeInBytes, value)
+    proto.data_type = tensor.element
+    proto.dims.extend(tensor.shape)
+    proto.raw_data = ffi.buffer(ffi.cast(_BYTES, tensor.address), size)[:] if size else b""
