@@ -2,66 +2,70 @@
 
 from typing import NamedTuple
 
-from anygpu.backends.vulkan.adapter import adapters
+from anygpu.backends.vulkan.adapter import Adapter, adapters
 from anygpu.errors import DeviceError
 from anygpu.ort.dxgi import DisplayAdapter, display_adapters
 
-
-class _Gpu(NamedTuple):
-    id: str
-    name: str
-    luid: bytes | None
-    pci: tuple[int, int]
+_DRIVER_ID_MESA_DOZEN = 23  # Vulkan on top of Direct3D 12
 
 
 class _Choice(NamedTuple):
     name: str
     device: str | None
-    is_software: bool = False
+    is_software: bool
 
     def __str__(self) -> str:
-        lack = "a software adapter" if self.is_software else "no usable Vulkan driver"
-        return f"{self.name} ({self.device or lack})"
+        if self.is_software:
+            return f"{self.name} (a software adapter)"
+        return f"{self.name} ({self.device or 'no usable Vulkan driver'})"
 
 
-def _gpus() -> list[_Gpu]:
+def _vulkan_adapters() -> list[Adapter]:
     try:
-        found = adapters()
+        return adapters()
     except DeviceError:
         return []
-    return [
-        _Gpu(
-            each.info.id,
-            each.info.name,
-            bytes(each.property("deviceLUID")) if each.property("deviceLUIDValid") else None,
-            (each.property("vendorID"), each.property("deviceID")),
-        )
-        for each in found
-        if each.info.kind != "software"
-    ]
 
 
-def _matched(displays: list[DisplayAdapter], gpus: list[_Gpu]) -> list[_Choice]:
+def _luid(adapter: Adapter) -> bytes | None:
+    return bytes(adapter.property("deviceLUID")) if adapter.property("deviceLUIDValid") else None
+
+
+def _pci(adapter: Adapter) -> tuple[int, int]:
+    return adapter.property("vendorID"), adapter.property("deviceID")
+
+
+def _in_dxgi_order(displays: list[DisplayAdapter], found: list[Adapter]) -> list[_Choice]:
+    # Dozen offers a GPU a second time, and its maker's driver is the better one.
+    found = sorted(found, key=lambda each: each.property("driverID") == _DRIVER_ID_MESA_DOZEN)
     luids = {display.luid for display in displays}
-    spare = [gpu for gpu in gpus if gpu.luid not in luids]
+    spare = [each for each in found if _luid(each) not in luids]
     choices = []
     for display in displays:
-        gpu = next((each for each in gpus if each.luid == display.luid), None)
-        if gpu is None and (gpu := next((g for g in spare if g.pci == display.pci), None)):
-            spare.remove(gpu)  # so that two cards of one model are paired in order
-        device = gpu.id if gpu and not display.is_software else None
-        choices.append(_Choice(display.name, device, display.is_software))
+        matches = [each for each in found if _luid(each) == display.luid]
+        matches += [each for each in spare if _pci(each) == display.pci]
+        if not matches:
+            choices.append(_Choice(display.name, None, display.is_software))
+            continue
+        match = matches[0]
+        spare = [each for each in spare if each is not match]  # two of one model pair up in order
+        is_software = display.is_software or match.info.kind == "software"
+        choices.append(_Choice(display.name, match.info.id, is_software))
     return choices
 
 
 def device_for(device_id: int) -> str | None:
-    """The id of the device, such as "vulkan:1", or None for 0 where we have no GPU to use."""
-    gpus = _gpus()
-    if not gpus and device_id == 0:
+    """The id of the device, such as "vulkan:1", or None for 0 on a machine without a GPU."""
+    found = _vulkan_adapters()
+    choices = _in_dxgi_order(display_adapters(), found) or [
+        _Choice(each.info.name, each.info.id, is_software=False)
+        for each in found
+        if each.info.kind != "software"
+    ]
+    if device_id == 0 and all(choice.is_software for choice in choices):
         return None
-    choices = _matched(display_adapters(), gpus) or [_Choice(gpu.name, gpu.id) for gpu in gpus]
     exists = 0 <= device_id < len(choices)
-    if exists and choices[device_id].device:
+    if exists and choices[device_id].device and not choices[device_id].is_software:
         return choices[device_id].device
     problem = "cannot be used" if exists else "is out of range"
     have = ", ".join(f"{index}: {choice}" for index, choice in enumerate(choices)) or "no GPU"
