@@ -212,6 +212,27 @@ def test_an_unknown_range_is_said_once(device, recwarn):
     assert warning.filename.endswith("models.py")
 
 
+@pytest.mark.parametrize(("fit", "size"), [("tile", (500, 300)), ("stretch", (64, 64))])
+def test_tiles_leave_a_picture_where_it_is(fit, size):
+    placement = copier("cpu", "1, 3, 64, 64", fit=fit).placement((500, 300))
+    assert placement.to_picture(size).tolist() == [500, 300]
+    assert placement.input_size == size
+    with pytest.raises(anygpu.InputError, match="array of numbers"):
+        placement.to_picture([[1, 2], [3]])
+
+
+def test_bytes_cannot_be_normalised():
+    session = copier("cpu", "1, h, w, 3", "uint8", range=(0, 1), mean=0.5, std=0.5)
+    with pytest.raises(anygpu.InputError, match=r"uint8, which cannot hold the -1\.\.1"):
+        session.run({"x": PHOTO})
+
+
+@pytest.mark.parametrize(("given", "kind"), [(b"PNG", "bytes"), (PIXELS.T, "uint8")])
+def test_what_is_nearly_a_picture_is_told_what_one_is(given, kind):
+    with pytest.raises(anygpu.InputError, match=f"but is {kind}; a picture is a path"):
+        copier("cpu").run({"x": given})
+
+
 def test_a_list_of_all_kinds_is_a_batch(fixed, tmp_path):
     NOISE.save(tmp_path / "noise.png")
     grey, small = PHOTO.convert("L"), PHOTO.resize(SIZE, BILINEAR)

@@ -1,6 +1,7 @@
 """Outputs as pictures, and tiling."""
 
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 
@@ -80,6 +81,31 @@ def test_a_mask_is_grey_and_other_outputs_stay_arrays(either):
     assert results["top"] == pytest.approx(PIXELS.max() / 255)
 
 
+@pytest.mark.parametrize("count", [3, 4])
+def test_a_batch_of_masks_is_not_one_picture_in_colour(either, count):
+    body = "one = Constant <value_ints = [1]> () y = ReduceMax <keepdims = 0> (x, one)"
+    model = parse("(float[n, 3, h, w] x) => (float[n, h, w] y)", body)
+    session = anygpu.Session(model, either, images=anygpu.ImageFormat(range=(0, 255)))
+    pictures = [PIXELS[row : row + 9, :20] for row in range(count)]
+    for given in (pictures, np.float32(pictures).transpose(0, 3, 1, 2)):
+        masks = session.run({"x": given}, outputs={"y": "pixels"})["y"]
+        np.testing.assert_array_equal(masks, np.max(pictures, 3))
+
+
+@pytest.mark.parametrize(
+    ("output", "body"),
+    [
+        ("float[1, 6, h, w]", "y = Concat <axis = 1> (x, x)"),
+        ("float[1, 6, 1, 1]", "m = GlobalMaxPool(x) y = Concat <axis = 1> (m, m)"),
+        ("seq(float[1, 3, h, w])", "y = SequenceConstruct(x)"),
+    ],
+)
+def test_features_scores_and_sequences_are_no_pictures(either, output, body):
+    session = anygpu.Session(parse(f"(float[1, 3, h, w] x) => ({output} y)", body), either)
+    with pytest.raises(anygpu.InputError, match=r"output 'y' is .* which is not a picture"):
+        session.run({"x": PIXELS[:9, :3]}, outputs={"y": "image"})
+
+
 def test_an_output_in_another_range_is_clipped_with_a_warning(either):
     x = np.float32([[[[0.2, 7], [-7, np.nan]]]])
     with pytest.warns(anygpu.AssumptionWarning, match=r"far outside 0\.\.1"):
@@ -113,6 +139,38 @@ def test_tiles_that_disagree_fade_into_each_other(device):
     row = anygpu.Session(model, device, images=format).run({"x": ramp})["y"][0, 0, 0]
     assert (row[0], row[-1]) == (63.5, 127.5)
     assert np.diff(row).max() == pytest.approx(64 / 16)
+
+
+@pytest.mark.parametrize("to", ["array", "pixels"])
+def test_tiles_that_disagree_invent_no_class(to):
+    model = parse(
+        "(float[1, 3, h, w] x) => (int64[1, 1, h, w] y)",
+        "m = GlobalAveragePool(x) s = Shape(x) e = Expand(m, s) y = ArgMax <axis = 1> (e)",
+    )
+    format = anygpu.ImageFormat(range=(0, 1), fit="tile", size=(128, 128))
+    picture = np.zeros((8, 192, 3), np.uint8)
+    picture[:, :96, 0] = picture[:, 96:, 2] = 9
+    y = anygpu.Session(model, "cpu", images=format).run({"x": picture}, outputs={"y": to})["y"]
+    np.testing.assert_array_equal(y.reshape(8, 192), picture.argmax(2))
+
+
+@pytest.mark.parametrize("width", [3, 72])
+def test_tiles_of_many_channels_with_weights_among_the_inputs(width):
+    signature = "(float[1, 3, h, w] x, float[5, 5, 1, 3] weights) => (float[1, 6, h, w] y)"
+    model = parse(signature, "y = Concat <axis = 1> (x, x)")
+    weights = onnx.numpy_helper.from_array(np.zeros((5, 5, 1, 3), np.float32), "weights")
+    model.graph.initializer.append(weights)
+    format = anygpu.ImageFormat(range=(0, 255), fit="tile", size=(48, 48), overlap=8)
+    y = anygpu.Session(model, "cpu", images=format).run({"x": PIXELS[:, :width]})["y"]
+    assert_within(1e-4, y[0].transpose(1, 2, 0), np.tile(PIXELS[:, :width], 2))
+
+
+def test_scores_of_a_single_tile_are_not_cropped():
+    body = "m = GlobalAveragePool(x) y = Flatten(m)"
+    model = parse("(float[1, 3, 160, 160] x) => (float[1, 3] y)", body)
+    session = anygpu.Session(model, "cpu", images=anygpu.ImageFormat(range=(0, 1), fit="tile"))
+    with pytest.raises(anygpu.InputError, match="output 'y' cannot be tiled"):
+        session.run({"x": PIXELS[:50, :50]})
 
 
 def test_a_picture_too_large_for_the_device_is_tiled(device, whole, monkeypatch):

@@ -90,12 +90,23 @@ def test_writes_bgra_and_leaves_the_padding(either):
         ((bytes(99), 2, 2, "bgra", 7), "pitch is 7, but a row has 8"),
         ((bytes(99), 2, 2, "yuy2"), "not 'yuy2'"),
         ((bytes(99), 0, 2, "bgra"), "width must be"),
+        ((np.zeros(16, np.float32), 2, 2, "bgra"), "floating-point"),
         (("text", 1, 1, "bgra"), "must be bytes or a buffer"),
     ],
 )
 def test_a_wrong_frame_is_named(arguments, message):
     with pytest.raises(anygpu.InputError, match=message):
         anygpu.VideoFrame(*arguments)
+
+
+def test_chroma_lies_after_the_luma():
+    data = np.zeros(300 * 450, np.uint8)
+    with pytest.raises(anygpu.InputError, match="the luma takes 90,000 bytes"):
+        anygpu.VideoFrame(data, 300, 300, "nv12", chroma_offset=0)
+
+    data[90_000:] = 128
+    side = np.uint16(300)  # whose square overflows
+    assert_within(0, seen(copier("cpu"), anygpu.VideoFrame(data, side, side, "nv12")).max(), 0)
 
 
 def test_a_frame_that_cannot_be_written(device):

@@ -148,3 +148,19 @@ def test_a_run_that_has_not_started_can_be_cancelled(adder, monkeypatch):
     gate.set()
     wait([first, third])
     assert made == [{"a": 0}, {"a": 2}]
+
+
+def test_another_librarys_array_may_be_reused_at_once():
+    class Foreign:
+        dtype = "its own"
+        values = X.copy()
+
+        def __array__(self, dtype=None, copy=None):
+            return self.values
+
+    session, release = anygpu.Session(SUM, "cpu"), threading.Event()
+    session._background.start(release.wait)
+    pending = session.run_async({"a": Foreign(), "b": X})
+    Foreign.values[:] = 0
+    release.set()
+    np.testing.assert_array_equal(pending.result()["y"], 2 * X)

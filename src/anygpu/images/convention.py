@@ -97,6 +97,12 @@ class Convention:
         scale = (self.high - self.low) / 255 / self.std
         return scale.astype(np.float32), ((self.low - self.mean) / self.std).astype(np.float32)
 
+    @property
+    def extremes(self) -> tuple[float, float]:
+        """The least and the greatest value of a picture."""
+        ends = (np.array([[self.low], [self.high]]) - self.mean) / self.std
+        return float(ends.min()), float(ends.max())
+
     def for_alpha(self) -> "Convention":
         """For resizing transparency, as a grey picture in bytes."""
         return replace(

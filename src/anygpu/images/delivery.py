@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from PIL import Image
 
 _FORMATS_WITH_ALPHA = {"PNG", "WEBP", "TIFF", "AVIF"}
+_ICONS = {"ICO", "ICNS"}  # Pillow would resize these
 _LOSSY_FORMATS = {"JPEG", "WEBP", "AVIF"}
 _LOSSY_QUALITY = 95
 
@@ -26,7 +27,7 @@ def writable_format(path: Path) -> str | None:
     from PIL import Image
 
     name = Image.registered_extensions().get(path.suffix.lower())
-    return name if name in Image.SAVE else None
+    return name if name in Image.SAVE and name not in _ICONS else None
 
 
 def _packing(what: str, target: Any) -> Packing:

@@ -7,7 +7,7 @@ import numpy as np
 from anygpu import ops
 from anygpu.images import colour
 from anygpu.images.convention import Convention
-from anygpu.images.video import PACKED, VideoFrame
+from anygpu.images.video import VideoFrame
 from anygpu.ir import dtypes
 from anygpu.ir.graph import Value
 
@@ -32,10 +32,15 @@ def _bytes(levels: Value) -> Value:
     return ops.cast(ops.rint(levels), dtypes.uint8)
 
 
-def _picked(levels: Value, places: list[int]) -> Value:
-    if places == list(range(levels.graph.guards.fix(levels.shape[3]))):
-        return levels
-    return ops.gather(levels, levels.graph.constant(places, dtypes.int32), 3)
+def _picked(levels: Value, convention: Convention, letters: str) -> Value:
+    """The channels that `letters` name. Grey serves as any colour, and no alpha means opaque."""
+    held = "" if convention.channels == "grey" else convention.channels
+    places = [held.index(letter) if letter in held else 0 for letter in letters]
+    if places != list(range(convention.count)):
+        levels = ops.gather(levels, levels.graph.constant(places, dtypes.int32), 3)
+    if "a" in letters and "a" not in held:
+        return ops.where(levels.graph.constant(np.arange(4) < 3), levels, 255)
+    return levels
 
 
 def _nv12(rgb: Value, to_rgb: bytes) -> list[Value]:
@@ -61,15 +66,12 @@ def to_planes(output: Value, convention: Convention, packing: Packing) -> list[V
     levels = colour.in_range(raw)
     levels = colour.to_srgb(levels) if convention.linear else levels
 
-    held = "rgba"[: convention.count] if convention.count == 1 else convention.channels
     if packing.format is None:
-        planes = [_bytes(_picked(levels, [held.index(x) for x in "rgba"[: convention.count]]))]
+        planes = [_bytes(_picked(levels, convention, "rgba"[: convention.count]))]
+    elif packing.format == "nv12":
+        planes = _nv12(_picked(levels, convention, "rgb"), packing.to_rgb)
     else:
-        letters = packing.format.replace("x", "a") if packing.format in PACKED else "rgb"
-        pixels = _picked(levels, [max(held.find(letter), 0) for letter in letters])
-        if "a" in letters and "a" not in held:
-            pixels = ops.where(output.graph.constant(np.arange(4) < 3), pixels, 255)
-        planes = _nv12(pixels, packing.to_rgb) if packing.to_rgb else [_bytes(pixels)]
+        planes = [_bytes(_picked(levels, convention, packing.format.replace("x", "a")))]
     if packing.checked:
         # Models overshoot a little at sharp edges. Much more than that means a wrong range.
         planes.append(

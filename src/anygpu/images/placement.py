@@ -29,7 +29,10 @@ class Placement:
 
         The last axis holds x and y in turn, as (x, y) and (left, top, right, bottom) do.
         """
-        given = np.asarray(coordinates, np.float64)
+        try:
+            given = np.asarray(coordinates, np.float64)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"coordinates must be an array of numbers: {error}") from None
         if given.ndim == 0 or given.shape[-1] % 2:
             raise InputError(f"coordinates come as x, y pairs, not in a shape {list(given.shape)}")
         source, target = (np.reshape(part, (2, 2)) for part in (self.source, self.target))
@@ -76,6 +79,8 @@ def _rounded(side: float, multiple: int, fit: str) -> int:
 def place(size: Size, convention: Convention) -> Placement:
     """As Pillow's `resize`, `ImageOps.fit` and `ImageOps.pad` do it."""
     (width, height), format = size, convention.format
+    if format.fit == "tile":  # the joined results are those of the whole picture
+        return whole(size)
     wide, high = fixed_sides(convention)
     is_open = wide is None and high is None
     scale = wide / width if wide else high / height if high else format.centre

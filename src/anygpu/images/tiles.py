@@ -47,6 +47,21 @@ def stretches(length: int, tile: int, overlap: int, multiple: int) -> list[Stret
     ]
 
 
+def out_of_proportion(what: str) -> InputError:
+    return InputError(
+        f"{what} cannot be tiled: it does not grow in proportion to the picture. "
+        "If the model needs sides that are a multiple of some number, say so"
+    )
+
+
+def _scaled(length: int, scale: float) -> int:
+    return int(np.ceil(length * scale - 1e-6))
+
+
+def _is_whole(number: float) -> bool:
+    return abs(number - round(number)) < 1e-6
+
+
 class Mosaic:
     """One output for a whole picture. Tiles come row by row, each from left to right."""
 
@@ -61,20 +76,14 @@ class Mosaic:
         result = np.moveaxis(result, self._axes, (0, 1))
         scales = [side / length for side, length in zip(result.shape, given, strict=False)]
         if not self._scales:
-            sides = [int(np.ceil(n * x)) for n, x in zip(self._lengths, scales, strict=True)]
-            self._scales, shape = scales, [*sides, *result.shape[2:]]
-            order = [*self._axes, *(x for x in range(result.ndim) if x not in self._axes)]
-            self.whole = np.zeros([shape[order.index(x)] for x in range(result.ndim)], result.dtype)
-        if scales != self._scales or any(
-            x.start * s % 1 > 1e-6 for x, s in zip(tile, scales, strict=True)
-        ):
-            raise InputError(
-                f"{self._what} cannot be tiled: it does not grow in proportion to the picture. "
-                "If the model needs sides that are a multiple of some number, say so"
-            )
+            self._scales = scales
+            self.whole = self._blank(result)
+        on_pixels = all(_is_whole(x.start * scale) for x, scale in zip(tile, scales, strict=True))
+        if scales != self._scales or not on_pixels:
+            raise out_of_proportion(self._what)
 
         down, across = (
-            Stretch(*(int(np.ceil(edge * scale - 1e-6)) for edge in stretch))
+            Stretch(*(_scaled(edge, scale) for edge in stretch))
             for stretch, scale in zip(tile, scales, strict=True)
         )
         new = result[
@@ -89,6 +98,13 @@ class Mosaic:
                 _shares(rows, new.shape[0])[band[0], None] * _shares(columns, new.shape[1])[band[1]]
             )
             old[band] = self._faded(old[band], new[band], shares)
+
+    def _blank(self, result: Array) -> Array:
+        """In the order of the model's own axes, where `result` has down and across first."""
+        shape = list(np.moveaxis(result, (0, 1), self._axes).shape)
+        for axis, length, scale in zip(self._axes, self._lengths, self._scales, strict=True):
+            shape[axis] = _scaled(length, scale)
+        return np.zeros(shape, result.dtype)
 
     def _faded(self, old: Array, new: Array, shares: Array) -> Array:
         shares = shares.reshape(*shares.shape, *[1] * (new.ndim - 2))

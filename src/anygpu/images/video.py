@@ -28,9 +28,11 @@ _TALLEST_STANDARD_DEFINITION = 576
 def _bytes_of(data: Any) -> Array:
     try:
         view = memoryview(data)
-    except TypeError:
+    except (TypeError, ValueError):
         kind = type(data).__name__
         raise InputError(f"a frame's data must be bytes or a buffer, but is {kind}") from None
+    if view.format[-1:] in ("e", "f", "d"):
+        raise InputError("a frame's data must hold bytes, but holds floating-point numbers")
     if not view.c_contiguous:
         raise InputError("a frame's data must be contiguous; give all of it, with its pitch")
     return np.frombuffer(view, np.uint8)
@@ -67,13 +69,16 @@ class VideoFrame:
         matrix: Literal["bt601", "bt709", "bt2020"] | None = None,
         full_range: bool = False,
     ) -> None:
-        for name, number in {"width": width, "height": height, "pitch": pitch or 1}.items():
+        sizes = {"width": width, "height": height, "pitch": 1 if pitch is None else pitch}
+        for name, number in sizes.items():
             if not isinstance(number, numbers.Integral) or number < 1:
                 raise InputError(f"a frame's {name} must be a whole number above 0, not {number!r}")
         if format not in (formats := [*PACKED, "nv12"]):
             raise InputError(f"a frame's format is one of {formats}, not {format!r}")
         if matrix not in (None, *_RED_AND_BLUE_IN_LUMA):
             raise InputError(f"matrix is one of {list(_RED_AND_BLUE_IN_LUMA)}, not {matrix!r}")
+        # NumPy's small integers, as a file's header gives them, would overflow.
+        width, height, pitch = int(width), int(height), None if pitch is None else int(pitch)
         self.data, self.width, self.height, self.format = data, width, height, format
         self._chroma: Array | None = None
         self._to_rgb: Array | None = None
@@ -88,7 +93,9 @@ class VideoFrame:
         if not isinstance(start, numbers.Integral) or start < 0:
             raise InputError(f"chroma_offset must be a whole number of bytes, not {start!r}")
         self._pixels = _plane(raw, 0, (height, width, 1), self.pitch)
-        self._chroma = _plane(raw, start, (-(-height // 2), -(-width // 2), 2), self.pitch)
+        if start < (end := (height - 1) * self.pitch + width):
+            raise InputError(f"chroma_offset is {start:,}, but the luma takes {end:,} bytes")
+        self._chroma = _plane(raw, int(start), (-(-height // 2), -(-width // 2), 2), self.pitch)
         usual = "bt601" if height <= _TALLEST_STANDARD_DEFINITION else "bt709"
         self._to_rgb = _to_rgb(matrix or usual, full_range)
 

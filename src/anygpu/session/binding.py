@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from anygpu.images.picture import is_pillow, picture_of
+from anygpu.images.decoding import is_pillow
+from anygpu.images.picture import picture_of
 from anygpu.images.video import VideoFrame
 from anygpu.ir import dtypes
 from anygpu.ops.known import LARGEST
+from anygpu.runtime.tensor import Tensor
 from anygpu.session.image_inputs import Pictures
 from anygpu.session.state import State
 
@@ -56,7 +58,9 @@ def snapshot(given: Any) -> Any:
         return picture_of(given).copy()
     if isinstance(given, list | tuple):
         return [snapshot(item) for item in given]
-    return given.copy() if isinstance(given, np.ndarray | dict) else given
+    if hasattr(given, "dtype") and not isinstance(given, Tensor):  # PyTorch's tensors too
+        return np.asarray(given).copy()
+    return given.copy() if isinstance(given, dict) else given
 
 
 class Binding:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from anygpu.errors import InputError
+from anygpu.images.picture import KINDS
 from anygpu.onnx.description import TensorInfo
 from anygpu.onnx.model import Model
 from anygpu.onnx.tasks import Key
@@ -33,7 +34,7 @@ def _from_python(info: TensorInfo, given: Any) -> Any:
     return converted if exact else array
 
 
-def _checked(info: TensorInfo, given: Any) -> Any:
+def _checked(info: TensorInfo, given: Any, is_image: bool) -> Any:
     if info.dtype is None:
         return given
     data = given if isinstance(given, np.ndarray | Tensor) else _from_python(info, given)
@@ -43,7 +44,11 @@ def _checked(info: TensorInfo, given: Any) -> Any:
         elif data.dtype.newbyteorder("=") == info.dtype:
             data = np.asarray(data, info.dtype)
         else:
-            raise InputError(f"input {info.name!r} must be {info.dtype}, but is {data.dtype}")
+            is_other = data is not given and data.shape == () and data.dtype.kind in "OS"
+            kind = type(given).__name__ if is_other else data.dtype
+            # Floats and signed integers were meant as a tensor.
+            hint = f"; a picture is {KINDS}" if is_image and data.dtype.kind in "OSu" else ""
+            raise InputError(f"input {info.name!r} must be {info.dtype}, but is {kind}{hint}")
     if not _has_shape(info, data.shape):
         raise InputError(
             f"input {info.name!r} must have shape {_shape_text(info)}, but has {list(data.shape)}"
@@ -109,8 +114,9 @@ class Feeds:
                 if len(shape) == len(info.shape or ()) and fixed.of(shape) == fixed.sizes:
                     data[key] = given
                     continue
-            pictures = self._images[key].pictures(given, functools.partial(_fits, info))
-            data[key] = pictures or _checked(info, given)
+            image = self._images[key]
+            pictures = image.pictures(given, functools.partial(_fits, info))
+            data[key] = pictures or _checked(info, given, image.expects_pictures)
         return data
 
     def key(self, name: str) -> Key:

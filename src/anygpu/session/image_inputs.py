@@ -10,7 +10,7 @@ import onnx_ir
 
 from anygpu.errors import InputError
 from anygpu.images import host, intake
-from anygpu.images.convention import Convention, Metadata, axes_of, convention_of
+from anygpu.images.convention import Axes, Convention, Metadata, axes_of, convention_of
 from anygpu.images.format import ImageFormat
 from anygpu.images.picture import Picture, is_picture, is_pixels, picture_of
 from anygpu.images.placement import Placement
@@ -63,25 +63,22 @@ class ImageInput:
         self._key, self.info, self._metadata = key, info, metadata
         self._format = format or ImageFormat()
         self._stated = format is not None
-        self._axes = None
+        self.axes: Axes | None = None
         if info.dtype in dtypes.FLOATS or info.dtype in (dtypes.uint8, dtypes.int8):
-            self._axes = axes_of(info.shape, self._format.layout)
+            self.axes = axes_of(info.shape, self._format.layout)
 
     @property
-    def takes_pictures(self) -> bool:
-        return self._axes is not None
-
-    @property
-    def channels_last(self) -> bool:
-        return self._axes is not None and self._axes.channels_last
+    def expects_pictures(self) -> bool:
+        """Whether its shape or the caller says so. An input of any shape merely may take them."""
+        return self.axes is not None and (self._stated or isinstance(self.axes.channels, int))
 
     @functools.cached_property
     def feeder(self) -> Feeder:
         name, dtype, shape = self.info.name, self.info.dtype, self.info.shape
-        if self._axes is None or dtype is None:
+        if self.axes is None or dtype is None:
             takes = self.info.type if shape is None else f"{dtype} of shape {list(shape)}"
             raise InputError(f"input {name!r} takes {takes}, which is not a picture")
-        fixed = (self._axes.width, self._axes.height)
+        fixed = (self.axes.width, self.axes.height)
         for side, chosen in zip(fixed, self._format.size or (), strict=False):
             if isinstance(side, int) and side != chosen:
                 size = self._format.size
@@ -89,7 +86,14 @@ class ImageInput:
                     f"input {name!r} is fixed at {fixed}, so its size cannot be {size}"
                 )
         what = f"input {name!r}"
-        convention = convention_of(what, self._axes, dtype, self._format, self._metadata, True)
+        convention = convention_of(what, self.axes, dtype, self._format, self._metadata, True)
+        if dtype.kind in "iu":
+            (least, most), limits = convention.extremes, np.iinfo(dtype)
+            if least < limits.min - 0.5 or most > limits.max + 0.5:
+                raise InputError(
+                    f"{what} is {dtype}, which cannot hold the {least:.4g}..{most:.4g} that its "
+                    "range, mean and std make of a picture"
+                )
         return Feeder(f"image {name}", convention, self._key)
 
     @functools.cached_property
@@ -112,11 +116,9 @@ class ImageInput:
             isinstance(given, np.ndarray) and given.ndim == 4
         )
         items = given if listed else [given]
-        if not any(map(is_picture, items[:1])):
-            counted = self._axes is not None and isinstance(self._axes.channels, int)
-            expected = counted or (self._stated and self.takes_pictures)
-            if not expected or not any(map(is_pixels, items[:1])) or fits(given):
-                return None
+        first = items[0] if len(items) else None
+        if not (is_picture(first) or (self.expects_pictures and is_pixels(first))) or fits(given):
+            return None
         _ = self.feeder  # an input that takes no picture says so before any file is read
         try:
             return Pictures([picture_of(item) for item in items], listed)

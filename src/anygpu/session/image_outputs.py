@@ -6,11 +6,13 @@ import onnx_ir
 
 from anygpu import ops
 from anygpu.errors import InputError
-from anygpu.images.convention import Convention, Metadata, axes_of, convention_of
+from anygpu.images.convention import Axes, Convention, Metadata, axes_of, convention_of
 from anygpu.images.format import ImageFormat
 from anygpu.images.outlet import Packing, to_planes
 from anygpu.ir import dtypes
 from anygpu.ir.graph import Value
+from anygpu.ir.sizes import Shape
+from anygpu.onnx.description import TensorInfo
 from anygpu.session.conversion import Conversion
 
 
@@ -20,46 +22,70 @@ class ImageOutput:
     def __init__(
         self,
         key: onnx_ir.Value,
+        info: TensorInfo,
         format: ImageFormat,
         named: bool,
         metadata: Metadata,
-        channels_last: bool,
+        input_channels_last: bool,
     ) -> None:
-        """`named` says that the format is this output's own, and `channels_last` is the input's."""
-        self.what, self.format = f"output {key.name!r}", format
-        self._key, self._named, self._metadata = key, named, metadata
-        self.layout, self.channels_last = format.layout if named else None, channels_last
-        self._conversions: dict[Packing, Conversion] = {}
+        """`named` says that the format is this output's own."""
+        self.what = f"output {key.name!r}"
+        self._key, self._info, self._metadata = key, info, metadata
+        self._format, self._named = format, named
+        self._layout, self._prefer_last = format.layout if named else None, input_channels_last
+        self._conversions: dict[tuple[Packing, bool], Conversion] = {}
         self.convention: Convention | None = None
 
-    def conversion(self, packing: Packing) -> Conversion:
-        if packing in self._conversions:
-            return self._conversions[packing]
+    def sides(self, rank: int) -> list[tuple[int, int]]:
+        """The axes that may be its height and its width, with the likelier pair first."""
+        first, last = (rank - 2, rank - 1), (rank - 3, rank - 2)
+        if rank not in (3, 4):
+            return [first] if rank == 2 else []
+        if self._layout:
+            return [last if self._layout == "nhwc" else first]
+        return [last, first] if self._prefer_last else [first, last]
+
+    def conversion(self, packing: Packing, several: bool) -> Conversion:
+        """For a run on `several` pictures, three axes are a mask for each."""
+        info = self._info
+        if info.kind not in ("tensor", "image") or info.dtype == object:
+            raise InputError(f"{self.what} is {info.type}, which is not a picture")
+        masks = several and not self._layout and len(info.shape or ()) != 4
+        if (packing, masks) in self._conversions:
+            return self._conversions[packing, masks]
 
         def convert(inputs: Mapping[str, Value]) -> Sequence[Value]:
-            return self._planes(inputs["tensor"], packing)
+            return self._planes(inputs["tensor"], packing, masks)
 
         conversion = Conversion(f"picture {self._key.name}", convert, ["tensor"], packing.planes)
-        return self._conversions.setdefault(packing, conversion.following(self._key))
+        return self._conversions.setdefault((packing, masks), conversion.following(self._key))
 
-    def _planes(self, x: Value, packing: Packing) -> Sequence[Value]:
-        guards = x.graph.guards
-        example = [guards.example(size) for size in x.shape]
-        if x.rank == 2 or (x.rank == 3 and axes_of(example, self.layout) is None):
-            x, example = x[..., None, :, :], [*example[:-2], 1, *example[-2:]]  # masks
-            axes = axes_of(example, "nchw")
-        else:
-            # Sizes that never change are the better evidence of where the channels are.
-            stated = [size if isinstance(size, int) else None for size in x.shape]
-            axes = axes_of(stated, self.layout, self.channels_last)
-            if axes is None or axes.channels is None:
-                axes = axes_of(example, self.layout, self.channels_last)
+    def _planes(self, x: Value, packing: Packing, masks: bool) -> Sequence[Value]:
+        sizes = [x.graph.guards.example(size) for size in x.shape]
+        axes = None if masks and x.rank == 3 else self._axes(x.shape, sizes)
+        if axes is None and x.rank in (2, 3):  # masks have no axis for channels
+            x = x[..., None, :, :]
+            axes = axes_of([*sizes[:-2], 1, *sizes[-2:]], "nchw")
         if axes is None or x.dtype not in dtypes.ALL:
-            raise InputError(f"{self.what} is {x.dtype}{example}, which is not a picture")
-        channels = guards.fix(x.shape[-1 if axes.channels_last else -3])
-        shape = [*x.shape]
-        shape[-1 if axes.channels_last else -3] = channels
+            raise InputError(f"{self.what} is {x.dtype}{sizes}, which is not a picture")
+
+        shape, channels = [*x.shape], -1 if axes.channels_last else -3
+        shape[channels] = x.graph.guards.fix(shape[channels])
         self.convention = convention_of(
-            self.what, axes, x.dtype, self.format, self._metadata, self._named
+            self.what, axes, x.dtype, self._format, self._metadata, self._named
         )
         return to_planes(ops.reshape(x, shape), self.convention, packing)
+
+    def _axes(self, shape: Shape, sizes: Sequence[int | None]) -> Axes | None:
+        """A side can be 1, 3 or 4 too, so the sizes that never change are the better evidence."""
+        known = self._info.shape or ()
+        if len(known) != len(shape) or not any(isinstance(size, int) for size in known[-3:]):
+            known = tuple(size if isinstance(size, int) else None for size in shape)
+        # A classifier's [batch, 1000, 1, 1] is no column of grey.
+        layout = self._layout or ("nchw" if known[2:] == (1, 1) and not self._prefer_last else None)
+        stated = axes_of(known, layout, self._prefer_last)
+        if stated is not None and isinstance(stated.channels, int):
+            return axes_of(sizes, "nhwc" if stated.channels_last else "nchw")
+        if stated is None and len(shape) == 4:  # such as [batch, 21, height, width]
+            return None
+        return axes_of(sizes, self._layout, self._prefer_last)

@@ -54,13 +54,14 @@ class Imaging:
         for each in self.inputs.values():
             if each.info.name in named:
                 _ = each.feeder  # so that a format that does not fit is refused now
-        last = any(each.channels_last for each in self.inputs.values())
-        self._outputs: dict[Key, ImageOutput] = {
-            x: ImageOutput(
-                x, named.get(f"{x.name}", shared or ImageFormat()), x.name in named, metadata, last
-            )
-            for x in graph.outputs
-        }
+        # Weights that are listed as inputs, and lists of boxes, can have a picture's shape too.
+        required = [self.inputs[x] for x in graph.inputs if model.infos[x] in model.inputs]
+        layouts = [x.axes for x in required if x.axes is not None]
+        last = bool(layouts) and max(layouts, key=lambda axes: axes.batched).channels_last
+        self._outputs: dict[Key, ImageOutput] = {}
+        for x, info in zip(graph.outputs, model.outputs, strict=True):
+            format = named.get(info.name, shared or ImageFormat())
+            self._outputs[x] = ImageOutput(x, info, format, info.name in named, metadata, last)
 
     def described(self, info: TensorInfo) -> TensorInfo:
         is_image = info.name in self._named or looks_like_images(info.dtype, info.shape)
@@ -113,6 +114,7 @@ class _Run:
         if len(items) == 1:
             return self._one(key, items[0])
 
+        # Other inputs could not be split to go with each picture.
         alone = all(isinstance(other, Into) for other in self._others)
         sizes = {place(picture.size, convention).input_size for picture in items}
         apart = alone and (convention.axes.batch == 1 or len(sizes) > 1)
@@ -187,24 +189,23 @@ class _Run:
             data |= tables
             before.append(conversion)
             self._log.assumptions += feeder.convention.assumptions
-        after = tuple(self._outputs[key].conversion(x) for key, x in self._packings.items())
-        return Job(data, self._job.carried, tuple(before), after)
+        counts = [len(pictures) for _, pictures, _ in batches.values()] or self._batches_of_arrays()
+        several = max(counts, default=1) > 1
+        after = [self._outputs[key].conversion(x, several) for key, x in self._packings.items()]
+        return Job(data, self._job.carried, tuple(before), tuple(after))
+
+    def _batches_of_arrays(self) -> list[int]:
+        given = (x for key, x in self._others.items() if key in self._inputs)
+        return [x.shape[0] for x in given if len(getattr(x, "shape", ())) == 4]
 
     def _once(
         self, job: Job, placements: Sequence[Placement], pictures: Sequence[Picture] | None = None
     ) -> Data:
-        results, _ = self._executor.run(job, self._log)
+        results = self._executor.run(job, self._log)
         for (key, packing), conversion in zip(self._packings.items(), job.after, strict=True):
             output = self._outputs[key]
-            assert output.convention is not None
-            self._log.assumptions += output.convention.assumptions
             planes = {name: as_array(results.pop(x)) for name, x in conversion.results.items()}
-            if planes.pop("stray", 0) > _MOST_STRAY:
-                low, high = output.convention.low, output.convention.high
-                self._log.assumptions.append(
-                    f"{output.what} goes far outside {low:g}..{high:g}, or is not numbers, "
-                    "and is clipped; its range may be another"
-                )
+            self._note(output, planes.pop("stray", 0))
             results[key] = split = [
                 Planes({name: plane[number] for name, plane in planes.items()})
                 for number in range(len(planes["pixels"]))
@@ -214,6 +215,16 @@ class _Run:
                 for each in zip(split, sources, placements, strict=True):
                     self._keep_alpha(self._inputs[self.only], output, packing, *each)
         return results
+
+    def _note(self, output: ImageOutput, stray: float) -> None:
+        assert output.convention is not None
+        self._log.assumptions += output.convention.assumptions
+        if stray > _MOST_STRAY:
+            low, high = output.convention.low, output.convention.high
+            self._log.assumptions.append(
+                f"{output.what} goes far outside {low:g}..{high:g}, or is not numbers, "
+                "and is clipped; its range may be another"
+            )
 
     def _keep_alpha(
         self,

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from anygpu.errors import InputError
-from anygpu.images.convention import Convention, axes_of
+from anygpu.images.convention import Convention
 from anygpu.images.picture import Picture
-from anygpu.images.placement import Placement, fixed_sides, whole
-from anygpu.images.tiles import Mosaic, stretches
+from anygpu.images.placement import Placement, Size, fixed_sides, whole
+from anygpu.images.tiles import Mosaic, out_of_proportion, stretches
 from anygpu.ir import dtypes
 from anygpu.ir.dtypes import Array
 from anygpu.onnx.tasks import Key
@@ -35,14 +35,23 @@ def sides_to_try(picture: Picture, convention: Convention) -> Iterator[int]:
         yield from (side for side in _SIDES if side < max(picture.size))
 
 
-def _mosaic(output: ImageOutput, result: Any, size: tuple[int, int]) -> Mosaic:
-    if not isinstance(result, np.ndarray) or result.ndim not in (2, 3, 4):
+def _mosaic(output: ImageOutput, result: Any, given: Size, size: Size) -> Mosaic:
+    """For an array. Its height and width are the axes that follow those of the tile `given`."""
+    if not isinstance(result, np.ndarray) or not output.sides(result.ndim):
         raise InputError(f"{output.what} cannot be tiled, since it has no height and width")
-    axes = axes_of(result.shape, output.layout, output.channels_last)
-    last = axes.channels_last if axes else output.channels_last and result.ndim == 4
-    smooth = result.dtype in dtypes.FLOATS or (axes is not None and axes.channels == 3)
-    down = result.ndim - 2 - last
-    return Mosaic(output.what, size, (down, down + 1), smooth)
+    width, height = given
+    for down, across in output.sides(result.ndim):
+        rows, columns = result.shape[down], result.shape[across]
+        if rows * width == columns * height or (rows % height == 0 == columns % width):
+            channels = result.shape[-1 if across < result.ndim - 1 else down - 1]
+            smooth = _is_smooth(result.dtype, channels if result.ndim > 2 else 1)
+            return Mosaic(output.what, size, (down, across), smooth)
+    raise out_of_proportion(output.what)
+
+
+def _is_smooth(dtype: dtypes.DType, channels: int) -> bool:
+    """Integers in one channel may be classes, whose mean is a wrong class."""
+    return dtype in dtypes.FLOATS or channels in (3, 4)
 
 
 def in_tiles(
@@ -68,13 +77,16 @@ def in_tiles(
         for key, result in run(tile, whole(tile.size, (width, height))).items():
             where = (down, across), (height, width)
             if _is_pictures(result) and len(result) == 1:
+                held = outputs[key].convention
+                assert held is not None
                 for name, plane in result[0].items():
-                    fresh = Mosaic(outputs[key].what, picture.size, (0, 1), smooth=True)
+                    smooth = _is_smooth(held.dtype, held.count)
+                    fresh = Mosaic(outputs[key].what, picture.size, (0, 1), smooth)
                     pictures.setdefault(key, {}).setdefault(name, fresh).add(plane, *where)
                 continue
             result = as_array(result)
             if key not in tensors:
-                tensors[key] = _mosaic(outputs[key], result, picture.size)
+                tensors[key] = _mosaic(outputs[key], result, (width, height), picture.size)
             tensors[key].add(result, *where)
 
     results: Data = {key: mosaic.whole for key, mosaic in tensors.items()}
