@@ -1,6 +1,7 @@
 """`anygpu run` on folders, and with labels."""
 
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -45,7 +46,33 @@ def inverter(model):
 def test_labels_as_people_save_them(run, classifier, name, content):
     Path(name).write_bytes(content)
     lines = run(classifier, "photos/a.PNG", "--labels", name, "--top", 3).out.splitlines()
-    assert lines[:3] == ["99.9%  rouge", "0.0%  vert, pâle", "0.0%  青"]
+    assert lines[:3] == [" 99.9%  rouge", "  0.0%  vert, pâle", "  0.0%  青"]
+
+
+def test_labels_keep_their_spaces_and_joiners_but_no_escapes(run, classifier):
+    labels = ["a\xa0b\u3000c", "\u0645\u06cc\u200c\u0631", "\x1b[31m"]
+    Path("l.txt").write_text("\n".join(labels), encoding="utf-8")
+    lines = run(classifier, "photos/a.PNG", "--labels", "l.txt").out.splitlines()
+    assert [line[8:] for line in lines[:3]] == [*labels[:2], "\\x1b[31m"]
+
+
+def test_a_class_for_each_row_is_not_taken_for_scores(run, refused, model):
+    body = "best = ArgMax <axis = 1, keepdims = 0> (x) y = Identity(x)"
+    name = model("(float[n, 2] x) => (int64[n] best, float[n, 2] y)", body)
+    Path("l.txt").write_text("a\nb")
+    np.save("x.npy", np.float32([[0.75, 0.25], [0.125, 0.875]]))
+    lines = run(name, "x.npy", "--labels", "l.txt", "--top", 1).out.splitlines()
+    assert lines[:4] == ["Row 0", " 75.0%  a", "Row 1", " 87.5%  b"]
+
+    np.save("x.npy", np.float32([[np.nan, 1]]))
+    assert "not finite" in refused(name, "x.npy", "--labels", "l.txt")
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_pipe_is_left_out_and_a_log_gets_no_progress_bar(run, inverter):
+    os.mkfifo("photos/pipe.png")
+    result = run(inverter, "photos", "-o", "out", "--range", "-1..1")
+    assert result.err == "note: leaving out 1 folders or other files, such as pipe.png\n"
 
 
 def test_an_unreadable_file_loses_no_other_result(cli, classifier):
@@ -60,7 +87,7 @@ def test_an_unreadable_file_loses_no_other_result(cli, classifier):
     [error] = [line for line in result.err.splitlines() if line.startswith("error")]
     assert "aa.jpg" in error and "notes.txt" in result.err
     lines = result.out.splitlines()
-    assert lines[:6:2] == list(COLOURS) and [line[7:] for line in lines[1:6:2]] == LABELS
+    assert lines[:6:2] == list(COLOURS) and [line[8:] for line in lines[1:6:2]] == LABELS
     assert "3 of 4 files" in lines[6]
     assert np.load("scores/b.npy").argmax() == 1 and len(list(Path("scores").iterdir())) == 3
 
@@ -93,12 +120,15 @@ def test_the_options_for_pictures(run, inverter):
         ("empty -o out", "has no pictures"),
         ("photos/a.PNG --labels two.txt", "there are 2 labels, but no output has that many"),
         ("photos --labels latin.txt", "line 2 of latin.txt is not Unicode"),
+        ("photos --labels word.json", "has no list of labels"),
+        ("photos -o out --format ico", "--format must be"),
         ("photos --labels absent.txt", "cannot read absent.txt"),
         ("photos -o out --std 1,x", "--std must be like"),
     ],
 )
 def test_mistakes(refused, classifier, arguments, message):
     Path("empty").mkdir()
+    Path("word.json").write_text('"abc"')
     Path("two.txt").write_text("a\nb\n")
     Path("latin.txt").write_bytes("a\né\nc".encode("latin-1"))
     assert message in refused(classifier, *arguments.split())

@@ -1,6 +1,7 @@
 """Messages for the terminal. They quote models and files, so none is read as markup."""
 
 import sys
+import unicodedata
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -62,9 +63,15 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1000:.{3 if seconds < 0.001 else 2 if seconds < 0.01 else 0}f} ms"
 
 
+def _is_text(letter: str) -> bool:
+    """Python calls wide and unbreakable spaces unprintable, and Persian's and emoji's joiners."""
+    return letter.isprintable() or unicodedata.category(letter) == "Zs" or letter in "\u200c\u200d"
+
+
 def _write(message: str, stream: TextIO) -> None:
-    line = " ".join(part.strip() for part in message.splitlines())
+    first, *others = message.splitlines() or [""]
+    line = " ".join([first.rstrip(), *(part.strip() for part in others)])
     # A name in a model can hold escape sequences, or letters that the terminal cannot encode.
-    line = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
+    line = "".join(letter if _is_text(letter) else ascii(letter)[1:-1] for letter in line)
     encoding = stream.encoding or "utf-8"
     print(line.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)

@@ -23,7 +23,9 @@ def inputs_in(folder: Path) -> list[Path]:
         visible = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     except OSError as error:
         raise InputError(f"cannot read {folder}: {files.reason(error)}") from error
-    found = [path for path in visible if path.suffix.lower() in readable and not path.is_dir()]
+    # A pipe would block for ever. A broken link stays, so that it gets an error.
+    ordinary = (path for path in visible if os.path.isfile(path) or not os.path.exists(path))
+    found = [path for path in ordinary if path.suffix.lower() in readable]
     if not found:
         raise InputError(f"{folder} has no pictures, .npy or .npz files")
     if others := sorted(path.name for path in {*visible} - {*found}):

@@ -22,13 +22,24 @@ _WARM_RUNS = 20
 _WARM_SECONDS = 0.5
 
 
+def _progress_bar() -> Progress:
+    terminal = Console(stderr=True)
+    return Progress(
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        console=terminal,
+        transient=True,
+        disable=not terminal.is_interactive,
+        redirect_stdout=sys.stdout.isatty(),  # only to keep results from being drawn across it
+    )
+
+
 @dataclass(frozen=True)
 class Jobs:
     session: Session
     model: Path
     labels: Sequence[str] | None
     top: int
-    tiles: bool
 
     def _check(self, sources: Sequence[Source], output: Path | None) -> None:
         if output is not None:
@@ -74,7 +85,7 @@ class Jobs:
 
     def _note_resizing(self, feeds: dict[str, Any]) -> None:
         for name, given in feeds.items():
-            if isinstance(given, Picture) and not self.tiles:
+            if isinstance(given, Picture):
                 placement = self.session.placement(given, name)
                 if placement.picture_size != placement.input_size:
                     sizes = (placement.picture_size, placement.input_size)
@@ -94,11 +105,8 @@ class Jobs:
             self._check([], targets[0])
             folder.create(output)
 
-        failed, started, terminal = 0, time.perf_counter(), Console(stderr=True)
-        columns = *Progress.get_default_columns(), MofNCompleteColumn()
-        # The bar takes over standard output only to keep results from being drawn across it.
-        shares = sys.stdout.isatty()
-        with Progress(*columns, console=terminal, transient=True, redirect_stdout=shares) as bar:
+        failed, started = 0, time.perf_counter()
+        with _progress_bar() as bar:
             for path, target in bar.track(list(zip(paths, targets, strict=True)), description=""):
                 given = [replace(x, path=path) if x is many else x for x in sources]
                 try:

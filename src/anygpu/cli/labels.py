@@ -1,6 +1,7 @@
 """Names for a classifier's results."""
 
 import codecs
+import contextlib
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -40,16 +41,14 @@ def _text(path: Path) -> str:
 
 def _from_json(path: Path, text: str) -> list[str]:
     """A list, a map from numbers, or a Hugging Face configuration with such a map in it."""
-    try:
+    with contextlib.suppress(ValueError, KeyError, TypeError, IndexError):
         found = json.loads(text)
         if isinstance(found, dict):
             names = found.get("id2label", found)
             found = [names[str(number)] for number in range(len(names))]
-        return [str(name[-1] if isinstance(name, list) else name) for name in found]
-    except (ValueError, KeyError, TypeError, IndexError):
-        raise InputError(
-            f"{path} has no list of labels, and no map to them from 0, 1, ..."
-        ) from None
+        if isinstance(found, list):
+            return [str(name[-1] if isinstance(name, list) else name) for name in found]
+    raise InputError(f"{path} has no list of labels, and no map to them from 0, 1, ...")
 
 
 def read_labels(path: Path) -> list[str]:
@@ -65,13 +64,18 @@ def read_labels(path: Path) -> list[str]:
 
 def _scores(results: Mapping[str, Any], count: int) -> Any:
     """[rows, classes], from the first output that has a score for each label."""
-    for result in results.values():
-        if isinstance(result, list) and result and isinstance(result[0], dict):
-            result = np.array([list(row.values()) for row in result], np.float32)
-        if isinstance(result, np.ndarray) and result.dtype in dtypes.NUMBERS:
-            sides = [side for side in result.shape if side != 1]
-            if sides[-1:] == [count] and len(sides) <= 2:
-                return result.astype(np.float64).reshape(-1, count)
+    arrays = [
+        np.array([list(row.values()) for row in x], np.float32)
+        if isinstance(x, list) and x and isinstance(x[0], dict)
+        else x
+        for x in results.values()
+    ]
+    numbers = [x for x in arrays if isinstance(x, np.ndarray) and x.dtype in dtypes.NUMBERS]
+    # Integers come last: a class for each of as many rows as there are labels has the shape too.
+    for array in sorted(numbers, key=lambda x: x.dtype not in dtypes.FLOATS):
+        sides = [side for side in array.shape if side != 1]
+        if sides[-1:] == [count] and len(sides) <= 2:
+            return array.astype(np.float64).reshape(-1, count)
     shapes = {name: list(x.shape) for name, x in results.items() if isinstance(x, np.ndarray)}
     raise InputError(f"there are {count} labels, but no output has that many scores: {shapes}")
 
@@ -81,7 +85,9 @@ def top_classes(
 ) -> Iterator[list[str]]:
     """The lines for each row of a batch. Scores that are not probabilities go through a softmax."""
     for scores in _scores(results, len(labels)):
-        if not (scores.min() >= 0 and scores.max() <= 1):
+        if not np.isfinite(scores.max()):
+            raise InputError("the model's scores are not finite numbers")
+        if not (scores.min() >= 0 and scores.max() <= 1.001):  # a softmax may round above 1
             scores = np.exp(scores - scores.max())
             scores /= scores.sum()
         best = np.argsort(-scores, kind="stable")[:most]

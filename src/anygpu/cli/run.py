@@ -66,7 +66,7 @@ def run(
     session = anygpu.Session(model, device, precision.value, fallback, metacommands, images=images)
     loading = time.perf_counter() - started
 
-    jobs = Jobs(session, Path(model), names, top, images.fit == "tile")
+    jobs = Jobs(session, Path(model), names, top)
     sources = find_sources(inputs or [], session.inputs)
     folders = [source for source in sources if os.path.isdir(source.path)]
     if len(folders) > 1:
