@@ -9,7 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from anygpu.ort import memory
+from anygpu.ort import memory, values
+from anygpu.ort.whole_run import WholeRun
+from anygpu.runtime.frame import Frame
 from tests.ort.sessions import model, session
 
 PRELUDE = """
@@ -24,15 +26,24 @@ ours.run(None, {"x": x})
 def run_program(text):
     command = [sys.executable, "-X", "faulthandler", "-c", PRELUDE + textwrap.dedent(text)]
     root = Path(__file__).parents[2]
-    result = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=300)
+    result = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=120)
     assert (result.returncode, result.stderr) == (0, "")
     return result.stdout
 
 
-@pytest.mark.parametrize("where", ["copy", "borrowed", "write", "_forget", "stop_borrowing"])
-def test_ctrl_c_comes_when_the_run_returns(monkeypatch, where):
+@pytest.mark.parametrize(
+    ("owner", "name", "earlier_runs"),
+    [
+        *((memory, "write", 0), (memory, "_forget", 0), (Frame, "finish", 0)),
+        *((Frame, "start", 1), (Frame, "finish", 1), (values, "copies", 1)),
+        *((values, "outputs_of", 1), (WholeRun, "settle", 1)),
+    ],
+)
+def test_ctrl_c_comes_when_the_run_returns(monkeypatch, owner, name, earlier_runs):
     ours, x = session(model("g (float[n] x) => (float[n] y) { y = Neg(x) }")), np.float32([1, 2])
-    real = getattr(memory, where)
+    for _ in range(earlier_runs):
+        ours.run(None, {"x": -x})
+    real = getattr(owner, name)
 
     def interrupted(*arguments):
         monkeypatch.undo()
@@ -40,7 +51,7 @@ def test_ctrl_c_comes_when_the_run_returns(monkeypatch, where):
         return real(*arguments)
 
     blocks = len(memory._blocks)
-    monkeypatch.setattr(memory, where, interrupted)
+    monkeypatch.setattr(owner, name, interrupted)
     with pytest.raises(KeyboardInterrupt):
         ours.run(None, {"x": x})
     assert ours.run(None, {"x": x})[0].tolist() == [-1, -2]

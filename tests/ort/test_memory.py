@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnxruntime import OrtValue
 
-from anygpu.ort import memory
+from anygpu.ort import memory, whole_run
 from anygpu.ort.values import Located
 from tests.ort.sessions import model, session
 
@@ -86,16 +86,28 @@ def test_a_runs_input_is_not_kept_by_reference():
     np.testing.assert_array_equal(binding.get_outputs()[0].numpy(), X)
 
 
-def test_what_outlives_a_run_stops_borrowing(device):
+def test_what_outlives_a_run_is_copied():
     x, address = X.copy(), memory.allocate(0, X.nbytes)
-    memory.start_borrowing()
-    memory.copy(Located(x.ctypes.data, FLOAT, 300), address)
-    assert np.shares_memory(memory.read(Located(address, FLOAT, 300), device), x)
-    memory.stop_borrowing()
+    whole_run.start()
+    whole_run.current.run.copy(Located(x.ctypes.data, FLOAT, 300), address)
+    whole_run.end()
     x[:] = 0
     memory.copy(Located(address, FLOAT, 300), x.ctypes.data)
     np.testing.assert_array_equal(x, X)
     memory.free(0, address)
+
+
+def test_a_repeated_run_can_leave_its_output_on_the_device():
+    negate = session(NEGATE)
+    for scale in (1, 2):
+        np.testing.assert_array_equal(negate.run(None, {"x": X * scale})[0], -X * scale)
+    values = [OrtValue.ortvalue_from_shape_and_type([300], np.float32, "dml") for _ in range(2)]
+    for scale, value in enumerate(values, 3):
+        binding, x = negate.io_binding(), X * scale
+        binding.bind_input("x", "cpu", 0, np.float32, [300], x.ctypes.data)
+        binding.bind_ortvalue_output("y", value)
+        negate.run_with_iobinding(binding)
+    np.testing.assert_array_equal([value.numpy() for value in values], [-3 * X, -4 * X])
 
 
 def test_a_pointer_from_elsewhere_is_refused():

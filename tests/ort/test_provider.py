@@ -166,9 +166,11 @@ def test_with_no_gpu_it_takes_nothing_and_says_so(tmp_path, monkeypatch):
 def test_errors_are_onnx_runtimes_and_the_session_goes_on():
     errors = onnxruntime.capi.onnxruntime_pybind11_state
     ours = session(model("g (float[n] x, int64[1] i) => (float[1] y) { [pick] y = Gather(x, i) }"))
-    with pytest.raises(errors.InvalidArgument, match=r"'pick'.*index is out of range"):
-        ours.run(None, {"x": X, "i": np.int64([100])})
-    assert ours.run(None, {"x": X, "i": np.int64([99])}) == [49]
+    for _ in range(2):  # a size's later runs take a shorter way
+        with pytest.raises(Exception, match=r"'pick'.*index is out of range") as raised:
+            ours.run(None, {"x": X, "i": np.int64([100])})
+        assert raised.type in (errors.InvalidArgument, errors.Fail)
+        assert ours.run(None, {"x": X, "i": np.int64([99])}) == [49]
     assert ours.get_providers()[0] == OURS
 
 

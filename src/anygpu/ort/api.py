@@ -1,6 +1,7 @@
 """The part of ONNX Runtime's C interface that a provider calls."""
 
 import ctypes
+import functools
 import re
 from collections.abc import Callable, Mapping
 from ctypes import c_bool, c_char_p, c_int, c_size_t, c_uint32, c_void_p
@@ -89,8 +90,15 @@ _EP_API = {
 }
 
 
+@functools.cache
+def array_of_words(count: int) -> Any:
+    """ctypes forgets an array's type at each collection, and is slow to make it again."""
+    return c_size_t * count
+
+
 def words(address: int, count: int) -> list[int]:
-    return (c_size_t * count).from_address(address)[:] if count else []
+    items: list[int] = array_of_words(count).from_address(address)[:] if count else []
+    return items
 
 
 def put(address: int, value: int, index: int = 0) -> None:

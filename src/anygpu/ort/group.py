@@ -1,15 +1,22 @@
 """A group of nodes that ONNX Runtime has fused into one, and that a `Session` runs."""
 
+from typing import Any
+
 import onnx
 
 from anygpu.errors import InputError
 from anygpu.onnx.trace import as_array
-from anygpu.ort import graphs, memory, values
+from anygpu.ort import graphs, memory, values, whole_run
 from anygpu.ort.api import api
 from anygpu.ort.options import Options
 from anygpu.ort.tally import TALLY
+from anygpu.ort.whole_run import WholeRun
 from anygpu.runtime.device import Device
+from anygpu.runtime.recent import Recent
+from anygpu.session.direct import Direct, direct
 from anygpu.session.session import Session
+
+_MOST_SHORTCUTS = 256
 
 
 def _is_on_host(value: int, address: int) -> bool:
@@ -25,29 +32,57 @@ class Group:
         self._device, self._options = device, options
         self._model = graphs.model_of(graph, inputs.values(), outputs, graphs.opsets_of(graph))
         self._session = self._open(self._model)
+        self._shortcuts: Recent[Direct] = Recent(_MOST_SHORTCUTS)  # by the inputs' shapes
 
     def _open(self, model: onnx.ModelProto) -> Session:
         _, precision, metacommands = self._options
         return Session(model, self._device, precision, metacommands=metacommands)
+
+    def compute(self, context: int) -> None:
+        run, found = whole_run.current.run, values.inputs_of(context, self._inputs.values())
+        given = {} if run is None else run.inputs
+        inputs: dict[str, Any] = {}
+        shapes = []  # of the inputs that are the caller's own arrays
+        for name, (value, address) in zip(self._inputs, found, strict=True):
+            if address in given:
+                inputs[name] = array = given[address][0]
+                shapes.append(array.shape)
+            else:
+                inputs[name] = self._read(value, address)
+
+        kept = {name: "tensor" for name, habit in self._habits.items() if not habit.on_host}
+        key = tuple(shapes) if len(shapes) == len(inputs) and not kept else None
+        if run is not None and (shortcut := self._shortcuts.get(key)):
+            self._launch(context, run, shortcut, inputs)
+            return
+        self._run(context, inputs, kept)
+        if run is not None and key is not None and (shortcut := direct(self._session, inputs)):
+            self._shortcuts.put(key, shortcut)
 
     def _read(self, value: int, address: int) -> memory.Data:
         """ONNX Runtime leaves what its CPU nodes computed in the host's memory."""
         tensor = values.locate(value)
         return tensor.view if _is_on_host(value, address) else memory.read(tensor, self._device)
 
-    def compute(self, context: int) -> None:
-        inputs, borrowed = {}, memory.borrowed()
-        found = values.inputs_of(context, self._inputs.values())
-        for name, (value, address) in zip(self._inputs, found, strict=True):
-            inputs[name] = borrowed[address] if address in borrowed else self._read(value, address)
-        kept = {name: "tensor" for name, habit in self._habits.items() if not habit.on_host}
+    def _launch(
+        self, context: int, run: WholeRun, shortcut: Direct, inputs: dict[str, Any]
+    ) -> None:
+        launcher, sources, results = shortcut
+        run.launch(launcher, {name: inputs[source] for name, source in sources.items()})
+        places = values.outputs_of(context, [launcher.outputs[name].shape for name in results])
+        for name, habit, (_, address) in zip(results, self._habits.values(), places, strict=True):
+            if launcher.outputs[name].size:
+                run.expect(address, name, habit)
+        TALLY.runs += 1
+        TALLY.dispatches += len(launcher.dispatches)
+
+    def _run(self, context: int, inputs: dict[str, Any], kept: dict[str, str]) -> None:
         try:
             results = self._session.run(inputs, outputs=kept or None)
         except InputError:
             if not self._forget_wrong_shapes(inputs):
                 raise
             results = self._session.run(inputs, outputs=kept or None)
-
         places = values.outputs_of(context, [result.shape for result in results.values()])
         for (name, result), (value, address) in zip(results.items(), places, strict=True):
             if 0 in result.shape:

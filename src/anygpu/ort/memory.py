@@ -44,17 +44,12 @@ class _Part:
     end: int
     data: Data
     habit: Habit | None = None
-    borrowed: bool = False  # it is a view of a run's input
     read_by_host: bool = False
     read_by_device: bool = False
 
     def cut(self, start: int, end: int) -> "_Part":
         data = self.seen_as(Located(start, onnx.TensorProto.UINT8, end - start))
         return _Part(start, end, data)
-
-    def own(self) -> None:
-        if self.borrowed:
-            self.data, self.borrowed = as_array(self.data).copy(), False
 
     def seen_as(self, wanted: Located) -> Data:
         data, skipped = self.data, wanted.address - self.start
@@ -66,17 +61,16 @@ class _Part:
         return np.ndarray(wanted.shape, wanted.dtype, as_bytes(data), skipped)
 
 
+@dataclass(slots=True, eq=False)
+class Block:
+    parts: list[_Part]
+    is_allocated: bool = True
+
+
 _numbers = itertools.count(FIRST_ADDRESS >> _OFFSET_BITS)
 _spare_numbers: list[int] = []
-_blocks: dict[int, list[_Part]] = {}
+_blocks: dict[int, Block] = {}
 _lock = threading.Lock()  # for writing
-
-
-class _Run(threading.local):
-    borrowed: list[_Part] | None = None  # the inputs of this thread's run
-
-
-_run = _Run()
 
 
 def allocate(allocator: int, size: int) -> int:
@@ -86,52 +80,50 @@ def allocate(allocator: int, size: int) -> int:
         number = _spare_numbers.pop()
     except IndexError:
         number = next(_numbers)
-    _blocks[number] = []
+    _blocks[number] = Block([])
     return number << _OFFSET_BITS
 
 
 def free(allocator: int, address: int) -> None:
-    parts = _blocks.pop(address >> _OFFSET_BITS, None)
-    if parts is not None:
+    block = _blocks.pop(address >> _OFFSET_BITS, None)
+    if block is not None:
+        block.is_allocated = False
         _spare_numbers.append(address >> _OFFSET_BITS)
-        for part in parts:
+        for part in block.parts:
             _forget(part)
 
 
 def _forget(part: _Part) -> None:
-    part.borrowed = False
     if part.habit is not None:
         part.habit.on_host = part.read_by_host
 
 
-def _parts(address: int) -> list[_Part]:
+def block_of(address: int) -> Block:
     try:
         return _blocks[address >> _OFFSET_BITS]
     except KeyError:
         raise InputError(f"{address:#x} is not an address in the provider's memory") from None
 
 
-def write(address: int, data: Data, habit: Habit | None = None) -> _Part:
+def write(address: int, data: Data, habit: Habit | None = None) -> None:
     """`data` is contiguous, and is not copied."""
     end = address + (data._range().size if isinstance(data, Tensor) else data.nbytes)
+    block, kept = block_of(address), [_Part(address, end, data, habit)]
     with _lock:
-        kept = [_Part(address, end, data, habit)]
-        for part in _parts(address):
+        for part in block.parts:
             if part.end <= address or end <= part.start:
                 kept.append(part)
                 continue
-            part.own()
             rests = (part.start, address), (end, part.end)
             kept += [part.cut(first, last) for first, last in rests if first < last]
             _forget(part)
-        _blocks[address >> _OFFSET_BITS] = kept
-    return kept[0]
+        block.parts = kept
 
 
 def _find(wanted: Located) -> _Part:
     """The part that holds a tensor or, if it lies across several, those joined on the host."""
     start, end = wanted.address, wanted.address + wanted.nbytes
-    parts = _parts(start)
+    parts = block_of(start).parts
     for part in parts:
         if part.start <= start and end <= part.end:
             return part
@@ -141,11 +133,6 @@ def _find(wanted: Located) -> _Part:
         if first < last:
             joined[first - start : last - start] = as_array(part.cut(first, last).data)
     return _Part(start, end, joined)
-
-
-def borrowed() -> dict[int, Data]:
-    """The inputs of this thread's run, by address. They have their own types and shapes."""
-    return {x.start: x.data for x in _run.borrowed or () if x.borrowed}
 
 
 def read(wanted: Located, device: Device) -> Data:
@@ -159,7 +146,7 @@ def read(wanted: Located, device: Device) -> Data:
     if isinstance(data, Tensor):
         if data._queue is not device._queue:
             return np.asarray(as_array(part.seen_as(wanted)))
-    elif part.read_by_device and not part.borrowed and data.size > LARGEST:
+    elif part.read_by_device and data.size > LARGEST:
         part.data = device.tensor(data)  # what is read twice will probably be read again
     part.read_by_device = True
     return part.seen_as(wanted)
@@ -167,33 +154,14 @@ def read(wanted: Located, device: Device) -> Data:
 
 def copy(source: Located, target: int) -> None:
     """To the address `target`. At least one of the two is ours."""
-    if not source.nbytes:
-        return
     if source.address < FIRST_ADDRESS:
-        if _run.borrowed is None:
-            write(target, copy_of(source.view))
-        else:
-            _run.borrowed.append(part := write(target, source.view))
-            part.borrowed = True
+        write(target, copy_of(source.view))
         return
     part = _find(source)
     if target >= FIRST_ADDRESS:
-        part.own()
         write(target, part.seen_as(source), part.habit)
         return
     part.read_by_host = True
     if part.habit is not None:
         part.habit.on_host = True
     copy_into(located(target, source.element, *source.shape).view, as_array(part.seen_as(source)))
-
-
-def start_borrowing() -> None:
-    """Until `stop_borrowing`, what this thread copies to us stays valid, and needs no copy."""
-    _run.borrowed = []
-
-
-def stop_borrowing() -> None:
-    for part in _run.borrowed or ():
-        if part.borrowed:  # it has not been freed, as when an input is also an output
-            part.own()
-    _run.borrowed = None

@@ -1,7 +1,7 @@
 """What ONNX Runtime finds in the plug-in: a factory of providers, its devices and their memory."""
 
 import anygpu
-from anygpu.ort import dxgi, library, memory, values
+from anygpu.ort import dxgi, library, memory, values, whole_run
 from anygpu.ort.api import CPU, GPU, api, put, words
 from anygpu.ort.callbacks import Structures, callback, constant
 from anygpu.ort.provider import GET_NAME, NAME, PROVIDERS, Provider
@@ -92,8 +92,10 @@ class Plugin:
 
 
 def _copy(this: int, sources: int, targets: int, streams: int, count: int) -> None:
+    copy = memory.copy if whole_run.current.run is None else whole_run.current.run.copy
     for source, target in values.copies(words(sources, count), words(targets, count)):
-        memory.copy(source, target)
+        if source.nbytes:
+            copy(source, target)
 
 
 def _create_provider(

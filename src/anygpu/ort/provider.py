@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping
 
 from anygpu.errors import FallbackWarning
-from anygpu.ort import claims, graphs, library, memory
+from anygpu.ort import claims, graphs, library, whole_run
 from anygpu.ort.api import VERSION, api, put, words
 from anygpu.ort.callbacks import Structures, callback, constant
 from anygpu.ort.graphs import Node
@@ -63,8 +63,8 @@ class Provider:
         if not self._has_run:
             self._has_run = True
             self._announce()
-        if self.takes_all:  # or else a copy may be of a value that ONNX Runtime frees at once
-            memory.start_borrowing()
+        if self.takes_all:
+            whole_run.start()
 
     def _announce(self) -> None:
         TALLY.sessions += 1
@@ -121,6 +121,6 @@ PROVIDERS: Structures = Structures(
         "Compile": callback(_compile),
         "ReleaseNodeComputeInfos": callback(_release_groups, has_status=False),
         "OnRunStart": callback(lambda this, options: PROVIDERS[this].start_run()),
-        "OnRunEnd": callback(lambda this, options, synchronise: memory.stop_borrowing()),
+        "OnRunEnd": callback(lambda this, options, synchronise: whole_run.end()),
     },
 )

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 
 from anygpu.ir.dtypes import Array, DType
-from anygpu.ort.api import CPU, WORD, api
+from anygpu.ort.api import CPU, WORD, api, array_of_words, words
 from anygpu.ort.callbacks import ffi
 
 _Results = ctypes.c_size_t * 5
@@ -50,8 +50,7 @@ def copies(sources: Iterable[int], targets: Iterable[int]) -> list[tuple[Located
         ):
             api.check(status)
         element, sizes, rank, address, destination = out[:]
-        shape = (ctypes.c_int64 * rank).from_address(sizes)[:] if rank else ()
-        pairs.append((located(address, element, *shape), destination))
+        pairs.append((located(address, element, *words(sizes, rank)), destination))
     return pairs
 
 
@@ -74,7 +73,7 @@ def outputs_of(context: int, shapes: Iterable[tuple[int, ...]]) -> list[list[int
     """A node's outputs, which this allocates, each with its address."""
     outputs, at = [], ctypes.addressof(out := _Results())
     for number, shape in enumerate(shapes):
-        sizes = (ctypes.c_int64 * len(shape))(*shape)
+        sizes = array_of_words(len(shape))(*shape)
         status = api.KernelContext_GetOutput(context, number, sizes, len(shape), at)
         if status := status or api.GetTensorData(out[0], at + WORD):
             api.check(status)

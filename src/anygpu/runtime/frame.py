@@ -101,6 +101,7 @@ class Frame:
         self._recordings: Recent[Recording] = Recent(_MOST_RECORDINGS)
         self._words = mapped(self._upload).view(np.int32)
         self._loaded: _Loaded | None = None
+        self._submission: int | None = None  # until it is known to have ended
 
     def fits(self, call: Call) -> bool:
         return call.input_bytes <= self.input_bytes and call.output_bytes <= self.output_bytes
@@ -167,6 +168,12 @@ class Frame:
         self, call: Call, arrays: Mapping[str, Any], scratch: Buffer, tensors: Mapping[Key, Span]
     ) -> dict[str, Any]:
         """Returns copies of the outputs that are not among `tensors`."""
+        self.start(call, arrays, scratch, tensors)
+        return {name: copy_of(array) for name, array in self.finish().items()}
+
+    def start(
+        self, call: Call, arrays: Mapping[str, Any], scratch: Buffer, tensors: Mapping[Key, Span]
+    ) -> None:
         backend, loaded = self._backend, self._loaded
         # Places, and not the buffers themselves, which a frame must not keep alive.
         places = (backend.locate(Span(scratch, 0, 0)), *map(backend.locate, tensors.values()))
@@ -175,8 +182,14 @@ class Frame:
         for name, target in loaded.inputs.items():
             copy_into(target, arrays[name])
         if call.executable.steps:
-            backend.wait(backend.submit(loaded.recording))
+            self._submission = backend.submit(loaded.recording)
+
+    def finish(self) -> dict[str, Array]:
+        """Wait for the outputs, which lie in the frame. One that has failed is not used again."""
+        assert self._loaded is not None
+        if self._submission is not None:
+            self._backend.wait(self._submission)
+            self._submission = None
         if failed := self._status[0]:
-            self._status[0] = 0
-            raise FailedCheck(call.executable.checks[failed - 1].message)
-        return {name: copy_of(array) for name, array in loaded.outputs.items()}
+            raise FailedCheck(self._loaded.call.executable.checks[failed - 1].message)
+        return self._loaded.outputs

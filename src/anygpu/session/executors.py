@@ -15,7 +15,6 @@ from anygpu.session import provider
 from anygpu.session.conversion import Conversion
 from anygpu.session.flow import Data, Flow, Settings
 from anygpu.session.report import Fallback, Log
-from anygpu.session.stage import Stage
 
 
 class Job(NamedTuple):
@@ -32,8 +31,8 @@ class Executor(abc.ABC):
         self._alone: dict[Conversion, Flow] = {}
 
     @abc.abstractmethod
-    def run(self, job: Job, log: Log) -> tuple[Data, Stage | None]:
-        """The outputs, or what they were converted to, and the stage if one was the whole run."""
+    def run(self, job: Job, log: Log) -> Data:
+        """The outputs, or what they were converted to."""
 
     def convert(self, conversion: Conversion, data: Data, log: Log) -> Data:
         """Run a conversion without the model."""
@@ -53,14 +52,14 @@ class Flows(Executor):
         self._tasks = tasks
         self._flows: dict[Hashable, tuple[Flow, list[Key]]] = {}
 
-    def run(self, job: Job, log: Log) -> tuple[Data, Stage | None]:
+    def run(self, job: Job, log: Log) -> Data:
         # A fed weight is no longer a constant. The data also tell the conversions before.
         key = frozenset(job.data), frozenset(job.carried.items()), job.after
         flow, results = self._flows.get(key) or self._flows.setdefault(key, self._new_flow(job))
         data = dict(job.data)
         values = flow.finish(first := flow.start(data, log), data, log)
-        stage = None if first.steps or first.rest else first.stage
-        return dict(zip(results, values, strict=True)), stage
+        log.stage = None if first.steps or first.rest else first.stage
+        return dict(zip(results, values, strict=True))
 
     def _new_flow(self, job: Job) -> tuple[Flow, list[Key]]:
         graph, infos, settings = self._model.ir.graph, self._model.infos, self._settings
@@ -95,7 +94,7 @@ class Whole(Executor):
         super().__init__(model, settings)
         self._session, self._fallbacks = session, dict.fromkeys(fallbacks)
 
-    def run(self, job: Job, log: Log) -> tuple[Data, Stage | None]:
+    def run(self, job: Job, log: Log) -> Data:
         data, graph = dict(job.data), self._model.ir.graph
         for conversion in job.before:
             data |= self.convert(conversion, data, log)
@@ -108,7 +107,7 @@ class Whole(Executor):
             source: Data = {conversion.source: results.pop(conversion.source)}
             results |= self.convert(conversion, source, log)
         log.fallbacks |= self._fallbacks
-        return results, None
+        return results
 
 
 def on_cpu(model: Model, settings: Settings, tasks: Sequence[Task]) -> Executor:

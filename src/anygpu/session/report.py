@@ -2,11 +2,15 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from anygpu.backends.base import Shader
 from anygpu.compiler.plan import DispatchInfo
 from anygpu.ir.sizes import Bindings
 from anygpu.runtime.program import Data, Program
+
+if TYPE_CHECKING:
+    from anygpu.session.stage import Stage
 
 _NODES_IN_A_WARNING = 3
 
@@ -39,6 +43,7 @@ class Log:
     dispatches: list[tuple[DispatchInfo, ...]] = field(default_factory=list)
     shaders: set[frozenset[Shader]] = field(default_factory=set)
     assumptions: list[str] = field(default_factory=list)
+    stage: "Stage | None" = None  # if one made up the whole run
     # Called before each program's outputs are passed on, with its inputs and further sizes.
     watch: Callable[[Program, Mapping[str, Data], Bindings], None] | None = None
 

@@ -35,7 +35,6 @@ from anygpu.session.flow import Settings
 from anygpu.session.image_inputs import Pictures
 from anygpu.session.imaging import Formats, Imaging
 from anygpu.session.report import Fallback, Log, Report, explain
-from anygpu.session.stage import Stage
 from anygpu.session.state import Held, Shortcut, State, copied
 from anygpu.session.steady import Steady, is_steady
 
@@ -142,7 +141,7 @@ class Session:
         """
         wanted = NOWHERE if outputs is None else destinations_of(outputs, self._results)
         if state is None:
-            results, _, log = self._run(self._feeds(inputs), {}, wanted)
+            results, log = self._run(self._feeds(inputs), {}, wanted)
         else:
             self._acquire(state, inputs)
             try:
@@ -220,19 +219,19 @@ class Session:
 
     def _run(
         self, data: dict[Key, Any], carried: Mapping[Key, Key], wanted: Destinations
-    ) -> tuple[dict[str, Any], Stage | None, Log]:
-        """Carried outputs may be tensors. Also gives the stage, if one made up the whole run."""
+    ) -> tuple[dict[str, Any], Log]:
+        """Carried outputs may be tensors."""
         job, log = Job(data, carried), Log(self._where)
         if self._executor is None:
-            results, stage = self._run_on_cpu(job, wanted, log, self._no_gpu), None
+            results = self._run_on_cpu(job, wanted, log, self._no_gpu)
         else:
             try:
                 placed = Job({**data, **wanted.tensors}, carried) if wanted.tensors else job
-                results, stage = self._execute(self._executor, placed, wanted, log)
+                results = self._execute(self._executor, placed, wanted, log)
             except UnsupportedError as reason:
                 if not self._settings.fallback:
                     raise
-                results, stage = self._run_on_cpu(job, wanted, log := Log("cpu"), str(reason)), None
+                results = self._run_on_cpu(job, wanted, log := Log("cpu"), str(reason))
 
         outputs = {}
         for name, key in self._results.items():
@@ -243,13 +242,15 @@ class Session:
                 outputs[name] = as_tensor(name, x, wanted.tensors[Into(key)], self.device)
             else:
                 outputs[name] = x if key in carried else as_array(x)
-        return outputs, stage, log
+        return outputs, log
 
     def _execute(
         self, executor: Executor, job: Job, wanted: Destinations, log: Log
-    ) -> tuple[dict[Key, Any], Stage | None]:
+    ) -> dict[Key, Any]:
         if wanted.pictures or Pictures in map(type, job.data.values()):
-            return self._imaging.run(executor, job, wanted.pictures, log), None
+            results = self._imaging.run(executor, job, wanted.pictures, log)
+            log.stage = None  # its inputs and outputs are not the model's
+            return results
         return executor.run(job, log)
 
     @functools.cached_property
@@ -261,7 +262,7 @@ class Session:
     ) -> dict[Key, Any]:
         arrays = Job({key: as_array(x) for key, x in job.data.items()}, {})
         inner = Log("cpu", assumptions=log.assumptions)
-        results, _ = self._execute(self._cpu, arrays, wanted, inner)
+        results = self._execute(self._cpu, arrays, wanted, inner)
         if reason is not None:
             nodes = (node for node, _, _ in self._tasks if node is not None)
             log.fallbacks = dict.fromkeys(Fallback(x.name or "", x.op_type, reason) for x in nodes)
@@ -275,7 +276,7 @@ class Session:
             if Into(key := self._results[name]) in wanted.tensors or key in wanted.pictures:
                 raise InputError(f"the state carries output {name!r}, so it can go nowhere else")
         data = self._feeds(state._completed(inputs, self.device))
-        outputs, stage, log = self._run(data, carried, wanted)
+        outputs, log = self._run(data, carried, wanted)
 
         values = {source: outputs.pop(name) for name, source in state._carried.items()}
         taken = {*map(id, (*inputs.values(), *outputs.values()))}
@@ -288,11 +289,8 @@ class Session:
         keys = dict(zip(values, carried.values(), strict=True))
         after = {keys[name]: value for name, value in values.items()}
         returned = {name: key for name, key in self._results.items() if key not in carried}
-        if (
-            stage is not None
-            and not wanted.tensors
-            and is_steady(stage, data, after, returned.values())
-        ):
+        stage = None if wanted.tensors else log.stage
+        if stage is not None and is_steady(stage, data, after, returned.values()):
             steady = Steady(stage, after)
             shortcut = Shortcut(self, frozenset(inputs.keys() - values.keys()), returned, steady)
             state._held = Held(self.device, functools.partial(steady.values, keys), shortcut)

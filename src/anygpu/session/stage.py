@@ -72,7 +72,7 @@ class Stage:
         self._placed = {f"{x.result.name}": x for x in placed if x.result in computed}
         named: dict[Key, str] = {into.result: name for name, into in self._placed.items()}
         self.outputs = {named.get(key, f"#{number}"): key for number, key in enumerate(computed)}
-        self.known, self._seed, self._device = tracer.known, tracer.seed, device
+        self.known, self.seed, self._device = tracer.known, tracer.seed, device
         outputs = {name: computed[key] for name, key in self.outputs.items()}
 
         names = {key: name for name, key in self.inputs.items()}
@@ -112,8 +112,8 @@ class Stage:
         for each in self.known:
             if not each.bind(as_array(data[each.key]), known):
                 raise Mismatch("an input that the stage relies on has changed")
-        if self._seed is not None:
-            known[self._seed] = _seeds.getrandbits(31)
+        if self.seed is not None:
+            known[self.seed] = _seeds.getrandbits(31)
         return known
 
     def run(self, data: dict[Key, Any], log: Log) -> None:

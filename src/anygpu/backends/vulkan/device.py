@@ -50,6 +50,8 @@ class LogicalDevice:
             pSignalSemaphores=self._semaphores,
         )
 
+        self._watched: dict[int, tuple[weakref.ref[Any], Callable[[], None]]] = {}
+        self._dead: collections.deque[weakref.ref[Any]] = collections.deque()
         self._released: collections.deque[tuple[int, Callable[[], None]]] = collections.deque()
         self._collect_lock = threading.Lock()
 
@@ -93,15 +95,16 @@ class LogicalDevice:
 
     def when_unused(self, owner: object, destroy: Callable[[], None]) -> None:
         """Call `destroy` once `owner` is garbage and all work submitted until then has ended."""
-        weakref.finalize(owner, self._release, destroy).atexit = False
-
-    def _release(self, destroy: Callable[[], None]) -> None:
-        # The garbage collector calls this from anywhere, so nothing here may wait for a lock.
-        self._released.append((self._submitted.value, destroy))
+        # The collector calls this from anywhere. A callback in Python would swallow a Ctrl-C.
+        watch = weakref.ref(owner, self._dead.append)
+        self._watched[id(watch)] = watch, destroy
 
     def collect(self) -> None:
-        if self._released and self._collect_lock.acquire(blocking=False):
+        if (self._dead or self._released) and self._collect_lock.acquire(blocking=False):
             try:
+                while self._dead:
+                    _, destroy = self._watched.pop(id(self._dead.popleft()))
+                    self._released.append((self._submitted.value, destroy))
                 completed = self.completed()
                 while self._released and self._released[0][0] <= completed:
                     self._released.popleft()[1]()

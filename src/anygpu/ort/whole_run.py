@@ -1,0 +1,80 @@
+"""A run of a session in which the provider has every node.
+
+ONNX Runtime then copies only the caller's inputs to us and our outputs to the caller, and both
+outlive the run. So the inputs need no copy, and its work on the outputs can overlap the GPU's.
+"""
+
+import threading
+from collections.abc import Mapping
+
+from anygpu.ir.dtypes import Array
+from anygpu.ort import memory, values
+from anygpu.ort.memory import Block, Habit
+from anygpu.ort.values import Located
+from anygpu.runtime.copying import copy_into
+from anygpu.runtime.frame import Frame
+from anygpu.runtime.launcher import Launcher
+
+
+class WholeRun:
+    """Holds back, by address, what would otherwise be written to the provider's memory."""
+
+    def __init__(self) -> None:
+        self.inputs: dict[int, tuple[Array, Block]] = {}
+        self._outputs: dict[int, tuple[str, Habit, Block]] = {}
+        self._flight: tuple[Launcher, Frame] | None = None
+
+    def launch(self, launcher: Launcher, inputs: Mapping[str, Array]) -> None:
+        self._flight = launcher, launcher.start(inputs)
+
+    def expect(self, address: int, name: str, habit: Habit) -> None:
+        """The launcher's output `name` belongs at this address."""
+        self._outputs[address] = name, habit, memory.block_of(address)
+
+    def copy(self, source: Located, target: int) -> None:
+        address = source.address
+        if address < memory.FIRST_ADDRESS:
+            self.inputs[target] = source.view, memory.block_of(target)
+        elif self._flight and address in self._outputs and target < memory.FIRST_ADDRESS:
+            view = values.located(target, source.element, *source.shape).view
+            copy_into(view, self._flight[1].finish()[self._outputs[address][0]])
+        else:
+            self.settle()
+            memory.copy(source, target)
+
+    def settle(self) -> None:
+        """Write what ONNX Runtime has not freed, such as an output that is bound to the device."""
+        for address, (array, block) in self.inputs.items():
+            if block.is_allocated:
+                memory.write(address, array.copy())
+        self.inputs = {}
+        if self._flight is None:
+            return
+        launcher, frame = self._flight
+        results = frame.finish()
+        for address, (name, habit, block) in self._outputs.items():
+            if block.is_allocated:
+                memory.write(address, results[name].copy(), habit)
+        self._flight = None
+        launcher.release(frame)
+
+
+class _Thread(threading.local):
+    run: WholeRun | None = None
+
+
+current = _Thread()
+
+
+def start() -> None:
+    current.run = WholeRun()
+
+
+def end() -> None:
+    try:
+        if current.run is not None:
+            current.run.settle()
+    except Exception:  # but not Ctrl-C, after which this is called again
+        current.run = None
+        raise
+    current.run = None
