@@ -38,17 +38,17 @@ def validation_layer_is_silent():
 @pytest.fixture
 def transfers(monkeypatch):
     """The bytes that go up and down, by the only two ways that there are."""
-    moved, run, download = {"up": 0, "down": 0}, Frame.run, Queue.download
+    moved, start, download = {"up": 0, "down": 0}, Frame.start, Queue.download
 
-    def counted_run(frame, call, *others):
+    def counted_start(frame, call, *others):
         moved["up"] += sum(each.size for each in call.inputs.values())
         moved["down"] += sum(each.size for each in call.outputs.values())
-        return run(frame, call, *others)
+        return start(frame, call, *others)
 
     def counted_download(queue, span):
         moved["down"] += span.size
         return download(queue, span)
 
-    monkeypatch.setattr(Frame, "run", counted_run)
+    monkeypatch.setattr(Frame, "start", counted_start)
     monkeypatch.setattr(Queue, "download", counted_download)
     return moved

@@ -19,6 +19,8 @@ def reason(cause: Exception) -> str:
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """Give a new file that takes the path's place only once it is complete."""
+    if "\0" in str(path):
+        raise InputError(f"cannot write {str(path)!r}: a path cannot hold a NUL")
     target = Path(os.path.realpath(path))
     partial = target.with_name(f".anygpu-{secrets.token_hex(8)}.partial")
     try:

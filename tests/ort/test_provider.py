@@ -201,3 +201,24 @@ def test_a_thousand_sessions_leak_nothing(device):
         return device._queue.backend.allocated() - spare, len(memory._blocks)
 
     assert use(1) == use(1000)
+
+
+@pytest.mark.slow
+def test_onnxs_own_cases():
+    """ONNX Runtime adds default attributes and rewrites nodes, and we must still take them all."""
+    from tests.conformance import suite
+
+    ran = 0
+    for name, case in suite.cases().items():
+        has_no_numpy_type = any(x.dtype.kind == "V" for x in (*case.inputs, *case.expected))
+        if name in suite.remaining() or "expanded" in name or has_no_numpy_type:
+            continue
+        source = case.model.SerializeToString()
+        try:
+            names = [x.name for x in onnxruntime.InferenceSession(source).get_inputs()]
+        except Exception:  # an opset or a type that it refuses
+            continue
+        results = session(source).run(None, dict(zip(names, case.inputs, strict=True)))
+        case.compare(results, case.expected)
+        ran += 1
+    assert ran > 1000

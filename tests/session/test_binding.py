@@ -8,8 +8,6 @@ import numpy as np
 import pytest
 
 import anygpu
-from anygpu.runtime.frame import Frame
-from anygpu.runtime.queue import Queue
 from tests.images.models import PHOTO, UPSCALER, assert_within, parse
 
 X = np.arange(200, dtype=np.float32)
@@ -22,25 +20,6 @@ SUM = parse(
 @pytest.fixture(params=["gpu", "cpu"])
 def adder(request, device):
     return anygpu.Session(SUM, device if request.param == "gpu" else "cpu")
-
-
-@pytest.fixture
-def transfers(monkeypatch):
-    """The bytes that go up and down, by the only two ways that there are."""
-    moved, run, download = {"up": 0, "down": 0}, Frame.run, Queue.download
-
-    def counted_run(frame, call, *others):
-        moved["up"] += sum(each.size for each in call.inputs.values())
-        moved["down"] += sum(each.size for each in call.outputs.values())
-        return run(frame, call, *others)
-
-    def counted_download(queue, span):
-        moved["down"] += span.size
-        return download(queue, span)
-
-    monkeypatch.setattr(Frame, "run", counted_run)
-    monkeypatch.setattr(Queue, "download", counted_download)
-    return moved
 
 
 def test_chaining_reads_nothing_back(device, transfers):
@@ -110,6 +89,8 @@ def test_wrong_destinations_and_bindings(adder):
         adder.run(inputs, outputs={"y": adder.device.empty([7])})
     with pytest.raises(anygpu.InputError, match="there is no output 'z'"):
         adder.bind(outputs={"z": "tensor"})
+    with pytest.raises(anygpu.InputError, match="but not to 'tenser'"):
+        adder.bind(outputs={"y": "tenser"})
     with pytest.raises(anygpu.InputError, match="outputs maps names"):
         adder.run(inputs, outputs=["y"])
     with pytest.raises(anygpu.InputError, match="there is no input 'c'"):

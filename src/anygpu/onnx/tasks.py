@@ -5,15 +5,8 @@ from typing import NamedTuple
 
 import onnx_ir
 
-
-class Into(NamedTuple):
-    """Asks for a result to stay on the device. Its data is a tensor to write to, or None."""
-
-    result: onnx_ir.Value
-
-
 # A value of the model, or the answer to a node's n-th question about a value's elements.
-Key = onnx_ir.Value | tuple[onnx_ir.Node, int] | Into
+Key = onnx_ir.Value | tuple[onnx_ir.Node, int]
 
 
 class Task(NamedTuple):

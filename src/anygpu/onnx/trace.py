@@ -29,6 +29,7 @@ from anygpu.ops.known import LARGEST
 from anygpu.runtime.tensor import Tensor
 
 LOOPS = {("", "Loop"), ("", "Scan")}
+OWN_DOMAIN = "anygpu"  # of nodes that are not the model's, and whose errors say what they are
 _IF = ("", "If")
 CONTROL_FLOW = {*LOOPS, _IF}
 _WINNER = -1  # in place of a question's number: the key of a classifier's winning classes
@@ -121,7 +122,7 @@ class Tracer:
             except UnsupportedError as reason:
                 self.outside.append((task, str(reason)))
             except (InputError, ModelError) as error:
-                if task.node is None:
+                if task.node is None or task.node.domain == OWN_DOMAIN:
                     raise
                 raise type(error)(f"{describe(task.node)}: {error}") from None
 

@@ -9,10 +9,8 @@ import onnx_ir
 from anygpu.ir.graph import Value
 from anygpu.onnx.registry import Entry
 from anygpu.onnx.tasks import Key, Task, renames
-from anygpu.onnx.trace import Dimensions
+from anygpu.onnx.trace import OWN_DOMAIN, Dimensions
 from anygpu.session.flow import Settings
-
-_DOMAIN = "anygpu"
 
 Function = Callable[[Mapping[str, Value]], Sequence[Value]]
 
@@ -26,7 +24,7 @@ class Conversion:
         self.inputs = {name: onnx_ir.Value(name=f"{label} {name}") for name in inputs}
         self.results = {name: onnx_ir.Value(name=f"{label} as {name}") for name in results}
         reads, writes = tuple(self.inputs.values()), tuple(self.results.values())
-        node = onnx_ir.Node(_DOMAIN, label, reads, outputs=writes, name=label)
+        node = onnx_ir.Node(OWN_DOMAIN, label, reads, outputs=writes, name=label)
         self.tasks = [Task(node, reads, writes)]
         self.dimensions: dict[Key, Dimensions] = {}
         self.source: onnx_ir.Value | None = None
@@ -34,7 +32,7 @@ class Conversion:
         def call(*values: Value) -> Sequence[Value]:
             return function(dict(zip(inputs, values, strict=True)))
 
-        self._operator = {(_DOMAIN, label): Entry(call, 0, inspect.signature(call))}
+        self._operator = {(OWN_DOMAIN, label): Entry(call, 0, inspect.signature(call))}
 
     def feeding(self, target: onnx_ir.Value) -> "Conversion":
         """Make its only result an input of the model."""
@@ -49,5 +47,5 @@ class Conversion:
         return self
 
     def added_to(self, settings: Settings) -> Settings:
-        opsets = {_DOMAIN: 1, **settings.opsets}
+        opsets = {OWN_DOMAIN: 1, **settings.opsets}
         return replace(settings, opsets=opsets, operators={**settings.operators, **self._operator})

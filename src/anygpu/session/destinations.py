@@ -7,15 +7,16 @@ import numpy as np
 import onnx_ir
 
 from anygpu.errors import InputError
+from anygpu.images.delivery import packing_for
 from anygpu.ir import dtypes
-from anygpu.onnx.tasks import Into, Key
+from anygpu.onnx.tasks import Key
 from anygpu.onnx.trace import as_array
 from anygpu.runtime.device import Device
 from anygpu.runtime.tensor import Tensor
 
 
 class Destinations(NamedTuple):
-    tensors: Mapping[Key, Tensor | None]  # by `Into`; None asks for a new one
+    tensors: Mapping[Key, Tensor | None]  # None asks for a new one
     pictures: Mapping[Key, Any]
 
 
@@ -33,8 +34,9 @@ def destinations_of(outputs: Mapping[str, Any], keys: Mapping[str, onnx_ir.Value
             raise InputError(f"there is no output {name!r}; the model's outputs are {list(keys)}")
         word = destination if isinstance(destination, str) else None
         if isinstance(destination, Tensor) or word == "tensor":
-            tensors[Into(keys[name])] = None if word else destination
+            tensors[keys[name]] = None if word else destination
         elif word != "array":
+            packing_for(f"output {name!r}", destination)  # refuses what is no destination
             pictures[keys[name]] = destination
     return Destinations(tensors, pictures)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from anygpu.errors import UnsupportedError
 from anygpu.onnx.model import Model
-from anygpu.onnx.tasks import Into, Key, Task
+from anygpu.onnx.tasks import Key, Task
 from anygpu.onnx.trace import Dimensions, Surroundings, as_array
 from anygpu.runtime.device import Device
 from anygpu.session import provider
@@ -76,7 +76,7 @@ class Flows(Executor):
         plain = [x for x in graph.outputs if x not in converted]
         made = [x for conversion in job.after for x in conversion.results.values()]
         results: list[Key] = [*plain, *made]
-        on_host = [x for x in (*plain, *made) if x not in job.carried and Into(x) not in job.data]
+        on_host = [x for x in (*plain, *made) if x not in job.carried]
         tasks, around = [*before, *self._tasks, *after], Surroundings({}, dimensions, ())
         return Flow(settings, tasks, results, on_host, around, job.carried), results
 

@@ -17,7 +17,7 @@ from anygpu.onnx.formatting import Formatter
 from anygpu.onnx.model import weight_array
 from anygpu.onnx.registry import Custom, decoded
 from anygpu.onnx.scores import needs_float32
-from anygpu.onnx.tasks import Into, Key, Task, describe, tasks_of
+from anygpu.onnx.tasks import Key, Task, describe, tasks_of
 from anygpu.onnx.trace import LOOPS, Dimensions, Surroundings, Tracer, as_array
 from anygpu.runtime.device import Device
 from anygpu.runtime.program import Mismatch
@@ -151,8 +151,7 @@ class Flow:
         on_host = {*self._on_host}
         for task, _ in tracer.outside:
             on_host.update(() if _is_loop(task) else task.reads)
-        places = on_host, [key for key in data if isinstance(key, Into)], self._state
-        stage = Stage(tracer, around, self._results, *places, device, settings.options)
+        stage = Stage(tracer, around, self._results, on_host, self._state, device, settings.options)
         stage.carried += [key for task, _ in tracer.outside for key in task.writes]
         steps = [make(stage.after) for make in makers]
         if not tracer.deferred:

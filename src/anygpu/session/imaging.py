@@ -14,7 +14,7 @@ from anygpu.images.placement import Placement, place
 from anygpu.images.video import PACKED
 from anygpu.onnx.description import TensorInfo
 from anygpu.onnx.model import Model
-from anygpu.onnx.tasks import Into, Key
+from anygpu.onnx.tasks import Key
 from anygpu.onnx.trace import as_array
 from anygpu.session import tiling
 from anygpu.session.executors import Executor, Job
@@ -115,7 +115,7 @@ class _Run:
             return self._one(key, items[0])
 
         # Other inputs could not be split to go with each picture.
-        alone = all(isinstance(other, Into) for other in self._others)
+        alone = not self._others
         sizes = {place(picture.size, convention).input_size for picture in items}
         apart = alone and (convention.axes.batch == 1 or len(sizes) > 1)
         if not apart and convention.format.fit != "tile":
@@ -128,7 +128,7 @@ class _Run:
         return tiling.joined([self._one(key, picture) for picture in items], self._outputs)
 
     def _join_on_host(self) -> None:
-        self._others = {k: x for k, x in self._others.items() if not isinstance(k, Into)}
+        self._log.targets = {}
 
     def together(self) -> tuple[Job, Sequence[Placement]]:
         """Each input's pictures as one batch, and the placements of the last."""

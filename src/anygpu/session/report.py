@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 from anygpu.backends.base import Shader
 from anygpu.compiler.plan import DispatchInfo
 from anygpu.ir.sizes import Bindings
+from anygpu.onnx.tasks import Key
 from anygpu.runtime.program import Data, Program
+from anygpu.runtime.tensor import Tensor
 
 if TYPE_CHECKING:
     from anygpu.session.stage import Stage
@@ -36,9 +38,11 @@ class Report:
 
 @dataclass
 class Log:
-    """Filled in as a run goes, at little cost."""
+    """Goes along with a run, and is filled in at little cost."""
 
     device: str
+    # Results to leave on the device, each in the tensor given or else in a new one.
+    targets: Mapping[Key, Tensor | None] = field(default_factory=dict)
     fallbacks: dict[Fallback, None] = field(default_factory=dict)
     dispatches: list[tuple[DispatchInfo, ...]] = field(default_factory=list)
     shaders: set[frozenset[Shader]] = field(default_factory=set)

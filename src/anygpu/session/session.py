@@ -16,7 +16,7 @@ from anygpu.kernels.custom.metacommand import Metacommand
 from anygpu.onnx.description import ModelInfo, TensorInfo
 from anygpu.onnx.model import Model, Source
 from anygpu.onnx.registry import custom_operators
-from anygpu.onnx.tasks import Into, Key, describe, tasks_of
+from anygpu.onnx.tasks import Key, describe, tasks_of
 from anygpu.onnx.trace import as_array, is_implemented
 from anygpu.runtime import choice
 from anygpu.runtime.device import Device, options_of
@@ -221,13 +221,12 @@ class Session:
         self, data: dict[Key, Any], carried: Mapping[Key, Key], wanted: Destinations
     ) -> tuple[dict[str, Any], Log]:
         """Carried outputs may be tensors."""
-        job, log = Job(data, carried), Log(self._where)
+        job, log = Job(data, carried), Log(self._where, wanted.tensors)
         if self._executor is None:
             results = self._run_on_cpu(job, wanted, log, self._no_gpu)
         else:
             try:
-                placed = Job({**data, **wanted.tensors}, carried) if wanted.tensors else job
-                results = self._execute(self._executor, placed, wanted, log)
+                results = self._execute(self._executor, job, wanted, log)
             except UnsupportedError as reason:
                 if not self._settings.fallback:
                     raise
@@ -238,8 +237,8 @@ class Session:
             x = results[key]
             if x is data.get(key):  # an input that is also an output, and so the caller's own
                 x = copied(x)
-            if wanted.tensors and Into(key) in wanted.tensors:
-                outputs[name] = as_tensor(name, x, wanted.tensors[Into(key)], self.device)
+            if key in wanted.tensors:
+                outputs[name] = as_tensor(name, x, wanted.tensors[key], self.device)
             else:
                 outputs[name] = x if key in carried else as_array(x)
         return outputs, log
@@ -273,7 +272,7 @@ class Session:
     ) -> tuple[dict[str, Any], Log]:
         carried = state._keys(self._model)
         for name in state._carried:
-            if Into(key := self._results[name]) in wanted.tensors or key in wanted.pictures:
+            if (key := self._results[name]) in wanted.tensors or key in wanted.pictures:
                 raise InputError(f"the state carries output {name!r}, so it can go nowhere else")
         data = self._feeds(state._completed(inputs, self.device))
         outputs, log = self._run(data, carried, wanted)
@@ -289,7 +288,7 @@ class Session:
         keys = dict(zip(values, carried.values(), strict=True))
         after = {keys[name]: value for name, value in values.items()}
         returned = {name: key for name, key in self._results.items() if key not in carried}
-        stage = None if wanted.tensors else log.stage
+        stage = log.stage
         if stage is not None and is_steady(stage, data, after, returned.values()):
             steady = Steady(stage, after)
             shortcut = Shortcut(self, frozenset(inputs.keys() - values.keys()), returned, steady)

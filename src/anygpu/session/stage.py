@@ -6,15 +6,18 @@ import random
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+import onnx_ir
+
 from anygpu.compiler.append import MISPLACED, Growth, append_in_place
 from anygpu.ir.graph import Graph, Source, Value
 from anygpu.ir.sizes import Bindings, Symbol, evaluate
 from anygpu.onnx import host
-from anygpu.onnx.tasks import Into, Key
+from anygpu.onnx.tasks import Key
 from anygpu.onnx.trace import Dimensions, Surroundings, Tracer, as_array
 from anygpu.ops.known import LARGEST, is_foldable
 from anygpu.runtime.device import Device
 from anygpu.runtime.program import Data, Mismatch, NumpyProgram, Outcome, Program
+from anygpu.runtime.tensor import Tensor
 from anygpu.session.caches import Cache, Ragged, reserve
 from anygpu.session.report import Log
 
@@ -37,15 +40,13 @@ class Stage:
         around: Surroundings,
         results: Sequence[Key],
         on_host: Collection[Key],
-        placed: Collection[Into],
         state: Mapping[Key, Key],
         device: Device,
         options: Mapping[str, Any],
     ) -> None:
         """`results` are what the model gives, and `on_host` what the host is sure to read.
 
-        `placed` results stay on the device. `state` has the input that each carried result becomes
-        in the next run.
+        `state` has the input that each carried result becomes in the next run.
         """
         tasks = [*(task for task, _ in tracer.outside), *tracer.deferred]
         self.carried = list(dict.fromkeys([*results, *(k for task in tasks for k in task.reads)]))
@@ -65,13 +66,13 @@ class Stage:
             if value.source is Source.SIZES and is_foldable(value):
                 sizes.add(key)
         self.after = Surroundings(constants, dimensions, sizes)
-        self.carried += placed
 
         self.inputs = {value.attrs["name"]: key for value, key in tracer.inputs.items()}
-        # The program's errors name a tensor that does not fit, so it has the model's name.
-        self._placed = {f"{x.result.name}": x for x in placed if x.result in computed}
-        named: dict[Key, str] = {into.result: name for name, into in self._placed.items()}
-        self.outputs = {named.get(key, f"#{number}"): key for number, key in enumerate(computed)}
+        # A program's errors quote these names. Those of a graph's results differ from each other.
+        self.outputs = {
+            f"{key.name}" if isinstance(key, onnx_ir.Value) and key in results else f"#{n}": key
+            for n, key in enumerate(computed)
+        }
         self.known, self.seed, self._device = tracer.known, tracer.seed, device
         outputs = {name: computed[key] for name, key in self.outputs.items()}
 
@@ -82,8 +83,7 @@ class Stage:
         self._kept = tuple(
             name
             for name, key in self.outputs.items()
-            if key in named
-            or (key not in on_host and (key in state or not _is_small(computed[key])))
+            if key not in on_host and (key in state or not _is_small(computed[key]))
         )
         self._growths: dict[str, Growth] = {}
         self._copying: Callable[[], Program] | None = None  # for when rows are not appended
@@ -154,9 +154,11 @@ class Stage:
         data: dict[Key, Any],
         log: Log,
     ) -> None:
-        targets = {name: data[x] for name, x in self._placed.items() if data[x] is not None}
-        if targets:
-            kept = [name for name in kept if name not in targets]
+        targets: dict[str, Tensor] = {}
+        if log.targets:
+            wanted = {name: log.targets[x] for name, x in self.outputs.items() if x in log.targets}
+            targets = {name: tensor for name, tensor in wanted.items() if tensor is not None}
+            kept = [name for name in dict.fromkeys([*kept, *wanted]) if name not in targets]
         self.pass_on(program.execute(inputs, targets, kept, known), data, log)
         if log.watch is not None:
             log.watch(program, inputs, known)
