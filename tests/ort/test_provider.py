@@ -104,6 +104,26 @@ def test_a_wrong_shape_within_the_model_is_only_a_hint():
     np.testing.assert_array_equal(ours.run(None, {"x": X, "at": np.array(1, np.int64)})[0], -X)
 
 
+def test_parallel_execution_runs_the_group_on_another_thread():
+    anygpu.ort.register()
+    settings = onnxruntime.SessionOptions()
+    settings.execution_mode, settings.inter_op_num_threads = (
+        onnxruntime.ExecutionMode.ORT_PARALLEL,
+        2,
+    )
+    ours = onnxruntime.InferenceSession(DOUBLE, settings, [(OURS, {"device": "vulkan"})])
+    for x in (X, X + 1, X + 2):
+        np.testing.assert_array_equal(ours.run(None, {"x": x})[0], 2 * abs(x))
+
+
+def test_shapes_from_values_and_random_numbers_are_not_replayed():
+    graph = "g (float[n] x, int64[2] to) => (float[a, b] y) { y = Reshape(x, to) }"
+    reshaping, shapes = session(model(graph)), [(2, 50), (2, 50), (4, 25)]
+    assert [reshaping.run(None, {"x": X, "to": np.int64(to)})[0].shape for to in shapes] == shapes
+    drawing = session(model("g (float[n] x) => (float[n] y) { y = RandomUniformLike(x) }"))
+    assert len({drawing.run(None, {"x": X})[0].tobytes() for _ in range(3)}) == 3
+
+
 def test_threads_and_sessions_keep_their_results_apart():
     sessions = session(DOUBLE), session(DOUBLE, disable_metacommands=True)
 
@@ -133,10 +153,10 @@ def test_options(monkeypatch, given, expected):
 
 
 def test_options_reach_the_kernels_and_unknown_ones_are_said():
-    square = model("g (float[8, 8] x) => (float[8, 8] y) { y = MatMul(x, x) }")
+    square = model("g (float[8, 8] x) => (float[8, 8] y) { a = MatMul(x, x) y = MatMul(a, a) }")
     with pytest.warns(UserWarning, match=r"unknown options \['arena'\]"):
         half = session(square, precision="fp16", device_id=0, arena=1)
-    x = np.eye(8, dtype=np.float32) * np.float32(1 + 2**-12)  # float16 rounds this to 1
+    x = np.eye(8, dtype=np.float32) * np.float32(1 + 2**-14)  # float16 rounds its square to 1
     assert half.run(None, {"x": x})[0][0, 0] == 1
     assert session(square).run(None, {"x": x})[0][0, 0] > 1
 

@@ -26,9 +26,13 @@ def _has_usable_type(value: int) -> bool:
     return element not in (TensorProto.UNDEFINED, TensorProto.STRING) and graphs.is_constant(value)
 
 
-def _holds_numbers(node: Node) -> bool:
-    elements = (graphs.element_type(x) for x in (*node.inputs, *node.outputs) if x)
-    return all(element not in (TensorProto.UNDEFINED, TensorProto.STRING) for element in elements)
+def _is_numbers(value: int) -> bool:
+    return graphs.element_type(value) not in (TensorProto.UNDEFINED, TensorProto.STRING)
+
+
+def _computes_numbers(node: Node) -> bool:
+    inputs, outputs = (filter(None, side) for side in (node.inputs, node.outputs))
+    return all(map(_is_numbers, inputs)) and any(map(_is_numbers, outputs))
 
 
 def _obstacle(node: Node, opsets: Mapping[str, int]) -> str | None:
@@ -64,7 +68,11 @@ def can_take(node: Node, opsets: Mapping[str, int]) -> bool:
 def fallbacks(node: Node, opsets: Mapping[str, int]) -> Iterator[Fallback]:
     """What we lack, in it or within it. Strings, sequences and maps are no work for a GPU."""
     for each in _with_inner(node):
-        if not _is_assigned(each) and _holds_numbers(each) and (reason := _obstacle(each, opsets)):
+        if (
+            not _is_assigned(each)
+            and _computes_numbers(each)
+            and (reason := _obstacle(each, opsets))
+        ):
             yield Fallback(each.name or each.op, each.op, reason)
 
 

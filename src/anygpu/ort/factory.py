@@ -1,6 +1,5 @@
 """Adds the provider to ONNX Runtime."""
 
-import functools
 import importlib
 import threading
 
@@ -23,7 +22,6 @@ def register() -> None:
         _register()
 
 
-@functools.cache
 def _register() -> None:
     try:
         runtime = importlib.import_module("onnxruntime")
@@ -42,6 +40,8 @@ def _register() -> None:
     from anygpu.ort.plugin import Plugin
     from anygpu.ort.provider import NAME
 
+    if any(device.ep_name == NAME for device in runtime.get_ep_devices()):
+        return
     has_directml = "DmlExecutionProvider" in runtime.capi._pybind_state.get_available_providers()
     with library.loadable(Plugin(_KHRONOS if has_directml else _MICROSOFT).entry_point) as path:
         runtime.register_execution_provider_library(NAME, path)

@@ -105,7 +105,7 @@ def block_of(address: int) -> Block:
         raise InputError(f"{address:#x} is not an address in the provider's memory") from None
 
 
-def write(address: int, data: Data, habit: Habit | None = None) -> None:
+def write(address: int, data: Data, habit: Habit | None = None) -> Block:
     """`data` is contiguous, and is not copied."""
     end = address + (data._range().size if isinstance(data, Tensor) else data.nbytes)
     block, kept = block_of(address), [_Part(address, end, data, habit)]
@@ -118,6 +118,7 @@ def write(address: int, data: Data, habit: Habit | None = None) -> None:
             kept += [part.cut(first, last) for first, last in rests if first < last]
             _forget(part)
         block.parts = kept
+    return block
 
 
 def _find(wanted: Located) -> _Part:

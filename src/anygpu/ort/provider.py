@@ -27,7 +27,8 @@ class Provider:
     def __init__(self, given: Mapping[str, str]) -> None:
         self.options = options_of(given)
         self.failure: Exception | None = None  # ONNX Runtime only logs one while it partitions
-        self.takes_all = False
+        self._nodes = 0  # of the main graph
+        self._has_all = False
         self._no_gpu: str | None = None
         self._taken = 0
         self._declined: list[Fallback] = []
@@ -48,13 +49,16 @@ class Provider:
             return []  # it will come as a part of its node
         taken = [claims.can_take(node, opsets) for node in nodes]
         if not parent:
-            self.takes_all = all(taken)
+            self._nodes = len(nodes) if all(taken) else 0
             left = [x for x, ours in zip(nodes, taken, strict=True) if not ours]
             self._declined = [x for node in left for x in claims.fallbacks(node, opsets)]
+        else:
+            self._nodes = 0  # an earlier look at the main graph no longer holds
         return claims.groups_of(nodes, taken)
 
     def compile(self, graph: int, fused: int) -> Group:
-        self._taken += api.get(api.Graph_GetNumNodes, graph)
+        count = api.get(api.Graph_GetNumNodes, graph)
+        self._taken, self._has_all = self._taken + count, count == self._nodes
         return Group(graph, fused, self.device, self.options)
 
     def start_run(self) -> None:
@@ -63,7 +67,7 @@ class Provider:
         if not self._has_run:
             self._has_run = True
             self._announce()
-        if self.takes_all:
+        if self._has_all:
             whole_run.start()
 
     def _announce(self) -> None:

@@ -17,7 +17,7 @@ from anygpu.runtime.launcher import Launcher
 
 
 class WholeRun:
-    """Holds back, by address, what would otherwise be written to the provider's memory."""
+    """By their addresses: inputs that are not yet copies, and outputs that are not yet written."""
 
     def __init__(self) -> None:
         self.inputs: dict[int, tuple[Array, Block]] = {}
@@ -34,7 +34,8 @@ class WholeRun:
     def copy(self, source: Located, target: int) -> None:
         address = source.address
         if address < memory.FIRST_ADDRESS:
-            self.inputs[target] = source.view, memory.block_of(target)
+            # In parallel mode, the node runs on another thread, which reads the memory.
+            self.inputs[target] = source.view, memory.write(target, source.view)
         elif self._flight and address in self._outputs and target < memory.FIRST_ADDRESS:
             view = values.located(target, source.element, *source.shape).view
             copy_into(view, self._flight[1].finish()[self._outputs[address][0]])
