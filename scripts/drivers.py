@@ -6,8 +6,9 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+import conda
 import system
-from environment import ROOT, require
+from environment import CACHE, build_once
 
 DEBIAN_DRIVER = ("libvulkan1", "mesa-vulkan-drivers")
 DEBIAN_VALIDATION = ("vulkan-validationlayers",)
@@ -34,22 +35,10 @@ def debian_driver(*, validation: bool) -> dict[str, str]:
 def conda_driver(*, loader: bool) -> dict[str, str]:
     """Install conda-forge's newer Mesa in .cache, and a Vulkan loader if the system may lack it."""
     packages = [CONDA_DRIVER, CONDA_LOADER] if loader else [CONDA_DRIVER]
-    prefix = ROOT / ".cache" / ("lavapipe-and-loader" if loader else "lavapipe")
-    stamp, state = prefix / "installed", ascii((packages, prefix))
-    if not (stamp.exists() and stamp.read_text() == state):
-        micromamba = shutil.which("micromamba") or os.environ.get("MAMBA_EXE")
-        if not micromamba:
-            sys.exit(
-                "The tests need conda-forge's software Vulkan driver, which micromamba installs.\n"
-                "Put micromamba on PATH and run this again. To get it, see\n"
-                "https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html"
-            )
-        print(f"Installing {', '.join(packages)} in {prefix}", flush=True)
-        shutil.rmtree(prefix, ignore_errors=True)
-        options = ["--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]
-        advice = "Without this driver, the tests need one for the machine's own GPU."
-        require(micromamba, "create", *options, "--prefix", prefix, *packages, advice=advice)
-        stamp.write_text(state)
+    prefix = CACHE / ("lavapipe-and-loader" if loader else "lavapipe")
+    advice = "Without this driver, the tests need one for the machine's own GPU."
+    need = "conda-forge's software Vulkan driver"
+    build_once(prefix, packages, lambda: conda.create(prefix, packages, need, advice=advice))
 
     variables = _select(prefix.rglob("lvp_icd*.json"))
     if loader:

@@ -3,12 +3,15 @@
 import hashlib
 import os
 import shlex
+import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
+CACHE = ROOT / ".cache"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 OLDEST_PYTHON = (3, 11)
 
@@ -34,6 +37,22 @@ def prepare(*extras: str) -> Path:
         for stamp in stamps:
             stamp.write_text(state)
     return PYTHON
+
+
+def build_once(folder: Path, recipe: object, build: Callable[[], None]) -> None:
+    """Have `build` make the folder afresh, unless it was completed here from the same recipe."""
+    stamp, state = folder / "installed", ascii((recipe, folder))
+    if not (stamp.exists() and stamp.read_text() == state):
+        shutil.rmtree(folder, ignore_errors=True)
+        build()
+        stamp.write_text(state)
+
+
+def project() -> dict:
+    """The table `project` of pyproject.toml."""
+    import tomllib  # not at the top, where too old a Python would fail before `prepare` says why
+
+    return tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 
 
 def succeeds(*command: str | Path) -> bool:

@@ -9,23 +9,40 @@ import platform
 import shutil
 import subprocess
 import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import IO
 
 import drivers
+import oldest_runtime
 import system
+import windows
 from environment import PYTHON, ROOT, prepare
 
 HAS_NO_DEVICE = 3
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 TWO_WORKERS = ["-n", "2", "--dist", "worksteal"]
+QUICK = ["-m", "not models and not slow"]
+PROVIDER_TESTS = ["tests/ort"]
+WINDOWS_TESTS = [*PROVIDER_TESTS, "tests/test_windows.py"]
+# A process takes Wine ten seconds to start, so CI leaves these to a run with --windows.
+LONG_UNDER_WINE = [
+    "tests/ort/test_exec.py::test_all_takes_the_cpu_and_cuda_under_their_own_names",
+    "tests/ort/test_exec.py::test_intercept_reaches_what_was_imported_before_it_and_children",
+    "tests/ort/test_exec.py::test_our_options_are_defaults",
+    "tests/ort/test_exec.py::test_running_out_of_memory_says_so",
+    "tests/ort/test_exec.py::test_a_pools_workers_are_served_and_counted",
+    "tests/ort/test_provider.py::test_a_thousand_sessions_leak_nothing",
+]
 PROBE = f"import sys, anygpu; sys.exit(0 if anygpu.devices() else {HAS_NO_DEVICE})"
 
 
-def pytest(arguments: list[str], variables: dict[str, str]) -> int:
+def pytest(arguments: list[str], variables: dict[str, str], log: IO[str] | None = None) -> int:
     command = [PYTHON, "-m", "pytest", *arguments]
     # Mesa's software driver spends more time optimising the tests' shaders than running them.
     environment = {"GALLIVM_PERF": "nopt"} | os.environ | variables
-    return subprocess.run(command, cwd=ROOT, env=environment).returncode
+    return subprocess.run(command, cwd=ROOT, env=environment, stdout=log, stderr=log).returncode
 
 
 def bring_browser() -> None:
@@ -46,12 +63,41 @@ def bring_emulator() -> None:
         system.install(["qemu-user"], "QEMU")
 
 
-def on_this_machines_driver(arguments: list[str]) -> int:
+def this_machines_driver() -> dict[str, str]:
     has_none = subprocess.run([PYTHON, "-c", PROBE], cwd=ROOT).returncode == HAS_NO_DEVICE
-    return pytest(arguments, drivers.any_driver() if has_none else {})
+    return drivers.any_driver() if has_none else {}
 
 
-def on_both_software_drivers(arguments: list[str]) -> int:
+def quick_tests(paths: list[str]) -> list[str]:
+    """As pytest's default paths, they give way to any that the user names."""
+    return [*QUICK, "--override-ini", f"testpaths={' '.join(paths)}"]
+
+
+def on_oldest_runtime(arguments: list[str], driver: dict[str, str]) -> int:
+    return pytest([*quick_tests(PROVIDER_TESTS), *arguments], driver | oldest_runtime.variables())
+
+
+def on_windows(arguments: list[str]) -> int:
+    # Collecting the models' tests imports packages that this Python lacks.
+    options = [*quick_tests(WINDOWS_TESTS), "--ignore=tests/ort/test_models.py"]
+    # The cache would make this system's next `--last-failed` run Windows' failures.
+    return windows.python(["-m", "pytest", *options, "-p", "no:cacheprovider", *arguments])
+
+
+def on_windows_and_oldest_runtime(arguments: list[str], driver: dict[str, str]) -> int:
+    """Side by side, since each keeps only one core busy."""
+    variables = driver | oldest_runtime.variables()
+    with tempfile.TemporaryFile("w+", errors="replace") as log, ThreadPoolExecutor() as pool:
+        oldest = pool.submit(pytest, [*quick_tests(PROVIDER_TESTS), *arguments], variables, log)
+        print("The installed wheel, on a Windows Python under Wine", flush=True)
+        first = on_windows([*(f"--deselect={test}" for test in LONG_UNDER_WINE), *arguments])
+        second = oldest.result()
+        log.seek(0)
+        print("The provider, in the oldest ONNX Runtime", log.read(), sep="\n", flush=True)
+    return first or second
+
+
+def everywhere(arguments: list[str]) -> int:
     """Only the newer driver has cooperative matrices; the older one runs the portable kernels."""
     debian = drivers.debian_driver(validation=True) | {"ANYGPU_VALIDATE": "1"}
     conda = drivers.conda_driver(loader=False)
@@ -60,24 +106,41 @@ def on_both_software_drivers(arguments: list[str]) -> int:
     first = pytest([*TWO_WORKERS, *arguments], conda)
     print("Kernels and runtime, on Debian's driver with the validation layer", flush=True)
     second = pytest([*TWO_WORKERS, "tests/kernels", "tests/runtime", *arguments], debian)
-    return first or second
+    third = on_windows_and_oldest_runtime(arguments, conda)
+    return first or second or third
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument(
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument(
         "--all-drivers",
         action="store_true",
-        help="test on Debian's and conda-forge's software drivers, as CI does (needs apt and "
-        "micromamba)",
+        help="test on Debian's and conda-forge's software drivers, and then as with each of the "
+        "next two options, as CI does (needs apt and micromamba)",
+    )
+    where.add_argument(
+        "--oldest-runtime",
+        action="store_true",
+        help="run the provider's quick tests in the oldest ONNX Runtime that it supports",
+    )
+    where.add_argument(
+        "--windows",
+        action="store_true",
+        help="run them on a Windows Python under Wine (needs apt and micromamba on x86-64)",
     )
     options, arguments = parser.parse_known_args()
+    if options.windows:
+        prepare()
+        return on_windows(arguments)
     prepare("test")
+    if options.oldest_runtime:
+        return on_oldest_runtime(arguments, this_machines_driver())
     bring_browser()
     bring_emulator()
     if options.all_drivers:
-        return on_both_software_drivers(arguments)
-    return on_this_machines_driver(arguments)
+        return everywhere(arguments)
+    return pytest(arguments, this_machines_driver())
 
 
 if __name__ == "__main__":
