@@ -216,3 +216,12 @@ def test_the_cpu_does_not_saturate_integer_products():
     )
     y = anygpu.Session(model, "cpu").run({"x": np.full((16, 16), 254, np.uint8)})["y"]
     assert (y == 127).all()
+
+
+def test_the_cpu_running_out_of_memory_says_so():
+    model = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["": 18]> g (int64[1] n) => (float[m] y) '
+        "{ y = ConstantOfShape(n) }"
+    )
+    with pytest.raises(anygpu.OutOfMemoryError, match="out of memory"):
+        anygpu.Session(model, "cpu").run({"n": [2**56]})

@@ -27,18 +27,25 @@ def become(command: list[str], environment: Mapping[str, str]) -> NoReturn:
 
 def supervise(command: list[str], environment: Mapping[str, str]) -> int:
     """Run it to its end, passing signals on. Returns its status, or minus the fatal signal."""
+    process: subprocess.Popen[bytes] | None = None
+    early: list[int] = []
+
+    def pass_on(number: int, _: object) -> None:
+        if process is None:
+            early.append(number)
+        elif signal.Signals(number).name not in _FROM_KEYBOARD or not _shares_keyboard():
+            process.send_signal(number)
+
+    # First, or a signal could end us and leave the program behind. What is ignored is inherited.
+    for name in (*_FROM_KEYBOARD, *_FROM_OTHERS):
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
+            signal.signal(getattr(signal, name), pass_on)
     try:
         process = subprocess.Popen(command, env=environment, close_fds=False)
     except OSError as error:
         raise _cannot_start(command, error) from None
-
-    def pass_on(number: int, _: object) -> None:
-        if signal.Signals(number).name not in _FROM_KEYBOARD or not _shares_keyboard():
-            process.send_signal(number)
-
-    for name in (*_FROM_KEYBOARD, *_FROM_OTHERS):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), pass_on)
+    for number in early:
+        process.send_signal(number if sys.platform != "win32" else signal.SIGTERM)
     return process.wait()
 
 

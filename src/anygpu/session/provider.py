@@ -12,7 +12,7 @@ import onnx
 import onnx_ir
 from onnx import helper
 
-from anygpu.errors import InputError, UnsupportedError
+from anygpu.errors import InputError, OutOfMemoryError, UnsupportedError
 from anygpu.onnx.model import Model
 
 _LOG_ONLY_FATAL = 4  # its errors come to us as exceptions
@@ -42,6 +42,8 @@ def raising(kind: type[Exception], what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # its exceptions have no base class of their own
+        if re.search("Failed to allocate memory|bad.alloc", str(error)):
+            raise OutOfMemoryError(f"out of memory on the CPU: {str(error).strip()}") from None
         raise kind(f"{what}: {str(error).strip()}") from None
 
 
