@@ -1,5 +1,7 @@
 """Fixtures for every test. Without a Vulkan driver the GPU tests fail; they never skip."""
 
+import signal
+
 import pytest
 
 import anygpu
@@ -7,6 +9,9 @@ from anygpu.backends.base import Feature
 from anygpu.backends.vulkan.instance import validation_messages
 from anygpu.runtime.frame import Frame
 from anygpu.runtime.queue import Queue
+
+# A job in the background inherits an ignored Ctrl-C, and would hand that on to the tests' programs.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # What each class of device lacks. The floor has only what every portable kernel may rely on.
 MASKS = {

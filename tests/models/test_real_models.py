@@ -9,6 +9,10 @@ from tests.models.matching import PRECISIONS, assert_matches, compared_outputs
 
 pytestmark = pytest.mark.models
 each_precision = pytest.mark.parametrize("precision", PRECISIONS)
+# A software driver takes minutes to compile a large CNN's cooperative-matrix kernels.
+slowly_in_fp16 = pytest.mark.parametrize(
+    "precision", ["model", pytest.param("fp16", marks=pytest.mark.slow)]
+)
 
 
 def minilm_feeds():
@@ -56,7 +60,7 @@ def test_magika(precision):
     assert_matches(zoo.magika(), [{"bytes": samples.files(count)} for count in (3, 1)], precision)
 
 
-@each_precision
+@slowly_in_fp16
 def test_resnet50(precision):
     assert_matches(zoo.resnet50(), resnet50_feeds(), precision)
 
@@ -65,6 +69,7 @@ def test_ocr_detector():
     assert_matches(zoo.ocr_detector(), ocr_detector_feeds(), "model")
 
 
+@pytest.mark.slow
 def test_ocr_detector_finds_the_same_text_in_fp16():
     # Its steep sigmoid magnifies rounding at the edges of the text, so compare masks.
     threshold = 0.3
@@ -74,11 +79,11 @@ def test_ocr_detector_finds_the_same_text_in_fp16():
         assert (actual & expected).sum() / (actual | expected).sum() >= 0.98, label
 
 
-@each_precision
+@slowly_in_fp16
 def test_ocr_recogniser(precision):
     assert_matches(zoo.ocr_recogniser(), ocr_recogniser_feeds(), precision)
 
 
-@each_precision
+@slowly_in_fp16
 def test_ocr_classifier(precision):
     assert_matches(zoo.ocr_classifier(), ocr_classifier_feeds(), precision)

@@ -105,6 +105,7 @@ def test_piper():
     assert_matches(zoo.piper(), [piper_feed(text) for text in PHONEMES], "model")
 
 
+@pytest.mark.slow
 def test_whisper_encoder():
     assert_matches(zoo.whisper_encoder(), [whisper_features(reference_speech())], "model")
 

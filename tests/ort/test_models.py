@@ -45,7 +45,7 @@ FEEDS = {
     zoo.whisper_encoder: lambda: [speech()],
     zoo.piper: lambda: [test_speech.piper_feed("Hello!")],
 }
-SLOW = (zoo.whisper_encoder, zoo.piper)
+SLOW = (zoo.whisper_encoder, zoo.whisper_decoder, zoo.piper)
 
 
 @pytest.mark.parametrize(
