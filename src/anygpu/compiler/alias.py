@@ -8,11 +8,11 @@ must come first; where they cannot, the copy stays and runs after them.
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from anygpu.compiler.fuse import Group
+from anygpu.compiler.fuse import Group, Path
 from anygpu.compiler.orders import Orders, row_major, same_layout
 from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Value
-from anygpu.ops import indexing
+from anygpu.ops import indexing, views
 
 
 @dataclass
@@ -34,10 +34,23 @@ def _ancestors(after: Mapping[Group, set[Group]], groups: set[Group]) -> set[Gro
     return seen
 
 
+def _moves_nothing(path: Path) -> bool:
+    """Whether the views are transposes that undo each other."""
+    if any(view.op is not views.TRANSPOSE for view, _ in path):
+        return False
+    axes = start = list(range(path[0][0].rank if path else 0))
+    for view, _ in path:
+        axes = [view.attrs["order"][axis] for axis in axes]
+    return axes == start
+
+
 def _can_overwrite(group: Group, target: Value, readers: set[Group], placement: Placement) -> bool:
     # A thread may read only the element that it writes.
-    own = ((group.root, 0),) if updates_in_place(group.root, target) else ()
-    if not group.reads.get(target, set()) <= {own}:
+    paths = group.reads.get(target, set())
+    if updates_in_place(group.root, target):
+        if not paths <= {((group.root, 0),)}:
+            return False
+    elif not all(map(_moves_nothing, paths)):
         return False
     return group not in _ancestors(placement.after, readers - {group})
 

@@ -17,7 +17,7 @@ from anygpu.ir.graph import CONSTANT, INPUT, Kind, Source, Value, walk
 from anygpu.ir.rewrite import users
 from anygpu.kernels.problem import PACK, PLAIN_VIEWS, base_of
 from anygpu.kernels.registry import implementations
-from anygpu.ops import attend, coupling, forests, indexing, views
+from anygpu.ops import attend, coupling, elementwise, forests, indexing, views
 
 _MOST_OPERATIONS = 96  # in one kernel, which bounds its compile time
 _MOST_REPEATED = 6  # operations that are cheaper to repeat than to store
@@ -76,6 +76,12 @@ def _needs_buffer(value: Value) -> bool:
     return base.op.kind is not Kind.LEAF or _is_given(base)
 
 
+def _only_widens(value: Value) -> bool:
+    """Loading 16-bit floats widens them anyway, and storing the result would double their bytes."""
+    is_cast = value.op is elementwise.CAST and value.inputs[0].dtype.itemsize == 2
+    return is_cast and value.dtype == dtypes.widened(value.inputs[0].dtype)
+
+
 class _Fuser:
     def __init__(self, outputs: Sequence[Value], stored: Collection[Value], buffers: int) -> None:
         self.order = walk(outputs, stop=_is_given)
@@ -121,7 +127,7 @@ class _Fuser:
             return True  # it was not folded, since it is larger than what it is computed from
         if any(use.must_load for use in uses):
             return False
-        if self.cost[value] <= _MOST_REPEATED:
+        if self.cost[value] <= _MOST_REPEATED or _only_widens(value):
             return True
         (use, *others) = uses
         if others or use.repeats:

@@ -107,6 +107,7 @@ class Lowering:
             orders=self.optimised.orders,
             capabilities=self.capabilities,
             guards=self._guards,
+            specialised=self.options.specialised,
         )
 
     def candidates(self, problem: Problem) -> Iterator[tuple[Implementation, str, Candidate]]:

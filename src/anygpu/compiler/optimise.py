@@ -49,6 +49,7 @@ class Options:
     # A pattern such as "scalar_product 64x64*". Kernels that match it are chosen where they apply.
     prefer: str | None = None
     custom: tuple[Implementation, ...] = ()  # the user's meta-commands, which go before all others
+    specialised: bool = True  # if not, fixed sizes are parameters, so that pipelines serve many
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:

@@ -100,6 +100,7 @@ class Problem:
     orders: Mapping[Value, Order]
     capabilities: Capabilities
     guards: Guards
+    specialised: bool = True  # whether its pipeline may be for its fixed sizes alone
 
     def source(self, value: Value) -> Stored | None:
         """Where `value` can be loaded from, unless this kernel has to compute it."""

@@ -13,6 +13,8 @@ from anygpu.ir.sizes import Size
 from anygpu.ops import views
 
 IOTA = Op("iota", Kind.LEAF, lambda length: np.arange(length))
+# The bits of an int32 symbol that is data and no size, so that nothing is computed from it early.
+WORD = Op("word", Kind.LEAF, lambda symbol: np.int32(symbol).view(np.uint32), foldable=False)
 
 
 def iota(graph: Graph, length: Size, dtype: DTypeLike = "int32") -> Value:

@@ -3,14 +3,16 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from anygpu.errors import InputError
 from anygpu.ir import dtypes, sizes
-from anygpu.ir.graph import Operand, Value
+from anygpu.ir.dtypes import Array
+from anygpu.ir.graph import Kind, Op, Operand, Value
 from anygpu.ir.sizes import Size
 from anygpu.ops import creation, views
-from anygpu.ops.elementwise import cast, cos, log1p, shift_left, shift_right, sqrt
+from anygpu.ops.elementwise import apply, cast, cos, log1p, shift_right, sqrt
 
 # Threefry-2x32 with 20 rounds (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3").
 # Unlike Philox, it needs no 64-bit product.
@@ -21,19 +23,31 @@ _PHILOX_FACTORS = 0xD2511F53, 0xCD9E8D57
 _PHILOX_KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 
 
+def _threefry(counter: Array, low: Array, high: Array) -> tuple[Array, Array]:
+    words = low, high, low ^ high ^ np.uint32(_PARITY)
+    a, b = counter + words[0], words[1]
+    for block in range(1, 6):
+        for turn in _ROTATIONS[(block - 1) % 2]:
+            a = a + b
+            b = (b << turn | b >> 32 - turn) ^ a
+        a, b = a + words[block % 3], b + words[(block + 1) % 3] + block
+    return a, b
+
+
+# Primitives, since their hundred operations would be more than one kernel fuses.
+_THREEFRY = (
+    Op("threefry_first", Kind.POINTWISE, lambda *words: _threefry(*words)[0]),
+    Op("threefry_second", Kind.POINTWISE, lambda *words: _threefry(*words)[1]),
+)
+
+
 def random_bits(key: Value, shape: Sequence[Size]) -> tuple[Value, Value]:
     """Two independent tensors of uniform uint32."""
     if key.dtype != dtypes.uint32 or key.shape != (2,):
         raise InputError(f"a random key is uint32[2], but got {key.dtype}{list(key.shape)}")
-    words = key[0], key[1], key[0] ^ key[1] ^ _PARITY
-    a = creation.iota(key.graph, sizes.product(shape), dtypes.uint32) + words[0]
-    b = words[1]
-    for block in range(1, 6):
-        for turn in _ROTATIONS[(block - 1) % 2]:
-            a = a + b
-            b = (shift_left(b, turn) | shift_right(b, 32 - turn)) ^ a
-        a, b = a + words[block % 3], b + words[(block + 1) % 3] + block
-    return views.reshape(a, shape), views.reshape(b, shape)
+    counter = views.reshape(creation.iota(key.graph, sizes.product(shape), dtypes.uint32), shape)
+    first, second = (apply(op, dtypes.uint32, [counter, key[0], key[1]]) for op in _THREEFRY)
+    return first, second
 
 
 def _unit(bits: Value, digits: int) -> Value:

@@ -228,6 +228,19 @@ class Executable:
             patch = self._patches.put(key, (self._targets[stale], self._sources[stale]))
         words[patch[0]] = new.words[patch[1]]
 
+    def words_of(self, keys: Sequence[Key], symbols: Sequence[Size]) -> tuple[Array, Array]:
+        """The words of the parameter buffer that hold these references and then these symbols.
+
+        Also gives the word that each copies, in a list of them as int64.
+        """
+        entries = [*map(self._entries.get, keys), *map(self._parameters.get, symbols)]
+        places = np.full(self._scratch_entries.stop + len(self._entries), -1, np.intp)
+        for place, entry in enumerate(entries):
+            if entry is not None:
+                places[entry] = place
+        found = places[self._sources // 2]
+        return self._targets[found >= 0], (2 * found + self._sources % 2)[found >= 0]
+
     def levels(self, numbers: Numbers, table: Table, place: Span) -> Levels:
         """The dispatches of a run, which expect their parameters at `place`."""
         bound = dict([*table.bindings[0], *table.bindings[1]])

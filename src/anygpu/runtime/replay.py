@@ -70,14 +70,18 @@ def in_order(levels: Levels) -> list[Command]:
 
 
 class Replay:
-    """A recording with parameters and status words of its own, for one submission at a time."""
+    """A recording with parameters and status words of its own, for one submission at a time.
+
+    It does not keep the works' buffers alive.
+    """
 
     def __init__(self, backend: Backend, works: Sequence[Work]) -> None:
-        self._works = works  # keeps their buffers alive
+        self._checks = [work.checks for work in works]
         total = sum(work.parameter_bytes for work in works)
         direct = Feature.MAPPED_DEVICE_MEMORY in backend.capabilities.features
         upload = backend.allocate(total, Memory.MAPPED_DEVICE if direct else Memory.UPLOAD)
         parameters = upload if direct else backend.allocate(total, Memory.DEVICE)
+        self._upload, self.words = upload, mapped(upload).view(np.int32)  # the parameters
         self._readback = backend.allocate(len(works) * TENSOR_ALIGNMENT, Memory.READBACK)
         words = mapped(self._readback).view(np.uint32)
         self._status = words[:: TENSOR_ALIGNMENT // _WORD][: len(works)]
@@ -99,6 +103,6 @@ class Replay:
         if not self._status.any():
             return None
         number = int(self._status.nonzero()[0][0])
-        check = self._works[number].checks[int(self._status[number]) - 1]
+        check = self._checks[number][int(self._status[number]) - 1]
         self._status[:] = 0
         return check.message

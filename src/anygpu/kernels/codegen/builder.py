@@ -10,12 +10,14 @@ from anygpu.backends.base import PARAMETER_BYTES, Feature, Shader
 from anygpu.errors import UnsupportedError
 from anygpu.ir import dtypes
 from anygpu.ir.dtypes import DType
-from anygpu.ir.sizes import Expr, Size
+from anygpu.ir.sizes import Size
 from anygpu.kernels.codegen import scalars
 from anygpu.kernels.problem import Check, Launch, Problem, Slot, Stored
 
 # Workgroups along the first axis of a grid; further ones wrap onto the second.
 GRID_WIDTH = 32768
+
+_MOST_FIXED_PARAMETERS = 256  # half of a block, which leaves room for slots and symbols
 
 UNITS = {1: "uint8_t", 2: "uint16_t", 4: "uint", 8: "uint2", 16: "uint4"}
 
@@ -37,7 +39,8 @@ class Builder:
 
     A fixed size becomes a specialisation constant and a symbolic one a parameter, so the source
     holds no size at all: layers that differ only in their sizes share one compiled shader, and
-    the driver still folds what is fixed.
+    the driver still folds what is fixed. Unless the problem is `specialised`, fixed sizes are
+    parameters too, so that such layers also share one pipeline.
     """
 
     def __init__(self, problem: Problem) -> None:
@@ -45,7 +48,7 @@ class Builder:
         self.functions: list[str] = []
         self._defines: dict[str, object] = {}
         self._constants: list[int] = []
-        self._parameters: dict[Expr | Check, str] = {}
+        self._parameters: list[Size | Check] = []
         self._slots: dict[tuple[Stored, int], str] = {}
         self._written: set[Stored] = set()
         self._types: set[str] = set()
@@ -62,10 +65,15 @@ class Builder:
         self.define(**{name: self.size(size) for name, size in sizes.items()})
 
     def size(self, size: Size | Check) -> str:
-        if not isinstance(size, int):
-            return self._parameters.setdefault(size, f"parameters.p{len(self._parameters)}")
-        self._constants.append((size + 2**31) % 2**32 - 2**31)
-        return f"c{len(self._constants) - 1}"
+        if isinstance(size, int):
+            size = (size + 2**31) % 2**32 - 2**31
+            if self.problem.specialised or len(self._parameters) >= _MOST_FIXED_PARAMETERS:
+                self._constants.append(size)
+                return f"c{len(self._constants) - 1}"
+        elif size in self._parameters:
+            return f"parameters.p{self._parameters.index(size)}"
+        self._parameters.append(size)
+        return f"parameters.p{len(self._parameters) - 1}"
 
     def number(self, number: float, dtype: DType) -> str:
         wide = np.dtype(f"{'f' if dtype in dtypes.FLOATS else 'i'}{max(dtype.itemsize, 4)}")
@@ -112,10 +120,13 @@ class Builder:
         )
         for name in ("int", "uint", "int64_t", "uint64_t", "double"):
             self.define(**{f"USES_{name.upper()}": name in self._types})
+        libraries = ["access", "math", "formats"]
+        if any("op_threefry" in function for function in self.functions):
+            libraries.append("random")
         slots = [f"{UNITS[unit]}, {name}" for (_, unit), name in self._slots.items()]
         lines = [
             *(f"#define {name} {value}" for name, value in self._defines.items()),
-            *(template(f"codegen/{name}.slang") for name in ("access", "math", "formats")),
+            *(template(f"codegen/{name}.slang") for name in libraries),
             '#line 1 "generated"',
             "struct Parameters {",
             *(f"    SLOT_PARAMETER({slot});" for slot in slots),

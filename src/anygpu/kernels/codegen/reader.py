@@ -105,6 +105,11 @@ def _iota(reader: Reader, value: Value, index: Shape, mask: Mask) -> Term:
     return reader.let(reader.builder.type(value.dtype), _from_int(value, at.code), at)
 
 
+def _word(reader: Reader, value: Value, index: Shape, mask: Mask) -> Term:
+    word = reader.builder.size(value.attrs["symbol"])
+    return reader.let(reader.builder.type(value.dtype), f"uint({word})")
+
+
 def _from_int(value: Value, code: str) -> str:
     return scalars.cast(dtypes.int32, dtypes.widened(value.dtype), code)
 
@@ -172,7 +177,10 @@ def _take(reader: Reader, value: Value, index: Shape, mask: Mask) -> Term:
     (x, indices), axis = value.inputs, value.attrs["axis"]
     end = axis + (indices.rank if value.op is indexing.TAKE else 1)
     found = reader.read(indices, index[axis:end] if value.op is indexing.TAKE else index, mask)
-    at = reader.as_index(reader.let("int", found.code, found), x.shape[axis])
+    # Mesa's software driver runs a loop's loads once more after its end, on whatever lies there.
+    last = reader.builder.size(sizes.maximum(x.shape[axis] - 1, 0))
+    bounded = reader.let("int", f"int(min(uint({found.code}), uint({last})))", found)
+    at = reader.as_index(bounded, x.shape[axis])
     if not sizes.is_nonnegative(x.shape[axis] - 1):  # an empty axis has no safe index
         mask += reader.inside(0, x.shape[axis])
     return reader.read(x, (*index[:axis], at, *index[end:]), mask)
@@ -200,6 +208,7 @@ _SPECIAL: dict[Op, Callable[[Reader, Value, Shape, Mask], Term]] = {
     CONSTANT: _table,
     SIZES: _table,
     creation.IOTA: _iota,
+    creation.WORD: _word,
     views.PAD: _pad,
     views.CONCAT: _concat,
     indexing.UPDATE_SLICE: _update_slice,

@@ -1,0 +1,124 @@
+"""Memory for short-lived tensors, which is reused without waiting for the device."""
+
+import collections
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable
+
+from anygpu.backends.base import ALIGNMENT, Buffer
+from anygpu.errors import OutOfMemoryError
+
+# Sizes that never return would pile up, so the pool keeps at most twice its peak, and this.
+_SLACK_BYTES = 64 << 20
+
+
+class Lease:
+    """The bytes of `buffer` from `start`. They return to their pool, if any, once this is gone."""
+
+    __slots__ = ("__weakref__", "buffer", "start", "watch")
+
+    def __init__(self, buffer: Buffer, start: int = 0) -> None:
+        self.buffer, self.start = buffer, start
+        self.watch: int | None = None  # set while it belongs to a pool
+
+
+def _size_class(size: int) -> int:
+    """Four significant bits, which wastes an eighth at most."""
+    step = max(1 << max(size.bit_length() - 4, 0), ALIGNMENT)
+    return max(-(-size // step), 1) * step
+
+
+class Pool:
+    """A buffer is handed out again at once, so all work on its buffers must run in order."""
+
+    def __init__(self, allocate: Callable[[int], Buffer], wait: Callable[[], None]) -> None:
+        self._allocate, self._wait = allocate, wait
+        self._lock = threading.RLock()
+        self._idle: dict[int, list[Buffer]] = collections.defaultdict(list)
+        self._leased: dict[int, tuple[weakref.ref[Lease], Buffer]] = {}
+        # The collector appends from anywhere. A callback in Python would swallow a Ctrl-C.
+        self._returned: collections.deque[weakref.ref[Lease]] = collections.deque()
+        self._used = self._held = self._most_ever_used = 0
+        self.most_used = self.most_held = 0
+
+    @property
+    def used(self) -> int:
+        """The bytes that are leased."""
+        with self._lock:
+            self._collect()
+            return self._used
+
+    @property
+    def held(self) -> int:
+        """The bytes that are leased or idle."""
+        return self._held
+
+    def reset_peaks(self) -> None:
+        self.most_used, self.most_held = self.used, self.held
+
+    def lease(self, size: int) -> Lease:
+        with self._lock:
+            lease = Lease(self._take(size))
+            self._watch(lease)
+            return lease
+
+    def replace(self, lease: Lease, size: int) -> None:
+        """Give `lease` another buffer. Its old one leaves the pool."""
+        with self._lock:
+            buffer = self._take(size)
+            self.disown(lease)
+            lease.buffer, lease.start = buffer, 0
+            self._watch(lease)
+
+    def disown(self, lease: Lease) -> None:
+        """Let the buffer live as long as anyone refers to it, and never hand it out again."""
+        with self._lock:
+            if lease.watch is not None:
+                _, buffer = self._leased.pop(lease.watch)
+                lease.watch = None
+                self._used -= buffer.size
+                self._held -= buffer.size
+
+    def trim(self) -> None:
+        """Release the idle buffers."""
+        with self._lock:
+            self._collect()
+            self._idle.clear()
+            self._held = self._used
+
+    def _watch(self, lease: Lease) -> None:
+        watch = weakref.ref(lease, self._returned.append)
+        lease.watch = id(watch)
+        self._leased[lease.watch] = watch, lease.buffer
+
+    def _collect(self) -> None:
+        while self._returned:
+            _, buffer = self._leased.pop(id(self._returned.popleft()))
+            self._idle[buffer.size].append(buffer)
+            self._used -= buffer.size
+
+    def _take(self, size: int) -> Buffer:
+        self._collect()
+        size = _size_class(size)
+        idle = self._idle[size]
+        buffer = idle.pop() if idle else self._grow(size)
+        self._used += size
+        if self._used > self.most_used:
+            self.most_used = self._used
+            self._most_ever_used = max(self._most_ever_used, self._used)
+        return buffer
+
+    def _grow(self, size: int) -> Buffer:
+        if self._held > 2 * self._most_ever_used + _SLACK_BYTES:
+            self.trim()
+        buffer = None
+        with contextlib.suppress(OutOfMemoryError):
+            buffer = self._allocate(size)
+        if buffer is None:
+            self.trim()
+            self._wait()
+            buffer = self._allocate(size)
+        self._held += size
+        self.most_held = max(self.most_held, self._held)
+        return buffer

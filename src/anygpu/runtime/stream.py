@@ -1,0 +1,144 @@
+"""Runs jobs in the order in which they come, many to a submit, and waits for none.
+
+A loop makes the same sequence of jobs again and again, on other addresses. So a batch's recording
+is kept, and the next batch of the same jobs only rewrites the addresses among its parameters.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from anygpu.backends.base import ALIGNMENT, Backend, Copy, Memory, Span
+from anygpu.ir.dtypes import Array
+from anygpu.runtime.copying import copy_into
+from anygpu.runtime.job import Job
+from anygpu.runtime.pool import Pool
+from anygpu.runtime.queue import Queue, mapped
+from anygpu.runtime.recent import Recent
+from anygpu.runtime.replay import Replay
+
+# A batch ends after certain jobs, and not after a count, so that every turn of a loop is cut in
+# the same places wherever the first cut fell. These are sums of the jobs' weights.
+_LIGHTEST_BATCH = 24
+_HEAVIEST_BATCH = 128
+_ENDS_A_BATCH = 4  # one job in so many
+_MOST_BATCHES = 512
+_STAGING_BYTES = 32 << 20
+_WORD = 4
+
+
+class _Run(NamedTuple):
+    job: Job
+    spans: Sequence[Span]
+    arguments: list[int]
+    bindings: tuple[object, ...]
+
+
+class _Batch:
+    """The recordings of one sequence of jobs, each for one submission at a time."""
+
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        self.idle: list[Replay] = []
+        targets, sources, word, argument = [], [], 0, 0
+        for job in jobs:
+            targets.append(job.targets + word)
+            sources.append(job.sources + 2 * argument)
+            word += job.parameter_bytes // _WORD
+            argument += job.arguments
+        self._targets, self._sources = np.concatenate(targets), np.concatenate(sources)
+
+    def load(self, backend: Backend, runs: Sequence[_Run], scratch: Span) -> Replay:
+        if self.idle:
+            replay = self.idle.pop()
+        else:
+            replay = Replay(backend, [run.job.work(run.spans, scratch) for run in runs])
+        arguments = np.array([x for run in runs for x in run.arguments], np.int64)
+        replay.words[self._targets] = arguments.view(np.int32)[self._sources]
+        return replay
+
+    def retire(self, replay: Replay) -> str | None:
+        failure = replay.take_failure()
+        self.idle.append(replay)
+        return failure
+
+
+class Stream:
+    """Other work on the queue sees a job's results only after `flush`."""
+
+    def __init__(self, queue: Queue) -> None:
+        self._queue, self._backend = queue, queue.backend
+        self._scratch = queue.scratch()
+        self._lock = threading.RLock()
+        self._runs: list[_Run] = []
+        self._weight = 0
+        self._batches: Recent[_Batch] = Recent(_MOST_BATCHES)
+        upload = functools.partial(self._backend.allocate, memory=Memory.UPLOAD)
+        self._staging = Pool(upload, queue.timeline.finish)
+
+    def add(self, job: Job, spans: Sequence[Span], variables: Sequence[int]) -> None:
+        bindings, references = zip(*map(self._backend.locate, spans), strict=True)
+        run = _Run(job, spans, [*references, *variables], bindings)
+        with self._lock:
+            if job.weight >= _HEAVIEST_BATCH:
+                self.flush()
+            self._runs.append(run)
+            self._weight += job.weight
+            may_end = job.serial % _ENDS_A_BATCH == 0
+            if self._weight >= (_LIGHTEST_BATCH if may_end else _HEAVIEST_BATCH):
+                self.flush()
+
+    def flush(self) -> None:
+        """Submit the jobs that have been added."""
+        with self._lock:
+            runs = self._runs
+            if not runs:
+                return
+            self._queue.timeline.make_room()
+            jobs, _, _, bindings = zip(*runs, strict=True)
+            buffer = self._scratch.at_least(max(job.scratch for job in jobs))
+            scratch = Span(buffer, 0, ALIGNMENT)
+            key = (jobs, bindings, self._backend.locate(scratch))
+            batch = self._batches.get(key) or self._batches.put(key, _Batch(jobs))
+            replay = batch.load(self._backend, runs, scratch)
+            retire = functools.partial(batch.retire, replay)
+            self._runs, self._weight = [], 0
+            self._queue.timeline.submit(replay.recording, retire)
+
+    def wait(self) -> None:
+        """Wait for all jobs, and raise the first check that has failed."""
+        self.flush()
+        self._queue.timeline.finish()
+
+    def copy(self, source: Span, target: Span, retire: Callable[[], None] = lambda: None) -> None:
+        if source.size:
+            with self._lock:
+                self.flush()
+                self._queue.timeline.make_room()
+                recording = self._backend.record([Copy(source, target)])
+                self._queue.timeline.submit(recording, retire)
+
+    def upload(self, data: Array, target: Span) -> None:
+        """The caller may change `data` as soon as this returns."""
+        for start in range(0, data.size, _STAGING_BYTES):
+            part = data[start : start + _STAGING_BYTES]
+            self._queue.timeline.settle()
+            if self._staging.used > 2 * _STAGING_BYTES:
+                self.wait()
+            held = [self._staging.lease(part.size)]
+            source = Span(held[0].buffer, 0, part.size)
+            copy_into(mapped(source.buffer)[: part.size], part)
+            self.copy(source, Span(target.buffer, target.offset + start, part.size), held.clear)
+
+    def download(self, source: Span) -> Array:
+        self.flush()
+        data = self._queue.download(source)
+        self._queue.timeline.finish()
+        return data
+
+    def trim(self) -> None:
+        """Release the staging memory and the recordings that are idle."""
+        self._staging.trim()
+        self._batches.clear()

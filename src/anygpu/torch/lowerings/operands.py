@@ -1,0 +1,100 @@
+"""PyTorch's rules for the types of operands, and for axes."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from anygpu import ops
+from anygpu.ir import dtypes, sizes
+from anygpu.ir.dtypes import DType
+from anygpu.ir.graph import Graph, Value
+from anygpu.ir.sizes import Expr, Size
+from anygpu.ops._checks import axes_of
+from anygpu.torch.dtypes import THEIRS, default_float, ours
+from anygpu.torch.trace import Number
+
+Scalar: TypeAlias = Number | Expr | float
+Operand: TypeAlias = Value | Scalar
+Dims: TypeAlias = int | Sequence[int] | None
+
+
+def _standing(x: Operand) -> tuple[int, DType]:
+    """Tensors with axes count for most, and Python's numbers for least."""
+    if isinstance(x, Value):
+        return 1 + (x.rank > 0), x.dtype
+    if isinstance(x, Number) and x.is_tensor:
+        return 1, x.dtype
+    kind = x.dtype if isinstance(x, Number) else np.dtype(int if isinstance(x, Expr) else type(x))
+    return 0, default_float() if kind in dtypes.FLOATS else kind
+
+
+def _category(dtype: DType) -> int:
+    return (dtype != dtypes.bool_) + (dtype in dtypes.FLOATS)
+
+
+def promote(*operands: Operand | None) -> DType:
+    """`torch.result_type`: an operand of lower standing matters only if its category is higher."""
+    types: dict[int, DType] = {}
+    for standing, dtype in (_standing(x) for x in operands if x is not None):
+        types[standing] = ours(
+            torch.promote_types(THEIRS[types.get(standing, dtype)], THEIRS[dtype])
+        )
+    ranked = sorted(types.items(), key=lambda item: (_category(item[1]), item[0]))
+    return ranked[-1][1]
+
+
+def floating(dtype: DType) -> DType:
+    """The type in which a function of real numbers computes on `dtype`."""
+    return dtypes.widened(dtype if dtype in dtypes.FLOATS else default_float())
+
+
+def wide(x: Value) -> Value:
+    return ops.cast(x, dtypes.widened(x.dtype))
+
+
+def as_value(graph: Graph, x: Operand, dtype: DType) -> Value:
+    if isinstance(x, Value):
+        return ops.cast(x, dtype)
+    if isinstance(x, Number):
+        return x.to(dtype)
+    if isinstance(x, Expr):
+        return ops.cast(graph.size_tensor([x], (), dtypes.int32), dtype)
+    with np.errstate(all="ignore"):
+        return graph.constant(np.array(x).astype(dtype))
+
+
+def filled(like: Value, x: Operand, shape: Sequence[Size] | None = None) -> Value:
+    """`x` in the type of `like`, and in its shape by default."""
+    return ops.broadcast_to(
+        as_value(like.graph, x, like.dtype), like.shape if shape is None else shape
+    )
+
+
+def graph_of(*operands: Any) -> Graph:
+    return next(x.graph for x in operands if isinstance(x, Value | Number))
+
+
+def axes(x: Value, dims: Dims) -> tuple[int, ...]:
+    """None or an empty list means all. A tensor with no axes accepts 0 and -1."""
+    return axes_of(dims if x.rank and dims not in ([], ()) else None, x.rank)
+
+
+def count(x: Value, over: Sequence[int]) -> Size:
+    return sizes.product(x.shape[axis] for axis in over)
+
+
+def with_axis(x: Value) -> Value:
+    """Operators along one axis take a tensor with none as one of length 1."""
+    return x if x.rank else x[None]
+
+
+def per_axis(given: Sequence[int], rank: int) -> list[int]:
+    return list(given) * rank if len(given) == 1 else list(given)
+
+
+def checked_index(index: Value, size: Size) -> Value:
+    """As int32. Unlike in `ops`, a negative index fails the run."""
+    index = index if index.dtype.itemsize >= 4 else ops.cast(index, dtypes.int32)
+    return ops.indexing.wrap_index(ops.where(index < 0, size, index), size)

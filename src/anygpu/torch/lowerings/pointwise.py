@@ -1,0 +1,251 @@
+"""Arithmetic, comparisons and elementary functions."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from anygpu import ops
+from anygpu.ir import dtypes
+from anygpu.ir.dtypes import DType
+from anygpu.ir.graph import Value
+from anygpu.torch.lowerings.operands import Operand, as_value, floating, graph_of, promote
+from anygpu.torch.lowerings.registry import aten, lowering, prims
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def numeric(dtype: DType) -> DType:
+    """Arithmetic on bools is that on 0 and 1."""
+    return dtypes.uint8 if dtype == dtypes.bool_ else dtypes.widened(dtype)
+
+
+def exact(dtype: DType) -> DType:
+    """Numbers round to the tensor's type, and bools stay."""
+    return dtype
+
+
+def pointwise(
+    *overloads: Any, types: Callable[[DType], DType] = numeric, operands: int | None = None
+) -> Callable[[F], F]:
+    """Lower to a function of values that all have one type: `types` of the promoted one.
+
+    Numbers among them may vary without a new plan. If only the first few arguments are `operands`,
+    the others arrive as they are.
+    """
+
+    def register(function: F) -> F:
+        def lower(*args: Any, **kwargs: Any) -> Any:
+            graph, given = graph_of(*args), args[:operands]
+            dtype = types(promote(*given))
+
+            def convert(x: Any) -> Any:
+                return x if x is None or isinstance(x, str) else as_value(graph, x, dtype)
+
+            named = kwargs if operands else {name: convert(x) for name, x in kwargs.items()}
+            return function(*map(convert, given), *args[len(given) :], **named)
+
+        lowering(*overloads, varying=operands is None)(lower)
+        return function
+
+    return register
+
+
+def _same_names(*names: str) -> list[Any]:
+    """PyTorch's decompositions end in primitives that are named as its operators are."""
+    return [getattr(space, x) for x in names for space in (aten, prims) if hasattr(space, x)]
+
+
+for _name in "sqrt exp expm1 log log1p sin cos tan asin acos atan atan2 erf".split():  # noqa: SIM905
+    pointwise(*_same_names(_name), types=floating)(getattr(ops, _name))
+for _name in ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"):
+    pointwise(*_same_names(_name), types=floating)(getattr(ops, _name))
+for _name in ("bitwise_and", "bitwise_or", "bitwise_xor", "maximum", "minimum"):
+    pointwise(*_same_names(_name), types=exact)(getattr(ops, _name))
+
+pointwise(*_same_names("mul"))(ops.multiply)
+pointwise(*_same_names("neg"))(ops.negative)
+pointwise(*_same_names("abs"))(ops.absolute)
+pointwise(*_same_names("fmod"))(ops.fmod)
+pointwise(*_same_names("remainder"))(ops.mod)
+pointwise(*_same_names("bitwise_not"), types=exact)(ops.invert)
+pointwise(aten.bitwise_left_shift, aten.__lshift__, prims.shift_left)(ops.shift_left)
+pointwise(aten.bitwise_right_shift, aten.__rshift__, prims.shift_right_arithmetic)(ops.shift_right)
+pointwise(aten.clamp)(ops.clip)
+pointwise(aten.clamp_min, types=exact)(ops.maximum)
+pointwise(aten.clamp_max, types=exact)(ops.minimum)
+
+
+def _comparable(dtype: DType) -> DType:
+    return dtypes.uint8 if dtype == dtypes.bool_ else dtype
+
+
+for _name, _function in {
+    "eq": ops.equal,
+    "ne": ops.not_equal,
+    "lt": ops.less,
+    "le": ops.less_equal,
+    "gt": ops.greater,
+    "ge": ops.greater_equal,
+}.items():
+    pointwise(*_same_names(_name), types=_comparable)(_function)
+
+for _op, _function in {
+    aten.logical_and: ops.bitwise_and,
+    aten.logical_or: ops.bitwise_or,
+    aten.logical_xor: ops.bitwise_xor,
+    aten.logical_not: ops.invert,
+}.items():
+    pointwise(_op, types=lambda _: dtypes.bool_)(_function)
+
+
+def _times(x: Value, factor: Value | None) -> Value:
+    return x if factor is None else x * factor
+
+
+def _split_alpha(function: Callable[..., Value]) -> Callable[..., Value]:
+    """`alpha` is positional beside a number, but takes no part in type promotion."""
+
+    def lower(a: Operand, b: Operand, alpha: Operand | None = None) -> Value:
+        graph, dtype = graph_of(a, b), numeric(promote(a, b))
+        return function(*(None if x is None else as_value(graph, x, dtype) for x in (a, b, alpha)))
+
+    return lower
+
+
+for _ops, _rule in (
+    ((aten.add, prims.add), lambda a, b, alpha: a + _times(b, alpha)),
+    ((aten.sub, prims.sub), lambda a, b, alpha: a - _times(b, alpha)),
+    ((aten.rsub,), lambda a, b, alpha: b - _times(a, alpha)),
+):
+    lowering(*_ops, varying=True)(_split_alpha(_rule))
+
+
+@pointwise(aten.addcmul)
+def addcmul(x: Value, a: Value, b: Value, *, value: Value | None = None) -> Value:
+    return x + _times(a, value) * b
+
+
+@pointwise(aten.addcdiv, types=floating)
+def addcdiv(x: Value, a: Value, b: Value, *, value: Value | None = None) -> Value:
+    return x + _times(a, value) / b
+
+
+@pointwise(aten.lerp, types=floating)
+def lerp(start: Value, end: Value, weight: Value) -> Value:
+    """Measured from the nearer end, so that both ends are exact."""
+    near = ops.absolute(weight) < 0.5
+    return ops.where(near, start + weight * (end - start), end - (end - start) * (1 - weight))
+
+
+def _on_floats(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
+    return lambda x: function(x) if x.dtype in dtypes.FLOATS else x
+
+
+def trunc(x: Value) -> Value:
+    return ops.where(x < 0, ops.ceil(x), ops.floor(x))
+
+
+pointwise(*_same_names("floor"))(_on_floats(ops.floor))
+pointwise(*_same_names("ceil"))(_on_floats(ops.ceil))
+pointwise(*_same_names("trunc"))(_on_floats(trunc))
+pointwise(aten.round.default, prims.round)(_on_floats(ops.rint))
+
+
+@pointwise(aten.floor_divide)
+def floor_divide(a: Value, b: Value) -> Value:
+    quotient = ops.floor_divide(a, b)
+    return ops.where(ops.equal(b, 0), a / b, quotient) if a.dtype in dtypes.FLOATS else quotient
+
+
+@lowering(aten.div, varying=True)
+def div(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Value:
+    dtype = (numeric if rounding_mode else floating)(promote(a, b))
+    x, y = (as_value(graph_of(a, b), each, dtype) for each in (a, b))
+    if rounding_mode == "floor":
+        return floor_divide(x, y)
+    if dtype not in dtypes.FLOATS:
+        return x / y
+    return trunc(ops.elementwise.divide_exact(x, y)) if rounding_mode else x / y
+
+
+pointwise(prims.div)(ops.divide)
+pointwise(aten.pow.Tensor_Tensor, aten.pow.Scalar, prims.pow)(ops.power)
+
+
+@lowering(aten.pow.Tensor_Scalar)
+def pow_by_number(x: Value, exponent: float) -> Value:
+    x = ops.cast(x, numeric(promote(x, exponent)))
+    if x.dtype in dtypes.FLOATS and exponent in (-0.5, -1, -2):
+        return 1 / x**-exponent
+    return x ** as_value(x.graph, exponent, x.dtype)
+
+
+@pointwise(*_same_names("reciprocal"), types=floating)
+def reciprocal(x: Value) -> Value:
+    return 1 / x
+
+
+@pointwise(*_same_names("rsqrt"), types=floating)
+def rsqrt(x: Value) -> Value:
+    return 1 / ops.sqrt(x)
+
+
+@pointwise(*_same_names("exp2"), types=floating)
+def exp2(x: Value) -> Value:
+    whole = ops.clip(ops.rint(x), -100, 100)  # whose power is exact
+    return ops.power(2, whole) * ops.exp((x - whole) * math.log(2))
+
+
+for _name, _base in (("log2", 2), ("log10", 10)):
+    _scaled = functools.partial(lambda factor, x: ops.log(x) * factor, 1 / math.log(_base))
+    pointwise(*_same_names(_name), types=floating)(_scaled)
+
+
+@pointwise(*_same_names("erfc"), types=floating)
+def erfc(x: Value) -> Value:
+    return 2 * ops.elementwise.normal_cdf(x * -math.sqrt(2))
+
+
+@pointwise(*_same_names("sign", "sgn"))
+def sign(x: Value) -> Value:
+    """It is 0 for NaN."""
+    return ops.cast(x > 0, x.dtype) - ops.cast(x < 0, x.dtype)
+
+
+@pointwise(*_same_names("signbit"))
+def signbit(x: Value) -> Value:
+    is_float = x.dtype in dtypes.FLOATS
+    return (ops.bitcast(x, f"i{x.dtype.itemsize}") if is_float else x) < 0
+
+
+@pointwise(aten.copysign, types=floating)
+def copysign(x: Value, y: Value) -> Value:
+    return ops.where(signbit(y), -ops.absolute(x), ops.absolute(x))
+
+
+@pointwise(aten.isnan, types=floating)
+def isnan(x: Value) -> Value:
+    return ops.is_nan(x)
+
+
+@pointwise(prims.isfinite, types=floating)
+def isfinite(x: Value) -> Value:
+    return ops.absolute(x) < math.inf
+
+
+@pointwise(aten.isinf, types=floating)
+def isinf(x: Value) -> Value:
+    return ops.equal(ops.absolute(x), math.inf)
+
+
+@lowering(aten.where.self, prims.where, varying=True)
+def where(condition: Operand, a: Operand, b: Operand) -> Value:
+    graph, dtype = graph_of(condition, a, b), promote(a, b)
+    test = as_value(graph, condition, dtypes.bool_)
+    return ops.where(test, as_value(graph, a, dtype), as_value(graph, b, dtype))
+
+
+@lowering(aten.masked_fill, varying=True)
+def masked_fill(x: Value, mask: Value, value: Operand) -> Value:
+    return ops.where(as_value(x.graph, mask, dtypes.bool_), as_value(x.graph, value, x.dtype), x)

@@ -1,0 +1,165 @@
+"""Reductions, running sums and sorting."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from anygpu import ops
+from anygpu.ir import dtypes, sizes
+from anygpu.ir.graph import Value
+from anygpu.torch.dtypes import ours
+from anygpu.torch.lowerings.operands import Dims, axes, count, filled, wide, with_axis
+from anygpu.torch.lowerings.registry import aten, lowering, prims
+
+
+def summable(x: Value, dtype: torch.dtype | None) -> Value:
+    """Integers add up in 64 bits, unless the caller has named a type."""
+    if dtype is not None:
+        x = ops.cast(x, ours(dtype))
+        return ops.cast(x, dtypes.int32) if x.dtype == dtypes.bool_ else wide(x)
+    return wide(x) if x.dtype in dtypes.FLOATS else ops.cast(x, dtypes.int64)
+
+
+def _accumulating(reduce: Callable[..., Value]) -> Callable[..., Value]:
+    def lower(
+        x: Value, dims: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+    ) -> Value:
+        return reduce(summable(x, dtype), axes(x, dims), keepdims=keepdim)
+
+    return lower
+
+
+lowering(aten.sum)(_accumulating(ops.reduce_sum))
+lowering(aten.mean)(_accumulating(ops.reduce_mean))
+lowering(aten.prod)(_accumulating(ops.reduce_prod))
+
+
+@lowering(prims.sum)
+def primitive_sum(x: Value, dims: Sequence[int], *, output_dtype: object = None) -> Value:
+    return ops.reduce_sum(summable(x, None), dims)
+
+
+def _extreme(reduce: Callable[..., Value]) -> Callable[..., Value]:
+    def lower(x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
+        x.graph.guards.require_at_most(1, count(x, axes(x, dims)), "the reduction is empty")
+        return reduce(x, axes(x, dims), keepdims=keepdim)
+
+    return lower
+
+
+lowering(aten.amax, aten.max.default, prims.amax)(_extreme(ops.reduce_max))
+lowering(aten.amin, aten.min.default, prims.amin)(_extreme(ops.reduce_min))
+
+
+def _of_truths(reduce: Callable[..., Value]) -> Callable[..., Value]:
+    def lower(x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
+        over = () if dims == [] else axes(x, dims)
+        return reduce(ops.cast(x, dtypes.bool_), over, keepdims=keepdim)
+
+    return lower
+
+
+lowering(aten.any)(_of_truths(ops.reduce_max))
+lowering(aten.all)(_of_truths(ops.reduce_min))
+
+
+def ordered(x: Value) -> Value:
+    return ops.cast(x, dtypes.uint8) if x.dtype == dtypes.bool_ else x
+
+
+def _place(find: Callable[..., Value]) -> Callable[..., Value]:
+    def lower(x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+        if not x.rank:
+            return ops.full(x.graph, (), 0, dtypes.int64)
+        return find(ordered(x), axes(x, dim), keepdims=keepdim)
+
+    return lower
+
+
+lowering(aten.argmax)(_place(ops.argmax))
+lowering(aten.argmin)(_place(ops.argmin))
+
+
+@lowering(aten.max.dim)
+def max_along(x: Value, dim: int, keepdim: bool = False) -> tuple[Value, Value]:
+    return _extreme(ops.reduce_max)(x, dim, keepdim), _place(ops.argmax)(x, dim, keepdim)
+
+
+@lowering(aten.min.dim)
+def min_along(x: Value, dim: int, keepdim: bool = False) -> tuple[Value, Value]:
+    return _extreme(ops.reduce_min)(x, dim, keepdim), _place(ops.argmin)(x, dim, keepdim)
+
+
+@lowering(aten.var_mean.correction)
+def var_mean(
+    x: Value, dims: Dims = None, *, correction: float | None = None, keepdim: bool = False
+) -> tuple[Value, Value]:
+    x, over = wide(x), axes(x, dims)
+    mean = ops.reduce_mean(x, over, keepdims=True)
+    freedom = filled(x, count(x, over), ()) - (1 if correction is None else correction)
+    variance = ops.reduce_sum_square(x - mean, over, keepdims=keepdim) / ops.maximum(freedom, 0)
+    return variance, ops.reshape(mean, variance.shape)
+
+
+@lowering(aten.var.correction)
+def var(
+    x: Value, dims: Dims = None, *, correction: float | None = None, keepdim: bool = False
+) -> Value:
+    return var_mean(x, dims, correction=correction, keepdim=keepdim)[0]
+
+
+@lowering(aten.linalg_vector_norm)
+def vector_norm(
+    x: Value,
+    order: float = 2,
+    dims: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+) -> Value:
+    size, over = ops.absolute(summable(x, dtype)), axes(x, dims)
+    if math.isinf(order):
+        return (ops.reduce_max if order > 0 else ops.reduce_min)(size, over, keepdims=keepdim)
+    if order == 0:
+        return ops.reduce_sum(ops.cast(ops.not_equal(size, 0), size.dtype), over, keepdims=keepdim)
+    return ops.reduce_sum(size**order, over, keepdims=keepdim) ** (1 / order)
+
+
+@lowering(aten.logsumexp)
+def logsumexp(x: Value, dims: Dims, keepdim: bool = False) -> Value:
+    real = wide(x) if x.dtype in dtypes.FLOATS else ops.cast(x, dtypes.float32)
+    return ops.reduce_log_sum_exp(real, axes(x, dims), keepdims=keepdim)
+
+
+def _running(scan: Callable[..., Value]) -> Callable[..., Value]:
+    def lower(x: Value, dim: int, *, dtype: torch.dtype | None = None) -> Value:
+        return ops.reshape(scan(with_axis(summable(x, dtype)), dim), x.shape)
+
+    return lower
+
+
+lowering(aten.cumsum)(_running(ops.cumulative_sum))
+lowering(aten.cumprod)(_running(ops.cumulative_prod))
+
+
+@lowering(aten.sort.stable)
+def stable_sort(
+    x: Value, *, stable: bool | None, dim: int = -1, descending: bool = False
+) -> tuple[Value, Value]:
+    rows = with_axis(x)
+    order = ops.argsort(ordered(rows), dim, descending=descending)
+    values = ops.indexing.take_along(rows, ops.cast(order, dtypes.int32), dim % rows.rank)
+    return ops.reshape(values, x.shape), ops.reshape(order, x.shape)
+
+
+@lowering(aten.sort.default)
+def sort(x: Value, dim: int = -1, descending: bool = False) -> tuple[Value, Value]:
+    return stable_sort(x, stable=True, dim=dim, descending=descending)
+
+
+@lowering(aten.topk)
+def topk(
+    x: Value, k: sizes.Size, dim: int = -1, largest: bool = True, sort: bool = True
+) -> tuple[Value, Value]:
+    return ops.top_k(x, k, dim, largest=largest) if x.rank else stable_sort(x, stable=True)

@@ -1,0 +1,159 @@
+"""A compiled trace, and its calls: allocate the results, and add one job to the stream."""
+
+import dataclasses
+import math
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from anygpu import ops
+from anygpu.backends.base import Span
+from anygpu.errors import UnsupportedError
+from anygpu.ir import dtypes, sizes
+from anygpu.ir.dtypes import DType
+from anygpu.ir.graph import Value
+from anygpu.ir.sizes import Bindings
+from anygpu.kernels.problem import Order
+from anygpu.runtime.device import options_of
+from anygpu.runtime.gpu_program import GpuProgram
+from anygpu.runtime.job import Job
+from anygpu.runtime.stream import Stream
+from anygpu.runtime.tensor import TENSOR_ALIGNMENT, meet
+from anygpu.torch import context, memory
+from anygpu.torch.dtypes import THEIRS
+from anygpu.torch.random import KEYS
+from anygpu.torch.trace import Layout, Trace, stand_in
+
+_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the smallest number that rounds to infinity
+_ONE_WORD, _TWO_WORDS = struct.Struct("<i"), struct.Struct("<ii")
+
+
+def _encoder(dtype: DType) -> Callable[[Any], Sequence[int]]:
+    """Turns a number into the int32 words of `dtype`, or of int32 if that is narrower."""
+
+    def single(x: float) -> Sequence[int]:
+        x = math.copysign(math.inf, x) if abs(x) >= _FLOAT32_OVERFLOW else x
+        return _ONE_WORD.unpack(struct.pack("<f", x))
+
+    def integer(x: float) -> Sequence[int]:
+        return _TWO_WORDS.unpack(struct.pack("<Q", int(x) % 2**64))[: 1 + dtype.itemsize // 8]
+
+    if dtype == dtypes.float64:
+        return lambda x: _TWO_WORDS.unpack(struct.pack("<d", x))
+    if dtype == dtypes.bool_:
+        return lambda x: (int(x != 0),)
+    return single if dtype in dtypes.FLOATS else integer
+
+
+class Blank(NamedTuple):
+    """A result that each call allocates."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    size: int  # bytes
+
+
+class Compiled:
+    """A trace's program, for all the sizes that its symbols can take."""
+
+    def __init__(
+        self, trace: Trace, results: Sequence[tuple[Value, Order]], *, specialised: bool
+    ) -> None:
+        gpu = context.current().device._gpu
+        if gpu is None:
+            raise UnsupportedError("there is no GPU")
+        self.results = [(x.dtype, x.shape, order) for x, order in results]
+        self.variables, self.written = trace.variables, list(trace.overwritten)
+        outputs = {f"out{i}": ops.transpose(x, order) for i, (x, order) in enumerate(results)}
+        aliases = {f"new{i}": f"in{i}" for i in self.written}
+        for i, new in trace.overwritten.items():
+            outputs[f"new{i}"] = ops.transpose(new, trace.orders[i])
+        options = dataclasses.replace(options_of("model", True), specialised=specialised)
+        self.program = GpuProgram(gpu[0], trace, outputs, aliases, options, gpu[1])
+
+
+class Routine:
+    """A compiled trace for tensors of these layouts. Raises Mismatch if it does not fit them."""
+
+    def __init__(
+        self,
+        compiled: Compiled,
+        layouts: Sequence[Layout],
+        known: Bindings,
+        strides: Sequence[tuple[int, ...]] | None = None,
+    ) -> None:
+        """`strides` are dense ones for the results, which may differ for axes of size 1."""
+        here = context.current()
+        assert isinstance(here.stream, Stream)
+        self._stream, self._pool = here.stream, here.pool
+        inputs = {f"in{i}": layout.stored for i, layout in enumerate(layouts)}
+        symbols = [symbol for words in compiled.variables.values() for symbol in words]
+        bindings = compiled.program._bind(inputs, {}, {**known, **dict.fromkeys(symbols, 0)})
+
+        self._blanks, outputs = [], {}
+        for i, (dtype, symbolic, order) in enumerate(compiled.results):
+            shape = tuple(sizes.evaluate(size, bindings) for size in symbolic)
+            usual = sizes.dense_strides(tuple(max(size, 1) for size in shape), order)
+            steps = strides[i] if strides else tuple(sizes.evaluate(x, {}) for x in usual)
+            self._blanks.append(
+                Blank(THEIRS[dtype], shape, steps, math.prod(shape) * dtype.itemsize)
+            )
+            outputs[f"out{i}"] = stand_in(dtype, tuple(shape[axis] for axis in order))
+
+        self.job = Job(compiled.program, inputs, outputs, known, symbols)
+        self._inputs = [
+            (layout.stored.dtype.itemsize, extent)
+            for layout, extent in zip(layouts, self.job.extents, strict=False)
+        ]
+        self._written = compiled.written
+        self._variables = [
+            (None, _encoder(dtypes.int64)) if x is None else (x[0], _encoder(x[1]))
+            for x in compiled.variables
+        ]
+
+    def __call__(
+        self,
+        tensors: Sequence[Tensor],
+        numbers: Sequence[Any],
+        generator: torch.Generator | None = None,
+    ) -> list[Tensor]:
+        spans, is_shared = [], False
+        for x, (itemsize, extent) in zip(tensors, self._inputs, strict=True):
+            lease = memory.lease_of(x)
+            skipped = x.storage_offset() * itemsize & -TENSOR_ALIGNMENT  # type: ignore[operator]
+            spans.append(Span(lease.buffer, lease.start + skipped, extent))
+            is_shared = is_shared or lease.watch is None
+        if self._written and len({id(span.buffer) for span in spans}) < len(spans):
+            copies = self._set_apart(spans, tensors)  # noqa: F841, held until the job is added
+
+        results = []
+        for dtype, shape, strides, size in self._blanks:
+            lease = self._pool.lease(size)
+            spans.append(Span(lease.buffer, 0, size))
+            results.append(memory.tensor_on(memory.storage_on(lease, size), dtype, shape, strides))
+
+        words: list[int] = []
+        for index, encode in self._variables:
+            words += encode(KEYS.draw(generator) if index is None else numbers[index])
+        if self.job.dispatches:
+            self._stream.add(self.job, spans, words)
+            if is_shared:  # a session may use that memory next, and knows nothing of the stream
+                self._stream.flush()
+        return results
+
+    def _set_apart(self, spans: list[Span], tensors: Sequence[Tensor]) -> list[object]:
+        """Have the job read a copy of each tensor that shares memory with one that it writes."""
+        copies: list[object] = []
+        ranges = [memory.range_of(x) for x in tensors]
+        for i, span in enumerate(spans):
+            if any(i != j and meet(ranges[i], ranges[j]) for j in self._written):
+                if i in self._written:
+                    continue
+                copies.append(lease := self._pool.lease(span.size))
+                spans[i] = Span(lease.buffer, 0, span.size)
+                self._stream.copy(span, spans[i])
+        return copies
