@@ -1,6 +1,7 @@
 """Importing this adds the device "anygpu" to PyTorch, and the backend "anygpu" to `torch.compile`."""
 
 from anygpu.torch import registration
+from anygpu.torch.context import use
 from anygpu.torch.fallback import allow_fallback, fallbacks
 from anygpu.torch.module import (
     empty_cache,
@@ -22,4 +23,5 @@ __all__ = [
     "memory_allocated",
     "memory_reserved",
     "synchronize",
+    "use",
 ]

@@ -3,7 +3,6 @@
 import functools
 import os
 import threading
-import warnings
 
 import torch
 
@@ -85,10 +84,9 @@ def has_gpu() -> bool:
         return False
 
 
-def choose(spec: str | Device) -> None:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore" if is_open() else "default")
-        device = spec if isinstance(spec, Device) else Device(spec)
+def use(device: str | Device) -> None:
+    """Choose the GPU, as a `Device` or by any name that one takes, before the first tensor."""
+    device = device if isinstance(device, Device) else Device(device)
     with _State.lock:
         if _State.context is None:
             _State.spec = device
