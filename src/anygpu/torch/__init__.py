@@ -1,8 +1,10 @@
-"""Importing this adds the device "anygpu" to PyTorch, and the backend "anygpu" to `torch.compile`."""
+"""Importing this adds "anygpu" to PyTorch, as a device and as a backend of `torch.compile`."""
 
 from anygpu.torch import registration
 from anygpu.torch.context import use
 from anygpu.torch.fallback import allow_fallback, fallbacks
+from anygpu.torch.graphs import backend
+from anygpu.torch.interop import device, from_torch, launch, to_torch
 from anygpu.torch.module import (
     empty_cache,
     is_available,
@@ -13,15 +15,20 @@ from anygpu.torch.module import (
 )
 
 registration.register()
+backend.register()
 
 __all__ = [
     "allow_fallback",
+    "device",
     "empty_cache",
     "fallbacks",
+    "from_torch",
     "is_available",
+    "launch",
     "max_memory_allocated",
     "memory_allocated",
     "memory_reserved",
     "synchronize",
+    "to_torch",
     "use",
 ]

@@ -81,7 +81,7 @@ class Trace(Graph):
         self.orders: list[Order] = []
         self.variables: dict[Variable, list[Symbol]] = {}
         self.overwritten: dict[int, Value] = {}  # the new elements of tensors, by their number
-        self._tensors: list[Value] = []
+        self.tensors: list[Value] = []
         self._numbers: dict[int, int] = {}
         self._draws = 0
 
@@ -92,7 +92,7 @@ class Trace(Graph):
         value = self.input(f"in{len(self.orders)}", stored, layout.stored.dtype)
         value = ops.broadcast_to(ops.transpose(value, inverse(layout.order)), shape)
         self._numbers[id(value)] = len(self.orders)
-        self._tensors.append(value)
+        self.tensors.append(value)
         self.orders.append(layout.order)
         return value
 
