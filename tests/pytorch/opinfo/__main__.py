@@ -1,6 +1,7 @@
 """Run PyTorch's OpInfo suite on the device that ANYGPU_DEVICE names, and compare with the CPU."""
 
 import argparse
+import importlib
 import os
 import time
 from pathlib import Path
@@ -23,6 +24,8 @@ def main():
 
     # PyTorch reads these at import. The suite adds samples for CUDA if it finds it.
     os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
+    # Before the device is added, or the suite would look for the GPU, and no worker could fork.
+    importlib.import_module("tests.pytorch.opinfo.entries")
     from tests.pytorch.opinfo import running
 
     return running.run(options, deadline)

@@ -65,9 +65,7 @@ def _forward(function, sample, call):
     """The results, and then the arguments, which must change only as they do on the CPU."""
     with torch.no_grad():
         results = call(function)
-    return _on_host(
-        [results, [x for x in call.tensors if x.device.type == call.device]], call.device
-    )
+    return _on_host([results, call.tensors], call.device)
 
 
 def _in_place(function, sample, call):

@@ -80,12 +80,10 @@ class Call:
         self.input, self.kwargs = tree_map(self._moved, (sample.input, dict(sample.kwargs)))
         stay = entry.name in _INDICES_ON_THE_CPU
         self.args = sample.args if stay else tree_map(self._moved, sample.args)
-        if self.kwargs.get("device") is not None:
-            self.kwargs["device"] = device
-        self.tensors = tensors_in((self.input, self.args, self.kwargs))
+        self.tensors = tensors_in((self.input, () if stay else self.args, self.kwargs))
 
     def _moved(self, x):
-        if isinstance(x, torch.device):
+        if isinstance(x, torch.device | str) and str(x) == "cpu":
             return torch.device(self.device)
         if isinstance(x, torch.dtype):
             return self._retype(x)
