@@ -53,6 +53,18 @@ def latency(contender: Contender, workload: Workload, folder: Path) -> Pending:
     return finish
 
 
+def training(contender: Contender, workload: Workload, folder: Path) -> Pending:
+    """From the start of a step until its loss is on the host, after the optimiser's update."""
+    assert workload.training is not None
+    trainer = contender.trainer(workload.training, folder)
+
+    def finish() -> Measurement:
+        error = trainer.check()
+        return Measurement(repeat(lambda: timed(trainer.step)[0]), error)
+
+    return finish
+
+
 def matmul(contender: Contender, workload: Workload, folder: Path) -> Pending:
     """A square float16 product, timed on the device with its operands resident."""
     random, size = np.random.default_rng(), workload.shape[0]

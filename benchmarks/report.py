@@ -17,6 +17,7 @@ TABLES = {
     "The six in float16, ms": ["six"],
     "The six in float32, ms": ["float32"],
     "Other workloads, ms": ["decoding", "others", "lengths", "scaling", "start"],
+    "A training step, ms": ["training"],
     "Kernels, ms": ["matmul", "bandwidth"],
 }
 AVERAGED = (["six"], ["float32"])

@@ -107,6 +107,11 @@ def _dispatches(figures: Figures) -> Verdict:
     return str(most), most <= 50
 
 
+def _training(contender: str, most: float, figures: Figures) -> Verdict:
+    ratios = {x.name: figures.ratio(x.name, contender, "eager") for x in GROUPS["training"]}
+    return _listed(ratios), max(ratios.values()) <= most
+
+
 TARGETS: list[tuple[str, str, Callable[[Figures], Verdict]]] = [
     ("The six, time over best CUDA", "Geometric mean ≤ 1.0, none above 1.4", _the_six),
     ("BERT-base and MiniLM at batch 1, time over best CUDA", "≤ 0.8", _batch_one),
@@ -129,4 +134,6 @@ TARGETS: list[tuple[str, str, Callable[[Figures], Verdict]]] = [
     ("Attention's scratch memory", "Linear in the length", _scratch),
     ("MiniLM's dispatches", "≤ 50", _dispatches),
     ("The six through ONNX Runtime", "≤ 0.1 ms or 10% over `Session`", _provider),
+    ("A compiled training step, over CUDA eager", "≤ 2", partial(_training, "torch-compiled", 2)),
+    ("An eager training step, over CUDA eager", "≤ 4", partial(_training, "torch-eager", 4)),
 ]

@@ -6,6 +6,14 @@ from benchmarks.models import Inference
 
 
 @dataclass(frozen=True)
+class Training:
+    name: str
+    network: str  # a class of networks/trained.py
+    batch: tuple[int, int]  # how many examples, and the side or the length of each
+    sizes: tuple[object, ...] = ()  # the network's arguments
+
+
+@dataclass(frozen=True)
 class Workload:
     name: str
     measure: str  # a function of measure.py
@@ -13,6 +21,7 @@ class Workload:
     inference: Inference | None = None
     shape: tuple[int, ...] = ()  # of a kernel's operands
     own_process: bool = False
+    training: Training | None = None
 
 
 def _latency(inferences: list[Inference], *contenders: str) -> list[Workload]:
@@ -26,6 +35,11 @@ def _bandwidth(operation: str, *contenders: str) -> Workload:
 
 def _memory(each: Inference) -> Workload:
     return Workload(f"{each.name}-memory", "memory", ("anygpu", "eager"), each, own_process=True)
+
+
+def _training(each: Training) -> Workload:
+    contenders = ("torch-eager", "torch-compiled", "eager")
+    return Workload(each.name, "training", contenders, own_process=True, training=each)
 
 
 THREE = ("resnet50", "bert", "minilm")
@@ -54,6 +68,10 @@ GROUPS = {
     "start": [
         Workload("warm-start", "warm_start", ("anygpu",), Inference("resnet50"), own_process=True),
         Workload("cold-start", "cold_start", ("anygpu",), Inference("resnet50")),
+    ],
+    "training": [
+        _training(Training("train-resnet50", "ResNet", (32, 224))),
+        _training(Training("train-gpt2", "GPT2", (8, 512))),
     ],
     "others": [
         *_latency(OTHERS, "anygpu", "webgpu", "cuda-graph", "compile"),

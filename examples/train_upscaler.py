@@ -13,6 +13,8 @@ import torch
 from PIL import Image
 from torch import nn
 
+import anygpu.torch
+
 SCALE = 2
 BATCH = 16
 PATCH = 32
@@ -157,12 +159,17 @@ def export(model: Upscaler, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu", help="the PyTorch device to train on")
+    parser.add_argument(
+        "--device",
+        default="anygpu" if anygpu.torch.is_available() else "cpu",
+        help="the PyTorch device to train on; by default anygpu, if there is a GPU",
+    )
     parser.add_argument("--steps", type=int, default=15_000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output", type=Path, default=Path(__file__).with_name("upscaler.onnx"))
     arguments = parser.parse_args()
 
+    print(f"Training on {arguments.device}", flush=True)
     model = train(arguments.steps, arguments.seed, arguments.device)
     evaluate(model)
     export(model, arguments.output)

@@ -218,7 +218,7 @@ def test_ratios_use_the_best_right_result_and_average_only_whole_columns():
     }
 
 
-OURS = ("anygpu", "portable", "provider")
+OURS = ("anygpu", "portable", "provider", "torch-eager", "torch-compiled")
 
 
 def whole_run():

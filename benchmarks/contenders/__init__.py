@@ -8,6 +8,7 @@ from typing import Any
 
 from benchmarks.models import Array, Inputs
 from benchmarks.prepare import Files
+from benchmarks.workloads import Training
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,14 @@ class Kernel:
     seconds: Callable[[int], float]
 
 
+@dataclass(frozen=True)
+class Trainer:
+    """`step` returns the loss. `check` comes first, and gives the first step's relative error."""
+
+    step: Callable[[], float]
+    check: Callable[[], float]
+
+
 class Contender:
     def __init__(self, device: str) -> None:
         """Raise if the contender cannot run here. `device` is in anygpu's spelling."""
@@ -41,6 +50,9 @@ class Contender:
 
     def decoder(self, files: Files, examples: list[Inputs]) -> Model:
         """Like `load`, but the model keeps its cache. A call that has the past starts it anew."""
+        raise NotImplementedError
+
+    def trainer(self, training: Training, folder: Path) -> Trainer:
         raise NotImplementedError
 
     def kernel(self, operation: str, operands: list[Array]) -> Kernel:
@@ -78,6 +90,8 @@ CONTENDERS = {
     "anygpu": Entry("anygpu", "ours.AnyGpu", reads_onnx=True),
     "portable": Entry("anygpu, portable", "ours.Portable", reads_onnx=True),
     "provider": Entry("anygpu in ONNX Runtime", "ort.AnyGpu", reads_onnx=True),
+    "torch-eager": Entry("anygpu, eager", "training.Eager", slow_to_load=True),
+    "torch-compiled": Entry("anygpu, compiled", "training.Compiled", slow_to_load=True),
     "webgpu": Entry("WebGPU", "ort.WebGpu", reads_onnx=True),
     "eager": Entry("Eager", "pytorch.Eager", cuda=True),
     "cuda-graph": Entry("CUDA graph", "pytorch.CudaGraph", cuda=True, shares_with="eager"),

@@ -7,16 +7,19 @@ network on its real inputs: that waits until no other process is using the GPU.
 import contextlib
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from benchmarks import networks
-from benchmarks.contenders import Contender, Kernel, Model
+from benchmarks.contenders import Contender, Kernel, Model, Trainer
+from benchmarks.contenders.training import trainer
 from benchmarks.models import Array, Inputs
 from benchmarks.networks.decoder import StaticLlama
 from benchmarks.prepare import Files
+from benchmarks.workloads import Training
 
 Step = Callable[[], Tensor]
 
@@ -58,6 +61,9 @@ class Eager(Contender):
             return decode(inputs)
 
         return Model(run)
+
+    def trainer(self, training: Training, folder: Path) -> Trainer:
+        return trainer(training, folder, "cuda")
 
     def memory(self, files: Files, inputs: Inputs) -> tuple[Array, dict[str, int]]:
         # cuDNN's search would add its trials' workspaces to the peak.

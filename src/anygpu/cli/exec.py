@@ -1,4 +1,4 @@
-"""`anygpu exec`: run an unmodified program, with its DirectML sessions served by us."""
+"""`anygpu exec`: run an unmodified program, with its use of DirectML served by us."""
 
 import dataclasses
 import os
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from anygpu.cli import console, launch
+from anygpu.cli import console, launch, torch_tally
 from anygpu.cli.options import PrecisionName
 from anygpu.errors import UnsupportedError
 
@@ -46,9 +46,10 @@ def execute(
         bool, typer.Option("--report", help="At the end, say what ran on the GPU.")
     ] = False,
 ) -> None:
-    """Run a Python program, serving its DmlExecutionProvider sessions."""
+    """Run a Python program, serving its DmlExecutionProvider sessions and torch_directml."""
     from anygpu.ort import tally_files
     from anygpu.ort.inheritance import Settings
+    from anygpu.ort.startup.sitecustomize import TORCH_VARIABLE
 
     if getattr(sys, "frozen", False):
         raise UnsupportedError("exec needs a Python interpreter, and this is a frozen application")
@@ -58,13 +59,18 @@ def execute(
     command += arguments or []
     defaults = {"device": device, "precision": precision.value if precision else None}
     settings = Settings(everything, {name: x for name, x in defaults.items() if x})
+    environment = os.environ | {TORCH_VARIABLE: "1"}
     if not report:
-        launch.become(command, os.environ | settings.variables())
+        launch.become(command, environment | settings.variables())
 
     with tempfile.TemporaryDirectory(prefix="anygpu-", ignore_cleanup_errors=True) as folder:
         settings = dataclasses.replace(settings, tallies=folder)
-        status = launch.supervise(command, os.environ | settings.variables())
-        _report(tally_files.total(folder), everything)
+        status = launch.supervise(command, environment | settings.variables())
+        tally, torch_use = tally_files.total(folder), torch_tally.total(folder)
+    if tally.sessions or tally.declined or not torch_use.devices:
+        _report(tally, everything)
+    if torch_use.devices:
+        _report_torch(torch_use)
     launch.end_with(status)
 
 
@@ -112,6 +118,16 @@ def _report(tally: "Tally", everything: bool) -> None:
     if tally.declined:
         operators = ", ".join(f"{name} ({count})" for name, count in tally.declined.most_common())
         console.note(f"left to ONNX Runtime: {operators}")
+
+
+def _report_torch(use: torch_tally.Use) -> None:
+    console.note(
+        f"anygpu ran PyTorch on {', '.join(sorted(use.devices))}: "
+        f"{_count(use.fallbacks.total(), 'fallback')} to the CPU"
+    )
+    if use.fallbacks:
+        operators = ", ".join(f"{name} ({count})" for name, count in use.fallbacks.most_common())
+        console.note(f"left to PyTorch's CPU kernels: {operators}")
 
 
 def _count(number: int, noun: str, plural: str = "s") -> str:

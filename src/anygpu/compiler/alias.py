@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from anygpu.compiler.fuse import Group, Path
-from anygpu.compiler.orders import Orders, row_major, same_layout
+from anygpu.compiler.orders import Orders, same_layout
 from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Value
 from anygpu.ops import indexing, views
@@ -75,7 +75,7 @@ def place_outputs(
             and value not in storage
             and (
                 updates_in_place(value, target)
-                or same_layout(value.shape, orders[value], row_major(value.rank))
+                or same_layout(value.shape, orders[value], orders[copy])
             )
             and (target is None or _can_overwrite(by_root[value], target, readers, placement))
         )

@@ -13,10 +13,11 @@ from anygpu.kernels.matrix import fragment
 from anygpu.kernels.matrix.depthwise import is_depthwise
 from anygpu.kernels.matrix.product import as_weights, product_of
 from anygpu.kernels.problem import PACK, base_of, pack
-from anygpu.ops import convolution, views
+from anygpu.ops import convolution, matrix, views
 
 # A second operand that is no constant is packed on each run if this many rows then use it.
 _ROWS_WORTH_PACKING = 2048
+_SIDE_WORTH_PADDING = 256
 
 
 def _channels_last(conv: Value, orders: Orders) -> Value:
@@ -30,6 +31,35 @@ def _channels_last(conv: Value, orders: Orders) -> Value:
         widths = [(0, extra)] + [(0, 0)] * (conv.rank - 2)
         x, weights = views.pad(x, widths), views.pad(weights, widths)
     return with_inputs(conv, [pack(x, wanted), weights])
+
+
+def _in_whole_runs(product: Value, orders: Orders) -> Value | None:
+    """Pad a large product whose rows do not start a run, such as one over 50,257 words.
+
+    Otherwise its kernel would load or store every element by itself.
+    """
+    a, b = product.inputs
+    if product.rank != 2 or product.dtype != dtypes.float16 or b.source is Source.CONSTANTS:
+        return None
+    extents = (a.shape[0], *b.shape)
+    if min(product.graph.guards.example(size) or 0 for size in extents) < _SIDE_WORTH_PADDING:
+        return None
+    innermost = {orders[a][-1], 1 + orders[b][-1], 2}
+    more = [
+        -size % HALF_RUN if axis in innermost and isinstance(size, int) else 0
+        for axis, size in enumerate(extents)
+    ]
+    if not any(more):
+        return None
+
+    def padded(x: Value, extra: Sequence[int]) -> Value:
+        """In the order of memory, so that the products which read its transpose share the copy."""
+        order = orders[x]
+        wider = views.pad(views.transpose(x, order), [(0, extra[axis]) for axis in order])
+        return views.transpose(pack(wider, (0, 1)) if extra[order[-1]] else wider, order)
+
+    whole = matrix.matmul(padded(a, more[:2]), padded(b, more[1:]))
+    return views.strided(whole, (0, 0), (1, 1), product.shape)
 
 
 def lay_out(
@@ -49,6 +79,8 @@ def lay_out(
 
         product = product_of(value)
         reused = (value.graph.guards.example(product.rows) or 0) >= _ROWS_WORTH_PACKING
+        # That kernel's first operand must lie along the depth, which a weight gradient's does not.
+        reused = reused and orders[value.inputs[0]][-1] == value.rank - 1
         fixed = all(isinstance(size, int) and size > 0 for size in weights.shape)
         if (
             half
@@ -81,4 +113,7 @@ def lay_out(
             operands[1] = second_operand(value)
         return with_inputs(value, [*map(narrowable, operands), *value.inputs[len(operands) :]])
 
-    return rewrite(outputs, rule)
+    def in_whole_runs(value: Value) -> Value | None:
+        return _in_whole_runs(value, orders) if value.op is matrix.MATMUL else None
+
+    return rewrite(rewrite(outputs, in_whole_runs), rule)

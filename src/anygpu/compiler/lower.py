@@ -74,8 +74,15 @@ class Lowering:
         output = optimised.placement.outputs.get(value)
         if output is not None and output in optimised.aliases:
             tensor = self._store(optimised.aliases[output])
-        elif output is not None or value.op is INPUT:
-            key = (Area.INPUT, value.attrs["name"]) if output is None else (Area.OUTPUT, output)
+        elif output is not None:
+            order = optimised.transposed[output]
+            tensor = Stored.dense(value.dtype, value.shape, order)
+            if given := self.layouts.get((Area.OUTPUT, output)):
+                strides = tuple(given.strides[order.index(axis)] for axis in range(value.rank))
+                tensor = dataclasses.replace(given, shape=value.shape, strides=strides)
+            self._regions[tensor] = Region(Area.OUTPUT, output)
+        elif value.op is INPUT:
+            key = (Area.INPUT, value.attrs["name"])
             tensor = self.layouts.get(key) or Stored.dense(value.dtype, value.shape)
             self._regions[tensor] = Region(*key)
         else:

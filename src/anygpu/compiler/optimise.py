@@ -23,9 +23,10 @@ from anygpu.ir.graph import Kind, Value, walk
 from anygpu.ir.interpret import describe
 from anygpu.kernels.matrix import fragment
 from anygpu.kernels.matrix.cooperative import half_shapes
-from anygpu.kernels.problem import pack
+from anygpu.kernels.problem import Order, pack
 from anygpu.kernels.registry import Implementation, named
 from anygpu.kernels.support import obstacle
+from anygpu.ops import views
 
 PRECISIONS = ("model", "fp16")
 
@@ -61,6 +62,7 @@ class Optimised:
     placement: Placement
     aliases: Mapping[str, Value]  # the input that each such output overwrites
     orders: Orders
+    transposed: Mapping[str, Order]  # the order in which each output has its value's axes
     storage: Mapping[Value, DType]
 
 
@@ -94,13 +96,16 @@ def optimise(
             if name in aliases:  # it may have to wait in scratch memory for the input's readers
                 value = value if value.inputs else pack(value, row_major(value.rank), f"{name}'")
                 overwriting.append(value)
-            copies[name] = pack(value, row_major(value.rank), name)
+            order = row_major(value.rank)
+            if value.op is views.TRANSPOSE and name not in aliases:
+                value, order = value.inputs[0], value.attrs["order"]
+            copies[name] = pack(value, order, name)
 
     storage = storage_types(values, fp16)
     for value in overwriting:
         storage.pop(value, None)
     orders = Orders()
     groups = fuse(list(copies.values()), overwriting, capabilities.buffers)
-    return Optimised(
-        place_outputs(groups, copies, aliases, orders, storage), aliases, orders, storage
-    )
+    placement = place_outputs(groups, copies, aliases, orders, storage)
+    transposed = {name: copy.attrs["order"] for name, copy in copies.items()}
+    return Optimised(placement, aliases, orders, transposed, storage)

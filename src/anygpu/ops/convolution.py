@@ -120,25 +120,39 @@ def conv_transpose(
     taps = [sizes.ceil_divide(k, s) for k, s in zip(kernel, stride, strict=True)]
     inputs, outputs = w.shape[0] // groups, w.shape[1]
 
+    # Where the kernel is shorter than the stride, the later phases have no weights and are zero.
+    phases = [min(k, s) if isinstance(k, int) else s for k, s in zip(kernel, stride, strict=True)]
+
     # (group, in, out, tap, phase, tap, phase...) to (group, phase..., out, in, reversed tap...)
-    w = views.pad(w, [(0, t * s - k) for t, s, k in zip(taps, stride, kernel, strict=True)])
-    split = [size for pair in zip(taps, stride, strict=True) for size in pair]
+    w = views.pad(w, [(0, t * p - k) for t, p, k in zip(taps, phases, kernel, strict=True)])
+    split = [size for pair in zip(taps, phases, strict=True) for size in pair]
     w = views.reshape(w, (groups, inputs, outputs, *split))
     w = views.transpose(w, (0, *range(4, 3 + 2 * n, 2), 2, 1, *range(3, 3 + 2 * n, 2)))
-    w = views.reshape(w, (groups * math.prod(stride) * outputs, inputs, *taps))
+    w = views.reshape(w, (groups * math.prod(phases) * outputs, inputs, *taps))
     w = w[(..., *[slice(None, None, -1)] * n)]
 
-    y = conv(x, w, padding=[t - 1 for t in taps], groups=groups)
-    batch, spatial = y.shape[0], y.shape[2:]
-    y = views.reshape(y, (batch, groups, *stride, outputs, *spatial))
-    interleaved = [axis for i in range(n) for axis in (3 + n + i, 2 + i)]
-    y = views.transpose(y, (0, 1, 2 + n, *interleaved))
-    full = [size * s for size, s in zip(spatial, stride, strict=True)]
-    y = views.reshape(y, (batch, groups * outputs, *full))
-
-    crops = []
+    margins, crops = [], []
     for i, (before, after) in enumerate(pad_widths(padding, n)):
         wanted = (x.shape[2 + i] - 1) * stride[i] + kernel[i] + extra[i] - after
-        crops.append((-before, wanted - full[i]))
-    y = views.pad(y, crops)
+        cuts = before, (x.shape[2 + i] + taps[i] - 1) * stride[i] - wanted
+        # Whole steps that would be cropped are left out of the convolution's own padding.
+        first, last = (_whole_steps(cut, stride[i], taps[i] - 1) for cut in cuts)
+        margins.append((taps[i] - 1 - first, taps[i] - 1 - last))
+        crops.append((first * stride[i] - cuts[0], last * stride[i] - cuts[1]))
+
+    y = conv(x, w, padding=margins, groups=groups)
+    batch, spatial = y.shape[0], y.shape[2:]
+    y = views.reshape(y, (batch, groups, *phases, outputs, *spatial))
+    interleaved = [axis for i in range(n) for axis in (3 + n + i, 2 + i)]
+    y = views.transpose(y, (0, 1, 2 + n, *interleaved))
+    y = views.pad(y, [x for p, s in zip(phases, stride, strict=True) for x in ((0, 0), (0, s - p))])
+    full = [size * s for size, s in zip(spatial, stride, strict=True)]
+    y = views.pad(views.reshape(y, (batch, groups * outputs, *full)), crops)
     return y if bias is None else y + per_channel(bias, y)
+
+
+def _whole_steps(cut: Size, stride: int, most: Size) -> int:
+    """At most half of `most`, so that both ends together leave a window."""
+    if isinstance(cut, int) and isinstance(most, int):
+        return min(max(cut // stride, 0), most // 2)
+    return 0

@@ -11,7 +11,7 @@ from anygpu.ops import convolution, norms, pooling, views
 from anygpu.ops._checks import check_gradient
 from anygpu.ops.convolution import Padding, PerAxis, pad_widths, per_axis
 from anygpu.ops.elementwise import as_value, cast, equal, expm1, sqrt, where
-from anygpu.ops.patches import overlap_add, unfold
+from anygpu.ops.patches import overlap_add
 from anygpu.ops.pooling import Window
 from anygpu.ops.reductions import reduce_sum
 
@@ -67,14 +67,18 @@ def conv_weights_grad(
     y = convolution.conv(
         x, weights, stride=stride, padding=padding, dilation=dilation, groups=groups
     )
-    kernel = [x.graph.guards.fix(size) for size in weights.shape[2:]]
-    patches = unfold(x, kernel, stride=stride, padding=padding, dilation=dilation)
-    samples = y.shape[0] * sizes.product(y.shape[2:])
-    left, right = (
-        views.reshape(views.move_axis(each, 1, 0), (groups, each.shape[1] // groups, samples))
-        for each in (check_gradient(grad, y), patches)
-    )
-    return views.reshape(left @ views.move_axis(right, 1, 2), weights.shape)
+    batch, (outputs, inputs, *kernel), n = x.shape[0], weights.shape, x.rank - 2
+    steps, gaps = per_axis("stride", stride, n), per_axis("dilation", dilation, n)
+    patches = views.windows(views.pad(x, pad_widths(padding, n)), kernel, steps, gaps)
+    samples = batch * sizes.product(y.shape[2:])
+
+    # The channels come innermost on both sides, as they lie in memory after a convolution.
+    patches = views.reshape(patches, (batch, groups, inputs, *patches.shape[2:]))
+    patches = views.transpose(patches, (1, 0, *range(3, 3 + 2 * n), 2))
+    right = views.reshape(patches, (groups, samples, inputs * sizes.product(kernel)))
+    left = views.move_axis(check_gradient(grad, y), 1, 0)
+    left = views.reshape(left, (groups, outputs // groups, samples))
+    return views.move_axis(views.reshape(left @ right, (outputs, *kernel, inputs)), -1, 1)
 
 
 def average_pool_grad(

@@ -9,7 +9,7 @@ from anygpu.ort.dxgi import DisplayAdapter, display_adapters
 _DRIVER_ID_MESA_DOZEN = 23  # Vulkan on top of Direct3D 12
 
 
-class _Choice(NamedTuple):
+class Choice(NamedTuple):
     name: str
     device: str | None
     is_software: bool
@@ -35,7 +35,7 @@ def _pci(adapter: Adapter) -> tuple[int, int]:
     return adapter.property("vendorID"), adapter.property("deviceID")
 
 
-def _in_dxgi_order(displays: list[DisplayAdapter], found: list[Adapter]) -> list[_Choice]:
+def _in_dxgi_order(displays: list[DisplayAdapter], found: list[Adapter]) -> list[Choice]:
     # Dozen offers a GPU a second time, and its maker's driver is the better one.
     found = sorted(found, key=lambda each: each.property("driverID") == _DRIVER_ID_MESA_DOZEN)
     luids = {display.luid for display in displays}
@@ -45,23 +45,27 @@ def _in_dxgi_order(displays: list[DisplayAdapter], found: list[Adapter]) -> list
         matches = [each for each in found if _luid(each) == display.luid]
         matches += [each for each in spare if _pci(each) == display.pci]
         if not matches:
-            choices.append(_Choice(display.name, None, display.is_software))
+            choices.append(Choice(display.name, None, display.is_software))
             continue
         match = matches[0]
         spare = [each for each in spare if each is not match]  # two of one model pair up in order
         is_software = display.is_software or match.info.kind == "software"
-        choices.append(_Choice(display.name, match.info.id, is_software))
+        choices.append(Choice(display.name, match.info.id, is_software))
     return choices
+
+
+def in_directml_order() -> list[Choice]:
+    found = _vulkan_adapters()
+    return _in_dxgi_order(display_adapters(), found) or [
+        Choice(each.info.name, each.info.id, is_software=False)
+        for each in found
+        if each.info.kind != "software"
+    ]
 
 
 def device_for(device_id: int) -> str | None:
     """The id of the device, such as "vulkan:1", or None for 0 on a machine without a GPU."""
-    found = _vulkan_adapters()
-    choices = _in_dxgi_order(display_adapters(), found) or [
-        _Choice(each.info.name, each.info.id, is_software=False)
-        for each in found
-        if each.info.kind != "software"
-    ]
+    choices = in_directml_order()
     if device_id == 0 and all(choice.is_software for choice in choices):
         return None
     exists = 0 <= device_id < len(choices)

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from anygpu.ort.tally import TALLY, Tally
 
+_SUFFIX = ".ort"
+
 
 class TallyFile:
     """This process's. It is saved as work is done, since a pool's workers are killed unwarned."""
@@ -28,7 +30,7 @@ class TallyFile:
         # The folder is gone if this process has outlived the program.
         with self._lock, suppress(OSError):
             if self._path is None:
-                descriptor, self._path = tempfile.mkstemp(dir=self._folder)
+                descriptor, self._path = tempfile.mkstemp(_SUFFIX, dir=self._folder)
                 os.close(descriptor)
             fields = vars(TALLY) | {"devices": list(TALLY.devices)}
             # Counts only grow, so nothing need be cut off, and the file is never seen empty.
@@ -38,7 +40,7 @@ class TallyFile:
 
 def total(folder: str) -> Tally:
     tally = Tally()
-    for path in Path(folder).iterdir():
+    for path in Path(folder).glob(f"*{_SUFFIX}"):
         with suppress(json.JSONDecodeError):  # its process was killed before the first save
             part = json.loads(path.read_bytes())
             tally.sessions += part["sessions"]

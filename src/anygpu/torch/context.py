@@ -2,12 +2,15 @@
 
 import functools
 import os
+import sys
 import threading
+from collections.abc import Callable
+from typing import NoReturn
 
 import torch
 
-from anygpu.backends.base import Span
-from anygpu.errors import DeviceError
+from anygpu.backends.base import DeviceInfo, Span
+from anygpu.errors import DeviceError, InputError
 from anygpu.ir.dtypes import Array
 from anygpu.runtime import choice, tensor
 from anygpu.runtime.device import Device
@@ -15,7 +18,9 @@ from anygpu.runtime.pool import Pool
 from anygpu.runtime.queue import mapped
 from anygpu.runtime.stream import Stream
 
-NAME = "anygpu"
+# A device type has one name for good. A program that `anygpu exec` has given its `torch_directml`
+# expects PyTorch's default.
+NAME = "privateuseone" if sys.modules.get("torch_directml") else "anygpu"
 
 
 class HostStream:
@@ -44,21 +49,34 @@ class Context:
         self.pool = Pool(allocate, self.stream.wait)
 
 
+def _no_such_index(index: int) -> None:
+    raise InputError(
+        f"there is no device {NAME}:{index}. A process has one GPU, {NAME}:0, "
+        "which anygpu.torch.use() chooses"
+    )
+
+
 class _State:
     context: Context | None = None
     spec: str | Device = "auto"
-    forked = False  # after it was opened
+    select: Callable[[int], object] = _no_such_index
+    has_driver = False  # whose threads a forked child lacks
+    forked = False
     lock = threading.Lock()
+
+
+def _refuse_fork(*_: object) -> NoReturn:
+    raise DeviceError(
+        "the anygpu device cannot be used in a process that was forked after its parent had "
+        "opened or looked for the GPU; use the start method 'spawn'"
+    )
 
 
 def current() -> Context:
     if _State.context is None:
         with _State.lock:
             if _State.forked:
-                raise DeviceError(
-                    "the anygpu device cannot be used in a process that was forked after it was "
-                    "opened; use the start method 'spawn'"
-                )
+                _refuse_fork()
             if _State.context is None:
                 spec = _State.spec
                 _State.context = Context(spec if isinstance(spec, Device) else Device(spec))
@@ -69,31 +87,65 @@ def is_open() -> bool:
     return _State.context is not None
 
 
+def wait() -> None:
+    if _State.context is not None:
+        _State.context.stream.wait()
+
+
 def is_forked() -> bool:
     return _State.forked
 
 
-def has_gpu() -> bool:
-    """Whether the device is, or would be, something other than the CPU."""
-    chosen = _State.context.device if _State.context else _State.spec
-    if isinstance(chosen, Device):
-        return chosen._queue is not None
+@functools.cache
+def _look_up(name: str) -> DeviceInfo:
+    """Cached, since an optimiser asks at each step, even on the CPU."""
     try:
-        return choice.choose(chosen) is not None
+        adapter = choice.choose(name)
     except (choice.NoGpu, DeviceError):
-        return False
+        adapter = None
+    _State.has_driver |= adapter is not None
+    return choice.CPU if adapter is None else adapter.info
+
+
+def info() -> DeviceInfo:
+    """What the device is, or would be. This does not open it."""
+    chosen = _State.context.device if _State.context else _State.spec
+    return chosen.info if isinstance(chosen, Device) else _look_up(choice.name_of(chosen))
+
+
+def has_gpu() -> bool:
+    return info() is not choice.CPU
 
 
 def use(device: str | Device) -> None:
     """Choose the GPU, as a `Device` or by any name that one takes, before the first tensor."""
+    if _State.forked:
+        _refuse_fork()
     device = device if isinstance(device, Device) else Device(device)
     with _State.lock:
         if _State.context is None:
             _State.spec = device
+            _State.has_driver |= device._queue is not None
         elif _State.context.queue is not device._queue:
             raise DeviceError(
                 f"cannot use {device}: this process's tensors are on {_State.context.device}"
             )
+
+
+def default_to(name: str) -> None:
+    """Like `use`, but it opens nothing, and gives way to the program's own choice."""
+    if _State.spec == "auto":
+        _State.spec = name
+
+
+def check_index(index: int | None) -> None:
+    if index is not None and index > 0:
+        _State.select(index)
+
+
+def on_other_index(select: Callable[[int], object]) -> None:
+    """Have a device's index above 0 go to `select`, which chooses a GPU by it or raises."""
+    _State.select = select
 
 
 def torch_device() -> torch.device:
@@ -102,8 +154,13 @@ def torch_device() -> torch.device:
 
 def _after_fork() -> None:
     _State.lock = threading.Lock()
-    if _State.context is not None and _State.context.queue is not None:
-        _State.context, _State.forked = None, True
+    here = _State.context
+    if here is None:
+        _State.forked |= _State.has_driver
+    elif here.queue is not None:
+        # Plans hold on to these two.
+        vars(here.stream)["add"] = vars(here.pool)["lease"] = _refuse_fork
+        _State.spec, _State.context, _State.forked = here.device, None, True
 
 
 if hasattr(os, "register_at_fork"):

@@ -95,9 +95,10 @@ def without_kernel(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], 
     if foreign is not None:
         return on_cpu(op, args, kwargs, f"kernels have no {foreign}")
     spelling = _spelling(op)
-    if spelling is None and (functional := schemas.functional_of(op)) is not None:
-        if functional not in _active.ops and (functional in LOWERINGS or _spelling(functional)):
-            spelling = functools.partial(_stored, op, functional)
+    functional = None if spelling else schemas.functional_of(op)
+    is_free = functional is not None and functional not in _active.ops
+    if functional and is_free and (functional in LOWERINGS or _spelling(functional)):
+        spelling = functools.partial(_stored, op, functional)
     if spelling is None or op in _active.ops or context.current().queue is None:
         return on_cpu(op, args, kwargs, why)
 

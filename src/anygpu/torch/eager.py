@@ -20,8 +20,8 @@ from anygpu.runtime.tensor import TENSOR_ALIGNMENT
 from anygpu.torch import memory
 from anygpu.torch.decompose import without_kernel
 from anygpu.torch.dtypes import ours
-from anygpu.torch.fallback import check_devices
-from anygpu.torch.lowerings.registry import Lowering
+from anygpu.torch.fallback import check_devices, on_cpu
+from anygpu.torch.lowerings.registry import COMPOSITES, Lowering
 from anygpu.torch.routine import Compiled, Routine
 from anygpu.torch.schemas import Operator
 from anygpu.torch.trace import Layout, Number, Trace, order_of
@@ -43,6 +43,7 @@ class Plan(NamedTuple):
     routine: Routine | None
     finish: Finish  # makes what the operator returns of the new tensors and its arguments
     obstacle: str = ""  # why there is no routine
+    is_invalid: bool = False  # PyTorch's decompositions check less than its CPU kernels do
 
 
 class Arguments:
@@ -74,7 +75,7 @@ class Arguments:
             elif kind is list or kind is tuple:
                 key.append(len(x))
                 self.add(x, itertools.repeat(False))
-            elif kind is torch.Generator:
+            elif isinstance(x, torch._C.Generator):
                 self.generator = x
                 key.append((None, type(None)))
             else:
@@ -86,7 +87,7 @@ def _as_meta(x: Any) -> Any:
         return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
     if isinstance(x, torch.device):
         return torch.device("meta")
-    return None if isinstance(x, torch.Generator) else x
+    return None if isinstance(x, torch._C.Generator) else x
 
 
 def _first_argument(results: list[Tensor], args: tuple[Any, ...]) -> Any:
@@ -144,6 +145,8 @@ class Kernel:
         if plan is None:
             plan = self._plans.put(key, self._plan(args, kwargs))
         if plan.routine is None:
+            if plan.is_invalid and self._op not in COMPOSITES:
+                return on_cpu(self._op, args, kwargs, plan.obstacle)
             return without_kernel(self._op, args, kwargs, plan.obstacle)
         return plan.finish(plan.routine(call.tensors, call.numbers, call.generator), args)
 
@@ -152,7 +155,7 @@ class Kernel:
         try:
             return self._compile(args, kwargs, self._expected(args, kwargs))
         except (UnsupportedError, InputError) as error:
-            return Plan(None, _first_argument, str(error))
+            return Plan(None, _first_argument, str(error), isinstance(error, InputError))
 
     def _expected(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | None:
         """PyTorch checks the arguments, and says what the results are like, if it can."""
@@ -162,7 +165,7 @@ class Kernel:
         except NotImplementedError:
             return None
         except Exception as error:  # the CPU's kernel will raise it in its usual form
-            raise UnsupportedError(str(error)) from None
+            raise InputError(str(error)) from None
 
     def _compile(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], expected: list[Any] | None

@@ -73,6 +73,7 @@ def kernels() -> dict[Operator, Callable[..., Any]]:
         aten.set_.default: _set_empty,
         aten.empty.memory_format: memory.empty,
         aten.empty_strided.default: memory.empty_strided,
+        aten._efficientzerotensor.default: torch.zeros,
         aten.resize_.default: memory.resize_,
         aten.copy_.default: copy_,
         aten._copy_from.default: lambda source, target, _=False: copy_(target, source),

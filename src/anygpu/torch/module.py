@@ -1,22 +1,28 @@
 """The functions that PyTorch expects of a device, which it offers as `torch.anygpu`."""
 
 import contextlib
-from typing import TypeAlias
+from collections.abc import Iterable
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from anygpu.errors import InputError
+from anygpu.errors import InputError, UnsupportedError
 from anygpu.torch import context
 from anygpu.torch.random import KEYS
+from anygpu.torch.streams import Event as Event
+from anygpu.torch.streams import Stream as Stream
 
 Which: TypeAlias = torch.device | str | int | None
 
 
 def _check(which: Which) -> None:
-    given = which if which is None or isinstance(which, int) else torch.device(which).index
-    if given is not None and given > 0:
-        raise InputError(f"there is no device {which!r}: a process has only {context.NAME}:0")
+    if which is not None and not isinstance(which, int):
+        which = torch.device(which)
+        if which.type != context.NAME:
+            raise InputError(f"expected a device of the type {context.NAME}, but got {which}")
+        which = which.index
+    context.check_index(which)
 
 
 def is_available() -> bool:
@@ -52,7 +58,22 @@ class device(contextlib.nullcontext[None]):
 
 def get_device_name(device: Which = None) -> str:
     _check(device)
-    return context.current().device.info.name
+    return context.info().name
+
+
+class _Properties(NamedTuple):
+    name: str
+    total_memory: int
+
+
+def get_device_properties(device: Which = None) -> _Properties:
+    _check(device)
+    return _Properties(context.info().name, context.info().memory)
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    """Kernels store bfloat16, and compute with it in float32."""
+    return including_emulation
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
@@ -62,8 +83,23 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
 def synchronize(device: Which = None) -> None:
     """Wait for all work, and raise an error that a kernel has found, such as a bad index."""
     _check(device)
-    if context.is_open():
-        context.current().stream.wait()
+    context.wait()
+
+
+def current_stream(device: Which = None) -> Stream:
+    _check(device)
+    return Stream()
+
+
+default_stream = current_stream
+
+
+def set_stream(stream: torch.Stream) -> None:
+    """All streams are the same one."""
+
+
+def stream(stream: torch.Stream | None) -> contextlib.nullcontext[None]:
+    return contextlib.nullcontext()
 
 
 def empty_cache() -> None:
@@ -100,6 +136,26 @@ def max_memory_reserved(device: Which = None) -> int:
     return _figure(device, "most_held")
 
 
+def memory_stats(device: Which = None) -> dict[str, int]:
+    """The four figures above, under CUDA's names."""
+    return {
+        "allocated_bytes.all.current": memory_allocated(device),
+        "allocated_bytes.all.peak": max_memory_allocated(device),
+        "reserved_bytes.all.current": memory_reserved(device),
+        "reserved_bytes.all.peak": max_memory_reserved(device),
+    }
+
+
+def mem_get_info(device: Which = None) -> tuple[int, int]:
+    """The bytes that this process has not taken from the driver, and the GPU's total."""
+    _check(device)
+    queue = context.current().queue
+    if queue is None:
+        raise UnsupportedError("there is no GPU whose memory could be measured")
+    total = queue.backend.info.memory
+    return max(total - queue.backend.allocated(), 0), total
+
+
 def reset_peak_memory_stats(device: Which = None) -> None:
     _check(device)
     if context.is_open():
@@ -129,3 +185,12 @@ def get_rng_state(device: Which = None) -> Tensor:
 def set_rng_state(new_state: Tensor, device: Which = None) -> None:
     _check(device)
     KEYS.set_state(new_state)
+
+
+def get_rng_state_all() -> list[Tensor]:
+    return [get_rng_state()]
+
+
+def set_rng_state_all(new_states: Iterable[Tensor]) -> None:
+    for index, state in enumerate(new_states):
+        set_rng_state(state, index)

@@ -1,15 +1,20 @@
 """Makes PyTorch's spare device type ours."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from anygpu.errors import UnsupportedError
 from anygpu.torch import (
+    accelerator,
     attention,
     autocast,
     context,
     foreach,
+    generators,
     kernels,
     library,
     module,
@@ -17,6 +22,7 @@ from anygpu.torch import (
     storages,
 )
 from anygpu.torch.decompose import any_operator
+from anygpu.torch.schemas import Operator
 
 aten = torch.ops.aten
 _libraries: list[torch.library.Library] = []  # whose kernels last only as long as they do
@@ -33,6 +39,26 @@ def _can_share_a_parameter(a: Tensor, b: Tensor) -> bool:
     )
 
 
+def _checking_device(op: Operator, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """PyTorch passes on any index, and the tensor would land on the one device that there is."""
+    if not any(x.name == "device" and x.kwarg_only for x in op._schema.arguments):
+        return kernel
+
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        if (device := kwargs.get("device")) and device.index and device.type == context.NAME:
+            context.check_index(device.index)
+        return kernel(*args, **kwargs)
+
+    return checked
+
+
+def _register_collectives() -> None:
+    from anygpu.torch import distributed  # which needs a PyTorch that was built with them
+
+    _libraries.append(torch.library.Library("c10d", "IMPL"))
+    distributed.install(_libraries[-1])
+
+
 def register() -> None:
     taken = torch._C._get_privateuse1_backend_name()
     if taken != "privateuseone" or hasattr(torch, taken):
@@ -43,7 +69,8 @@ def register() -> None:
 
     known = kernels.kernels()
     for op, kernel in (known | foreach.kernels(known) | optimisers.kernels(known)).items():
-        (ops if op.namespace == "aten" else library.LIBRARY).impl(op, kernel, "PrivateUse1")
+        owner = ops if op.namespace == "aten" else library.LIBRARY
+        owner.impl(op, _checking_device(op, kernel), "PrivateUse1")
     everything.fallback(any_operator, "PrivateUse1")
     for op, kernel in autocast.kernels():
         ops.impl(op, kernel, "AutocastPrivateUse1")
@@ -57,4 +84,10 @@ def register() -> None:
         ops.impl("_copy_from", torch.library.fallthrough_kernel, key)
     # Uploads go through staging memory anyway, and there is no allocator for pinned memory.
     ops.impl("_pin_memory", lambda x, device=None: x.clone(), "CPU")
+    # With one stream, memory is never reused ahead of the work that reads it.
+    ops.impl("record_stream", lambda x, stream: None, "PrivateUse1")
     storages.install()
+    generators.install()
+    accelerator.install()
+    if torch.distributed.is_available():
+        _register_collectives()

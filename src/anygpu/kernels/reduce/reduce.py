@@ -17,6 +17,8 @@ _THREADS = 256
 _THREADS_TO_FILL_A_CORE = 1024
 _LONGEST_UNROLLED = 49  # a 7×7 window
 _LONGEST_ONE_STAGE = 16384
+_FEWEST_COLUMNS = 16
+_SMALLEST_SLICED = 1 << 20  # elements; fewer are read before a second dispatch would start
 _LONGEST_SERIAL = 512  # a longer sum in one float32 would lose accuracy, and time
 
 
@@ -146,6 +148,17 @@ def _in_two_stages(problem: Problem, reduction: Reduction, parts: int) -> list[L
     return launches + next(candidates(replace(problem, stored=stored), rest)).build()
 
 
+def _parts_of_columns(columns: int, length: int, cores: int) -> int:
+    """For sums down a tall matrix, such as a batch norm's or a bias's gradient.
+
+    The members of a large team would read far apart, so slices with small teams fill the device.
+    """
+    if columns * length < _SMALLEST_SLICED:
+        return 1
+    wanted = min(cores * _THREADS_TO_FILL_A_CORE // (2 * columns), length // 64)
+    return 1 << wanted.bit_length() - 1 if wanted >= 4 else 1
+
+
 @kernel(reductions.REDUCE, reductions.ARG_REDUCE)
 def reduce(problem: Problem) -> Iterator[Candidate]:
     anchor, (source,) = problem.anchor, problem.anchor.inputs
@@ -155,8 +168,12 @@ def reduce(problem: Problem) -> Iterator[Candidate]:
     outputs = problem.guards.roughly(reduction.count(reduction.kept))
     length = problem.guards.roughly(reduction.count(reduction.reduced))
     cores = problem.capabilities.cores
-    if anchor.op is reductions.REDUCE and length > _LONGEST_ONE_STAGE and outputs < 4 * cores:
+    parts = 0
+    if reduction.innermost() in reduction.kept and outputs >= _FEWEST_COLUMNS:
+        parts = _parts_of_columns(outputs, length, cores)
+    elif length > _LONGEST_ONE_STAGE and outputs < 4 * cores:
         parts = 16 if outputs >= cores or length <= 16 * _LONGEST_ONE_STAGE else 256
+    if anchor.op is reductions.REDUCE and parts > 1:
         yield Candidate(
             f"parts{parts}", functools.partial(_in_two_stages, problem, reduction, parts)
         )

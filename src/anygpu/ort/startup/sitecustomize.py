@@ -16,9 +16,12 @@ if TYPE_CHECKING:
 
 FOLDER = os.path.dirname(os.path.abspath(__file__))
 VARIABLE = "ANYGPU_EXEC"
+TORCH_VARIABLE = "ANYGPU_EXEC_TORCH"  # which only the command sets, and `intercept` does not
 
 # For each package that we serve, the module whose `serve(settings)` is called once it is imported.
 _SERVERS = {"onnxruntime": "anygpu.ort.standin"}
+_TORCH_SERVER = "anygpu.cli.exec_torch"
+_TORCH_DIRECTML = "anygpu.cli.torch_directml"
 
 
 class _Loader:
@@ -68,6 +71,34 @@ class _Watcher:
             server.serve(self._settings)
 
 
+class _TorchDirectml:
+    """Finds and loads ours in place of any other, in a Python that has PyTorch and anygpu."""
+
+    def find_spec(
+        self, name: str, path: "Any" = None, target: "ModuleType | None" = None
+    ) -> "ModuleSpec | None":
+        if name != "torch_directml":
+            return None
+        from importlib.util import find_spec, spec_from_loader
+
+        if not all(map(find_spec, ("torch", "anygpu"))):
+            return None
+        return spec_from_loader(name, self)  # type: ignore[arg-type]
+
+    def create_module(self, spec: "ModuleSpec") -> None:
+        return None
+
+    def exec_module(self, module: "ModuleType") -> None:
+        try:
+            ours = __import__(_TORCH_DIRECTML, fromlist=["__all__"])
+        except Exception as error:  # which a program that can do without would not catch
+            problem = f"anygpu cannot serve torch_directml in {sys.executable}: {error}"
+            sys.stderr.write(f"warning: {problem}\n")
+            raise ImportError(problem, name="torch_directml") from error
+        vars(module).update({name: getattr(ours, name) for name in ours.__all__})
+        module.__file__ = ours.__file__
+
+
 def watch(settings: str) -> None:
     """Serve the packages that are imported, and the others when they are."""
     for package, server in _SERVERS.items():
@@ -82,6 +113,9 @@ def _start() -> None:
     sys.path[:] = [x for x in sys.path if os.path.normcase(x) != os.path.normcase(FOLDER)]
     if VARIABLE in os.environ:
         watch(os.environ[VARIABLE])
+        if TORCH_VARIABLE in os.environ:
+            watcher = _Watcher("anygpu.torch", _TORCH_SERVER, os.environ[VARIABLE])
+            sys.meta_path[:0] = [watcher, _TorchDirectml()]
     # This file hid the installation's own. If there is none, `site` expects the ImportError.
     del sys.modules["sitecustomize"]
     __import__("sitecustomize")

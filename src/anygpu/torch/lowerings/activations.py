@@ -4,9 +4,9 @@ import math
 
 from anygpu import ops
 from anygpu.ir.graph import Value
-from anygpu.torch.lowerings.operands import floating
+from anygpu.torch.lowerings.operands import demand, filled, floating, wide
 from anygpu.torch.lowerings.pointwise import pointwise
-from anygpu.torch.lowerings.registry import aten
+from anygpu.torch.lowerings.registry import aten, lowering
 
 _GELU_CUBIC = 0.044715
 
@@ -77,3 +77,56 @@ def hardsigmoid_backward(grad: Value, x: Value) -> Value:
 @pointwise(aten.hardswish_backward, types=floating)
 def hardswish_backward(grad: Value, x: Value) -> Value:
     return ops.where(x <= -3, 0, ops.where(x < 3, grad * (x / 3 + 0.5), grad))
+
+
+@pointwise(aten.threshold, operands=1)
+def threshold(x: Value, limit: float, value: float) -> Value:
+    return ops.where(x <= filled(x, limit, ()), filled(x, value, ()), x)
+
+
+@pointwise(aten.elu, types=floating, operands=1)
+def elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
+    return ops.where(x > 0, x * scale, ops.expm1(x * input_scale) * (alpha * scale))
+
+
+@pointwise(aten.celu, types=floating, operands=1)
+def celu(x: Value, alpha: float = 1) -> Value:
+    demand(alpha != 0, "its alpha is 0")
+    return elu(x, alpha, 1, 1 / alpha)
+
+
+@lowering(aten.elu_backward)
+def elu_backward(
+    grad: Value, alpha: float, scale: float, input_scale: float, is_result: bool, x: Value
+) -> Value:
+    demand(alpha >= 0 or not is_result, "the result does not tell the sign of the input")
+    x = wide(x)
+    below = x + alpha * scale if is_result else ops.exp(x * input_scale) * (alpha * scale)
+    return wide(grad) * ops.where(x <= 0, below * input_scale, scale)
+
+
+def _softplus(x: Value) -> Value:
+    return ops.maximum(x, 0) + ops.log1p(ops.exp(-ops.absolute(x)))
+
+
+@pointwise(aten.softplus, types=floating, operands=1)
+def softplus(x: Value, beta: float = 1, linear_from: float = 20) -> Value:
+    return ops.where(x * beta > linear_from, x, _softplus(x * beta) / beta)
+
+
+@pointwise(aten.softplus_backward, types=floating, operands=2)
+def softplus_backward(grad: Value, x: Value, beta: float, linear_from: float) -> Value:
+    return ops.where(x * beta > linear_from, grad, grad * ops.sigmoid(x * beta))
+
+
+@pointwise(aten.log_sigmoid_forward, types=floating)
+def log_sigmoid_forward(x: Value) -> tuple[Value, Value]:
+    """The second result is a buffer that only the CPU's gradient reads."""
+    return -_softplus(-x), filled(x, 0, [0])
+
+
+@pointwise(aten.log_sigmoid_backward, types=floating, operands=2)
+def log_sigmoid_backward(grad: Value, x: Value, buffer: Value) -> Value:
+    return grad * ops.sigmoid(-x)
+
+

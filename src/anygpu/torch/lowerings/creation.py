@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
+
+import torch
 
 from anygpu import ops
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Graph, Value
 from anygpu.ir.sizes import Expr, Size
-from anygpu.torch.lowerings.operands import Operand, as_value, filled
+from anygpu.torch.lowerings.operands import Operand, as_value, demand, filled, finest_float
 from anygpu.torch.lowerings.registry import aten, lowering, prims
 
 
@@ -25,17 +28,17 @@ def zero(x: Value) -> Value:
 # An eager call of the others allocates a tensor, and fills it in place.
 
 
-@lowering(aten.full.default, factory=True, eager=False)
+@lowering(aten.full.default, prims.full, factory=True, eager=False)
 def full(graph: Graph, dtype: DType, shape: Sequence[Size], value: Operand) -> Value:
     return ops.broadcast_to(as_value(graph, value, dtype), shape)
 
 
-@lowering(aten.scalar_tensor, factory=True, eager=False)
+@lowering(aten.scalar_tensor, prims.scalar_tensor, factory=True, eager=False)
 def scalar_tensor(graph: Graph, dtype: DType, value: Operand) -> Value:
     return as_value(graph, value, dtype)
 
 
-@lowering(aten.full_like, factory=True, eager=False)
+@lowering(aten.full_like, prims.full_like, factory=True, eager=False)
 def full_like(graph: Graph, dtype: DType, x: Value, value: Operand) -> Value:
     return full(graph, dtype, x.shape, value)
 
@@ -62,6 +65,12 @@ _constant(
 )
 
 
+def _progression(graph: Graph, dtype: DType, length: Size, start: Operand, step: Operand) -> Value:
+    kind = dtypes.widened(dtype)
+    first, gap = as_value(graph, start, kind), as_value(graph, step, kind)
+    return first + ops.iota(graph, length, kind) * gap
+
+
 @lowering(aten.arange.start_step, aten.arange.start, factory=True)
 def arange(
     graph: Graph, dtype: DType, start: Size | float, end: Size | float, step: Size | float = 1
@@ -75,10 +84,7 @@ def arange(
             graph.guards.fix(x) if isinstance(x, Expr) else x for x in (start, end, step)
         )
         length = math.ceil((end - start) / step)
-    kind = dtypes.widened(dtype)
-    return ops.iota(graph, length, kind) * as_value(graph, step, kind) + as_value(
-        graph, start, kind
-    )
+    return _progression(graph, dtype, length, start, step)
 
 
 @lowering(aten.arange.default, factory=True)
@@ -89,3 +95,50 @@ def arange_from_zero(graph: Graph, dtype: DType, end: Size | float) -> Value:
 @lowering(prims.iota, factory=True)
 def iota(graph: Graph, dtype: DType, length: Size, *, start: Size, step: Size) -> Value:
     return arange(graph, dtype, start, start + length * step, step)
+
+
+def _range_results(start: float, end: float, step: float = 1, **options: Any) -> torch.Tensor:
+    demand(step != 0 and 0 <= (end - start) / step < math.inf, "its step does not lead to its end")
+    return torch.empty(int((end - start) / step + 1), dtype=options.get("dtype"), device="meta")
+
+
+@lowering(aten.range.step, aten.range.default, factory=True, results=_range_results)
+def closed_range(graph: Graph, dtype: DType, start: float, end: float, step: float = 1) -> Value:
+    return _progression(graph, dtype, int((end - start) / step + 1), start, step)
+
+
+@lowering(aten.linspace, factory=True, varying=["start", "end"])
+def linspace(graph: Graph, dtype: DType, start: Operand, end: Operand, steps: Size) -> Value:
+    """Measured from the nearer end, so that both ends are exact."""
+    kind = dtypes.widened(dtype) if dtype in dtypes.FLOATS else finest_float()
+    ends = (as_value(graph, x, dtypes.widened(dtype)) for x in (start, end))
+    first, last = (ops.cast(x, kind) for x in ends)
+    i, gaps = ops.iota(graph, steps), sizes.maximum(steps - 1, 1)
+    step = (ops.divide if kind == dtypes.float64 else ops.elementwise.divide_exact)(
+        last - first, gaps
+    )
+    rising, falling = first + step * ops.cast(i, kind), last - step * ops.cast(gaps - i, kind)
+    return ops.where(i < sizes.maximum(steps // 2, 1), rising, falling)
+
+
+@lowering(aten.logspace, factory=True)
+def logspace(
+    graph: Graph, dtype: DType, start: Operand, end: Operand, steps: Size, base: float = 10
+) -> Value:
+    """An exponent's rounding error grows with its size, so it is as fine as the device allows."""
+    own = dtypes.widened(dtype) if dtype in dtypes.FLOATS else finest_float()
+    exponents = linspace(
+        graph, finest_float(), as_value(graph, start, own), as_value(graph, end, own), steps
+    )
+    if base <= 0 or exponents.dtype != dtypes.float64:
+        return ops.power(base, ops.cast(exponents, dtypes.float32))
+    powers = ops.exp(exponents * math.log(base))
+    # A whole power that came out a little low must not be truncated.
+    return powers if dtype in dtypes.FLOATS else powers * (1 + 2.0**-46)
+
+
+@lowering(aten.eye, factory=True)
+def eye(graph: Graph, dtype: DType, rows: Size, columns: Size | None = None) -> Value:
+    return ops.equal(
+        ops.iota(graph, rows)[:, None], ops.iota(graph, rows if columns is None else columns)
+    )

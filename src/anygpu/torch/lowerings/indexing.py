@@ -164,3 +164,9 @@ def masked_select(x: Tensor, mask: Tensor) -> Tensor:
 @composite(aten.equal)
 def equal(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and bool((a == b).all())
+
+
+@composite(aten._assert_async)
+def assert_true(x: Tensor, message: str = "Expected Tensor with single nonzero value") -> None:
+    if not x:
+        raise RuntimeError(message)

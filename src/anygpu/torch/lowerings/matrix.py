@@ -1,11 +1,19 @@
-"""Matrix products."""
+"""Matrix products, and the exponential."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from anygpu import ops
 from anygpu.errors import UnsupportedError
 from anygpu.ir import dtypes
 from anygpu.ir.graph import Value
 from anygpu.torch.lowerings.operands import as_value, wide
-from anygpu.torch.lowerings.registry import aten, lowering
+from anygpu.torch.lowerings.registry import aten, composite, lowering
+
+_TAYLOR_TERMS = {torch.float32: 15, torch.float64: 24}  # until 2^k / k! is lost in rounding
 
 
 @lowering(aten.mm.default, aten.bmm.default, aten.mv, aten.dot, aten.vdot)
@@ -34,3 +42,22 @@ def addbmm(c: Value, a: Value, b: Value, *, beta: float = 1, alpha: float = 1) -
 @lowering(aten._int_mm)
 def integer_product(a: Value, b: Value) -> Value:
     return ops.cast(a, dtypes.int32) @ ops.cast(b, dtypes.int32)
+
+
+@composite(aten.linalg_matrix_exp)
+def matrix_exp(x: Tensor) -> Any:
+    """Halve each matrix until its norm is at most 2, sum Taylor's series, and square back."""
+    if x.dim() < 2 or x.shape[-1] != x.shape[-2] or not x.is_floating_point():
+        return NotImplemented
+    if x.shape[-1] <= 1 or not x.numel():
+        return x.exp()
+    a = x.to(torch.promote_types(x.dtype, torch.float32))
+    norm = a.abs().sum(-2, keepdim=True).amax(-1, keepdim=True)
+    halvings = (torch.frexp(norm).exponent - 1).clamp(min=0)
+    a = a * torch.exp2(-halvings.to(a.dtype))
+    y = identity = torch.eye(a.shape[-1], dtype=a.dtype, device=a.device)
+    for k in range(_TAYLOR_TERMS[a.dtype], 0, -1):
+        y = torch.add(identity, a @ y, alpha=1 / k)
+    for done in range(int(halvings.max())):
+        y = torch.where(halvings > done, y @ y, y)
+    return y.where(norm.isfinite(), math.nan).to(x.dtype)

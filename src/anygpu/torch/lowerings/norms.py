@@ -199,8 +199,9 @@ def batch_norm_backward(
     mean, inverse = (ops.cast(v, grad.dtype) for v in (mean, inverse))
     centred = wide(x) - _spread(mean, x)
     of_scale, of_bias = ops.reduce_sum(grad * centred, over) * inverse, ops.reduce_sum(grad, over)
+    factor = _affine(inverse, scale)
+    of_x = grad * _spread(factor, x)
     if training:
-        samples = count(x, over)
-        slope = of_scale * inverse / samples
-        grad = grad - _spread(of_bias / samples, x) - centred * _spread(slope, x)
-    return _masked((grad * _spread(_affine(inverse, scale), x), of_scale, of_bias), wanted)
+        share = factor / count(x, over)
+        of_x = of_x - _spread(of_bias * share, x) - centred * _spread(of_scale * inverse * share, x)
+    return _masked((of_x, of_scale, of_bias), wanted)

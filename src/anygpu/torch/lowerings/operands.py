@@ -7,11 +7,14 @@ import numpy as np
 import torch
 
 from anygpu import ops
+from anygpu.backends.base import Feature
+from anygpu.errors import InputError
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Graph, Value
 from anygpu.ir.sizes import Expr, Size
 from anygpu.ops._checks import axes_of
+from anygpu.torch import context
 from anygpu.torch.dtypes import THEIRS, default_float, ours
 from anygpu.torch.trace import Number
 
@@ -96,5 +99,41 @@ def per_axis(given: Sequence[int], rank: int) -> list[int]:
 
 def checked_index(index: Value, size: Size) -> Value:
     """As int32. Unlike in `ops`, a negative index fails the run."""
+    if index.graph.guards.equal(size, 0):
+        index.graph.guards.require_equal(index.size, 0, "an empty axis has no index")
     index = index if index.dtype.itemsize >= 4 else ops.cast(index, dtypes.int32)
     return ops.indexing.wrap_index(ops.where(index < 0, size, index), size)
+
+
+def demand(holds: bool, fault: str) -> None:
+    """For what PyTorch's meta kernel does not check. The CPU's kernel then raises its own error."""
+    if not holds:
+        raise InputError(fault)
+
+
+def verified(x: Value, holds: Value, fault: str) -> Value:
+    """The numbers `x`, whose computation fails the run unless all of `holds` is true."""
+    zero = ops.indexing.wrap_index(ops.cast(~holds, dtypes.int32), 1, fault)
+    return x + ops.cast(zero, x.dtype)
+
+
+def flat(x: Value) -> Value:
+    return ops.reshape(x, [x.size])
+
+
+def is_nan(x: Value) -> Value:
+    """For any type."""
+    if x.dtype in dtypes.FLOATS:
+        return ops.is_nan(x)
+    return ops.full(x.graph, x.shape, False, dtypes.bool_)
+
+
+def doublings(graph: Graph, size: Size) -> int:
+    """How often 1 must double to reach `size`."""
+    return next(steps for steps in range(64) if graph.guards.at_most(size, 2**steps))
+
+
+def finest_float() -> DType:
+    capabilities = context.current().device.capabilities
+    has_double = capabilities is not None and Feature.FLOAT64 in capabilities.features
+    return dtypes.float64 if has_double else dtypes.float32

@@ -5,14 +5,28 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
+import torch
+
 from anygpu import ops
 from anygpu.ir import dtypes
 from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Value
-from anygpu.torch.lowerings.operands import Operand, as_value, floating, graph_of, promote
+from anygpu.torch.dtypes import THEIRS
+from anygpu.torch.lowerings.operands import (
+    Operand,
+    as_value,
+    demand,
+    floating,
+    graph_of,
+    is_nan,
+    promote,
+)
 from anygpu.torch.lowerings.registry import aten, lowering, prims
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_SQUARINGS = 6
 
 
 def numeric(dtype: DType) -> DType:
@@ -170,15 +184,34 @@ def div(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Value:
 
 
 pointwise(prims.div)(ops.divide)
-pointwise(aten.pow.Tensor_Tensor, aten.pow.Scalar, prims.pow)(ops.power)
+
+
+@pointwise(aten.pow.Tensor_Tensor, aten.pow.Scalar, prims.pow)
+def power(x: Value, y: Value) -> Value:
+    """Shaders have none in float64. Squaring keeps small whole powers exact."""
+    if x.dtype != dtypes.float64 or ops.elementwise.constant_number(y) in (0.5, 1, 2, 3, 4):
+        return ops.power(x, y)
+    is_whole, size = ops.equal(ops.rint(y), y), ops.absolute(x)
+    is_small = is_whole & (ops.absolute(y) < 2**_SQUARINGS)
+    bits = ops.cast(ops.where(is_small, ops.absolute(y), 0), dtypes.int32)
+    product, square = ops.full(x.graph, (), 1, x.dtype), size
+    for bit in range(_SQUARINGS):
+        product = ops.where((bits & 2**bit) > 0, product * square, product)
+        square = square * square
+    general = ops.where(ops.equal(size, 1), 1, ops.exp(y * ops.log(size)))
+    result = ops.where(is_small, ops.where(y < 0, 1 / product, product), general)
+    is_odd = is_whole & ops.not_equal(ops.rint(y * 0.5) * 2, y)
+    result = ops.where(signbit(x) & is_odd, -result, result)
+    return ops.where((x < 0) & (x > -math.inf) & ~is_whole, math.nan, result)
 
 
 @lowering(aten.pow.Tensor_Scalar)
 def pow_by_number(x: Value, exponent: float) -> Value:
     x = ops.cast(x, numeric(promote(x, exponent)))
+    demand(x.dtype in dtypes.FLOATS or exponent >= 0, "integers have no negative powers")
     if x.dtype in dtypes.FLOATS and exponent in (-0.5, -1, -2):
         return 1 / x**-exponent
-    return x ** as_value(x.graph, exponent, x.dtype)
+    return power(x, as_value(x.graph, exponent, x.dtype))
 
 
 @pointwise(*_same_names("reciprocal"), types=floating)
@@ -249,3 +282,117 @@ def where(condition: Operand, a: Operand, b: Operand) -> Value:
 @lowering(aten.masked_fill, varying=True)
 def masked_fill(x: Value, mask: Value, value: Operand) -> Value:
     return ops.where(as_value(x.graph, mask, dtypes.bool_), as_value(x.graph, value, x.dtype), x)
+
+
+@pointwise(aten.isposinf, types=floating)
+def isposinf(x: Value) -> Value:
+    return ops.equal(x, math.inf)
+
+
+@pointwise(aten.isneginf, types=floating)
+def isneginf(x: Value) -> Value:
+    return ops.equal(x, -math.inf)
+
+
+@lowering(aten.nan_to_num)
+def nan_to_num(
+    x: Value, nan: float | None = None, high: float | None = None, low: float | None = None
+) -> Value:
+    if x.dtype not in dtypes.FLOATS:
+        return x
+    largest = torch.finfo(THEIRS[x.dtype]).max
+    y = ops.where(isposinf(x), largest if high is None else high, x)
+    y = ops.where(isneginf(x), -largest if low is None else low, y)
+    return ops.where(ops.is_nan(x), nan or 0, y)
+
+
+@pointwise(*_same_names("fmax"), types=exact)
+def fmax(a: Value, b: Value) -> Value:
+    return ops.where(is_nan(a), b, ops.where(is_nan(b), a, ops.maximum(a, b)))
+
+
+@pointwise(*_same_names("fmin"), types=exact)
+def fmin(a: Value, b: Value) -> Value:
+    return ops.where(is_nan(a), b, ops.where(is_nan(b), a, ops.minimum(a, b)))
+
+
+@pointwise(aten.frac)
+def frac(x: Value) -> Value:
+    return x - trunc(x)
+
+
+@pointwise(aten.angle, types=floating)
+def angle(x: Value) -> Value:
+    return ops.where(ops.is_nan(x), x, ops.cast(x < 0, x.dtype) * math.pi)
+
+
+@pointwise(*_same_names("hypot"), types=floating)
+def hypot(a: Value, b: Value) -> Value:
+    """Scaled by the larger, whose square might overflow."""
+    a, b = ops.absolute(a), ops.absolute(b)
+    large, small = ops.maximum(a, b), ops.minimum(a, b)
+    # GPUs divide through a reciprocal, which is 0 for the largest floats.
+    ratio = ops.where(ops.equal(small, 0), 0, ops.elementwise.divide_exact(small, large))
+    return ops.where(isposinf(a) | isposinf(b), math.inf, large * ops.sqrt(1 + ratio * ratio))
+
+
+def _log_of_sum(a: Value, b: Value, log_base: float) -> Value:
+    gap = ops.where(ops.equal(a, b), 0, ops.absolute(a - b))  # equal infinities have none
+    return ops.maximum(a, b) + ops.log1p(ops.exp(gap * -log_base)) * (1 / log_base)
+
+
+@pointwise(aten.logaddexp, types=floating)
+def logaddexp(a: Value, b: Value) -> Value:
+    return _log_of_sum(a, b, 1)
+
+
+@pointwise(aten.logaddexp2, types=floating)
+def logaddexp2(a: Value, b: Value) -> Value:
+    return _log_of_sum(a, b, math.log(2))
+
+
+@lowering(aten.round.decimals)
+def round_to_decimals(x: Value, *, decimals: int) -> Value:
+    demand(x.dtype in dtypes.FLOATS, "it takes floats")
+    x, factor = ops.cast(x, floating(x.dtype)), 10.0 ** abs(decimals)
+    if decimals < 0:
+        return ops.rint(ops.elementwise.divide_exact(x, factor)) * factor
+    return ops.elementwise.divide_exact(ops.rint(x * factor), factor)
+
+
+def _bits(x: Value) -> Value:
+    demand(x.dtype in dtypes.FLOATS, "it takes floats")
+    return ops.bitcast(x, f"i{x.dtype.itemsize}")
+
+
+@pointwise(*_same_names("nextafter"), types=exact)
+def nextafter(x: Value, target: Value) -> Value:
+    """On integers, since a GPU may take subnormal numbers for 0."""
+    bits, goal = _bits(x), _bits(target)
+    magnitude = int(dtypes.highest(bits.dtype))
+    size, goal_size = bits & magnitude, goal & magnitude
+    outwards = ((bits ^ goal) >= 0) & (goal_size > size)
+    stepped = ops.where(outwards, bits + 1, bits - 1)
+    stepped = ops.where(ops.equal(size, 0), (goal & ~magnitude) | 1, stepped)
+    stepped = ops.where(ops.equal(bits, goal) | ops.equal(size | goal_size, 0), goal, stepped)
+    return ops.where(ops.is_nan(x) | ops.is_nan(target), math.nan, ops.bitcast(stepped, x.dtype))
+
+
+@lowering(aten.frexp.Tensor, prims.frexp)
+def frexp(x: Value) -> tuple[Value, Value]:
+    x = ops.cast(x, dtypes.widened(x.dtype))
+    bits, info = _bits(x), np.finfo(x.dtype)
+    size, fraction = bits & int(dtypes.highest(bits.dtype)), 2**info.nmant - 1
+    # The bits of a subnormal number, read as an integer, are that number scaled.
+    is_subnormal = size <= fraction
+    normal = ops.where(is_subnormal, _bits(ops.cast(size, x.dtype)), size)
+    exponent = ops.shift_right(normal, info.nmant) + info.minexp
+    exponent = ops.where(is_subnormal, exponent + (info.minexp - info.nmant), exponent)
+    mantissa = (bits ^ size) | (normal & fraction) | (-info.minexp << info.nmant)
+    is_plain = (size > 0) & isfinite(x)
+    return ops.where(is_plain, ops.bitcast(mantissa, x.dtype), x), ops.where(is_plain, exponent, 0)
+
+
+@pointwise(prims.cbrt, types=floating)
+def cbrt(x: Value) -> Value:
+    return copysign(ops.absolute(x) ** (1 / 3), x)

@@ -1,6 +1,7 @@
 """Random tensors, and dropout."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -11,7 +12,16 @@ from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Graph, Value
 from anygpu.ir.sizes import Size
 from anygpu.torch.dtypes import THEIRS
-from anygpu.torch.lowerings.operands import Operand, as_value, filled, wide
+from anygpu.torch.lowerings.operands import (
+    Operand,
+    as_value,
+    demand,
+    filled,
+    graph_of,
+    promote,
+    verified,
+    wide,
+)
 from anygpu.torch.lowerings.registry import aten, lowering
 from anygpu.torch.trace import trace_of
 
@@ -38,11 +48,28 @@ def normal(x: Value, mean: float = 0, deviation: float = 1) -> Value:
     return drawn * deviation + mean
 
 
-@lowering(aten.bernoulli.p, aten.bernoulli.Tensor, aten.bernoulli.default)
-def bernoulli(x: Value, chance: Operand | None = None) -> Value:
+@lowering(aten.normal.Tensor_Tensor, aten.normal.Tensor_float, aten.normal.float_Tensor)
+def normal_of_tensors(mean: Operand, deviation: Operand = 1) -> Value:
+    demand(not isinstance(deviation, float) or deviation >= 0, "its deviation is negative")
+    graph, dtype = graph_of(mean, deviation), dtypes.widened(promote(mean, deviation))
+    mean, deviation = as_value(graph, mean, dtype), as_value(graph, deviation, dtype)
+    drawn = mean + deviation * normal(mean + deviation)
+    return verified(drawn, deviation >= 0, "normal expects all elements of std >= 0.0")
+
+
+@lowering(aten.bernoulli.p, aten.bernoulli.Tensor)
+def bernoulli(x: Value, chance: Operand = 0.5) -> Value:
     if isinstance(chance, float) and not 0 <= chance <= 1:
         raise UnsupportedError(f"{chance} is no probability")
-    return unit(x) < as_value(x.graph, x if chance is None else chance, dtypes.float32)
+    limit = as_value(x.graph, chance, dtypes.float32)
+    if not isinstance(chance, float):
+        limit = verified(limit, (limit >= 0) & (limit <= 1), "a probability is not from 0 to 1")
+    return unit(x) < limit
+
+
+@lowering(aten.bernoulli.default)
+def bernoulli_of_own_chances(x: Value) -> Value:
+    return bernoulli(x, x)
 
 
 @lowering(aten.exponential)
@@ -94,6 +121,12 @@ def rand(graph: Graph, dtype: DType, like: Value | Sequence[Size]) -> Value:
 @lowering(aten.randn.default, aten.randn_like.default, factory=True, eager=False)
 def randn(graph: Graph, dtype: DType, like: Value | Sequence[Size]) -> Value:
     return normal(_blank(graph, dtype, like))
+
+
+@lowering(aten.randint.low, aten.randint.default, factory=True, eager=False)
+def randint(graph: Graph, dtype: DType, *args: Any) -> Value:
+    *limits, shape = args
+    return integers(_blank(graph, dtype, shape), *[0, *limits][-2:])
 
 
 @lowering(aten.randperm.default, aten.randperm.generator, factory=True)

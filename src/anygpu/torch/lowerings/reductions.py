@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -9,7 +10,16 @@ from anygpu import ops
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import Value
 from anygpu.torch.dtypes import ours
-from anygpu.torch.lowerings.operands import Dims, axes, count, filled, wide, with_axis
+from anygpu.torch.lowerings.operands import (
+    Dims,
+    axes,
+    count,
+    demand,
+    filled,
+    is_nan,
+    wide,
+    with_axis,
+)
 from anygpu.torch.lowerings.registry import aten, lowering, prims
 
 
@@ -40,6 +50,34 @@ def primitive_sum(x: Value, dims: Sequence[int], *, output_dtype: object = None)
     return ops.reduce_sum(summable(x, None), dims)
 
 
+@lowering(prims.prod)
+def primitive_prod(x: Value, dims: Sequence[int], *, output_dtype: object = None) -> Value:
+    return ops.reduce_prod(summable(x, None), dims)
+
+
+@lowering(aten.nansum)
+def nansum(
+    x: Value, dims: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Value:
+    return _accumulating(ops.reduce_sum)(ops.where(is_nan(x), 0, x), dims, keepdim, dtype=dtype)
+
+
+@lowering(aten.count_nonzero)
+def count_nonzero(x: Value, dims: Dims = None) -> Value:
+    return ops.reduce_sum(ops.cast(ops.cast(x, dtypes.bool_), dtypes.int32), axes(x, dims))
+
+
+@lowering(aten.hash_tensor)
+def hash_tensor(x: Value, dims: Dims = None, *, keepdim: bool = False, mode: int = 0) -> Value:
+    """The exclusive or of the elements in 64 bits, as the parity of each bit's sum."""
+    demand(mode == 0, "its mode is unknown")
+    words = ops.cast(x, dtypes.float64 if x.dtype in dtypes.FLOATS else dtypes.int64)
+    places = ops.iota(x.graph, 64, dtypes.uint64)
+    bits = ops.shift_right(ops.bitcast(words, dtypes.uint64)[..., None], places) & 1
+    parities = ops.reduce_sum(bits, axes(x, dims), keepdims=keepdim) & 1
+    return ops.reduce_sum(ops.shift_left(parities, places), -1)
+
+
 def _extreme(reduce: Callable[..., Value]) -> Callable[..., Value]:
     def lower(x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
         x.graph.guards.require_at_most(1, count(x, axes(x, dims)), "the reduction is empty")
@@ -50,6 +88,11 @@ def _extreme(reduce: Callable[..., Value]) -> Callable[..., Value]:
 
 lowering(aten.amax, aten.max.default, prims.amax)(_extreme(ops.reduce_max))
 lowering(aten.amin, aten.min.default, prims.amin)(_extreme(ops.reduce_min))
+
+
+@lowering(aten.aminmax)
+def aminmax(x: Value, *, dim: int | None = None, keepdim: bool = False) -> tuple[Value, Value]:
+    return _extreme(ops.reduce_min)(x, dim, keepdim), _extreme(ops.reduce_max)(x, dim, keepdim)
 
 
 def _of_truths(reduce: Callable[..., Value]) -> Callable[..., Value]:
@@ -107,6 +150,24 @@ def var(
     x: Value, dims: Dims = None, *, correction: float | None = None, keepdim: bool = False
 ) -> Value:
     return var_mean(x, dims, correction=correction, keepdim=keepdim)[0]
+
+
+@lowering(prims.var)
+def primitive_var(
+    x: Value, dims: Sequence[int], correction: float | None = 1, **_: object
+) -> Value:
+    return var(x, dims, correction=correction)
+
+
+@lowering(aten.std_mean.correction)
+def std_mean(x: Value, dims: Dims = None, **options: Any) -> tuple[Value, Value]:
+    variance, mean = var_mean(x, dims, **options)
+    return ops.sqrt(variance), mean
+
+
+@lowering(aten.std.correction)
+def std(x: Value, dims: Dims = None, **options: Any) -> Value:
+    return std_mean(x, dims, **options)[0]
 
 
 @lowering(aten.linalg_vector_norm)

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import torch
 
 from anygpu import ops
-from anygpu.ir import sizes
+from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import Value
 from anygpu.ir.sizes import Size
+from anygpu.ops.indexing import take
 from anygpu.torch.dtypes import ours
-from anygpu.torch.lowerings.operands import Operand, as_value, axes, filled, promote
+from anygpu.torch.lowerings.operands import Operand, as_value, axes, filled, flat, promote, wide
 from anygpu.torch.lowerings.registry import aten, lowering, prims
 
 lowering(aten.view.default, aten._unsafe_view, prims.reshape, eager=False)(ops.reshape)
@@ -194,3 +195,48 @@ def tril(x: Value, offset: Size = 0) -> Value:
 @lowering(aten.triu)
 def triu(x: Value, offset: Size = 0) -> Value:
     return ops.where(_above_diagonal(x) >= _diagonal(x, offset), x, 0)
+
+
+@lowering(prims.collapse_view, prims.collapse)
+def collapse(x: Value, first: int, last: int) -> Value:
+    merged = sizes.product(x.shape[first : last + 1])
+    return ops.reshape(x, (*x.shape[:first], merged, *x.shape[last + 1 :]))
+
+
+@lowering(prims.split_dim)
+def split_dim(x: Value, dim: int, outer: Size) -> Value:
+    return ops.reshape(x, (*x.shape[:dim], outer, x.shape[dim] // outer, *x.shape[dim + 1 :]))
+
+
+@lowering(aten.view.dtype, prims.view_of_dtype, eager=False)
+def view_as_type(x: Value, dtype: torch.dtype) -> Value:
+    return ops.bitcast(x, ours(dtype))
+
+
+@lowering(aten.unfold, eager=False)
+def unfold(x: Value, dim: int, size: Size, step: int) -> Value:
+    rows = ops.views.move_axis(x, dim, -1)
+    return ops.views.move_axis(ops.views.windows(rows, [size], [step], [1]), -2, dim % x.rank)
+
+
+@lowering(aten.diagonal.default, eager=False)
+def diagonal(x: Value, offset: int = 0, first: int = 0, second: int = 1) -> Value:
+    first, second = first % x.rank, second % x.rank
+    others = [axis for axis in range(x.rank) if axis not in (first, second)]
+    block = ops.transpose(x, [*others, first, second])[..., max(-offset, 0) :, max(offset, 0) :]
+    *batch, rows, columns = block.shape
+    places = ops.iota(x.graph, sizes.minimum(rows, columns)) * (columns + 1)
+    return take(ops.reshape(block, (*batch, rows * columns)), places, len(batch))
+
+
+@lowering(aten.roll)
+def roll(x: Value, shifts: Sequence[Size], dims: Sequence[int] = ()) -> Value:
+    if x.graph.guards.equal(x.size, 0):
+        return x
+    y = x if dims else flat(x)
+    for shift, dim in zip(shifts, dims or [0], strict=True):
+        size = y.shape[dim]
+        y = take(y, (ops.iota(x.graph, size) + (size - shift % size)) % size, dim % y.rank)
+    return ops.reshape(y, x.shape)
+
+
