@@ -12,6 +12,7 @@ import onnx
 import pytest
 import torch
 
+import anygpu.torch
 from benchmarks import (
     export,
     measure,
@@ -33,7 +34,7 @@ from benchmarks.networks.decoder import StaticLlama
 from benchmarks.prepare import Files, Sample, model_and_inputs
 from benchmarks.results import Result
 from benchmarks.targets import TARGETS
-from benchmarks.workloads import GROUPS, WORKLOADS
+from benchmarks.workloads import GROUPS, WORKLOADS, Training
 
 SMALLEST = WORKLOADS["minilm-1"]
 
@@ -102,6 +103,26 @@ def test_a_wrong_result_fails_the_run(folder, tmp_path, capsys):
 def test_stale_and_nan_results_are_wrong(folder, factor):
     first, _ = Files(SMALLEST.inference, folder).samples()
     assert measure.latency(Fake(first.reference * factor), SMALLEST, folder)().error > 0.2
+
+
+@pytest.mark.parametrize(
+    "small",
+    [
+        Training("resnet", "ResNet", (16, 32), ((1,), 8)),
+        Training("gpt2", "GPT2", (2, 8), (1, 1, 21)),
+    ],
+    ids=lambda small: small.name,
+)
+def test_a_training_step_is_checked(small, tmp_path):
+    workload = replace(WORKLOADS["train-gpt2"], training=small)
+    contender = CONTENDERS["torch-eager"].open("vulkan")
+    try:
+        assert measure.training(contender, workload, tmp_path)().error < TOLERANCE
+        *right, last = torch.load(path := tmp_path / f"{small.name}.pt")
+        torch.save([*right, last * 1.1], path)
+        assert measure.training(contender, workload, tmp_path)().error > TOLERANCE
+    finally:
+        anygpu.torch.allow_fallback(True)
 
 
 def test_the_product_is_checked(tmp_path):

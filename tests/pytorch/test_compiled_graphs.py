@@ -153,7 +153,9 @@ def test_a_changing_rate_compiles_no_new_optimiser(monkeypatch):
         weights = torch.arange(4.0, device=device).requires_grad_()
         optimiser = torch.optim.AdamW([weights], torch.tensor(0.1))
         schedule = torch.optim.lr_scheduler.ExponentialLR(optimiser, 0.5)
-        step = optimiser.step if device == "cpu" else torch.compile(optimiser.step, backend="anygpu")
+        step = (
+            optimiser.step if device == "cpu" else torch.compile(optimiser.step, backend="anygpu")
+        )
         for turn in range(4):
             weights.grad = weights.detach().cos()
             programs = counter(monkeypatch, Compiled, "__init__") if turn == 2 else []

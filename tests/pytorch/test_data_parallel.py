@@ -126,7 +126,7 @@ def main(rank, folder):
         dist.all_reduce(x)
     dist.barrier()
     if rank == 0:
-        with pytest.raises(RuntimeError, match="peer|Connection"):
+        with pytest.raises(RuntimeError, match=r"peer|Connection"):
             dist.all_reduce(torch.ones(1).to("anygpu"))
     torch.save(found, f"{folder}/{rank}.pt")
 

@@ -23,7 +23,10 @@ def moves(device):
     assert last.is_contiguous(memory_format=torch.channels_last) and last.to(device) is last
     return [
         *(last, last.half(), x.to(device, torch.float64), x[:, ::2].mT.to(device)),
-        *(x.to(device, non_blocking=True).to("cpu", non_blocking=True).to(device), x[:0].to(device)),
+        *(
+            x.to(device, non_blocking=True).to("cpu", non_blocking=True).to(device),
+            x[:0].to(device),
+        ),
         *(torch.tensor(3).expand(2, 2).to(device), x.type_as(last), x.to(torch.cfloat).to(device)),
     ]
 
@@ -79,7 +82,12 @@ def promotions(device):
     return [
         *(x * flags, whole / 3, whole // 3, whole + 0.5, flags + flags, flags + 1),
         *(x.half() * torch.tensor(2.0, dtype=torch.float64), x.half() + x.bfloat16()),
-        *(whole.to(torch.uint8) + whole.to(torch.int8), flags.sum(), whole.sqrt(), whole > 0.5),
+        *(
+            whole.to(torch.uint8) + whole.to(torch.int8),
+            flags.sum(),
+            (whole + 1).sqrt(),
+            whole > 0.5,
+        ),
     ]
 
 
@@ -177,7 +185,7 @@ def test_an_index_out_of_range_raises_at_the_next_wait(wait):
     x = torch.arange(3.0).to(DEVICE)
     good, bad = (torch.tensor([index]).to(DEVICE) for index in (2, 3))
     x[bad]
-    with pytest.raises(anygpu.Error, match="(?i)index"):
+    with pytest.raises(anygpu.Error, match=r"(?i)index"):
         wait()
     assert x[good].item() == 2
 

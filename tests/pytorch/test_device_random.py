@@ -79,7 +79,11 @@ def test_a_generator_has_a_sequence_of_its_own(device):
     assert generator.device.type == torch.device(device).type
     default = torch.anygpu.get_rng_state()
     first, state = draw(generator), generator.get_state()
-    copies = generator.clone_state(), copy.deepcopy(generator), pickle.loads(pickle.dumps(generator))
+    copies = (
+        generator.clone_state(),
+        copy.deepcopy(generator),
+        pickle.loads(pickle.dumps(generator)),
+    )
     second = draw(generator)
     assert first != second == draw(generator.set_state(state))
     assert [(x.device, draw(x)) for x in copies] == [(generator.device, second)] * 3

@@ -18,7 +18,12 @@ CPU = torch.device("cpu")
 def tensors(device):
     x = torch.arange(12.0).view(3, 4).to(device)
     others = torch.tensor([True]), torch.ones(0), torch.ones(2).bfloat16(), torch.tensor(1j)
-    return [x, x[1:, ::2].t(), nn.Parameter(torch.ones(2).to(device)), *(y.to(device) for y in others)]
+    return [
+        x,
+        x[1:, ::2].t(),
+        nn.Parameter(torch.ones(2).to(device)),
+        *(y.to(device) for y in others),
+    ]
 
 
 def check_copy(copied, device, *, shares=True):

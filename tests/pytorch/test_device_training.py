@@ -23,7 +23,9 @@ def optimised(device, kind, options):
     return weights
 
 
-@pytest.mark.parametrize("form", [{}, {"foreach": False}, {"foreach": True}, {"fused": True}], ids=str)
+@pytest.mark.parametrize(
+    "form", [{}, {"foreach": False}, {"foreach": True}, {"fused": True}], ids=str
+)
 @pytest.mark.parametrize(
     ("kind", "options"),
     [

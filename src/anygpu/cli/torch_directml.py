@@ -1,4 +1,4 @@
-"""What `import torch_directml` gives under `anygpu exec`: that package's functions, on our device."""
+"""What `import torch_directml` gives under `anygpu exec`: its functions, on our device."""
 
 import functools
 import os

@@ -107,7 +107,9 @@ def _backward(
     keys, values = (ops.attend.share_heads(x, q.shape[-3]) for x in (k, v))
     weights = _weights(q, keys, mask, causal, scale)
     of_weights = wide(_dropped(grad @ swap_last(values), chance, key))
-    mean = ops.reduce_sum(wide(grad) * wide(y), -1, keepdims=True)
+    # The two are equal. The first cancels exactly for a lone key, and the second is far shorter.
+    terms = weights * of_weights if q.dtype == dtypes.float32 else wide(grad) * wide(y)
+    mean = ops.reduce_sum(terms, -1, keepdims=True)
     of_scores = ops.cast(wide(weights) * (of_weights - mean) * scale, q.dtype)
     of_v = swap_last(_dropped(weights, chance, key)) @ grad
     of_k = swap_last(of_scores) @ q

@@ -54,6 +54,8 @@ def _spelling(op: Operator) -> Callable[..., Any] | None:
 def _stored(op: Operator, functional: Operator, /, *args: Any, **kwargs: Any) -> Any:
     """An in-place or `out=` operator, as the functional one and a copy."""
     targets = [kwargs.pop(name) for name in schemas.outs(op)]
+    if targets and schemas.is_factory(functional):
+        kwargs |= {"dtype": targets[0].dtype, "device": targets[0].device}
     results = functional(*args, **kwargs)
     for target, result in zip(tree_leaves(targets or args[:1]), tree_leaves(results), strict=True):
         if not torch.can_cast(result.dtype, target.dtype):

@@ -1,9 +1,11 @@
 """Runs what the GPU cannot on the CPU, and keeps count."""
 
 import collections
+import contextlib
 import os
 import threading
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from anygpu.errors import FallbackWarning, UnsupportedError
 from anygpu.torch import context, memory, schemas, transfers
+from anygpu.torch.random import KEYS
 
 aten = torch.ops.aten
 
@@ -28,7 +31,7 @@ class _Record:
     counts: collections.Counter[str] = collections.Counter()  # noqa: RUF012
     warned: set[str] = set()  # noqa: RUF012
     allowed = os.environ.get("ANYGPU_TORCH_FALLBACK", "1").strip() != "0"
-    lock = threading.Lock()
+    lock, drawing = threading.Lock(), threading.RLock()
 
 
 def fallbacks(*, reset: bool = False) -> dict[str, int]:
@@ -71,6 +74,21 @@ def check_devices(op: Any, arguments: object) -> None:
             )
 
 
+@contextlib.contextmanager
+def _seeded_by_device(op: Any) -> Iterator[None]:
+    """A random operator follows the device's seed wherever it runs, and leaves the CPU's alone."""
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        yield
+        return
+    with _Record.drawing:
+        state = torch.get_rng_state()
+        torch.default_generator.manual_seed(KEYS.draw(None))
+        try:
+            yield
+        finally:
+            torch.set_rng_state(state)
+
+
 def on_cpu(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> Any:
     if op.is_view:
         raise UnsupportedError(f"the view {op} is not supported on the anygpu device")
@@ -95,7 +113,8 @@ def on_cpu(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) 
         return originals[id(x)] if id(x) in originals else transfers.to_device(x)
 
     host_args, host_kwargs = tree_map(down, (args, kwargs))
-    result = op(*host_args, **host_kwargs)
+    with _seeded_by_device(op):
+        result = op(*host_args, **host_kwargs)
     _note(op._schema.name, reason)
 
     also = _SECRET_WRITES.get(op.overloadpacket, ())

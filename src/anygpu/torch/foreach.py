@@ -1,4 +1,4 @@
-"""Operators on lists of tensors, which optimisers use: each is a loop over one kernel."""
+"""The `foreach` operators, each in terms of the one on single tensors."""
 
 import functools
 import itertools
@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from anygpu.torch import memory, schemas
+from anygpu.torch import schemas
+from anygpu.torch.lists import ListKernel
 from anygpu.torch.lowerings.registry import LOWERINGS
 from anygpu.torch.schemas import Operator
 
@@ -64,20 +64,10 @@ def calls(
         yield row[:positional], {**dict(zip(names, row[positional:], strict=False)), **kwargs}
 
 
-def _loop(single: Operator, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    results = []
-    for row, named in calls(single, args, kwargs):
-        first = row[0] if isinstance(row[0], Tensor) else row[1]
-        is_plain = memory.is_ours(first) and not first.is_neg()
-        results.append((kernel if is_plain else single)(*row, **named))
-    return None if single._schema.is_mutable else results
-
-
-def kernels(known: Mapping[Operator, Callable[..., Any]]) -> dict[Operator, Callable[..., Any]]:
-    """They call the `known` kernels directly, which spares each tensor the dispatcher."""
+def kernels(known: Mapping[Operator, Any]) -> dict[Operator, Callable[..., Any]]:
     found: dict[Operator, Callable[..., Any]] = {}
     for pair in singles().items():
         for op, single in (pair, tuple(map(schemas.in_place_of, pair))):
             if op is not None and single is not None:
-                found[op] = functools.partial(_loop, single, known[single])
+                found[op] = ListKernel(known[single], functools.partial(calls, single))
     return found

@@ -15,6 +15,8 @@ from anygpu.torch.streams import Stream as Stream
 
 Which: TypeAlias = torch.device | str | int | None
 
+_initialized = True  # or a checkpoint would not restore the random state
+
 
 def _check(which: Which) -> None:
     if which is not None and not isinstance(which, int):

@@ -1,8 +1,8 @@
-"""The fused optimisers and GradScaler's operators, each as a loop over one plan a tensor."""
+"""The fused optimisers and GradScaler's operators, each in terms of one on a single tensor."""
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from anygpu import ops
 from anygpu.ir.graph import Value
 from anygpu.torch import library
+from anygpu.torch.lists import ListKernel
 from anygpu.torch.lowerings.operands import Operand, filled, wide
 from anygpu.torch.lowerings.registry import aten, lowering
 from anygpu.torch.schemas import Operator
@@ -139,8 +140,9 @@ def _sgd(
 @lowering(_UNSCALE)
 def _unscale(grad: Value, found_inf: Value, factor: Value) -> None:
     is_finite = ops.reduce_min(ops.absolute(wide(grad)) < math.inf)
-    trace_of(grad).overwrite(found_inf, ops.where(is_finite, found_inf, 1))
-    trace_of(grad).overwrite(grad, wide(grad) * filled(wide(grad), ops.reshape(factor, ()), ()))
+    trace = trace_of(grad)
+    trace.overwrite(found_inf, ops.where(is_finite, trace.latest(found_inf), 1))
+    trace.overwrite(grad, wide(grad) * filled(wide(grad), ops.reshape(factor, ()), ()))
 
 
 @lowering(aten._amp_update_scale_.default)
@@ -153,26 +155,27 @@ def _update_scale(
     return trace_of(scale).overwrite(scale, ops.where(failed, scale * backoff, grown))
 
 
-def _each(kernel: Callable[..., None], /, *lists: Sequence[Tensor], **settings: Any) -> None:
+def _steps(
+    lists: tuple[Any, ...], given: Mapping[str, Any], **more: Any
+) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
     """A list of state that the settings make needless is empty."""
-    settings = {"grad_scale": None, "found_inf": None, **settings}
+    settings = {"grad_scale": None, "found_inf": None, **given, **more}
     if not settings.pop("amsgrad", True):
         lists = (*lists[:4], [], *lists[5:])
     for tensors in zip(*(x or [None] * len(lists[0]) for x in lists), strict=True):
-        kernel(*tensors, **settings)
+        yield tensors, settings
 
 
-def kernels(known: dict[Operator, Callable[..., Any]]) -> dict[Operator, Callable[..., Any]]:
-    def unscale(grads: Sequence[Tensor], found_inf: Tensor, factor: Tensor) -> None:
-        for grad in grads:
-            known[_UNSCALE](grad, found_inf, factor)
+def _gradients(args: tuple[Any, ...], _: object) -> list[tuple[tuple[Any, ...], dict[str, Any]]]:
+    return [((grad, *args[1:]), {}) for grad in args[0]]
 
-    loops = {
-        aten._fused_adam_: functools.partial(_each, known[_ADAM], decoupled=False),
-        aten._fused_adamw_: functools.partial(_each, known[_ADAM], decoupled=True),
-        aten._fused_sgd_: functools.partial(_each, known[_SGD]),
+
+def kernels(known: Mapping[Operator, Any]) -> dict[Operator, Callable[..., Any]]:
+    steps = {
+        aten._fused_adam_: ListKernel(known[_ADAM], functools.partial(_steps, decoupled=False)),
+        aten._fused_adamw_: ListKernel(known[_ADAM], functools.partial(_steps, decoupled=True)),
+        aten._fused_sgd_: ListKernel(known[_SGD], _steps),
     }
-    found = {
-        op: loop for packet, loop in loops.items() for op in (packet.default, packet.tensor_lr)
-    }
-    return {**found, aten._amp_foreach_non_finite_check_and_unscale_.default: unscale}
+    found = {op: x for packet, x in steps.items() for op in (packet.default, packet.tensor_lr)}
+    unscale = aten._amp_foreach_non_finite_check_and_unscale_.default
+    return {**found, unscale: ListKernel(known[_UNSCALE], _gradients)}

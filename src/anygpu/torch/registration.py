@@ -15,6 +15,7 @@ from anygpu.torch import (
     context,
     foreach,
     generators,
+    guard,
     kernels,
     library,
     module,
@@ -63,7 +64,7 @@ def register() -> None:
     taken = torch._C._get_privateuse1_backend_name()
     if taken != "privateuseone" or hasattr(torch, taken):
         raise UnsupportedError(f"PyTorch has room for one added device, and {taken!r} has taken it")
-    _setup_privateuseone_for_python_backend(context.NAME, backend_module=module)
+    _setup_privateuseone_for_python_backend(context.NAME, module, device_guard=guard.Guard())
     ops, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     _libraries.extend([ops, everything])
 
@@ -86,6 +87,7 @@ def register() -> None:
     ops.impl("_pin_memory", lambda x, device=None: x.clone(), "CPU")
     # With one stream, memory is never reused ahead of the work that reads it.
     ops.impl("record_stream", lambda x, stream: None, "PrivateUse1")
+    guard.install()
     storages.install()
     generators.install()
     accelerator.install()

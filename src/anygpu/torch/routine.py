@@ -1,9 +1,10 @@
 """A compiled trace, and its calls: allocate the results, and add one job to the stream."""
 
+import collections
 import dataclasses
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,8 +21,9 @@ from anygpu.kernels.problem import Order
 from anygpu.runtime.device import options_of
 from anygpu.runtime.gpu_program import GpuProgram
 from anygpu.runtime.job import Job
+from anygpu.runtime.pool import Lease
 from anygpu.runtime.stream import Stream
-from anygpu.runtime.tensor import TENSOR_ALIGNMENT, meet
+from anygpu.runtime.tensor import TENSOR_ALIGNMENT
 from anygpu.torch import context, memory
 from anygpu.torch.dtypes import THEIRS
 from anygpu.torch.random import KEYS
@@ -46,6 +48,10 @@ def _encoder(dtype: DType) -> Callable[[Any], Sequence[int]]:
     if dtype == dtypes.bool_:
         return lambda x: (int(x != 0),)
     return single if dtype in dtypes.FLOATS else integer
+
+
+class Overlap(Exception):
+    """A call would write memory that another of its tensors has. Nothing has run."""
 
 
 class Blank(NamedTuple):
@@ -85,6 +91,8 @@ class Routine:
         layouts: Sequence[Layout],
         known: Bindings,
         strides: Sequence[tuple[int, ...]] | None = None,
+        *,
+        refuses_overlap: bool = False,
     ) -> None:
         """`strides` are dense ones for the results, which may differ for axes of size 1."""
         here = context.current()
@@ -109,7 +117,7 @@ class Routine:
             (layout.stored.dtype.itemsize, extent)
             for layout, extent in zip(layouts, self.job.extents, strict=False)
         ]
-        self._written = compiled.written
+        self._written, self._refuses_overlap = set(compiled.written), refuses_overlap
         self._variables = [
             (None, _encoder(dtypes.int64)) if x is None else (x[0], _encoder(x[1]))
             for x in compiled.variables
@@ -145,15 +153,34 @@ class Routine:
                 self._stream.flush()
         return results
 
-    def _set_apart(self, spans: list[Span], tensors: Sequence[Tensor]) -> list[object]:
-        """Have the job read a copy of each tensor that shares memory with one that it writes."""
-        copies: list[object] = []
-        ranges = [memory.range_of(x) for x in tensors]
-        for i, span in enumerate(spans):
-            if any(i != j and meet(ranges[i], ranges[j]) for j in self._written):
-                if i in self._written:
-                    continue
-                copies.append(lease := self._pool.lease(span.size))
-                spans[i] = Span(lease.buffer, 0, span.size)
-                self._stream.copy(span, spans[i])
+    def _overlapping(self, tensors: Sequence[Tensor]) -> set[int]:
+        """The tensors that share memory with another one that the job writes."""
+        by_buffer = collections.defaultdict(list)
+        for i, (buffer, start, size) in enumerate(map(memory.range_of, tensors)):
+            if size:
+                by_buffer[buffer].append((start, start + size, i))
+        found: set[int] = set()
+        for ranges in (sorted(x) for x in by_buffer.values() if len(x) > 1):
+            mirrored = [(-end, -start, i) for start, end, i in reversed(ranges)]
+            found.update(self._after_writers(ranges), self._after_writers(mirrored))
+        return found
+
+    def _after_writers(self, ranges: list[tuple[int, int, int]]) -> Iterator[int]:
+        """Those that start before the end of a written one earlier in the list."""
+        reach = -math.inf
+        for start, end, i in ranges:
+            if start < reach:
+                yield i
+            if i in self._written:
+                reach = max(reach, end)
+
+    def _set_apart(self, spans: list[Span], tensors: Sequence[Tensor]) -> list[Lease]:
+        """Have the job read copies of the tensors that it would overwrite."""
+        overlapping, copies = self._overlapping(tensors), []
+        if overlapping and self._refuses_overlap:
+            raise Overlap
+        for i in sorted(overlapping - self._written):
+            copies.append(lease := self._pool.lease(spans[i].size))
+            original, spans[i] = spans[i], Span(lease.buffer, 0, spans[i].size)
+            self._stream.copy(original, spans[i])
         return copies

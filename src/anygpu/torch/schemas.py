@@ -11,6 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 Operator: TypeAlias = OpOverload  # type: ignore[type-arg]
 
+_OPTIONS = ("dtype", "layout", "device", "pin_memory")  # a factory's `out=` form has none of them
+
 
 def has_kernel(op: Operator, key: str) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
@@ -41,6 +43,14 @@ def _inputs(op: Operator) -> list[tuple[str, str]]:
     return [(x.name, str(x.type)) for x in op._schema.arguments if not x.is_out]
 
 
+def is_factory(op: Operator) -> bool:
+    return tuple(name for name, _ in _inputs(op)[-len(_OPTIONS) :]) == _OPTIONS
+
+
+def _without_options(op: Operator) -> list[tuple[str, str]]:
+    return _inputs(op)[: -len(_OPTIONS)] if is_factory(op) else _inputs(op)
+
+
 def _packet(op: Operator, name: str) -> Any:
     return getattr(getattr(torch.ops, op.namespace), name, None)
 
@@ -61,7 +71,8 @@ def functional_of(op: Operator) -> Operator | None:
     name = op.overloadpacket.__name__
     if outs(op):
         fits = (x for x in overloads(op.overloadpacket) if not outs(x))
-        return next((x for x in fits if _inputs(x) == _inputs(op)), None)
+        fitting = (x for x in fits if _inputs(op) in (_inputs(x), _without_options(x)))
+        return next(fitting, None)
     packet = _packet(op, name[:-1]) if name.endswith("_") else None
     return next((x for x in (overloads(packet) if packet else ()) if in_place_of(x) is op), None)
 

@@ -107,6 +107,10 @@ class Trace(Graph):
         self.overwritten[self._numbers[id(x)]] = ops.broadcast_to(ops.cast(new, x.dtype), x.shape)
         return x
 
+    def latest(self, x: Value) -> Value:
+        """What the tensor that `x` is holds after the writes so far."""
+        return self.overwritten.get(self._numbers[id(x)], x)
+
     def words(self, variable: Variable, count: int) -> list[Value]:
         fresh = [Symbol(f"word{len(self.variables)}_{i}", nonnegative=False) for i in range(count)]
         symbols = self.variables.setdefault(variable, fresh)

@@ -96,7 +96,8 @@ class _Trial:
 
     def __init__(self, entry, sample, dtype, way, function):
         self._entry, self._sample, self._dtype = entry, sample, dtype
-        self._way, self._function, self._reference = way, function, function
+        self._way, self._function = way, function
+        self._reference = judging.as_on_gpus(entry, function)
         self._tolerances = functools.partial(entries.tolerances, entry)
 
     def _run(self, device, seed=0, **changes):

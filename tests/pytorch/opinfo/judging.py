@@ -120,3 +120,17 @@ def with_our_ties(entry, sample, indices):
     if _misses(chosen, values, lambda _: (0, 0)).any():
         raise Wrong("its indices select other values than the CPU's do")
     return lambda x, *_, **__: (torch.atleast_1d(x).gather(dim, along).view(indices.shape), indices)
+
+
+def as_on_gpus(entry, function):
+    """Outside training, a batch norm gives the statistics that it used, but none on the CPU."""
+
+    def batch_norm(x, *args):
+        y, *saved = function(x, *args)
+        if len(args) == 7 and not args[4]:
+            saved = args[2].clone(), (args[3] + args[6]).rsqrt()
+        return y, *saved
+
+    return (
+        batch_norm if entry.name in ("native_batch_norm", "_native_batch_norm_legit") else function
+    )

@@ -128,5 +128,3 @@ def log_sigmoid_forward(x: Value) -> tuple[Value, Value]:
 @pointwise(aten.log_sigmoid_backward, types=floating, operands=2)
 def log_sigmoid_backward(grad: Value, x: Value, buffer: Value) -> Value:
     return grad * ops.sigmoid(-x)
-
-

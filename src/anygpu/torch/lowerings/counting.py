@@ -25,7 +25,7 @@ def histc(x: Value, bins: int = 100, least: float = 0, most: float = 0) -> Value
         low, high = (ops.where(ops.equal(low, high), v + d, v) for v, d in ((low, -1), (high, 1)))
     place = ops.cast(ops.elementwise.divide_exact((x - low) * bins, high - low), dtypes.int32)
     inside = ops.cast((x >= low) & (x <= high), dtypes.int32)
-    counts = scatter_flat(ops.full(x.graph, [bins], 0), ops.clip(place, 0, bins - 1), inside, "add")
+    counts = scatter_flat(filled(inside, 0, [bins]), ops.clip(place, 0, bins - 1), inside, "add")
     return verified(counts, high - low < math.inf, "the range of the histogram is not finite")
 
 

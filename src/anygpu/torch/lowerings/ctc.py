@@ -43,7 +43,7 @@ class _Lattice:
         self.labels = checked_index(ops.where(is_label, labels, blank), classes)
         self.emissions = take_along(self.scores, self.labels[:, None], 2)
 
-    def chances(self, *, reverse: bool) -> Value:
+    def chances(self, *, reverse: bool = False) -> Value:
         batch, steps, states = self.emissions.shape
         groups = sizes.minimum(batch, _MOST_GROUPS)
         extents = {"batch": batch, "groups": groups, "steps": steps, "states": states}
@@ -105,7 +105,7 @@ def ctc_loss(
     scores: Value, targets: Value, frames: Value, lengths: Value, blank: int = 0, *_: object
 ) -> tuple[Value, Value]:
     lattice = _Lattice(scores, targets, frames, lengths, blank)
-    chances = lattice.chances(reverse=False)
+    chances = lattice.chances()
     frames, used = lattice.frames[:, None, None], lattice.used[:, None, None]
     last = take_along(chances, ops.maximum(frames - 1, 0), 1)
     ends = ops.where(positions(last, 2) >= used - 2, last, -math.inf)
@@ -133,8 +133,11 @@ def ctc_loss_backward(
     """As in PyTorch, it takes the scores to be the result of a log-softmax."""
     lattice = _Lattice(scores, targets, frames, lengths, blank)
     grad, losses = (ops.cast(x, dtypes.float32)[:, None, None] for x in (grad, losses))
-    through = earlier + lattice.chances(reverse=True)
-    shares = ops.exp(through - lattice.emissions + losses)
+    # With a share of the loss added to each frame, the sums stay near 0, and keep their digits.
+    share = losses / ops.cast(ops.maximum(lattice.frames, 1), dtypes.float32)[:, None, None]
+    lattice.emissions += ops.where(share < math.inf, share, 0)
+    through = lattice.chances() + lattice.chances(reverse=True)
+    shares = ops.softmax(ops.where(through > -math.inf, through - lattice.emissions, through), 2)
     shares = ops.where(ops.equal(through, -math.inf), 0, shares)
     labels = ops.broadcast_to(lattice.labels[:, None], shares.shape)
     expected = ops.scatter_elements(filled(lattice.scores, 0), labels, shares, 2, reduction="add")

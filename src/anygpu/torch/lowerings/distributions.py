@@ -1,7 +1,6 @@
 """Random numbers of other distributions than the uniform and the normal."""
 
 import math
-from typing import Any
 
 from anygpu import ops
 from anygpu.ir import dtypes
@@ -9,11 +8,10 @@ from anygpu.ir.graph import Value
 from anygpu.ir.sizes import Size
 from anygpu.ops.indexing import take_along
 from anygpu.ops.scans import cumulative_max
-from anygpu.torch.lowerings.operands import demand, filled, verified, wide
+from anygpu.torch.lowerings.operands import demand, filled, verified
 from anygpu.torch.lowerings.ordering import search
 from anygpu.torch.lowerings.random import exponential, normal, unit
 from anygpu.torch.lowerings.registry import aten, lowering
-from anygpu.torch.trace import trace_of
 
 # Rejection samplers make all their attempts at once. All fail less than once in 10^9 elements.
 _GAMMA_ATTEMPTS = 8

@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from anygpu import ops
 from anygpu.ir import sizes
 from anygpu.ir.graph import Value
 from anygpu.ir.sizes import Size
 from anygpu.ops.norms import moments
 from anygpu.torch.lowerings.operands import Operand, axes, count, filled, wide, with_axis
-from anygpu.torch.lowerings.registry import aten, lowering
+from anygpu.torch.lowerings.registry import aten, composite, lowering
 from anygpu.torch.trace import trace_of
 
 Gradients = tuple[Value | None, ...]
@@ -176,8 +179,19 @@ def batch_norm_without_statistics(
 
 @lowering(aten._native_batch_norm_legit_no_training)
 def batch_norm_for_inference(*args: Any) -> Any:
-    *tensors, momentum, epsilon = args
-    return batch_norm(*tensors, False, momentum, epsilon)[:3]  # type: ignore[call-arg]
+    x, scale, bias, mean, variance, momentum, epsilon = args
+    return batch_norm(x, scale, bias, mean, variance, False, momentum, epsilon)[:3]
+
+
+@composite(aten._batch_norm_with_update.default)
+def batch_norm_with_update(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    """The last result is memory that cuDNN would reserve."""
+    return *aten.native_batch_norm(x, *rest[:4], True, *rest[4:]), x.new_empty(0, dtype=torch.uint8)
+
+
+@composite(aten.batch_norm_backward)
+def batch_norm_backward_with_reserve(*args: Any) -> Any:
+    return aten.native_batch_norm_backward(*args[:-1])
 
 
 @lowering(aten.native_batch_norm_backward)

@@ -126,7 +126,7 @@ def logcumsumexp(x: Value, dim: int) -> Value:
 def search(rows: Value, x: Value, *, right: bool) -> Value:
     """Where each of `x` belongs in its sorted row, as int32. NaN belongs at the end."""
     length = rows.shape[-1]
-    low, high = ops.full(x.graph, x.shape, 0), filled(positions(x, -1), length, x.shape)
+    low, high = (filled(positions(x, -1), end, x.shape) for end in (0, length))
     for _ in range(doublings(x.graph, length + 1)):
         middle = low + ops.shift_right(high - low, 1)
         found = take_along(rows, ops.minimum(middle, length - 1), rows.rank - 1)

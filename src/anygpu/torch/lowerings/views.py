@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 
 from anygpu import ops
-from anygpu.ir import dtypes, sizes
+from anygpu.ir import sizes
 from anygpu.ir.graph import Value
 from anygpu.ir.sizes import Size
 from anygpu.ops.indexing import take
 from anygpu.torch.dtypes import ours
-from anygpu.torch.lowerings.operands import Operand, as_value, axes, filled, flat, promote, wide
+from anygpu.torch.lowerings.operands import Operand, as_value, axes, filled, flat, promote
 from anygpu.torch.lowerings.registry import aten, lowering, prims
 
 lowering(aten.view.default, aten._unsafe_view, prims.reshape, eager=False)(ops.reshape)
@@ -238,5 +238,3 @@ def roll(x: Value, shifts: Sequence[Size], dims: Sequence[int] = ()) -> Value:
         size = y.shape[dim]
         y = take(y, (ops.iota(x.graph, size) + (size - shift % size)) % size, dim % y.rank)
     return ops.reshape(y, x.shape)
-
-
