@@ -79,8 +79,11 @@ class Device:
         except choice.NoGpu as reason:
             warnings.warn(f"running on the CPU: {reason}", FallbackWarning, stacklevel=2)
             adapter = None
-        self._gpu = None if adapter is None else _open(adapter, _masked(without))
-        self._queue = self._gpu[0] if self._gpu else None
+        self._attach(None if adapter is None else _open(adapter, _masked(without)))
+
+    def _attach(self, gpu: tuple[Queue, Trust] | None) -> None:
+        self._gpu = gpu
+        self._queue = gpu[0] if gpu else None
         self.info: DeviceInfo = self._queue.backend.info if self._queue else choice.CPU
         self.capabilities = self._queue.backend.capabilities if self._queue else None
         self.queue = CommandQueue(self._queue)
