@@ -1,16 +1,33 @@
-"""Compiles Slang to SPIR-V, with the compiler library that the `slangpy` wheel carries."""
+"""Prepares Slang for each API, and compiles it with the library in the `slangpy` wheel."""
 
 import ctypes
 import functools
 import importlib.util
+import re
 import struct
 import sys
 import threading
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
+from typing import Literal, TypeAlias
 
 from anygpu.backends import cache
+from anygpu.backends.base import Feature, Shader
 from anygpu.errors import CompileError
+
+Target: TypeAlias = Literal["d3d12", "metal", "cuda", "vulkan"]
+
+_WIDE = frozenset({Feature.INT64, Feature.FLOAT64})
+_HALF = frozenset({Feature.FLOAT16, Feature.INT16})
+# The most that kernels can use of a device whose shaders come from `source_for`.
+FEATURES: dict[Target, frozenset[Feature]] = {
+    "d3d12": _WIDE | _HALF,
+    "metal": _HALF | {Feature.INT64, Feature.INT8},
+    "cuda": _WIDE | _HALF | {Feature.INT8, Feature.SUBGROUPS},
+    "vulkan": _WIDE | _HALF | {Feature.INT8},
+}
+
+_CONSTANT = re.compile(r"^\[vk::constant_id\((\d+)\)\] const int (\w+) = 1;$", re.MULTILINE)
 
 _SOURCE_LANGUAGE_SLANG = 1
 _TARGET_SPIRV = 6
@@ -107,3 +124,13 @@ def to_spirv(source: str) -> bytes:
                 code = _compile(source)
                 cache.store("shaders", key, code)
     return _without_language(code)
+
+
+def source_for(shader: Shader, target: Target) -> str:
+    """Slang that needs no specialisation, which only Vulkan's own pipelines have."""
+
+    def fixed(match: re.Match[str]) -> str:
+        return f"static const int {match[2]} = {shader.constants[int(match[1])]};"
+
+    source = _CONSTANT.sub(fixed, shader.source) if shader.constants else shader.source
+    return f"#define ANYGPU_{target.upper()} 1\n{source}"

@@ -44,7 +44,7 @@ int group_number(uint3 id) { return int(id.y * GRID_WIDTH + id.x); }
 // A thread's number in its workgroup. Where subgroups are used, each has consecutive numbers.
 int thread_number(uint local)
 {
-#if SUBGROUP
+#if SUBGROUP && !defined(ANYGPU_CUDA) // where a warp is consecutive threads already
     uint subgroup = spirv_asm {
         OpCapability GroupNonUniform;
         result:$$uint = OpLoad builtin(SubgroupId:uint);
