@@ -118,8 +118,8 @@ def test_a_training_step_is_checked(small, tmp_path):
     contender = CONTENDERS["torch-eager"].open("vulkan")
     try:
         assert measure.training(contender, workload, tmp_path)().error < TOLERANCE
-        *right, last = torch.load(path := tmp_path / f"{small.name}.pt")
-        torch.save([*right, last * 1.1], path)
+        loss, first, *others = torch.load(path := tmp_path / f"{small.name}.pt")
+        torch.save([loss, first * 1.1, *others], path)
         assert measure.training(contender, workload, tmp_path)().error > TOLERANCE
     finally:
         anygpu.torch.allow_fallback(True)

@@ -40,11 +40,17 @@ def _reference(training: Training, folder: Path) -> list[Tensor]:
 def _error(found: list[Tensor], expected: list[Tensor]) -> float:
     """The worst tensor's error in its length, or along its reference.
 
-    Rounding flips some ReLUs, which adds a few per cent of noise across a gradient on any device.
+    Rounding flips some ReLUs, which adds a tenth of noise across a gradient on any device. That
+    averages out only over many elements, so the vectors count as one, each with the same weight.
     """
+    pairs = [
+        (x.double() / y.norm(), y.double() / y.norm()) for x, y in zip(found, expected, strict=True)
+    ]
+    vectors = tuple(
+        map(torch.cat, zip(*(pair for pair in pairs if pair[0].dim() == 1), strict=True))
+    )
     errors = []
-    for x, y in zip(found, expected, strict=True):
-        x, y = x.double(), y.double()
+    for x, y in (vectors, *(pair for pair in pairs if pair[0].dim() != 1)):
         errors += [x.norm() / y.norm() - 1, (x * y).sum() / y.square().sum() - 1]
     return float(torch.stack(errors).nan_to_num(torch.inf).abs().max())
 
@@ -70,7 +76,7 @@ def trainer(
 
     def check() -> float:
         loss = step()  # which leaves the gradients unscaled
-        found = [torch.tensor(loss), *(x.grad.cpu() for x in network.parameters())]  # type: ignore[union-attr]
+        found = [torch.tensor(loss), *(x.grad.cpu() for x in network.parameters())]
         error = _error(found, _reference(training, folder))
         return error if min(step() for _ in range(3)) < loss else float("inf")
 

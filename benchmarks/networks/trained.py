@@ -18,7 +18,7 @@ class Bottleneck(nn.Module):
         same = inputs == 4 * width and stride == 1
         self.shortcut = nn.Identity() if same else _normed(inputs, 4 * width, 1, stride)
         # With branches at full strength, rounding grows so fast that no gradient can be checked.
-        nn.init.constant_(self.expand[1].weight, 0.1)  # type: ignore[arg-type]
+        nn.init.constant_(self.expand[1].weight, 0.1)
 
     def forward(self, x: Tensor) -> Tensor:
         y: Tensor = self.expand(self.spatial(self.reduce(x).relu_()).relu_())
@@ -36,7 +36,7 @@ class ResNet(nn.Module):
                 layers.append(Bottleneck(channels, width << stage, 2 if stage and not block else 1))
                 channels = 4 * width << stage
         head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000)
-        self.layers = nn.Sequential(*layers, *head).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.layers = nn.Sequential(*layers, *head).to(memory_format=torch.channels_last)
 
     @staticmethod
     def batch(count: int, side: int) -> tuple[Tensor, Tensor]:
@@ -61,7 +61,7 @@ class Block(nn.Module):
         q, k, v = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in parts)
         attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.mix(attended.transpose(1, 2).flatten(2))
-        return x + self.feed(x)  # type: ignore[no-any-return]
+        return x + self.feed(x)
 
 
 class GPT2(nn.Module):

@@ -172,3 +172,16 @@ def test_squares_in_a_float16_model_do_not_overflow(device):
         return x / ops.sqrt(squares + ops.reduce_max(squares))
 
     check(device, spread, random(4, 300, dtype="float16") * 800)
+
+
+def test_a_transposed_output_is_stored_where_it_is_computed(device):
+    def first_pixels(x, w):
+        return ops.transpose(ops.conv(ops.transpose(x, (0, 3, 1, 2)), w), (0, 2, 3, 1))
+
+    dispatches = check(device, first_pixels, random(2, 5, 5, 8), random(16, 8, 1, 1))
+    assert kernels(dispatches)[-1].endswith("product")
+
+
+def test_a_large_product_with_odd_rows_is_padded(device):
+    a, b = random(256, 259, dtype="float16"), random(259, 261, dtype="float16")
+    assert kernels(check(device, ops.matmul, a, b))[0] == "elementwise"

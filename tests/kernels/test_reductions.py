@@ -79,3 +79,8 @@ def test_rows_along_any_axes_with_fused_neighbours(any_device, dtype):
 
     arrays = random(2, 6, 37, dtype=dtype), random(37, dtype=dtype)
     assert kernels(check(any_device, rows, *arrays, symbolic=(-1,))) == ["rows"] * 3
+
+
+def test_tall_columns_are_summed_in_slices(device):
+    dispatches = check(device, lambda x: ops.reduce_mean(x * x, 0), random(65_539, 16))
+    assert len(dispatches) == 2 and "parts" in dispatches[0].kernel

@@ -1,7 +1,6 @@
 """PyTorch's tensors with sessions, and with the user's kernels."""
 
 import gc
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,8 +10,9 @@ from torch.testing import assert_close
 import anygpu
 from anygpu.runtime.stream import Stream
 from anygpu.torch import from_torch, launch, to_torch
+from tests.docs import ROOT, run_page
 
-UPSCALER = Path(__file__).parents[2] / "examples" / "upscaler.onnx"
+UPSCALER = ROOT / "examples" / "upscaler.onnx"
 
 CUBE = """
 StructuredBuffer<float> x;
@@ -92,3 +92,8 @@ def test_a_kernel_trains_in_an_autograd_function(compiled):
     expected = x.t()[1:] ** 3 / 2 + 1
     assert_close(y, expected)
     assert_close(*(torch.autograd.grad(each.sum(), x) for each in (y, expected)))
+
+
+def test_the_code_in_the_docs(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    run_page("pytorch.md")

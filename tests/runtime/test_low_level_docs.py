@@ -1,12 +1,10 @@
 """Runs the examples and the documentation of the low-level API."""
 
-import re
 import runpy
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from tests.docs import ROOT, run_page
 
 
 def example(name):
@@ -30,7 +28,4 @@ def test_custom_kernel(gpu_or_cpu):
 @pytest.mark.parametrize("page", ["low-level-api.md", "custom-kernels.md"])
 def test_the_code_in_the_docs(page, spec, monkeypatch):
     monkeypatch.setenv("ANYGPU_DEVICE", spec)
-    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
-    blocks = re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})
+    run_page(page)

@@ -78,7 +78,10 @@ class Memory(enum.Enum):
 
 
 class Buffer(Protocol):
-    """Memory that is freed once it is unreferenced and the work submitted by then has ended."""
+    """Memory that is freed once it is unreferenced and the work submitted by then has ended.
+
+    With device addresses, it also has an `address`, to which `Backend.locate` adds the offset.
+    """
 
     size: int
     mapped: NDArray[np.uint8] | None  # valid only while the buffer is referenced

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from anygpu.backends.base import ALIGNMENT, Buffer
 from anygpu.errors import OutOfMemoryError
@@ -23,7 +23,7 @@ class Lease:
         self.watch: int | None = None  # set while it belongs to a pool
 
 
-def _size_class(size: int) -> int:
+def size_class(size: int) -> int:
     """Four significant bits, which wastes an eighth at most."""
     step = max(1 << max(size.bit_length() - 4, 0), ALIGNMENT)
     return max(-(-size // step), 1) * step
@@ -58,18 +58,21 @@ class Pool:
         self.most_used, self.most_held = self.used, self.held
 
     def lease(self, size: int) -> Lease:
+        return self.leases([size_class(size)])[0]
+
+    def leases(self, classes: Iterable[int]) -> list[Lease]:
+        """One for each result of `size_class`."""
         with self._lock:
-            lease = Lease(self._take(size))
-            self._watch(lease)
-            return lease
+            self._collect()
+            return [self._watched(Lease(self._take(size))) for size in classes]
 
     def replace(self, lease: Lease, size: int) -> None:
         """Give `lease` another buffer. Its old one leaves the pool."""
         with self._lock:
-            buffer = self._take(size)
+            buffer = self._take(size_class(size))
             self.disown(lease)
             lease.buffer, lease.start = buffer, 0
-            self._watch(lease)
+            self._watched(lease)
 
     def disown(self, lease: Lease) -> None:
         """Let the buffer live as long as anyone refers to it, and never hand it out again."""
@@ -87,10 +90,11 @@ class Pool:
             self._idle.clear()
             self._held = self._used
 
-    def _watch(self, lease: Lease) -> None:
+    def _watched(self, lease: Lease) -> Lease:
         watch = weakref.ref(lease, self._returned.append)
         lease.watch = id(watch)
         self._leased[lease.watch] = watch, lease.buffer
+        return lease
 
     def _collect(self) -> None:
         while self._returned:
@@ -99,8 +103,6 @@ class Pool:
             self._used -= buffer.size
 
     def _take(self, size: int) -> Buffer:
-        self._collect()
-        size = _size_class(size)
         idle = self._idle[size]
         buffer = idle.pop() if idle else self._grow(size)
         self._used += size

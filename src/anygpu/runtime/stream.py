@@ -5,13 +5,14 @@ is kept, and the next batch of the same jobs only rewrites the addresses among i
 """
 
 import functools
+import operator
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from anygpu.backends.base import ALIGNMENT, Backend, Copy, Memory, Span
+from anygpu.backends.base import ALIGNMENT, Backend, Buffer, Copy, Feature, Memory, Span
 from anygpu.ir.dtypes import Array
 from anygpu.runtime.copying import copy_into
 from anygpu.runtime.job import Job
@@ -29,19 +30,26 @@ _MOST_BATCHES = 512
 _STAGING_BYTES = 32 << 20
 _WORD = 4
 
+_address = operator.attrgetter("address")
+
 
 class _Run(NamedTuple):
     job: Job
-    spans: Sequence[Span]
+    buffers: Sequence[Buffer]
+    offsets: Sequence[int]
     arguments: list[int]
     bindings: tuple[object, ...]
+
+
+def _spans(job: Job, buffers: Sequence[Buffer], offsets: Sequence[int]) -> list[Span]:
+    return list(map(Span, buffers, offsets, job.extents))
 
 
 class _Batch:
     """The recordings of one sequence of jobs, each for one submission at a time."""
 
     def __init__(self, jobs: Sequence[Job]) -> None:
-        self.idle: list[Replay] = []
+        self.idle: list[tuple[Replay, Array | None]] = []  # with the words that each holds
         targets, sources, word, argument = [], [], 0, 0
         for job in jobs:
             targets.append(job.targets + word)
@@ -50,18 +58,21 @@ class _Batch:
             argument += job.arguments
         self._targets, self._sources = np.concatenate(targets), np.concatenate(sources)
 
-    def load(self, backend: Backend, runs: Sequence[_Run], scratch: Span) -> Replay:
+    def load(self, backend: Backend, runs: Sequence[_Run], scratch: Span) -> tuple[Replay, Array]:
         if self.idle:
-            replay = self.idle.pop()
+            replay, old = self.idle.pop()
         else:
-            replay = Replay(backend, [run.job.work(run.spans, scratch) for run in runs])
+            works = [run.job.work(_spans(*run[:3]), scratch) for run in runs]
+            replay, old = Replay(backend, works), None
         arguments = np.array([x for run in runs for x in run.arguments], np.int64)
-        replay.words[self._targets] = arguments.view(np.int32)[self._sources]
-        return replay
+        new = arguments.view(np.int32)[self._sources]
+        stale = slice(None) if old is None else old != new  # the words may lie across the bus
+        replay.words[self._targets[stale]] = new[stale]
+        return replay, new
 
-    def retire(self, replay: Replay) -> str | None:
+    def retire(self, replay: Replay, words: Array) -> str | None:
         failure = replay.take_failure()
-        self.idle.append(replay)
+        self.idle.append((replay, words))
         return failure
 
 
@@ -71,6 +82,7 @@ class Stream:
     def __init__(self, queue: Queue) -> None:
         self._queue, self._backend = queue, queue.backend
         self._scratch = queue.scratch()
+        self._is_addressed = Feature.DEVICE_ADDRESSES in self._backend.capabilities.features
         self._lock = threading.RLock()
         self._runs: list[_Run] = []
         self._weight = 0
@@ -78,9 +90,17 @@ class Stream:
         upload = functools.partial(self._backend.allocate, memory=Memory.UPLOAD)
         self._staging = Pool(upload, queue.timeline.finish)
 
-    def add(self, job: Job, spans: Sequence[Span], variables: Sequence[int]) -> None:
-        bindings, references = zip(*map(self._backend.locate, spans), strict=True)
-        run = _Run(job, spans, [*references, *variables], bindings)
+    def add(
+        self, job: Job, buffers: Sequence[Buffer], offsets: Sequence[int], variables: list[int]
+    ) -> None:
+        """A step of training passes thousands of tensors, so each costs as little as it can."""
+        bindings: tuple[object, ...] = ()
+        if self._is_addressed:
+            references: Iterable[int] = map(operator.add, map(_address, buffers), offsets)
+        else:
+            located = map(self._backend.locate, _spans(job, buffers, offsets))
+            bindings, references = zip(*located, strict=True)
+        run = _Run(job, buffers, offsets, [*references, *variables], bindings)
         with self._lock:
             if job.weight >= _HEAVIEST_BATCH:
                 self.flush()
@@ -97,13 +117,13 @@ class Stream:
             if not runs:
                 return
             self._queue.timeline.make_room()
-            jobs, _, _, bindings = zip(*runs, strict=True)
+            jobs, *_, bindings = zip(*runs, strict=True)
             buffer = self._scratch.at_least(max(job.scratch for job in jobs))
             scratch = Span(buffer, 0, ALIGNMENT)
             key = (jobs, bindings, self._backend.locate(scratch))
             batch = self._batches.get(key) or self._batches.put(key, _Batch(jobs))
-            replay = batch.load(self._backend, runs, scratch)
-            retire = functools.partial(batch.retire, replay)
+            replay, words = batch.load(self._backend, runs, scratch)
+            retire = functools.partial(batch.retire, replay, words)
             self._runs, self._weight = [], 0
             self._queue.timeline.submit(replay.recording, retire)
 

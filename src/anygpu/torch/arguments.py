@@ -4,7 +4,8 @@ Both number the tensors of the device, and the numbers that may vary, in the ord
 """
 
 import itertools
-from collections.abc import Iterable
+import operator
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +20,18 @@ from anygpu.torch.trace import Layout, Number, Trace
 
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
 _NEVER = itertools.repeat(False)
+_PLAIN = {Tensor, torch.nn.Parameter}
+_dtype, _is_cpu = operator.attrgetter("dtype"), operator.attrgetter("is_cpu")
+
+
+def describe(tensors: Sequence[Tensor]) -> list[object]:
+    """Flat, since a tuple for each would cost as much again to make, hash and collect."""
+    return [
+        *map(_dtype, tensors),
+        *map(Tensor.size, tensors),
+        *map(Tensor.stride, tensors),
+        *[offset % TENSOR_ALIGNMENT for offset in map(Tensor.storage_offset, tensors)],
+    ]
 
 
 class Arguments:
@@ -31,6 +44,14 @@ class Arguments:
         self.tensors: list[Tensor] = []
         self.numbers: list[Any] = []
         self.generator: torch.Generator | None = None
+
+    def add_column(self, items: Sequence[Any], varies: bool) -> None:
+        """Like `add`, but quicker over a long list of tensors."""
+        if set(map(type, items)) <= _PLAIN and not any(map(_is_cpu, items)):
+            self.key += describe(items)
+            self.tensors += items
+        else:
+            self.add(items, itertools.repeat(varies))
 
     def add(self, items: Iterable[Any], varying: Iterable[bool]) -> None:
         key = self.key

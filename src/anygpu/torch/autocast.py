@@ -10,7 +10,7 @@ from torch import Tensor
 from anygpu.torch import context, schemas
 from anygpu.torch.schemas import Operator
 
-_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+KEY = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("AutocastPrivateUse1"))
 
 _NARROW = """
     _convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d
@@ -66,7 +66,7 @@ def _widest(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torc
 
 
 def _call(op: Operator, policy: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with torch._C._ExcludeDispatchKeyGuard(_KEY):
+    with torch._C._ExcludeDispatchKeyGuard(KEY):
         if (dtype := policy(op, args, kwargs)) is not None:
             args = tuple(_cast(x, dtype) for x in args)
             kwargs = {name: _cast(x, dtype) for name, x in kwargs.items()}

@@ -13,13 +13,11 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 from torch.utils._pytree import tree_leaves, tree_map
 
-from anygpu.torch import context, memory, schemas
+from anygpu.torch import autocast, context, memory, schemas
 from anygpu.torch.dtypes import OURS
 from anygpu.torch.fallback import check_devices, on_cpu
 from anygpu.torch.lowerings.registry import COMPOSITES, DISTRUSTED, LOWERINGS
 from anygpu.torch.schemas import Operator
-
-_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
 
 
 class _Active(threading.local):
@@ -107,7 +105,7 @@ def without_kernel(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], 
     check_devices(op, (args, kwargs))
     _active.ops.add(op)
     try:
-        with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST), torch.no_grad():
+        with torch._C._ExcludeDispatchKeyGuard(autocast.KEY), torch.no_grad():
             results = spelling(*args, **kwargs)
         if results is NotImplemented:
             return on_cpu(op, args, kwargs, why)

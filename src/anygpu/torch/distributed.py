@@ -157,7 +157,7 @@ def install(library: torch.library.Library) -> None:
     dist.Backend.default_device_backend_map[context.NAME] = "gloo"
     for kind, name, wrap in (
         (dist.distributed_c10d.BackendConfig, "__init__", _with_cpu_backend),
-        (dist.Reducer, "__init__", _with_usage_on_host),
-        (dist.Reducer, "_set_static_graph", _with_usage_on_host),
+        (torch._C._distributed_c10d.Reducer, "__init__", _with_usage_on_host),
+        (torch._C._distributed_c10d.Reducer, "_set_static_graph", _with_usage_on_host),
     ):
         setattr(kind, name, wrap(getattr(kind, name)))

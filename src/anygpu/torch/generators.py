@@ -42,7 +42,7 @@ class Generator(_Usual, metaclass=_StandsForUsual):
 
     def __new__(cls, device: Any = "cpu") -> Any:
         if cls is not Generator:
-            return super().__new__(cls, device)
+            return super().__new__(cls, device)  # type: ignore[call-arg]
         if device is None or torch.device(device).type != context.NAME:
             return _Usual(device)
         context.check_index(torch.device(device).index)

@@ -52,7 +52,7 @@ def _to_copy(x: Tensor, **options: Any) -> Any:
 
 
 def _set_empty(x: Tensor) -> Tensor:
-    return x.set_(x.new_empty(0))
+    return x.set_(x.new_empty(0).untyped_storage())
 
 
 def kernels() -> dict[Operator, Callable[..., Any]]:

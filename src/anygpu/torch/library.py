@@ -12,7 +12,7 @@ LIBRARY = torch.library.Library("anygpu", "DEF")
 
 def define(schema: str, on_cpu: Callable[..., Any], results: Callable[..., Any]) -> Operator:
     """`results` makes empty tensors like those that the operator returns."""
-    name = LIBRARY.define(schema)  # type: ignore[no-untyped-call]
+    name = LIBRARY.define(schema)
     LIBRARY.impl(name, on_cpu, "CPU")
     torch.library.register_fake(f"anygpu::{name}", results, lib=LIBRARY)
     return getattr(torch.ops.anygpu, name).default  # type: ignore[no-any-return]

@@ -4,7 +4,6 @@ At first it is a loop over the kernel for single tensors, which checks each. A l
 coming gets one plan, in which its tensors share barriers and cost the host a tenth as much.
 """
 
-import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -50,7 +49,7 @@ class ListKernel:
         for x, varies in self._columns(args, kwargs):
             items = x if isinstance(x, list | tuple) else [x]
             call.key.append(items is x and len(x))
-            call.add(items, itertools.repeat(varies))
+            call.add_column(items, varies)
         entry = self._entries.get(key := tuple(call.key)) or self._entries.put(key, _Entry())
         if entry.loops == _LOOPS_BEFORE_A_PLAN:
             entry.routine, entry.loops = self._plan(args, kwargs), entry.loops + 1

@@ -4,9 +4,10 @@ PyTorch has no allocator for a device that is written in Python. So a storage ge
 is unique but leads nowhere, and views come from PyTorch's CPU kernels, which touch only metadata.
 """
 
+import operator
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +22,16 @@ aten = torch.ops.aten
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _DEVICE = torch.device("privateuseone", 0)  # the name before ours is registered
 _ADDRESS_STEP = 512
+_lease = operator.attrgetter("lease")
+
+
+class Blank(NamedTuple):
+    """What a new tensor is to be like."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    size: int  # bytes
 
 
 class _Addresses:
@@ -73,6 +84,13 @@ def tensor_on(
     return result
 
 
+def tensors_on(leases: Sequence[Lease], blanks: Sequence[Blank]) -> list[Tensor]:
+    return [
+        tensor_on(storage_on(lease, size), dtype, shape, strides)
+        for lease, (dtype, shape, strides, size) in zip(leases, blanks, strict=True)
+    ]
+
+
 def allocate(dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
     size = reach(shape, strides) * dtype.itemsize
     return tensor_on(storage_on(context.current().pool.lease(size), size), dtype, shape, strides)
@@ -85,6 +103,13 @@ def lease_of(x: Tensor) -> Lease:
         raise DeviceError(
             f"the storage of this tensor on {x.device} was not made by anygpu, and has no memory"
         ) from None
+
+
+def leases_of(tensors: Sequence[Tensor]) -> list[Lease]:
+    try:
+        return list(map(_lease, map(Tensor.untyped_storage, tensors)))
+    except AttributeError:
+        return [lease_of(x) for x in tensors]
 
 
 def range_of(x: Tensor) -> Span:

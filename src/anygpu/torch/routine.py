@@ -3,15 +3,16 @@
 import collections
 import dataclasses
 import math
+import operator
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from anygpu import ops
-from anygpu.backends.base import Span
+from anygpu.backends.base import Buffer, Span
 from anygpu.errors import UnsupportedError
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.dtypes import DType
@@ -21,7 +22,7 @@ from anygpu.kernels.problem import Order
 from anygpu.runtime.device import options_of
 from anygpu.runtime.gpu_program import GpuProgram
 from anygpu.runtime.job import Job
-from anygpu.runtime.pool import Lease
+from anygpu.runtime.pool import Lease, size_class
 from anygpu.runtime.stream import Stream
 from anygpu.runtime.tensor import TENSOR_ALIGNMENT
 from anygpu.torch import context, memory
@@ -31,6 +32,7 @@ from anygpu.torch.trace import Layout, Trace, stand_in
 
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the smallest number that rounds to infinity
 _ONE_WORD, _TWO_WORDS = struct.Struct("<i"), struct.Struct("<ii")
+_watch = operator.attrgetter("watch")
 
 
 def _encoder(dtype: DType) -> Callable[[Any], Sequence[int]]:
@@ -52,15 +54,6 @@ def _encoder(dtype: DType) -> Callable[[Any], Sequence[int]]:
 
 class Overlap(Exception):
     """A call would write memory that another of its tensors has. Nothing has run."""
-
-
-class Blank(NamedTuple):
-    """A result that each call allocates."""
-
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    size: int  # bytes
 
 
 class Compiled:
@@ -108,15 +101,13 @@ class Routine:
             usual = sizes.dense_strides(tuple(max(size, 1) for size in shape), order)
             steps = strides[i] if strides else tuple(sizes.evaluate(x, {}) for x in usual)
             self._blanks.append(
-                Blank(THEIRS[dtype], shape, steps, math.prod(shape) * dtype.itemsize)
+                memory.Blank(THEIRS[dtype], shape, steps, math.prod(shape) * dtype.itemsize)
             )
             outputs[f"out{i}"] = stand_in(dtype, tuple(shape[axis] for axis in order))
 
         self.job = Job(compiled.program, inputs, outputs, known, symbols)
-        self._inputs = [
-            (layout.stored.dtype.itemsize, extent)
-            for layout, extent in zip(layouts, self.job.extents, strict=False)
-        ]
+        self._itemsizes = [layout.stored.dtype.itemsize for layout in layouts]
+        self._classes = [size_class(blank.size) for blank in self._blanks]
         self._written, self._refuses_overlap = set(compiled.written), refuses_overlap
         self._variables = [
             (None, _encoder(dtypes.int64)) if x is None else (x[0], _encoder(x[1]))
@@ -129,36 +120,39 @@ class Routine:
         numbers: Sequence[Any],
         generator: torch.Generator | None = None,
     ) -> list[Tensor]:
-        spans, is_shared = [], False
-        for x, (itemsize, extent) in zip(tensors, self._inputs, strict=True):
-            lease = memory.lease_of(x)
-            skipped = x.storage_offset() * itemsize & -TENSOR_ALIGNMENT  # type: ignore[operator]
-            spans.append(Span(lease.buffer, lease.start + skipped, extent))
-            is_shared = is_shared or lease.watch is None
-        if self._written and len({id(span.buffer) for span in spans}) < len(spans):
-            copies = self._set_apart(spans, tensors)  # noqa: F841, held until the job is added
+        leases = memory.leases_of(tensors)
+        buffers = [lease.buffer for lease in leases]
+        offsets: list[Any] = [
+            lease.start + (x.storage_offset() * itemsize & -TENSOR_ALIGNMENT)
+            for lease, x, itemsize in zip(leases, tensors, self._itemsizes, strict=True)
+        ]
+        if self._written and len(set(buffers)) < len(buffers):
+            leases += self._set_apart(tensors, buffers, offsets)
 
         results = []
-        for dtype, shape, strides, size in self._blanks:
-            lease = self._pool.lease(size)
-            spans.append(Span(lease.buffer, 0, size))
-            results.append(memory.tensor_on(memory.storage_on(lease, size), dtype, shape, strides))
+        if self._blanks:
+            fresh = self._pool.leases(self._classes)
+            results = memory.tensors_on(fresh, self._blanks)
+            buffers += [lease.buffer for lease in fresh]
+            offsets += [0] * len(fresh)
 
         words: list[int] = []
         for index, encode in self._variables:
             words += encode(KEYS.draw(generator) if index is None else numbers[index])
         if self.job.dispatches:
-            self._stream.add(self.job, spans, words)
-            if is_shared:  # a session may use that memory next, and knows nothing of the stream
+            self._stream.add(self.job, buffers, offsets, words)
+            # A session may use shared memory next, and knows nothing of the stream.
+            if None in map(_watch, leases):
                 self._stream.flush()
         return results
 
-    def _overlapping(self, tensors: Sequence[Tensor]) -> set[int]:
+    def _overlapping(self, tensors: Sequence[Tensor], buffers: list[Buffer]) -> set[int]:
         """The tensors that share memory with another one that the job writes."""
-        by_buffer = collections.defaultdict(list)
-        for i, (buffer, start, size) in enumerate(map(memory.range_of, tensors)):
-            if size:
-                by_buffer[buffer].append((start, start + size, i))
+        counts, by_buffer = collections.Counter(buffers), collections.defaultdict(list)
+        shared = {buffers[i] for i in self._written if counts[buffers[i]] > 1}
+        for i, buffer in enumerate(buffers if shared else ()):
+            if buffer in shared and (span := memory.range_of(tensors[i])).size:
+                by_buffer[buffer].append((span.offset, span.offset + span.size, i))
         found: set[int] = set()
         for ranges in (sorted(x) for x in by_buffer.values() if len(x) > 1):
             mirrored = [(-end, -start, i) for start, end, i in reversed(ranges)]
@@ -174,13 +168,15 @@ class Routine:
             if i in self._written:
                 reach = max(reach, end)
 
-    def _set_apart(self, spans: list[Span], tensors: Sequence[Tensor]) -> list[Lease]:
+    def _set_apart(
+        self, tensors: Sequence[Tensor], buffers: list[Buffer], offsets: list[int]
+    ) -> list[Lease]:
         """Have the job read copies of the tensors that it would overwrite."""
-        overlapping, copies = self._overlapping(tensors), []
+        overlapping, copies = self._overlapping(tensors, buffers), []
         if overlapping and self._refuses_overlap:
             raise Overlap
         for i in sorted(overlapping - self._written):
-            copies.append(lease := self._pool.lease(spans[i].size))
-            original, spans[i] = spans[i], Span(lease.buffer, 0, spans[i].size)
-            self._stream.copy(original, spans[i])
+            copies.append(lease := self._pool.lease(size := self.job.extents[i]))
+            self._stream.copy(Span(buffers[i], offsets[i], size), Span(lease.buffer, 0, size))
+            buffers[i], offsets[i] = lease.buffer, 0
         return copies

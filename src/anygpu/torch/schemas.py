@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._pytree import tree_leaves
 
-Operator: TypeAlias = OpOverload  # type: ignore[type-arg]
+Operator: TypeAlias = OpOverload
 
 _OPTIONS = ("dtype", "layout", "device", "pin_memory")  # a factory's `out=` form has none of them
 

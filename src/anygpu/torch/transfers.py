@@ -16,7 +16,7 @@ def _bytes(host: Tensor) -> Array:
     size = host.element_size()
     length, first = memory.reach(host.shape, host.stride()) * size, host.storage_offset() * size
     flat = torch.empty(0, dtype=torch.uint8, device="cpu")
-    return flat.set_(host.untyped_storage(), first if length else 0, (length,)).numpy()
+    return flat.set_(host.untyped_storage(), first if length else 0, (length,), (1,)).numpy()
 
 
 def to_host(x: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from multiprocessing.connection import wait
 
 # A forked worker starts with the suite imported. The parent never opens the device.
 _CONTEXT = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+_MOST_TASKS = 20  # of one worker, whose plans would otherwise fill gigabytes
 
 
 class Died(Exception):
@@ -25,6 +26,7 @@ class _Worker:
         self.process = _CONTEXT.Process(target=_serve, args=(function, theirs), daemon=True)
         self.process.start()
         theirs.close()
+        self.tasks = 0
 
     def stop(self):
         self.process.kill()
@@ -47,7 +49,11 @@ def spread(function, tasks, jobs, deadline=None):
                 worker, task = busy.pop(pipe)
                 try:
                     result = pipe.recv()
-                    idle.append(worker)
+                    worker.tasks += 1
+                    if worker.tasks < _MOST_TASKS:
+                        idle.append(worker)
+                    else:
+                        worker.stop()
                 except (EOFError, ConnectionError):
                     worker.process.join()
                     result = Died(f"its process ended with status {worker.process.exitcode}")

@@ -107,6 +107,7 @@ class Block:
 class VulkanBuffer:
     def __init__(self, block: Block, offset: int, size: int) -> None:
         self.block, self.offset, self.size = block, offset, size
+        self.address = block.address + offset
         self.mapped = None if block.mapped is None else block.mapped[offset : offset + size]
 
 

@@ -56,17 +56,17 @@ class _Compilers:
         return forward, backward
 
     def inference(self, module: GraphModule, _: object) -> Any:
-        return make_boxed_func(partitioned(module, {}).forward)  # type: ignore[no-untyped-call]
+        return make_boxed_func(partitioned(module, {}).forward)
 
     def forward(self, module: GraphModule, _: object) -> Any:
         """Nobody sees what is saved for backward, so it may stay channels-last."""
-        return make_boxed_func(partitioned(module, dict.fromkeys(self._saved)).forward)  # type: ignore[no-untyped-call]
+        return make_boxed_func(partitioned(module, dict.fromkeys(self._saved)).forward)
 
     def backward(self, module: GraphModule, _: object) -> Any:
         """A gradient that lies as its input does needs no copy to become its `grad`."""
         pairs = enumerate(zip(self._inputs, map(_layout, _outputs(module)), strict=False))
         orders = {i: x[1] for i, (x, grad) in pairs if x and grad and x[0] == grad[0]}
-        return make_boxed_func(partitioned(module, orders).forward)  # type: ignore[no-untyped-call]
+        return make_boxed_func(partitioned(module, orders).forward)
 
 
 def compile_graph(module: GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
@@ -86,4 +86,4 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any], **options: Any) ->
 
 def register() -> None:
     opaque.hide("anygpu.torch")
-    torch._dynamo.register_backend(compile_graph, name="anygpu")  # type: ignore[arg-type]
+    torch._dynamo.register_backend(compile_graph, name="anygpu")

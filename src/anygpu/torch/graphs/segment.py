@@ -18,7 +18,7 @@ from anygpu.ir.sizes import Size, Symbol
 from anygpu.kernels.problem import Order
 from anygpu.runtime.program import Mismatch
 from anygpu.runtime.recent import Recent
-from anygpu.runtime.tensor import TENSOR_ALIGNMENT
+from anygpu.torch.arguments import describe
 from anygpu.torch.dtypes import ours
 from anygpu.torch.graphs import nodes
 from anygpu.torch.routine import Compiled, Routine
@@ -81,10 +81,7 @@ class Segment:
 
     def run(self, *args: Any) -> Sequence[Any]:
         tensors = [args[i] for i in self._tensors]
-        key = (
-            *[(x.shape, x.stride(), x.storage_offset() % TENSOR_ALIGNMENT) for x in tensors],
-            *[args[i] for i in self._others],
-        )
+        key = (*describe(tensors), *[args[i] for i in self._others])
         plan = self._plans.get(key) or self._plans.put(key, self._plan(args))
         if plan.routine is None:
             return self._one_by_one(args)

@@ -26,7 +26,7 @@ def _windows(graph: Graph, size: Size, length: Size) -> tuple[Value, Value]:
     A short window repeats its last element. With the sizes exchanged, these are the windows over
     each element.
     """
-    fits = graph.guards.at_most((size + 1) * length, dtypes.highest(dtypes.int32))
+    fits = graph.guards.at_most((size + 1) * length, 2**31 - 1)
     at = ops.iota(graph, length, dtypes.int32 if fits else dtypes.int64) * size
     first, last = (ops.cast(x / length, dtypes.int32) for x in (at, at + (size - 1)))
     taps = (size + length - 2) // length + 1
@@ -89,7 +89,7 @@ def _peaks(x: Value, windows: Sequence[Value]) -> tuple[Value, Value]:
     values, taps = ops.reshape(values, places.shape), range(-rank, 0)
     peak = ops.reduce_max(values, taps, keepdims=True)
     # The first of equal peaks wins, but the last NaN.
-    ranks = ops.where(ops.equal(values, peak), places, dtypes.highest(dtypes.int32))
+    ranks = ops.where(ops.equal(values, peak), places, 2**31 - 1)
     best = ops.reduce_min(ops.where(ops.equal(values, values), ranks, ~places), taps)
     return ops.squeeze(peak, taps), ops.where(best < 0, ~best, best)
 
@@ -117,8 +117,8 @@ def fractional_max_pool(
         gaps = sizes.maximum(length - 1, 1)
         step = divide_exact(*(as_value(x.graph, n, sample.dtype) for n in (room, gaps)))
         at = ops.iota(x.graph, length, sample.dtype)
-        first = ops.floor((at + sample) * step) - ops.floor(sample * step)
-        first = ops.clip(ops.cast(ops.where(at < length - 1, first, room), dtypes.int32), 0, room)
+        first, shift = (ops.cast(v * step, dtypes.int32) for v in (at + sample, sample))
+        first = ops.clip(ops.where(at < length - 1, first - shift, room), 0, room)
         windows.append(first + ops.iota(x.graph, taps)[:, None])
     return _peaks(x, windows)
 
@@ -164,4 +164,4 @@ for _rank in (2, 3):
         f"fractional_max_pool{_rank}d_backward": max_pool_backward,
     }.items():
         _op = getattr(aten, _name).default
-        lowering(_op, results=in_format_of(_op, 1))(functools.partial(_function, _rank))  # type: ignore[arg-type]
+        lowering(_op, results=in_format_of(_op, 1))(functools.partial(_function, _rank))

@@ -23,12 +23,12 @@ class Band(NamedTuple):
     """Both tables are [taps, length of the result]."""
 
     axis: int
-    index: Value
+    places: Value
     weights: Value
 
     @property
     def taps(self) -> Size:
-        return self.index.shape[0]
+        return self.places.shape[0]
 
 
 def runs(first: Value, count: Size, size: Size) -> Value:

@@ -40,7 +40,10 @@ def cdist(a: Value, b: Value, p: float, mode: int | None) -> Value:
     return _norms(wide(a)[..., :, None, :] - wide(b)[..., None, :, :], p)
 
 
-lowering(aten._cdist_backward.default)(_pull)
+lowering(
+    aten._cdist_backward.default,  # whose meta kernel gives other sizes for an empty batch
+    results=lambda grad, a, *_: a.new_empty(*grad.shape[:-2], *a.shape[-2:]),
+)(_pull)
 
 
 def _pairs_before(row: Value, x: Value) -> Value:
@@ -51,7 +54,7 @@ def _pairs_before(row: Value, x: Value) -> Value:
 @lowering(aten._pdist_forward.default)
 def pdist(x: Value, p: float = 2) -> Value:
     count = x.shape[0] * (x.shape[0] - 1) // 2
-    fits = x.graph.guards.at_most(x.shape[0] * x.shape[0], dtypes.highest(dtypes.int32))
+    fits = x.graph.guards.at_most(x.shape[0] * x.shape[0], 2**31 - 1)
     pair = ops.iota(x.graph, count, dtypes.int32 if fits else dtypes.int64)
     # Counted from the end, the rows start at the triangular numbers. The root may be one off.
     root = ops.sqrt(ops.cast(count - pair, dtypes.float32) * 2)

@@ -45,7 +45,7 @@ def grid_sample(x: Value, grid: Value, mode: int, padding: int, corners: bool) -
 class _Taps(NamedTuple):
     """What each point reads along one axis. The taps are the last axis of each value."""
 
-    index: Value
+    place: Value
     inside: Value
     weight: Value
     slope: Value  # of the weight, by the grid's coordinate
@@ -125,7 +125,7 @@ def grid_sample_backward(
     # From here on, the axes are the batch, the channels, the points and the taps.
     grad = ops.reshape(wide(grad), (batch, channels, points, 1))
     strides = zip(axes, sizes.dense_strides(tuple(spatial)), strict=True)
-    pixels = _outer([taps.index * stride for taps, stride in strides], operator.add)
+    pixels = _outer([taps.place * stride for taps, stride in strides], operator.add)
     places = (positions(grad, 0) * channels + positions(grad, 1)) * area + pixels
     inside = _outer([taps.inside for taps in axes], operator.and_)
     weights = [taps.weight for taps in axes]

@@ -44,7 +44,7 @@ def _hinges(
 
 def _margin_like(x: Tensor, target: Tensor, *settings: Any) -> Tensor:
     """PyTorch's meta kernel refuses a target with no axes, and squeezes by the scores."""
-    losses = aten.multi_margin_loss(x, target if target.dim() else target[None], *settings)
+    losses: Tensor = aten.multi_margin_loss(x, target if target.dim() else target[None], *settings)
     is_reduced = len(settings) < 4 or settings[3] != NONE
     return losses.new_empty(() if is_reduced else target.shape)
 

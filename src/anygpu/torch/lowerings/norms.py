@@ -51,6 +51,8 @@ def _affine(x: Value, scale: Value | None, bias: Value | None = None) -> Value:
 
 def _through_normal(grad: Value, normal: Value, inverse: Value, over: Sequence[int]) -> Value:
     """The gradient of `x`, from that of `normal = (x - mean) * inverse`."""
+    if count(grad, over) == 1:  # a fused multiply-add would leave the product's rounding error
+        return grad * 0
     mean, slope = (ops.reduce_mean(v, over, keepdims=True) for v in (grad, grad * normal))
     return (grad - mean - normal * slope) * inverse
 

@@ -94,14 +94,15 @@ def _comparable(dtype: DType) -> DType:
     return dtypes.uint8 if dtype == dtypes.bool_ else dtype
 
 
-for _name, _function in {
+_COMPARISONS: dict[str, Callable[..., Value]] = {
     "eq": ops.equal,
     "ne": ops.not_equal,
     "lt": ops.less,
     "le": ops.less_equal,
     "gt": ops.greater,
     "ge": ops.greater_equal,
-}.items():
+}
+for _name, _function in _COMPARISONS.items():
     pointwise(*_same_names(_name), types=_comparable)(_function)
 
 for _op, _function in {

@@ -115,11 +115,11 @@ def average_pool_backward(rank: int, grad: Value, x: Value, *args: Any) -> Value
     return unbatched(spread(batched(wide(grad), rank) * factor, images), x)
 
 
-for _rank in (2, 3):
-    for _name, _function in {
-        f"max_pool{_rank}d_with_indices": max_pool,
-        f"max_pool{_rank}d_with_indices_backward": max_pool_backward,
-        f"avg_pool{_rank}d": average_pool,
-        f"avg_pool{_rank}d_backward": average_pool_backward,
-    }.items():
-        lowering(getattr(aten, _name))(functools.partial(_function, _rank))  # type: ignore[arg-type]
+_BY_RANK: dict[str, Callable[..., Any]] = {
+    "max_pool{}d_with_indices": max_pool,
+    "max_pool{}d_with_indices_backward": max_pool_backward,
+    "avg_pool{}d": average_pool,
+    "avg_pool{}d_backward": average_pool_backward,
+}
+for _rank, (_name, _function) in itertools.product((2, 3), _BY_RANK.items()):
+    lowering(getattr(aten, _name.format(_rank)))(functools.partial(_function, _rank))

@@ -24,8 +24,7 @@ def lstm_cell(
     hidden_bias: Value | None = None,
 ) -> tuple[Value | None, ...]:
     pairs = zip(_parts(from_input, 4, input_bias), _parts(from_hidden, 4, hidden_bias), strict=True)
-    functions = (ops.sigmoid, ops.sigmoid, ops.tanh, ops.sigmoid)
-    gates = [function(a + b) for function, (a, b) in zip(functions, pairs, strict=True)]
+    gates = [ops.tanh(a + b) if i == 2 else ops.sigmoid(a + b) for i, (a, b) in enumerate(pairs)]
     admit, keep, candidate, emit = gates
     new = keep * wide(cell) + admit * candidate
     return _in_type_of(cell, emit * ops.tanh(new), new, ops.concat(gates, 1))
