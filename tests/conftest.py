@@ -1,5 +1,6 @@
 """Fixtures for every test. Without a Vulkan driver the GPU tests fail; they never skip."""
 
+import os
 import signal
 
 import pytest
@@ -9,6 +10,7 @@ from anygpu.backends.base import Feature
 from anygpu.backends.vulkan.instance import validation_messages
 from anygpu.runtime.frame import Frame
 from anygpu.runtime.queue import Queue
+from tests import tested
 
 # A job in the background inherits an ignored Ctrl-C, and would hand that on to the tests' programs.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -21,15 +23,32 @@ MASKS = {
 }
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", help="the device to test on, in place of vulkan")
+
+
+def pytest_configure(config):
+    """Before collection, and in the environment, so that workers and programs inherit it."""
+    if name := config.getoption("--device"):
+        os.environ[tested.VARIABLE] = name
+
+
+def pytest_generate_tests(metafunc):
+    if "any_device" in metafunc.fixturenames:
+        # Other APIs bind their buffers in any case.
+        masks = MASKS if tested.is_native() else ("full", "floor")
+        metafunc.parametrize("any_device", masks, indirect=True, scope="session")
+
+
 @pytest.fixture(scope="session")
 def device():
-    return anygpu.Device("vulkan")
+    return anygpu.Device(tested.name())
 
 
-@pytest.fixture(scope="session", params=MASKS)
+@pytest.fixture(scope="session")
 def any_device(request):
     """The device as it is, with bound buffers in place of addresses, and masked to the floor."""
-    return anygpu.Device("vulkan", without=MASKS[request.param])
+    return anygpu.Device(tested.name(), without=MASKS[request.param])
 
 
 @pytest.fixture(autouse=True)

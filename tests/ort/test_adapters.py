@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 import anygpu
+from anygpu.backends.dxgi import DisplayAdapter, display_adapters
 from anygpu.ort import adapters
-from anygpu.ort.dxgi import DisplayAdapter, display_adapters
 
 GEFORCE, IRIS, BASIC, LAVAPIPE = (0x10DE, 0x2684), (0x8086, 0x9A49), (0x1414, 0x8C), (0x10005, 0)
 DOZEN = 23

@@ -217,7 +217,7 @@ def test_a_thousand_sessions_leak_nothing(device):
         gc.collect()
         blocks = device._queue.backend._allocator._blocks.values()
         device._queue.backend.allocated()  # frees what waited for the GPU
-        spare = sum(end - start for each in blocks for block in each for start, end in block.free)
+        spare = sum(end - start for each in blocks for block in each for start, end in block._free)
         return device._queue.backend.allocated() - spare, len(memory._blocks)
 
     assert use(1) == use(1000)

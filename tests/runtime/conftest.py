@@ -3,6 +3,7 @@
 import pytest
 
 import anygpu
+from tests import tested
 from tests.conftest import MASKS
 
 
@@ -11,4 +12,4 @@ def gpu_or_cpu(request):
     """Each of `any_device`, and the CPU."""
     if request.param == "cpu":
         return anygpu.Device("cpu")
-    return anygpu.Device("vulkan", without=MASKS[request.param])
+    return anygpu.Device(tested.name(), without=MASKS[request.param])

@@ -33,6 +33,7 @@ def pretend(monkeypatch, *kinds):
         return type("Adapter", (), {"info": info})
 
     monkeypatch.delenv("ANYGPU_DEVICE", raising=False)
+    monkeypatch.setattr(choice.opening, "fault", lambda *_: None)
     monkeypatch.setattr(choice, "adapters", lambda: [adapter(*pair) for pair in enumerate(kinds)])
 
 

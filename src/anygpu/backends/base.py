@@ -141,6 +141,9 @@ class Backend(Protocol):
 
     info: DeviceInfo
     capabilities: Capabilities
+    # Whether mapped memory is a host array, whose ranges in use are copied to the device with a
+    # submission and back once its end is noticed. A dispatch's parameters must then be mapped.
+    emulates_mapping: bool
 
     def allocate(self, size: int, memory: Memory) -> Buffer: ...
 

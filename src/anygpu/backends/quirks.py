@@ -16,3 +16,8 @@ _VENDORS = {
 
 def vendor_name(vendor_id: int) -> str:
     return _VENDORS.get(vendor_id, f"0x{vendor_id:04x}")
+
+
+def usual_cores(kind: str) -> int:
+    """For a device that does not say how many it has."""
+    return {"discrete": 32, "software": 2}.get(kind, 8)

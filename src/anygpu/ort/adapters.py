@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
+from anygpu.backends.dxgi import DisplayAdapter, display_adapters
 from anygpu.backends.vulkan.adapter import Adapter, adapters
 from anygpu.errors import DeviceError
-from anygpu.ort.dxgi import DisplayAdapter, display_adapters
 
 _DRIVER_ID_MESA_DOZEN = 23  # Vulkan on top of Direct3D 12
 

@@ -1,7 +1,8 @@
 """What ONNX Runtime finds in the plug-in: a factory of providers, its devices and their memory."""
 
 import anygpu
-from anygpu.ort import dxgi, library, memory, values, whole_run
+from anygpu.backends import dxgi
+from anygpu.ort import library, memory, values, whole_run
 from anygpu.ort.api import CPU, GPU, api, put, words
 from anygpu.ort.callbacks import Structures, callback, constant
 from anygpu.ort.provider import GET_NAME, NAME, PROVIDERS, Provider

@@ -2,16 +2,13 @@
 
 import operator
 import os
-import threading
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from anygpu.backends.base import DeviceInfo, Feature, Span
-from anygpu.backends.vulkan.adapter import Adapter
-from anygpu.backends.vulkan.backend import VulkanBackend
+from anygpu.backends.base import DeviceInfo, Span
 from anygpu.compiler.optimise import Options
 from anygpu.compiler.plan import DispatchInfo
 from anygpu.errors import FallbackWarning, InputError, UnsupportedError
@@ -20,7 +17,7 @@ from anygpu.ir.graph import Graph, Value, walk
 from anygpu.kernels import support
 from anygpu.kernels.custom.call import call_of
 from anygpu.kernels.custom.metacommand import Metacommand
-from anygpu.runtime import choice, query, tensor
+from anygpu.runtime import choice, opening, query, tensor
 from anygpu.runtime.buffer import Buffer
 from anygpu.runtime.commands import CommandList, CommandQueue
 from anygpu.runtime.gpu_program import GpuProgram
@@ -29,26 +26,6 @@ from anygpu.runtime.query import Operand, Support
 from anygpu.runtime.queue import Queue
 from anygpu.runtime.tensor import MemoryName, Tensor
 from anygpu.runtime.trust import Trust
-
-_lock = threading.Lock()
-_opened: dict[tuple[str, frozenset[Feature]], tuple[Queue, Trust]] = {}
-
-
-def _masked(names: Collection[str]) -> frozenset[Feature]:
-    names = [*names, *os.environ.get("ANYGPU_WITHOUT", "").replace(",", " ").split()]
-    if unknown := set(names) - set(Feature):
-        raise InputError(f"unknown features {sorted(unknown)}; they are {', '.join(Feature)}")
-    return frozenset(map(Feature, names))
-
-
-def _open(adapter: Adapter, without: frozenset[Feature]) -> tuple[Queue, Trust]:
-    """A device is opened once, and stays open, so that all who name it share its memory."""
-    with _lock:
-        key = (adapter.info.id, without)
-        if key not in _opened:
-            queue = Queue(VulkanBackend(adapter, without))
-            _opened[key] = queue, Trust(queue)
-        return _opened[key]
 
 
 def options_of(
@@ -68,18 +45,19 @@ class Device:
     """A GPU, or the CPU.
 
     `spec` is a policy (`auto`, `high-performance`, `min-power`), `cpu`, or an API with an optional
-    index (`vulkan`, `vulkan:1`). A policy that finds no GPU gives the CPU, with a warning.
+    index (`vulkan`, `vulkan:1`, `d3d12`, `metal`, `cuda`, `slangpy-vulkan`). A policy that finds no
+    GPU gives the CPU, with a warning.
     `without` names features of `info.features` to leave unused. `capabilities` has the limits that
     custom kernels must keep to, and is None for the CPU.
     """
 
     def __init__(self, spec: str = "auto", *, without: Collection[str] = ()) -> None:
         try:
-            adapter = choice.choose(spec)
+            adapter = choice.choose(spec, without)
         except choice.NoGpu as reason:
             warnings.warn(f"running on the CPU: {reason}", FallbackWarning, stacklevel=2)
             adapter = None
-        self._attach(None if adapter is None else _open(adapter, _masked(without)))
+        self._attach(None if adapter is None else opening.shared(adapter, opening.masked(without)))
 
     def _attach(self, gpu: tuple[Queue, Trust] | None) -> None:
         self._gpu = gpu

@@ -80,9 +80,10 @@ class Frame:
     def __init__(self, backend: Backend, input_bytes: int, output_bytes: int) -> None:
         self._backend = backend
         features = backend.capabilities.features
-        self._shared_memory = backend.info.kind in ("integrated", "software")
+        maps = not backend.emulates_mapping
+        self._shared_memory = maps and backend.info.kind in ("integrated", "software")
         # Without narrow stores, kernels use atomics, which need not work across the bus.
-        self._direct_stores = {Feature.INT8, Feature.INT16} <= features
+        self._direct_stores = maps and {Feature.INT8, Feature.INT16} <= features
 
         self.input_bytes, self.output_bytes = (
             with_headroom(input_bytes),
@@ -116,7 +117,8 @@ class Frame:
         return self._outputs
 
     def _commands(self, call: Call, table: Table, uploaded: int, downloaded: int) -> list[Command]:
-        commands = in_order(call.executable.levels(call.numbers, table, Span(self._inputs, 0, 0)))
+        parameters = self._upload if self._backend.emulates_mapping else self._inputs
+        commands = in_order(call.executable.levels(call.numbers, table, Span(parameters, 0, 0)))
         if uploaded:
             source, target = (Span(x, 0, uploaded) for x in (self._upload, self._inputs))
             commands = [Copy(source, target), Barrier(), *commands]

@@ -41,15 +41,16 @@ class Take:
         self._spans = {
             **rehearsal.spans,
             (Area.SCRATCH, None): Span(queue.scratch().at_least(numbers.scratch), 0, 0),
-            (Area.STATUS, None): self._allocate(4),
+            (Area.STATUS, None): self._allocate(4, Memory.DEVICE),
         }
-        place = self._allocate(executable.parameter_bytes)
+        memory = Memory.UPLOAD if self._backend.emulates_mapping else Memory.DEVICE
+        place = self._allocate(executable.parameter_bytes, memory)
         self._levels, parameters = executable.encode(numbers, self._spans, place)
         queue.upload([(parameters, place)])
         self.steps = [x.step for x in executable.steps if executable.grid(x.step, numbers)[0]]
 
-    def _allocate(self, size: int) -> Span:
-        return Span(self._backend.allocate(size, Memory.DEVICE), 0, size)
+    def _allocate(self, size: int, memory: Memory) -> Span:
+        return Span(self._backend.allocate(size, memory), 0, size)
 
     def _intervals(self, commands: Sequence[Command], seconds: float) -> list[float]:
         """The median time between timestamps. The first runs only fill the caches."""

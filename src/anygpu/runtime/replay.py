@@ -80,6 +80,7 @@ class Replay:
         total = sum(work.parameter_bytes for work in works)
         direct = Feature.MAPPED_DEVICE_MEMORY in backend.capabilities.features
         upload = backend.allocate(total, Memory.MAPPED_DEVICE if direct else Memory.UPLOAD)
+        direct |= backend.emulates_mapping
         parameters = upload if direct else backend.allocate(total, Memory.DEVICE)
         self._upload, self.words = upload, mapped(upload).view(np.int32)  # the parameters
         self._readback = backend.allocate(len(works) * TENSOR_ALIGNMENT, Memory.READBACK)

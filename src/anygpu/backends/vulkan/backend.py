@@ -24,6 +24,8 @@ from anygpu.errors import TooLarge
 
 
 class VulkanBackend:
+    emulates_mapping = False
+
     def __init__(self, adapter: Adapter, without: Collection[Feature] = ()) -> None:
         self.capabilities = adapter.capabilities(without)
         features = tuple(sorted(map(str, self.capabilities.features)))

@@ -1,21 +1,18 @@
 """Sub-allocates buffers from blocks, since drivers allow few allocations and make them slowly."""
 
-import bisect
 import ctypes
 import threading
 
 import numpy as np
 from numpy.typing import NDArray
 
-from anygpu.backends.base import ALIGNMENT, PARAMETER_BYTES, Feature, Memory
+from anygpu.backends import gaps
+from anygpu.backends.base import PARAMETER_BYTES, Feature, Memory
 from anygpu.backends.vulkan import constants as c
 from anygpu.backends.vulkan import structures as s
 from anygpu.backends.vulkan.device import LogicalDevice
 from anygpu.backends.vulkan.functions import create
 from anygpu.errors import OutOfMemoryError
-
-_SMALLEST_BLOCK = 4 << 20
-_LARGEST_SHARED_BLOCK = 64 << 20
 
 _LOCAL = c.MEMORY_PROPERTY_DEVICE_LOCAL_BIT
 _MAPPED = c.MEMORY_PROPERTY_HOST_VISIBLE_BIT | c.MEMORY_PROPERTY_HOST_COHERENT_BIT
@@ -30,12 +27,12 @@ _FLAGS = {
 }
 
 
-class Block:
+class Block(gaps.Gaps):
     """One allocation, with one VkBuffer over all of it."""
 
     def __init__(self, device: LogicalDevice, size: int, memory: Memory) -> None:
-        self._device, self.size = device, size
-        self.free: list[tuple[int, int]] = [(0, size)]  # (start, end), sorted
+        super().__init__(size)
+        self._device = device
         self.address = self._memory = 0
         self.mapped: NDArray[np.uint8] | None = None
 
@@ -80,25 +77,6 @@ class Block:
             host = (ctypes.c_uint8 * self.size).from_address(pointer.value or 0)
             self.mapped = np.frombuffer(memoryview(host), np.uint8)
 
-    def take(self, size: int) -> int | None:
-        """The offset of a range from the smallest gap that fits."""
-        gaps = [(end - start, i) for i, (start, end) in enumerate(self.free) if end - start >= size]
-        if not gaps:
-            return None
-        start, end = self.free.pop(index := min(gaps)[1])
-        if start + size < end:
-            self.free.insert(index, (start + size, end))
-        return start
-
-    def give_back(self, start: int, end: int) -> None:
-        index = bisect.bisect(self.free, (start, end))
-        if index < len(self.free) and self.free[index][0] == end:
-            end = self.free.pop(index)[1]
-        if index and self.free[index - 1][1] == start:
-            index -= 1
-            start = self.free.pop(index)[0]
-        self.free.insert(index, (start, end))
-
     def destroy(self) -> None:
         self._device.destroy("Buffer", self.handle)
         self._device.vk.FreeMemory(self._device.handle, self._memory, None)
@@ -129,7 +107,7 @@ class Allocator:
                 f"out of memory: {size:,} bytes are needed at once, and the device allows {limit:,}"
             )
         self._device.collect()
-        size = max(-(-size // ALIGNMENT), 1) * ALIGNMENT
+        size = gaps.aligned(size)
         with self._lock:
             block, offset = self._find(size, memory)
         buffer = VulkanBuffer(block, offset, size)
@@ -141,10 +119,8 @@ class Allocator:
         for block in blocks:
             if (offset := block.take(size)) is not None:
                 return block, offset
-        # Blocks grow with the total, so that both the waste and their number stay small.
-        usual = sum(block.size for block in blocks) // 16 // ALIGNMENT * ALIGNMENT
-        usual = min(max(usual, _SMALLEST_BLOCK), _LARGEST_SHARED_BLOCK)
-        blocks.append(Block(self._device, size if size > usual // 2 else usual, memory))
+        held = sum(block.size for block in blocks)
+        blocks.append(Block(self._device, gaps.block_size(size, held), memory))
         blocks[-1].take(size)
         return blocks[-1], 0
 
@@ -152,7 +128,7 @@ class Allocator:
         with self._lock:
             block.give_back(offset, offset + size)
             blocks = self._blocks[memory]
-            spare = len(blocks) == 1 and block.size <= _SMALLEST_BLOCK
-            if block.free == [(0, block.size)] and not spare:
+            spare = len(blocks) == 1 and block.size <= gaps.SMALLEST_BLOCK
+            if block.is_unused() and not spare:
                 blocks.remove(block)
                 block.destroy()

@@ -8,13 +8,14 @@ from ctypes import POINTER, byref, c_int32, c_size_t, c_uint8, c_uint32, c_void_
 from typing import Any, NamedTuple
 
 _IID_FACTORY_1 = uuid.UUID("770aae78-f26f-4dba-a829-253c83d1b387")
+_IID_DEVICE = uuid.UUID("54ec77fa-1377-44e6-8c32-88fd5f44c84c")
 _S_OK = 0
 _ADAPTER_FLAG_SOFTWARE = 2
 # The Basic Render Driver lacks that flag where it drives a display.
 _BASIC_RENDER_DRIVER = (0x1414, 0x8C)
 
 # Places in the tables of IUnknown, IDXGIAdapter1 and IDXGIFactory1.
-_RELEASE, _GET_DESC_1, _ENUM_ADAPTERS_1 = 2, 10, 12
+_RELEASE, _CHECK_INTERFACE_SUPPORT, _GET_DESC_1, _ENUM_ADAPTERS_1 = 2, 9, 10, 12
 
 
 class DisplayAdapter(NamedTuple):
@@ -22,6 +23,9 @@ class DisplayAdapter(NamedTuple):
     luid: bytes
     pci: tuple[int, int]  # the vendor's and the device's ids
     is_software: bool
+    own_memory: int = 0
+    shared_memory: int = 0
+    driver: str = ""
 
 
 class _AdapterDesc1(ctypes.Structure):
@@ -61,7 +65,17 @@ def _describe(adapter: c_void_p) -> DisplayAdapter:
     _call(adapter, _GET_DESC_1, byref(description))
     pci = (description.VendorId, description.DeviceId)
     is_software = bool(description.Flags & _ADAPTER_FLAG_SOFTWARE) or pci == _BASIC_RENDER_DRIVER
-    return DisplayAdapter(description.Description, bytes(description.AdapterLuid), pci, is_software)
+    version = (ctypes.c_uint16 * 4)()
+    _call(adapter, _CHECK_INTERFACE_SUPPORT, _IID_DEVICE.bytes_le, byref(version))
+    return DisplayAdapter(
+        description.Description,
+        bytes(description.AdapterLuid),
+        pci,
+        is_software,
+        description.DedicatedVideoMemory,
+        description.SharedSystemMemory,
+        ".".join(map(str, reversed(version))),
+    )
 
 
 def display_adapters() -> list[DisplayAdapter]:

@@ -1,0 +1,85 @@
+"""A SlangPy device, ours or an application's, and the conditions for calling it."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import slangpy as spy
+
+from anygpu.backends import cache
+from anygpu.backends.slang import Target
+from anygpu.errors import DeviceError, DeviceLostError, OutOfMemoryError
+
+_SHADER_CACHE_BYTES = 1 << 30
+_LOST = ("DEVICE_LOST", "DEVICE_REMOVED", "DEVICE_HUNG", "DEVICE_RESET", "ILLEGAL_ADDRESS")
+
+
+def reason(error: Exception) -> str:
+    """SlangPy's message without its stack trace."""
+    return str(error).partition("Stack trace")[0].strip()
+
+
+def _create(target: Target, luid: bytes, shader_cache: Path | None) -> spy.Device:
+    device = spy.Device(
+        spy.DeviceType[target],
+        adapter_luid=list(luid.ljust(16, b"\0")),
+        shader_cache_path=shader_cache,
+        shader_cache_size=_SHADER_CACHE_BYTES,
+        enable_rhi_validation=False,
+        enable_hot_reload=False,
+        enable_ray_tracing=False,
+        enable_cuda_launch_from_gfx=False,
+    )
+    spy.pop_current_device()  # or it would displace an application's own
+    return device
+
+
+def create(target: Target, luid: bytes, identity: object) -> spy.Device:
+    """SlangPy's keys leave out the driver, so each `identity` has a cache of its own."""
+    folder = cache.directory().absolute() / "slangpy" / cache.key_of(identity)
+    with contextlib.suppress(RuntimeError):  # the cache may be read-only or damaged
+        return _create(target, luid, folder)
+    try:
+        return _create(target, luid, None)
+    except RuntimeError as error:
+        raise DeviceError(f"SlangPy cannot open the device: {reason(error)}") from None
+
+
+class Access:
+    """Every call to SlangPy is made inside `with access() as device`."""
+
+    def __init__(self, device: spy.Device) -> None:
+        self.target: Target = device.info.type.name  # type: ignore[assignment]
+        self.device: spy.Device | None = device
+        self._lock = threading.RLock()
+        self._farewells: list[Callable[[], None]] = []
+        device.register_device_close_callback(self._closed)
+
+    def on_close(self, farewell: Callable[[], None]) -> None:
+        """SlangPy closes every device at exit, and then reports each object that is still held."""
+        self._farewells.append(farewell)
+
+    def _closed(self, _device: spy.Device) -> None:
+        self.device = None  # a closed device crashes the process when it is used
+        while self._farewells:
+            self._farewells.pop()()
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[spy.Device]:
+        with self._lock:
+            if (device := self.device) is None:
+                raise DeviceError("the SlangPy device has been closed")
+            try:
+                if self.target == "cuda":  # a context is current for one thread
+                    with device.cuda_context_scope():
+                        yield device
+                else:
+                    yield device
+            except RuntimeError as error:
+                message = reason(error)
+                if any(word in message for word in _LOST):
+                    raise DeviceLostError(f"the device was lost: {message}") from None
+                if "OUTOFMEMORY" in message or "OUT_OF_" in message:
+                    raise OutOfMemoryError(f"out of memory: {message}") from None
+                raise DeviceError(f"SlangPy failed: {message}") from None

@@ -1,0 +1,111 @@
+"""Compute pipelines, and where each takes its parameters and its buffers."""
+
+import dataclasses
+import math
+import re
+import weakref
+from collections.abc import Sequence
+
+import slangpy as spy
+
+from anygpu.backends import cache, slang
+from anygpu.backends.base import Capabilities, Shader
+from anygpu.backends.slangpy.device import Access, reason
+from anygpu.errors import CompileError, UnsupportedError
+
+_CONSTANT = re.compile(r"^\[vk::constant_id\(\d+\)\] const int (\w+) = 1;$", re.MULTILINE)
+# SlangPy finds only an entry point that names its stage.
+_STAGE = re.compile(r'\[\s*shader\s*\(\s*"compute"\s*\)\s*\]')
+_ENTRY = re.compile(r"(?=\[\s*numthreads\s*\()", re.IGNORECASE)
+
+
+class SlangPyPipeline:
+    """`parameters` and `slots` are numbers of the shader's globals."""
+
+    def __init__(self, program: spy.ShaderProgram, native: spy.ComputePipeline) -> None:
+        self.program, self.native = program, native
+        self.parameters, *self.slots = range(len(program.layout.parameters))
+
+    def release(self) -> None:
+        vars(self).clear()
+
+
+class Pipelines:
+    def __init__(self, access: Access, capabilities: Capabilities) -> None:
+        self._access, self._capabilities = access, capabilities
+        self._live: weakref.WeakValueDictionary[Shader, SlangPyPipeline]
+        self._live = weakref.WeakValueDictionary()
+        access.on_close(self._release)
+
+    def get(self, shaders: Sequence[Shader]) -> list[SlangPyPipeline]:
+        found: dict[Shader, SlangPyPipeline] = {}
+        modules: dict[str, spy.SlangModule] = {}
+        session = None
+        for shader in dict.fromkeys(shaders):
+            with self._access() as device:
+                if (pipeline := self._live.get(shader)) is None:
+                    session = session or self._session(device)
+                    try:
+                        pipeline = self._create(device, session, modules, shader)
+                    except (RuntimeError, spy.SlangCompileError) as error:
+                        raise CompileError(reason(error)) from None
+                    self._live[shader] = pipeline
+            found[shader] = pipeline
+        return [found[shader] for shader in shaders]
+
+    def _session(self, device: spy.Device) -> spy.SlangSession:
+        """A session never forgets a module, so it serves one plan, and goes with its pipelines."""
+        options = spy.SlangCompilerOptions()
+        if self._access.target != "vulkan":
+            options.floating_point_mode = spy.SlangFloatingPointMode.precise
+        return device.create_slang_session(options)
+
+    def _create(
+        self,
+        device: spy.Device,
+        session: spy.SlangSession,
+        modules: dict[str, spy.SlangModule],
+        shader: Shader,
+    ) -> SlangPyPipeline:
+        """Constants are linked in, so that Slang parses a source once for all its sizes."""
+
+        def module(source: str) -> spy.SlangModule:
+            if source not in modules:
+                name = f"anygpu_{cache.key_of(source)}"
+                modules[source] = session.load_module_from_source(name, source, f"{name}.slang")
+            return modules[source]
+
+        names = _CONSTANT.findall(shader.source)
+        source = _CONSTANT.sub(r"extern static const int \1;", shader.source)
+        source = _ENTRY.sub('[shader("compute")] ', _STAGE.sub("", source))
+        general = dataclasses.replace(shader, source=source, constants=())
+        parts = [module(slang.source_for(general, self._access.target))]
+        if names:
+            values = zip(names, shader.constants, strict=True)
+            parts.append(module("".join(f"export static const int {k} = {x};" for k, x in values)))
+        program = session.link_program(parts, [parts[0].entry_point("run")])
+        if shader.custom is not None:
+            self._check(shader, program, device.info.limits)
+        return SlangPyPipeline(program, device.create_compute_pipeline(program))
+
+    def _check(self, shader: Shader, program: spy.ShaderProgram, limits: spy.DeviceLimits) -> None:
+        name = f"the kernel {shader.custom!r}"
+        found = program.layout.parameters
+        if not all(found[index].name.startswith("anygpu_") for index in range(len(found))):
+            raise CompileError(
+                f"{name} has a global that nothing sets: make it `static`, `groupshared` or "
+                "`uniform`"
+            )
+        size, most = program.layout.entry_points[0].compute_thread_group_size, limits
+        group = [size[axis] for axis in range(3)]
+        along = [most.max_compute_thread_group_size[axis] for axis in range(3)]
+        threads = self._capabilities.threads
+        if math.prod(group) > threads or any(n > m for n, m in zip(group, along, strict=True)):
+            raise UnsupportedError(
+                f"{name} has groups of {group} threads, and the device allows {along} along the "
+                f"axes and {threads} in all"
+            )
+
+    def _release(self) -> None:
+        for pipeline in list(self._live.values()):
+            pipeline.release()

@@ -1,0 +1,93 @@
+"""Opens each device once, and has it pass a short test before its first use."""
+
+import os
+import threading
+from collections.abc import Collection
+from typing import TypeAlias
+
+import numpy as np
+
+from anygpu import ops
+from anygpu.backends import cache
+from anygpu.backends.base import Feature, Memory, Span
+from anygpu.backends.slangpy import adapter as slangpy
+from anygpu.backends.vulkan import adapter as vulkan
+from anygpu.backends.vulkan.backend import VulkanBackend
+from anygpu.compiler.optimise import Options
+from anygpu.errors import CompileError, DeviceError, InputError
+from anygpu.ir.graph import Graph
+from anygpu.runtime.fence import FailedCheck
+from anygpu.runtime.gpu_program import GpuProgram
+from anygpu.runtime.queue import Queue
+from anygpu.runtime.trust import Trust
+from anygpu.runtime.tuned import kernels_version
+
+Adapter: TypeAlias = vulkan.Adapter | slangpy.Adapter
+
+_lock = threading.RLock()
+_opened: dict[tuple[str, frozenset[Feature]], tuple[Queue, Trust]] = {}
+_passed: set[str] = set()
+
+
+def masked(names: Collection[str]) -> frozenset[Feature]:
+    names = [*names, *os.environ.get("ANYGPU_WITHOUT", "").replace(",", " ").split()]
+    if unknown := set(names) - set(Feature):
+        raise InputError(f"unknown features {sorted(unknown)}; they are {', '.join(Feature)}")
+    return frozenset(map(Feature, names))
+
+
+def shared(adapter: Adapter, without: frozenset[Feature]) -> tuple[Queue, Trust]:
+    """A device is opened once, and stays open, so that all who name it share its memory."""
+    with _lock:
+        key = (adapter.info.id, without)
+        if key not in _opened:
+            if isinstance(adapter, slangpy.Adapter):
+                queue = Queue(adapter.open(without))
+            else:
+                queue = Queue(VulkanBackend(adapter, without))
+            _opened[key] = queue, Trust(queue)
+        return _opened[key]
+
+
+def self_test(queue: Queue) -> str:
+    """What the device gets wrong, if anything. The sums are exact, so nothing is tolerated.
+
+    It takes a copy at an odd offset, constants and parameters, shared memory, a barrier between
+    two kernels, narrow stores and a wait.
+    """
+    data = np.arange(251, dtype=np.uint8)
+    span = Span(queue.backend.allocate(data.size + 1, Memory.DEVICE), 1, data.size)
+    queue.upload([(data, span)])
+    if not np.array_equal(queue.download(span), data):
+        return "a copy gave wrong bytes"
+
+    graph = Graph()
+    x = graph.input("x", ("rows", 1001), "float16")
+    summed = ops.reduce_sum(x)
+    outputs = {"y": x - summed, "z": x > summed}
+    program = GpuProgram(queue, graph, outputs, {}, Options(metacommands=False), lambda _: False)
+    for seed in range(2):  # the second run would show a stale result
+        array = np.random.default_rng(seed).integers(-1, 2, (3, 1001)).astype(np.float16)
+        results, total = program(x=array), array.sum(dtype=np.float32)
+        for name, right in {"y": array - total, "z": array > total}.items():
+            if not np.array_equal(np.asarray(results[name]), right):
+                return "a kernel gave wrong results"
+    return ""
+
+
+def fault(adapter: Adapter, without: frozenset[Feature]) -> str | None:
+    """Why the device cannot be used, if it cannot. Results are cached; errors may be mended."""
+    info = adapter.info
+    key = cache.key_of("self-test", info, sorted(without), kernels_version())
+    with _lock:
+        verdict = b"" if key in _passed else cache.load("verdicts", key)
+        if verdict is None:
+            try:
+                verdict = self_test(shared(adapter, without)[0]).encode()
+            except (CompileError, DeviceError, FailedCheck) as error:
+                return f"{info.id} ({info.name}) fails its self-test: {str(error).strip()}"
+            cache.store("verdicts", key, verdict)
+        if verdict:
+            return f"{info.id} ({info.name}) fails its self-test: {verdict.decode()}"
+        _passed.add(key)
+        return None
