@@ -74,7 +74,6 @@ class Adapter:
         return SlangPyBackend(_device(self), without, self)
 
 
-@functools.cache
 def _slangpy() -> None:
     try:
         import slangpy  # noqa: F401
@@ -82,6 +81,7 @@ def _slangpy() -> None:
         raise DeviceError(f"this device needs the package slangpy: {error}") from None
 
 
+@functools.cache
 def _device(adapter: Adapter) -> spy.Device:
     _slangpy()
     from anygpu.backends.slangpy import device
@@ -93,10 +93,13 @@ def _device(adapter: Adapter) -> spy.Device:
 def _adapter(
     target: Target, index: int, luid: bytes, info: DeviceInfo, limits: Capabilities
 ) -> Adapter:
-    features = (limits.features & slang.FEATURES[target]) - {Feature.DEVICE_ADDRESSES}
+    # SlangPy cannot pin the size of subgroups, which our kernels rely on and a user's need not.
+    subgroup = limits.subgroup if Feature.SUBGROUPS in slang.FEATURES[target] else 0
+    features = limits.features & (slang.FEATURES[target] | {Feature.SUBGROUPS})
     api, names = APIS[target], tuple(sorted(map(str, features)))
     info = dataclasses.replace(info, id=f"{api}:{index}", api=api, features=names)
-    return Adapter(target, luid, info, dataclasses.replace(limits, features=features))
+    limits = dataclasses.replace(limits, features=features, subgroup=subgroup)
+    return Adapter(target, luid, info, limits)
 
 
 def _info(name: str, vendor: str, unique: bytes, kind: str, driver: str, memory: int) -> DeviceInfo:

@@ -50,7 +50,7 @@ def _describe(index: int) -> CudaDevice:
     uuid, luid = ctypes.create_string_buffer(16), ctypes.create_string_buffer(16)
     _call("cuDeviceGetName", name, len(name), device)
     _call("cuDeviceTotalMem_v2", ctypes.byref(memory), device)
-    _call("cuDeviceGetUuid", uuid, device)
+    _call("cuDeviceGetUuid_v2", uuid, device)
     if sys.platform == "win32":
         _call("cuDeviceGetLuid", luid, ctypes.byref(ctypes.c_uint()), device)
     version = _number("cuDriverGetVersion")

@@ -11,7 +11,7 @@ from anygpu.backends import cache
 from anygpu.backends.slang import Target
 from anygpu.errors import DeviceError, DeviceLostError, OutOfMemoryError
 
-_SHADER_CACHE_BYTES = 1 << 30
+_SHADER_CACHE_BYTES = 256 << 20
 _LOST = ("DEVICE_LOST", "DEVICE_REMOVED", "DEVICE_HUNG", "DEVICE_RESET", "ILLEGAL_ADDRESS")
 
 

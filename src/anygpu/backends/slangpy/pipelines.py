@@ -1,30 +1,31 @@
 """Compute pipelines, and where each takes its parameters and its buffers."""
 
 import dataclasses
-import math
 import re
 import weakref
 from collections.abc import Sequence
 
 import slangpy as spy
 
-from anygpu.backends import cache, slang
+from anygpu.backends import cache, slang, spirv
 from anygpu.backends.base import Capabilities, Shader
 from anygpu.backends.slangpy.device import Access, reason
-from anygpu.errors import CompileError, UnsupportedError
+from anygpu.errors import CompileError
 
 _CONSTANT = re.compile(r"^\[vk::constant_id\(\d+\)\] const int (\w+) = 1;$", re.MULTILINE)
 # SlangPy finds only an entry point that names its stage.
 _STAGE = re.compile(r'\[\s*shader\s*\(\s*"compute"\s*\)\s*\]')
 _ENTRY = re.compile(r"(?=\[\s*numthreads\s*\()", re.IGNORECASE)
 
+# SlangPy would print these, of a variable that is set only on the paths that use it.
+_WARNINGS = ["41035"]
+
 
 class SlangPyPipeline:
-    """`parameters` and `slots` are numbers of the shader's globals."""
+    """Its first global is the parameters, and the slots follow. On D3D12, NVAPI's come last."""
 
     def __init__(self, program: spy.ShaderProgram, native: spy.ComputePipeline) -> None:
         self.program, self.native = program, native
-        self.parameters, *self.slots = range(len(program.layout.parameters))
 
     def release(self) -> None:
         vars(self).clear()
@@ -56,6 +57,7 @@ class Pipelines:
     def _session(self, device: spy.Device) -> spy.SlangSession:
         """A session never forgets a module, so it serves one plan, and goes with its pipelines."""
         options = spy.SlangCompilerOptions()
+        options.disable_warnings = _WARNINGS
         if self._access.target != "vulkan":
             options.floating_point_mode = spy.SlangFloatingPointMode.precise
         return device.create_slang_session(options)
@@ -75,6 +77,9 @@ class Pipelines:
                 modules[source] = session.load_module_from_source(name, source, f"{name}.slang")
             return modules[source]
 
+        if shader.custom is not None:
+            most = [device.info.limits.max_compute_thread_group_size[axis] for axis in range(3)]
+            spirv.checked_group(shader, slang.to_spirv(shader.source), self._capabilities, most)
         names = _CONSTANT.findall(shader.source)
         source = _CONSTANT.sub(r"extern static const int \1;", shader.source)
         source = _ENTRY.sub('[shader("compute")] ', _STAGE.sub("", source))
@@ -84,27 +89,7 @@ class Pipelines:
             values = zip(names, shader.constants, strict=True)
             parts.append(module("".join(f"export static const int {k} = {x};" for k, x in values)))
         program = session.link_program(parts, [parts[0].entry_point("run")])
-        if shader.custom is not None:
-            self._check(shader, program, device.info.limits)
         return SlangPyPipeline(program, device.create_compute_pipeline(program))
-
-    def _check(self, shader: Shader, program: spy.ShaderProgram, limits: spy.DeviceLimits) -> None:
-        name = f"the kernel {shader.custom!r}"
-        found = program.layout.parameters
-        if not all(found[index].name.startswith("anygpu_") for index in range(len(found))):
-            raise CompileError(
-                f"{name} has a global that nothing sets: make it `static`, `groupshared` or "
-                "`uniform`"
-            )
-        size, most = program.layout.entry_points[0].compute_thread_group_size, limits
-        group = [size[axis] for axis in range(3)]
-        along = [most.max_compute_thread_group_size[axis] for axis in range(3)]
-        threads = self._capabilities.threads
-        if math.prod(group) > threads or any(n > m for n, m in zip(group, along, strict=True)):
-            raise UnsupportedError(
-                f"{name} has groups of {group} threads, and the device allows {along} along the "
-                f"axes and {threads} in all"
-            )
 
     def _release(self) -> None:
         for pipeline in list(self._live.values()):

@@ -38,7 +38,7 @@ def _blocks(dispatch: Dispatch) -> list[Block]:
 
 
 class SlangPyRecording:
-    """`bound`, `copied` and `filled` are the host memory that kernels, and copies, work on."""
+    """`mirrors`, `copied` and `filled` are the host memory that kernels, and copies, work on."""
 
     def __init__(self, access: Access, allocator: Allocator, commands: Sequence[Command]) -> None:
         self._access, self._allocator = access, allocator
@@ -75,7 +75,7 @@ class SlangPyRecording:
         pipeline = cast(SlangPyPipeline, dispatch.pipeline)
         root = device.create_root_shader_object(pipeline.program)
         cursor = spy.ShaderCursor(root)
-        for slot, block in zip(pipeline.slots, _blocks(dispatch), strict=True):
+        for slot, block in enumerate(_blocks(dispatch), 1):
             cursor.get_field_by_index(slot).write(block.native)
             block.binders.add(self)
         buffer, offset, size = dispatch.parameters
@@ -83,7 +83,7 @@ class SlangPyRecording:
             pipeline.native,
             root,
             spy.math.uint3(*dispatch.grid),
-            cursor.get_field_by_index(pipeline.parameters).dereference(),
+            cursor.get_field_by_index(0).dereference(),
             cast(HostBuffer, buffer).array[offset : offset + size],
         )
 
