@@ -28,7 +28,7 @@ _PIXEL_FORMATS: dict[str, Channels] = {
     "bgra8": "bgra",
 }
 _GAMMAS: dict[str, Gamma] = {"srgb": "srgb", "linear": "linear"}
-_COUNTS = {"grey": 1, "rgb": 3, "bgr": 3, "rgba": 4, "bgra": 4}
+_COUNTS = {"grey": 1, "rg": 2, "rgb": 3, "bgr": 3, "rgba": 4, "bgra": 4}
 _USUAL_CHANNELS = {1: "grey", 3: "rgb", 4: "rgba"}
 
 

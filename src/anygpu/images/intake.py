@@ -94,10 +94,10 @@ def _covered(taps: Taps) -> Array:
     return np.arange(taps.first[0], taps.first[-1] + taps.weights.shape[1], dtype=np.int32)
 
 
-def tables(
-    pictures: Sequence[Picture], placements: Sequence[Placement], convention: Convention
-) -> tuple[Intake, dict[str, Array]]:
-    """The placements have one input size."""
+def placing(
+    placements: Sequence[Placement], convention: Convention
+) -> tuple[dict[str, Array], list[Array], list[Array]]:
+    """The tables for resizing and for bars, and each picture's rows and columns to load."""
     filter = convention.format.filter
     across, down = ([taps_of(each, axis, filter) for each in placements] for axis in (0, 1))
     resizes = any(taps.weights.shape[1] > 1 for taps in (*across, *down))
@@ -112,10 +112,18 @@ def tables(
     if convention.format.fit == "letterbox":
         result["inside_across"] = _stacked([taps.inside for taps in across])
         result["inside_down"] = _stacked([taps.inside for taps in down])
+    return result, rows, columns
+
+
+def tables(
+    pictures: Sequence[Picture], placements: Sequence[Placement], convention: Convention
+) -> tuple[Intake, dict[str, Array]]:
+    """The placements have one input size."""
+    result, rows, columns = placing(placements, convention)
     if convention.count == 4:
         result["least_alpha"] = np.array([255 * (x.order[3] is None) for x in pictures], np.float32)
 
-    wanted = _wanted(convention)
+    wanted = loaded_channels(convention)
     channels = [[picture.order[place] or 0 for place in wanted] for picture in pictures]
     result |= _addresses("", [picture.pixels for picture in pictures], rows, columns, channels)
 
@@ -127,10 +135,10 @@ def tables(
         result |= _addresses("chroma_", chromas, rows, columns, [(0, 1)] * len(chromas))
         matrices = [x.to_rgb for x in pictures if x.to_rgb is not None]
         result["to_rgb"] = np.stack(matrices).take(wanted, axis=1, mode="clip")
-    return Intake(result["memory"].dtype, bool(chromas), resizes), result
+    return Intake(result["memory"].dtype, bool(chromas), "first_down" in result), result
 
 
-def _wanted(convention: Convention) -> list[int]:
+def loaded_channels(convention: Convention) -> list[int]:
     """The places in RGBA of the channels to load."""
     letters = "rgb" if convention.channels == "grey" else convention.channels
     return ["rgba".index(letter) for letter in letters]
@@ -138,7 +146,7 @@ def _wanted(convention: Convention) -> list[int]:
 
 def dimensions(intake: Intake, convention: Convention, name: str) -> dict[str, list[Hashable]]:
     """For each axis of each table: its size if that is fixed, or else a label."""
-    axes, loaded = convention.axes, len(_wanted(convention))
+    axes, loaded = convention.axes, len(loaded_channels(convention))
     # The tiles at the edges are smaller than the others.
     wide, high = (convention.format.fit != "tile" and convention.format.size) or (None, None)
     batch = axes.batch or f"{name} batch"
@@ -172,28 +180,31 @@ def _load(tables: Mapping[str, Value], prefix: str) -> Value:
     return ops.cast(indexing.take(tables[f"{prefix}memory"], places, 0), dtypes.float32)
 
 
-def _levels(intake: Intake, convention: Convention, tables: Mapping[str, Value]) -> Value:
-    """[batch, height, width, channels]"""
+def to_tensor(intake: Intake, convention: Convention, tables: Mapping[str, Value]) -> Value:
     levels = _load(tables, "")
     if intake.has_chroma:
         chroma, matrix = _load(tables, "chroma_"), tables["to_rgb"][:, None, None]
         levels = ops.clip(colour.mixed([levels, chroma[..., :1], chroma[..., 1:]], matrix), 0, 255)
-    if convention.channels == "grey":
+    return from_levels(levels, convention, tables)
+
+
+def from_levels(
+    levels: Value, convention: Convention, tables: Mapping[str, Value], bounded: bool = True
+) -> Value:
+    """`levels` are the loaded [batch, rows, columns, channels], within 0 to 255 if `bounded`."""
+    if convention.channels == "grey" and levels.shape[-1] == 3:
         levels = colour.to_grey(levels)
-    if intake.resizes:
-        # Like Pillow, clip what overshoots after each pass.
+    if "first_down" in tables:
         for axis, way in ((2, "across"), (1, "down")):
             taps = tables[f"first_{way}"], tables[f"weights_{way}"]
-            levels = ops.clip(resampling.resample(levels, *taps, axis), 0, 255)
-    return levels
-
-
-def to_tensor(intake: Intake, convention: Convention, tables: Mapping[str, Value]) -> Value:
-    levels = _levels(intake, convention, tables)
+            levels = resampling.resample(levels, *taps, axis)
+            levels = ops.clip(levels, 0, 255) if bounded else levels  # after each, like Pillow
     constant = levels.graph.constant
     if convention.format.fit == "letterbox":
         inside = tables["inside_down"][:, :, None, None] * tables["inside_across"][:, None, :, None]
-        fill = np.append(np.broadcast_to(convention.format.fill, 3), 255)[_wanted(convention)]
+        fill = np.append(np.broadcast_to(convention.format.fill, 3), 255)[
+            loaded_channels(convention)
+        ]
         fill = fill @ colour.LUMA[:, None] if convention.channels == "grey" else fill
         levels = ops.where(inside > 0, levels, constant(fill, dtypes.float32))
     if convention.count == 4:

@@ -28,11 +28,11 @@ class Packing(NamedTuple):
         return ["pixels", *["chroma"] * bool(self.to_rgb), *["stray"] * self.checked]
 
 
-def _bytes(levels: Value) -> Value:
+def to_bytes(levels: Value) -> Value:
     return ops.cast(ops.rint(levels), dtypes.uint8)
 
 
-def _picked(levels: Value, convention: Convention, letters: str) -> Value:
+def picked(levels: Value, convention: Convention, letters: str) -> Value:
     """The channels that `letters` name. Grey serves as any colour, and no alpha means opaque."""
     held = "" if convention.channels == "grey" else convention.channels
     places = [held.index(letter) if letter in held else 0 for letter in letters]
@@ -52,26 +52,31 @@ def _nv12(rgb: Value, to_rgb: bytes) -> list[Value]:
     corners = [rgb[:, row::2, column::2] for row in (0, 1) for column in (0, 1)]
     average = (corners[0] + corners[1] + corners[2] + corners[3]) / 4
     return [
-        _bytes(ops.clip(colour.mixed(ops.split(x, (1, 1, 1), 3), graph.constant(rows)), 0, 255))
+        to_bytes(ops.clip(colour.mixed(ops.split(x, (1, 1, 1), 3), graph.constant(rows)), 0, 255))
         for x, rows in ((rgb, backward[:1]), (average, backward[1:3]))
     ]
 
 
-def to_planes(output: Value, convention: Convention, packing: Packing) -> list[Value]:
-    """Those of `packing.planes`. Bytes are [batch, height, width, depth]."""
+def to_levels(output: Value, convention: Convention) -> Value:
+    """[batch, height, width, channels], where 0 to 255 is the convention's range."""
     values = output if convention.axes.batched else output[None]
     values = values if convention.axes.channels_last else ops.transpose(values, (0, 2, 3, 1))
     scale, bias = map(output.graph.constant, convention.scale_and_bias)
-    raw = (ops.cast(values, dtypes.float32) - bias) / scale
+    return (ops.cast(values, dtypes.float32) - bias) / scale
+
+
+def to_planes(output: Value, convention: Convention, packing: Packing) -> list[Value]:
+    """Those of `packing.planes`. Bytes are [batch, height, width, depth]."""
+    raw = to_levels(output, convention)
     levels = colour.in_range(raw)
     levels = colour.to_srgb(levels) if convention.linear else levels
 
     if packing.format is None:
-        planes = [_bytes(_picked(levels, convention, "rgba"[: convention.count]))]
+        planes = [to_bytes(picked(levels, convention, "rgba"[: convention.count]))]
     elif packing.format == "nv12":
-        planes = _nv12(_picked(levels, convention, "rgb"), packing.to_rgb)
+        planes = _nv12(picked(levels, convention, "rgb"), packing.to_rgb)
     else:
-        planes = [_bytes(_picked(levels, convention, packing.format.replace("x", "a")))]
+        planes = [to_bytes(picked(levels, convention, packing.format.replace("x", "a")))]
     if packing.checked:
         # Models overshoot a little at sharp edges. Much more than that means a wrong range.
         planes.append(

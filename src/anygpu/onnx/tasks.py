@@ -30,9 +30,9 @@ def reads_of(node: onnx_ir.Node) -> list[onnx_ir.Value]:
     return list(dict.fromkeys([*(x for x in node.inputs if x is not None), *inner]))
 
 
-def tasks_of(graph: onnx_ir.Graph) -> list[Task]:
-    """The nodes that the graph's outputs depend on, in order."""
-    needed: set[Key] = set(graph.outputs)
+def tasks_of(graph: onnx_ir.Graph, outputs: Iterable[Key] | None = None) -> list[Task]:
+    """The nodes that these outputs, or else all of the graph's, depend on, in order."""
+    needed: set[Key] = set(graph.outputs if outputs is None else outputs)
     tasks = []
     for node in reversed(graph):
         if not needed.isdisjoint(node.outputs):

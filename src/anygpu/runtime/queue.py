@@ -11,6 +11,7 @@ import numpy as np
 
 from anygpu.backends.base import ALIGNMENT, Backend, Buffer, Command, Copy, Memory, Span
 from anygpu.compiler.plan import Weight
+from anygpu.errors import DeviceError
 from anygpu.ir.dtypes import Array
 from anygpu.runtime.fence import Timeline
 from anygpu.runtime.tuned import Tuned
@@ -23,7 +24,8 @@ def as_bytes(array: Array) -> Array:
 
 
 def mapped(buffer: Buffer) -> Array:
-    assert buffer.mapped is not None
+    if buffer.mapped is None:
+        raise DeviceError("the device has been closed, and its memory freed")
     return buffer.mapped
 
 

@@ -49,14 +49,14 @@ def _checked(info: TensorInfo, given: Any, is_image: bool) -> Any:
             # Floats and signed integers were meant as a tensor.
             hint = f"; a picture is {KINDS}" if is_image and data.dtype.kind in "OSu" else ""
             raise InputError(f"input {info.name!r} must be {info.dtype}, but is {kind}{hint}")
-    if not _has_shape(info, data.shape):
+    if not has_shape(info, data.shape):
         raise InputError(
             f"input {info.name!r} must have shape {_shape_text(info)}, but has {list(data.shape)}"
         )
     return data
 
 
-def _has_shape(info: TensorInfo, shape: tuple[int, ...]) -> bool:
+def has_shape(info: TensorInfo, shape: tuple[int, ...]) -> bool:
     if info.shape is None or shape == info.shape:
         return True
     return len(shape) == len(info.shape) and all(
@@ -67,7 +67,7 @@ def _has_shape(info: TensorInfo, shape: tuple[int, ...]) -> bool:
 
 def _fits(info: TensorInfo, given: Any) -> bool:
     is_array = isinstance(given, np.ndarray)
-    return is_array and given.dtype == info.dtype and _has_shape(info, given.shape)
+    return is_array and given.dtype == info.dtype and has_shape(info, given.shape)
 
 
 class _Fixed:
@@ -96,12 +96,15 @@ class Feeds:
                 f"expected a dict with the inputs {list(self._required)}, but got {kind}"
             )
 
-    def __call__(self, inputs: Mapping[str, Any]) -> dict[Key, Any]:
+    def check_names(self, inputs: Mapping[str, Any]) -> None:
         self.check_kind(inputs)
         if inputs.keys() != self._required:
             self._check_known(inputs)
             if missing := [name for name in self._required if name not in inputs]:
                 raise InputError(f"input {missing[0]!r} is missing; {self._expected}")
+
+    def __call__(self, inputs: Mapping[str, Any]) -> dict[Key, Any]:
+        self.check_names(inputs)
         return self.checked(inputs)
 
     def checked(self, inputs: Mapping[str, Any]) -> dict[Key, Any]:

@@ -41,6 +41,13 @@ class Settings:
     operators: Custom
     lock: threading.RLock = field(default_factory=threading.RLock)  # guards tracing
 
+    def for_tasks(self, tasks: Sequence[Task]) -> "Settings":
+        if self.options.get("precision") == "fp16" and any(
+            task.node is not None and needs_float32(task.node) for task in tasks
+        ):
+            return replace(self, options={**self.options, "precision": "model"})
+        return self
+
 
 class Branch(NamedTuple):
     stage: Stage
@@ -69,11 +76,7 @@ class Flow:
         around: Surroundings,
         state: Mapping[Key, Key] | None = None,
     ) -> None:
-        if settings.options.get("precision") == "fp16" and any(
-            task.node is not None and needs_float32(task.node) for task in tasks
-        ):
-            settings = replace(settings, options={**settings.options, "precision": "model"})
-        self._settings, self._tasks, self._around = settings, tasks, around
+        self._settings, self._tasks, self._around = settings.for_tasks(tasks), tasks, around
         self._results, self._on_host, self._state = results, on_host, state or {}
         self._seen: dict[Key, Dimensions] = {}
         self._branches: list[Branch] = []

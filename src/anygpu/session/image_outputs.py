@@ -55,12 +55,13 @@ class ImageOutput:
             return self._conversions[packing, masks]
 
         def convert(inputs: Mapping[str, Value]) -> Sequence[Value]:
-            return self._planes(inputs["tensor"], packing, masks)
+            return to_planes(*self.as_images(inputs["tensor"], masks), packing)
 
         conversion = Conversion(f"picture {self._key.name}", convert, ["tensor"], packing.planes)
         return self._conversions.setdefault((packing, masks), conversion.following(self._key))
 
-    def _planes(self, x: Value, packing: Packing, masks: bool) -> Sequence[Value]:
+    def as_images(self, x: Value, masks: bool = False) -> tuple[Value, Convention]:
+        """The traced output with an axis of channels, and how it holds pictures."""
         sizes = [x.graph.guards.example(size) for size in x.shape]
         axes = None if masks and x.rank == 3 else self._axes(x.shape, sizes)
         if axes is None and x.rank in (2, 3):  # masks have no axis for channels
@@ -74,7 +75,7 @@ class ImageOutput:
         self.convention = convention_of(
             self.what, axes, x.dtype, self._format, self._metadata, self._named
         )
-        return to_planes(ops.reshape(x, shape), self.convention, packing)
+        return ops.reshape(x, shape), self.convention
 
     def _axes(self, shape: Shape, sizes: Sequence[int | None]) -> Axes | None:
         """A side can be 1, 3 or 4 too, so the sizes that never change are the better evidence."""

@@ -58,10 +58,10 @@ class Imaging:
         required = [self.inputs[x] for x in graph.inputs if model.infos[x] in model.inputs]
         layouts = [x.axes for x in required if x.axes is not None]
         last = bool(layouts) and max(layouts, key=lambda axes: axes.batched).channels_last
-        self._outputs: dict[Key, ImageOutput] = {}
+        self.outputs: dict[Key, ImageOutput] = {}
         for x, info in zip(graph.outputs, model.outputs, strict=True):
             format = named.get(info.name, shared or ImageFormat())
-            self._outputs[x] = ImageOutput(x, info, format, info.name in named, metadata, last)
+            self.outputs[x] = ImageOutput(x, info, format, info.name in named, metadata, last)
 
     def described(self, info: TensorInfo) -> TensorInfo:
         is_image = info.name in self._named or looks_like_images(info.dtype, info.shape)
@@ -70,23 +70,23 @@ class Imaging:
     def run(self, executor: Executor, job: Job, destinations: Mapping[Key, Any], log: Log) -> Data:
         """The data may have `Pictures`. Outputs that have `destinations` go there as pictures."""
         packings = {
-            key: delivery.packing_for(self._outputs[key].what, destination)
+            key: delivery.packing_for(self.outputs[key].what, destination)
             for key, destination in destinations.items()
         }
-        run = _Run(self.inputs, self._outputs, executor, job, packings, log)
+        run = _Run(self.inputs, self.outputs, executor, job, packings, log)
         results = run.all()
         listed = any(pictures.listed for pictures in run.pictures.values())
         profiles = (
             [] if run.only is None else [x.colour_profile for x in run.pictures[run.only].items]
         )
         for key, destination in destinations.items():
-            what, warn = self._outputs[key].what, log.assumptions.append
+            what, warn = self.outputs[key].what, log.assumptions.append
             results[key] = delivery.deliver(what, results[key], destination, profiles, listed, warn)
         return results
 
     def converted(self, executor: Executor, job: Job, log: Log) -> Job:
         """The job with conversions in place of its pictures."""
-        return _Run(self.inputs, self._outputs, executor, job, {}, log).together()[0]
+        return _Run(self.inputs, self.outputs, executor, job, {}, log).together()[0]
 
 
 class _Run:

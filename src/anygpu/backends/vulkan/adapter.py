@@ -2,8 +2,8 @@
 
 import ctypes
 import uuid
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 from anygpu.backends import quirks
 from anygpu.backends.base import Capabilities, DeviceInfo, Feature, MatrixShape
@@ -15,6 +15,8 @@ from anygpu.backends.vulkan.instance import Instance, shared_instance
 
 # The most buffers that a kernel takes. More would only make fused kernels too large.
 _MOST_BUFFERS = 24
+
+TIMELINE = "timelineSemaphore"
 
 _SIZE_CONTROL = "VK_EXT_subgroup_size_control"
 _COOPERATIVE_MATRIX = "VK_KHR_cooperative_matrix"
@@ -75,9 +77,28 @@ def _feature_chain(extensions: Collection[str]) -> tuple[Any, list[Any]]:
     return chain(head, *links), [head.features, *links]
 
 
+def requirements(features: Collection[Feature], *more: str) -> tuple[set[str], list[str]]:
+    """The flags and the extensions to enable for these features, and for `more` flags."""
+    flags = {TIMELINE, *more}.union(*(_FLAGS.get(feature, ()) for feature in features))
+    structures = _FEATURE_STRUCTURES.items()
+    return flags, [name for name, kind in structures if any(hasattr(kind, x) for x in flags)]
+
+
+class Adopted(NamedTuple):
+    """An application's logical device."""
+
+    device: int
+    queue: int  # or 0 for the first of its family
+    queue_family: int | None  # or None for the first that has both graphics and compute
+    enables: Callable[[str], bool]  # a feature flag that the adapter offers
+    has_newest_version: bool = False  # whether its instance asked for Vulkan 1.3, if there is that
+
+
 class Adapter:
-    def __init__(self, instance: Instance, handle: int, index: int) -> None:
-        self.instance, self.handle = instance, handle
+    def __init__(
+        self, instance: Instance, handle: int, index: int, adopted: Adopted | None = None
+    ) -> None:
+        self.instance, self.handle, self.adopted = instance, handle, adopted
         vk = instance.vk
         offered = listed(vk.EnumerateDeviceExtensionProperties, s.ExtensionProperties, handle, None)
         self._extensions = {item.extensionName.decode() for item in offered}
@@ -96,16 +117,29 @@ class Adapter:
         self.memory_types = list(memory.memoryTypes[: memory.memoryTypeCount])
         self.memory_heaps = list(memory.memoryHeaps[: memory.memoryHeapCount])
 
-        families = listed(
-            vk.GetPhysicalDeviceQueueFamilyProperties, s.QueueFamilyProperties, handle
-        )
-        computing = [i for i, item in enumerate(families) if item.queueFlags & c.QUEUE_COMPUTE_BIT]
-        # NVIDIA gives a queue without graphics twice the shared memory on each core.
-        computing.sort(key=lambda i: families[i].queueFlags & c.QUEUE_GRAPHICS_BIT)
-        self.queue_family = computing[0] if computing else None
-        self.timestamp_bits = families[computing[0]].timestampValidBits if computing else 0
-        self.has_statistics = bool(_member(self._flags, "pipelineExecutableInfo"))
+        self.queue_family, self.timestamp_bits = self._queue_family()
+        self.has_statistics = self.has("pipelineExecutableInfo")
+        self.pins_subgroups = all(map(self.has, _FULL_SUBGROUPS))
         self.info = self._describe(index)
+
+    def _queue_family(self) -> tuple[int | None, int]:
+        """Its number, if there is one that computes, and the bits in its timestamps."""
+        query = self.instance.vk.GetPhysicalDeviceQueueFamilyProperties
+        families = listed(query, s.QueueFamilyProperties, self.handle)
+        computing = [i for i, item in enumerate(families) if item.queueFlags & c.QUEUE_COMPUTE_BIT]
+        drawing = [i for i in computing if families[i].queueFlags & c.QUEUE_GRAPHICS_BIT]
+        if self.adopted is None:
+            # NVIDIA gives a queue without graphics twice the shared memory on each core.
+            fitting = sorted(computing, key=drawing.__contains__)
+        elif self.adopted.queue_family is None:
+            fitting = drawing
+        else:
+            fitting = [i for i in computing if i == self.adopted.queue_family]
+        return (fitting[0], families[fitting[0]].timestampValidBits) if fitting else (None, 0)
+
+    def has(self, flag: str) -> bool:
+        offered = bool(_member(self._flags, flag))
+        return offered and (self.adopted is None or self.adopted.enables(flag))
 
     def property(self, name: str) -> Any:
         return _member(self._properties, name)
@@ -114,7 +148,7 @@ class Adapter:
         local = [h.size for h in self.memory_heaps if h.flags & c.MEMORY_HEAP_DEVICE_LOCAL_BIT]
         driver = b"%s %s" % (self.property("driverName"), self.property("driverInfo"))
         return DeviceInfo(
-            id=f"vulkan:{index}",
+            id="vulkan:adopted" if self.adopted else f"vulkan:{index}",
             uuid=str(uuid.UUID(bytes=bytes(self.property("deviceUUID")))),
             name=self.property("deviceName").decode(errors="replace"),
             vendor=quirks.vendor_name(self.property("vendorID")),
@@ -129,14 +163,21 @@ class Adapter:
         return c.PHYSICAL_DEVICE_TYPES.get(self.property("deviceType"), "other")
 
     def _subgroup(self) -> int:
-        """The size to pin subgroups to, or 0 if that cannot be done."""
+        """The size that subgroups can be held to, all full, or 0 if there is none."""
         needed = c.SUBGROUP_FEATURE_BASIC_BIT | c.SUBGROUP_FEATURE_SHUFFLE_BIT
         stages = self.property("subgroupSupportedStages")
         if self.property("subgroupSupportedOperations") & needed != needed:
             return 0
-        if not stages & self.property("requiredSubgroupSizeStages") & c.SHADER_STAGE_COMPUTE_BIT:
-            return 0
         smallest, largest = self.property("minSubgroupSize"), self.property("maxSubgroupSize")
+        if self.pins_subgroups:
+            stages &= self.property("requiredSubgroupSizeStages")
+        else:
+            # A device with one size needs no pinning, and SPIR-V 1.6 promises full subgroups.
+            is_new = self.property("apiVersion") >= c.API_VERSION_1_3
+            may = self.adopted is not None and self.adopted.has_newest_version
+            stages *= may and is_new and smallest == largest
+        if not stages & c.SHADER_STAGE_COMPUTE_BIT:
+            return 0
         return int(min(max(32, smallest), largest))
 
     def _has_mapped_device_memory(self) -> bool:
@@ -152,13 +193,10 @@ class Adapter:
         )
 
     def features(self, without: Collection[Feature] = ()) -> frozenset[Feature]:
-        have = {
-            feature
-            for feature, flags in _FLAGS.items()
-            if all(_member(self._flags, flag) for flag in flags)
-        }
-        if not self._subgroup():
-            have.discard(Feature.SUBGROUPS)
+        have = {feature for feature, flags in _FLAGS.items() if all(map(self.has, flags))}
+        have.discard(Feature.SUBGROUPS)
+        if self._subgroup():
+            have.add(Feature.SUBGROUPS)
         accelerated = self.property("integerDotProduct4x8BitPackedSignedAccelerated")
         if not accelerated and self._kind() != "software":  # an emulated one is slower than none
             have.discard(Feature.INTEGER_DOT_PRODUCT)
@@ -213,13 +251,9 @@ class Adapter:
 
     def create_device(self, features: Collection[Feature]) -> int:
         """A logical device with only `features` enabled, so that validation catches any other."""
-        flags = {"timelineSemaphore"}.union(*(_FLAGS.get(feature, ()) for feature in features))
-        flags |= {"pipelineExecutableInfo"} if self.has_statistics else set()
-        extensions = [
-            name
-            for name, kind in _FEATURE_STRUCTURES.items()
-            if any(hasattr(kind, flag) for flag in flags)
-        ]
+        flags, extensions = requirements(
+            features, *["pipelineExecutableInfo"] * self.has_statistics
+        )
         extensions += self._extensions & {_PORTABILITY_SUBSET}
         head, holders = _feature_chain(extensions)
         for flag in flags:
@@ -237,15 +271,21 @@ class Adapter:
         return create(self.instance.vk.CreateDevice, self.handle, info)
 
 
+def physical_devices(instance: Instance) -> dict[int, bool]:
+    """Each one's handle, and whether it has Vulkan 1.2."""
+    found = {}
+    for handle in listed(instance.vk.EnumeratePhysicalDevices, ctypes.c_void_p, instance.handle):
+        basics = s.PhysicalDeviceProperties2()
+        instance.vk.GetPhysicalDeviceProperties2(handle, ctypes.byref(basics))
+        found[handle] = basics.properties.apiVersion >= c.API_VERSION_1_2
+    return found
+
+
 def adapters() -> list[Adapter]:
     """The devices that have Vulkan 1.2 and the floor. Raises DeviceError if there is no driver."""
     instance = shared_instance()
     found: list[Adapter] = []
-    for handle in listed(instance.vk.EnumeratePhysicalDevices, ctypes.c_void_p, instance.handle):
-        basics = s.PhysicalDeviceProperties2()
-        instance.vk.GetPhysicalDeviceProperties2(handle, ctypes.byref(basics))
-        if basics.properties.apiVersion >= c.API_VERSION_1_2:
-            adapter = Adapter(instance, handle, len(found))
-            if adapter.meets_floor():
-                found.append(adapter)
+    for handle, is_recent in physical_devices(instance).items():
+        if is_recent and (adapter := Adapter(instance, handle, len(found))).meets_floor():
+            found.append(adapter)
     return found

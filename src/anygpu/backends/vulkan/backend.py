@@ -30,9 +30,9 @@ class VulkanBackend:
         self.capabilities = adapter.capabilities(without)
         features = tuple(sorted(map(str, self.capabilities.features)))
         self.info = dataclasses.replace(adapter.info, features=features)
-        self._device = LogicalDevice(adapter, self.capabilities.features)
-        self._allocator = Allocator(self._device)
-        self._pipelines = Pipelines(self._device, self.capabilities)
+        self.device = LogicalDevice(adapter, self.capabilities.features)
+        self._allocator = Allocator(self.device)
+        self._pipelines = Pipelines(self.device, self.capabilities)
 
     def allocate(self, size: int, memory: Memory) -> Buffer:
         return self._allocator.allocate(size, memory)
@@ -41,6 +41,7 @@ class VulkanBackend:
         return self._allocator.allocated()
 
     def locate(self, span: Span) -> tuple[object, int]:
+        self.device.check_open()  # before a run writes to memory that is no longer mapped
         block, offset = place(span)
         if block.address:
             return None, block.address + offset
@@ -51,7 +52,7 @@ class VulkanBackend:
             raise TooLarge(
                 f"a tensor of {span.size:,} bytes is too large: this device binds {reach:,} at most"
             )
-        return Window(block, start, min(reach, block.size + ALIGNMENT - start)), offset - start
+        return Window(block, start, min(reach, block.extent - start)), offset - start
 
     def pipelines(self, shaders: Sequence[Shader]) -> list[Pipeline]:
         return list(self._pipelines.get(shaders))
@@ -60,13 +61,25 @@ class VulkanBackend:
         return self._pipelines.statistics(shader)
 
     def record(self, commands: Sequence[Command]) -> Recording:
-        return VulkanRecording(self._device, self._pipelines, commands)
+        return VulkanRecording(self.device, self._pipelines, commands)
+
+    def record_secondary(self, commands: Sequence[Command]) -> VulkanRecording:
+        """For an application's command buffers, of which any number may be in flight."""
+        return VulkanRecording(self.device, self._pipelines, commands, secondary=True)
 
     def submit(self, recording: Recording) -> int:
-        return self._device.submit(cast(VulkanRecording, recording).handle)
+        return self.device.submit(cast(VulkanRecording, recording).handle)
 
     def completed(self) -> int:
-        return self._device.completed()
+        return self.device.completed()
 
     def wait(self, ticket: int) -> None:
-        self._device.wait(ticket)
+        self.device.wait(ticket)
+
+    def close(self) -> None:
+        """Destroy all that we made on an adopted device."""
+        if not self.device.is_closed:
+            self.device.destroy_all()
+            self._allocator.destroy()
+            self._pipelines.destroy()
+            self.device.close()

@@ -14,6 +14,7 @@ from anygpu.backends.vulkan import structures as s
 from anygpu.backends.vulkan.adapter import Adapter
 from anygpu.backends.vulkan.declare import array
 from anygpu.backends.vulkan.functions import Functions, create
+from anygpu.errors import DeviceError
 
 # Python handles Ctrl-C only between calls, so no call may wait for longer than this.
 _WAIT_SLICE_NANOSECONDS = 100_000_000
@@ -28,11 +29,14 @@ class LogicalDevice:
         self.adapter = adapter
         self.features = features
         self._spin_seconds = 0 if adapter.info.kind == "software" else _SPIN_SECONDS
-        self.handle = handle = adapter.create_device(features)
+        adopted = adapter.adopted
+        self.handle = handle = adopted.device if adopted else adapter.create_device(features)
+        self.is_closed = False
         self.vk = Functions(lambda name: adapter.instance.vk.GetDeviceProcAddr(handle, name))
 
-        self._queue = ctypes.c_void_p()
-        self.vk.GetDeviceQueue(handle, adapter.queue_family, 0, ctypes.byref(self._queue))
+        self._queue = ctypes.c_void_p(adopted.queue if adopted else 0)
+        if not self._queue:
+            self.vk.GetDeviceQueue(handle, adapter.queue_family, 0, ctypes.byref(self._queue))
         timeline = s.SemaphoreTypeCreateInfo(semaphoreType=c.SEMAPHORE_TYPE_TIMELINE)
         self._semaphore = self.create("Semaphore", s.SemaphoreCreateInfo(pNext=timeline))
         self._semaphores = array([self._semaphore], "u64")
@@ -110,3 +114,23 @@ class LogicalDevice:
                     self._released.popleft()[1]()
             finally:
                 self._collect_lock.release()
+
+    def destroy_all(self) -> None:
+        """Act as if every owner had become garbage. All work must have ended."""
+        with self._collect_lock:
+            destroyers = [x for _, x in (*self._released, *self._watched.values())]
+            self._released.clear()
+            self._watched.clear()  # a reference that goes before its object calls nothing back
+            self._dead.clear()
+        for destroy in destroyers:
+            destroy()
+
+    def close(self) -> None:
+        """Leave an adopted device to its application. Every later call raises."""
+        self.destroy("Semaphore", self._semaphore)
+        self.is_closed = True
+        self.vk = Functions(lambda _: self.check_open())
+
+    def check_open(self) -> None:
+        if self.is_closed:
+            raise DeviceError("the device has been closed")

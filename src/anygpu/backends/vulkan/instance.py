@@ -4,6 +4,7 @@ import ctypes
 import os
 import sys
 import threading
+from collections.abc import Collection
 
 from anygpu.backends.vulkan import constants as c
 from anygpu.backends.vulkan import structures as s
@@ -30,48 +31,50 @@ def _on_message(_severity: int, _kind: int, data: int, _user: int) -> int:
 
 
 class Instance:
-    def __init__(self) -> None:
-        loader = instance_functions(None)
-        offered = listed(loader.EnumerateInstanceExtensionProperties, s.ExtensionProperties, None)
-        extensions = {item.extensionName.decode() for item in offered} & {
-            _DEBUG_UTILS,
-            _PORTABILITY,
-        }
-        validate = os.environ.get("ANYGPU_VALIDATE", "0") not in ("", "0")
-        layers = [_VALIDATION_LAYER] * validate
-        info = s.InstanceCreateInfo(
-            flags=c.INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT * (_PORTABILITY in extensions),
-            pApplicationInfo=s.ApplicationInfo(
-                pEngineName=text("anygpu"), apiVersion=c.API_VERSION_1_3
-            ),
-            enabledLayerCount=len(layers),
-            ppEnabledLayerNames=strings(layers),
-            enabledExtensionCount=len(extensions),
-            ppEnabledExtensionNames=strings(sorted(extensions)),
-        )
-        handle = ctypes.c_void_p()
-        try:
-            loader.CreateInstance(ctypes.byref(info), None, ctypes.byref(handle))
-        except DeviceError as error:
-            need = (
-                f"ANYGPU_VALIDATE needs {_VALIDATION_LAYER}"
-                if validate
-                else "no Vulkan driver works"
-            )
-            raise DeviceError(f"{need} ({error})") from None
+    """Ours, or an application's."""
 
-        self.handle = handle.value or 0
-        self.vk = instance_functions(self.handle)
+    def __init__(self, handle: int, extensions: Collection[str]) -> None:
+        self.handle, self.vk = handle, instance_functions(handle)
         self.has_labels = _DEBUG_UTILS in extensions
-        if validate:
-            messenger = s.DebugUtilsMessengerCreateInfoEXT(
-                messageSeverity=c.DEBUG_UTILS_MESSAGE_SEVERITY_WARNING_BIT
-                | c.DEBUG_UTILS_MESSAGE_SEVERITY_ERROR_BIT,
-                messageType=c.DEBUG_UTILS_MESSAGE_TYPE_VALIDATION_BIT
-                | c.DEBUG_UTILS_MESSAGE_TYPE_PERFORMANCE_BIT,
-                pfnUserCallback=ctypes.cast(_on_message, ctypes.c_void_p).value,
-            )
-            create(self.vk.CreateDebugUtilsMessengerEXT, self.handle, messenger)
+
+    def listen(self) -> int:
+        """Collect what the validation layer says. Returns the messenger."""
+        messenger = s.DebugUtilsMessengerCreateInfoEXT(
+            messageSeverity=c.DEBUG_UTILS_MESSAGE_SEVERITY_WARNING_BIT
+            | c.DEBUG_UTILS_MESSAGE_SEVERITY_ERROR_BIT,
+            messageType=c.DEBUG_UTILS_MESSAGE_TYPE_VALIDATION_BIT
+            | c.DEBUG_UTILS_MESSAGE_TYPE_PERFORMANCE_BIT,
+            pfnUserCallback=ctypes.cast(_on_message, ctypes.c_void_p).value,
+        )
+        return create(self.vk.CreateDebugUtilsMessengerEXT, self.handle, messenger)
+
+
+def _create() -> Instance:
+    loader = instance_functions(None)
+    offered = listed(loader.EnumerateInstanceExtensionProperties, s.ExtensionProperties, None)
+    extensions = {item.extensionName.decode() for item in offered} & {_DEBUG_UTILS, _PORTABILITY}
+    validate = os.environ.get("ANYGPU_VALIDATE", "0") not in ("", "0")
+    layers = [_VALIDATION_LAYER] * validate
+    info = s.InstanceCreateInfo(
+        flags=c.INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT * (_PORTABILITY in extensions),
+        pApplicationInfo=s.ApplicationInfo(
+            pEngineName=text("anygpu"), apiVersion=c.API_VERSION_1_3
+        ),
+        enabledLayerCount=len(layers),
+        ppEnabledLayerNames=strings(layers),
+        enabledExtensionCount=len(extensions),
+        ppEnabledExtensionNames=strings(sorted(extensions)),
+    )
+    handle = ctypes.c_void_p()
+    try:
+        loader.CreateInstance(ctypes.byref(info), None, ctypes.byref(handle))
+    except DeviceError as error:
+        need = f"ANYGPU_VALIDATE needs {_VALIDATION_LAYER}"
+        raise DeviceError(f"{need if validate else 'no Vulkan driver works'} ({error})") from None
+    instance = Instance(handle.value or 0, extensions)
+    if validate:
+        instance.listen()
+    return instance
 
 
 _lock = threading.Lock()
@@ -81,5 +84,5 @@ _instance: Instance | None = None
 def shared_instance() -> Instance:
     global _instance
     with _lock:
-        _instance = _instance or Instance()
+        _instance = _instance or _create()
         return _instance

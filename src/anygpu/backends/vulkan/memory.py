@@ -2,12 +2,13 @@
 
 import ctypes
 import threading
+import weakref
 
 import numpy as np
 from numpy.typing import NDArray
 
 from anygpu.backends import gaps
-from anygpu.backends.base import PARAMETER_BYTES, Feature, Memory
+from anygpu.backends.base import ALIGNMENT, PARAMETER_BYTES, Feature, Memory
 from anygpu.backends.vulkan import constants as c
 from anygpu.backends.vulkan import structures as s
 from anygpu.backends.vulkan.device import LogicalDevice
@@ -27,23 +28,46 @@ _FLAGS = {
 }
 
 
+def tensor_usage(device: LogicalDevice) -> dict[str, int]:
+    """What a buffer must have been created for, to hold tensors."""
+    usage = {
+        "STORAGE_BUFFER": c.BUFFER_USAGE_STORAGE_BUFFER_BIT,
+        "TRANSFER_SRC": c.BUFFER_USAGE_TRANSFER_SRC_BIT,
+        "TRANSFER_DST": c.BUFFER_USAGE_TRANSFER_DST_BIT,
+    }
+    if Feature.DEVICE_ADDRESSES in device.features:
+        usage["SHADER_DEVICE_ADDRESS"] = c.BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT
+    return usage
+
+
+def _address_of(device: LogicalDevice, buffer: int) -> int:
+    query = s.BufferDeviceAddressInfo(buffer=buffer)
+    return int(device.vk.GetBufferDeviceAddress(device.handle, ctypes.byref(query)))
+
+
+class ForeignBlock:
+    """An application's VkBuffer. `owner` is whatever keeps that alive."""
+
+    mapped = None
+
+    def __init__(self, device: LogicalDevice, handle: int, size: int, owner: object) -> None:
+        self.handle, self.extent, self.owner = handle, size, owner
+        addressed = Feature.DEVICE_ADDRESSES in device.features
+        self.address = _address_of(device, handle) if addressed else 0
+
+
 class Block(gaps.Gaps):
     """One allocation, with one VkBuffer over all of it."""
 
     def __init__(self, device: LogicalDevice, size: int, memory: Memory) -> None:
         super().__init__(size)
         self._device = device
+        self.extent = size + ALIGNMENT  # how far a descriptor may reach
         self.address = self._memory = 0
         self.mapped: NDArray[np.uint8] | None = None
 
         addressed = Feature.DEVICE_ADDRESSES in device.features
-        usage = (
-            c.BUFFER_USAGE_TRANSFER_SRC_BIT
-            | c.BUFFER_USAGE_TRANSFER_DST_BIT
-            | c.BUFFER_USAGE_UNIFORM_BUFFER_BIT
-            | c.BUFFER_USAGE_STORAGE_BUFFER_BIT
-            | c.BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT * addressed
-        )
+        usage = c.BUFFER_USAGE_UNIFORM_BUFFER_BIT | sum(tensor_usage(device).values())
         # Parameters are bound as a window of fixed size, which must not pass the buffer's end.
         info = s.BufferCreateInfo(size=size + PARAMETER_BYTES, usage=usage)
         self.handle = device.create("Buffer", info)
@@ -69,8 +93,7 @@ class Block(gaps.Gaps):
         vk.BindBufferMemory(device.handle, self.handle, self._memory, 0)
 
         if addressed:
-            query = s.BufferDeviceAddressInfo(buffer=self.handle)
-            self.address = vk.GetBufferDeviceAddress(device.handle, ctypes.byref(query))
+            self.address = _address_of(device, self.handle)
         if memory is not Memory.DEVICE:
             pointer = ctypes.c_void_p()
             vk.MapMemory(device.handle, self._memory, 0, self.size, 0, ctypes.byref(pointer))
@@ -83,7 +106,7 @@ class Block(gaps.Gaps):
 
 
 class VulkanBuffer:
-    def __init__(self, block: Block, offset: int, size: int) -> None:
+    def __init__(self, block: Block | ForeignBlock, offset: int, size: int) -> None:
         self.block, self.offset, self.size = block, offset, size
         self.address = block.address + offset
         self.mapped = None if block.mapped is None else block.mapped[offset : offset + size]
@@ -93,7 +116,15 @@ class Allocator:
     def __init__(self, device: LogicalDevice) -> None:
         self._device = device
         self._blocks: dict[Memory, list[Block]] = {memory: [] for memory in Memory}
+        self._mapped: weakref.WeakSet[VulkanBuffer] = weakref.WeakSet()  # of an adopted device
         self._lock = threading.Lock()
+
+    def destroy(self) -> None:
+        for blocks in self._blocks.values():
+            while blocks:
+                blocks.pop().destroy()
+        for buffer in self._mapped:
+            buffer.mapped = None
 
     def allocated(self) -> int:
         self._device.collect()
@@ -106,12 +137,15 @@ class Allocator:
             raise OutOfMemoryError(
                 f"out of memory: {size:,} bytes are needed at once, and the device allows {limit:,}"
             )
+        self._device.check_open()
         self._device.collect()
         size = gaps.aligned(size)
         with self._lock:
             block, offset = self._find(size, memory)
         buffer = VulkanBuffer(block, offset, size)
         self._device.when_unused(buffer, lambda: self._free(memory, block, offset, size))
+        if self._device.adapter.adopted and buffer.mapped is not None:
+            self._mapped.add(buffer)
         return buffer
 
     def _find(self, size: int, memory: Memory) -> tuple[Block, int]:

@@ -18,6 +18,7 @@ from anygpu.backends.vulkan.functions import listed
 from anygpu.backends.vulkan.limits import fitted
 
 _CONSTANT_BYTES = 4
+_SPIRV_1_6 = struct.pack("<I", 1 << 16 | 6 << 8)
 
 
 class VulkanPipeline:
@@ -59,6 +60,10 @@ class Pipelines:
             weakref.WeakValueDictionary()
         )
         self._lock = threading.Lock()
+
+    def destroy(self) -> None:
+        self._device.destroy("PipelineLayout", self.layout)
+        self._device.destroy("DescriptorSetLayout", self.set_layout)
 
     def get(self, shaders: Sequence[Shader]) -> list[VulkanPipeline]:
         with self._lock:
@@ -104,7 +109,7 @@ class Pipelines:
             adapter.info.uuid,
             adapter.info.driver,
         )
-        key = cache.key_of(driver, shader)
+        key = cache.key_of(driver, adapter.pins_subgroups, shader)
         stored = cache.load("pipelines", key) or b""
         info = s.PipelineCacheCreateInfo(
             initialDataSize=len(stored), pInitialData=ctypes.create_string_buffer(stored)
@@ -137,6 +142,9 @@ class Pipelines:
             dataSize=len(entries) * _CONSTANT_BYTES,
             pData=array(shader.constants, "i32"),
         )
+        pins = bool(shader.subgroup) and device.adapter.pins_subgroups
+        if shader.subgroup and not pins:  # this version promises full subgroups
+            code = code[:4] + _SPIRV_1_6 + code[8:]
         pinned = s.PipelineShaderStageRequiredSubgroupSizeCreateInfo(
             requiredSubgroupSize=shader.subgroup
         )
@@ -145,8 +153,8 @@ class Pipelines:
             s.ShaderModuleCreateInfo(codeSize=len(code), pCode=ctypes.create_string_buffer(code)),
         )
         stage = s.PipelineShaderStageCreateInfo(
-            pNext=pinned if shader.subgroup else None,
-            flags=c.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT * bool(shader.subgroup),
+            pNext=pinned if pins else None,
+            flags=c.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT * pins,
             stage=c.SHADER_STAGE_COMPUTE_BIT,
             module=module,
             pName=text("main"),

@@ -9,7 +9,7 @@ from anygpu.backends.vulkan import constants as c
 from anygpu.backends.vulkan import structures as s
 from anygpu.backends.vulkan.declare import array, text
 from anygpu.backends.vulkan.device import LogicalDevice
-from anygpu.backends.vulkan.memory import Block, VulkanBuffer
+from anygpu.backends.vulkan.memory import Block, ForeignBlock, VulkanBuffer
 from anygpu.backends.vulkan.pipelines import Pipelines, VulkanPipeline
 from anygpu.errors import UnsupportedError
 
@@ -17,7 +17,7 @@ from anygpu.errors import UnsupportedError
 class Window(NamedTuple):
     """The part of a block that a descriptor shows."""
 
-    block: Block
+    block: Block | ForeignBlock
     start: int
     size: int
 
@@ -42,9 +42,15 @@ _ANY = _Scope(
     | c.ACCESS_TRANSFER_WRITE_BIT,
 )
 _HOST = _Scope(c.PIPELINE_STAGE_HOST_BIT, 0, c.ACCESS_HOST_READ_BIT)
+# An application's own commands.
+_THEIRS = _Scope(
+    c.PIPELINE_STAGE_ALL_COMMANDS_BIT,
+    c.ACCESS_MEMORY_WRITE_BIT,
+    c.ACCESS_MEMORY_READ_BIT | c.ACCESS_MEMORY_WRITE_BIT,
+)
 
 
-def place(span: Span) -> tuple[Block, int]:
+def place(span: Span) -> tuple[Block | ForeignBlock, int]:
     buffer = cast(VulkanBuffer, span.buffer)
     return buffer.block, buffer.offset + span.offset
 
@@ -64,23 +70,41 @@ class VulkanRecording:
     """It has pools of its own, so that recording needs no lock."""
 
     def __init__(
-        self, device: LogicalDevice, pipelines: Pipelines, commands: Sequence[Command]
+        self,
+        device: LogicalDevice,
+        pipelines: Pipelines,
+        commands: Sequence[Command],
+        secondary: bool = False,
     ) -> None:
+        is_adopted = device.adapter.adopted is not None
+        if is_adopted and pipelines.slots:
+            # A descriptor shows a whole block, so the application's validation layer would take
+            # independent commands for a race.
+            apart = (x for x in commands if not isinstance(x, Barrier))
+            commands = [each for command in apart for each in (Barrier(), command)][1:]
         self._device, self._pipelines = device, pipelines
         self._commands = commands  # keeps their buffers and pipelines alive
         self._timestamps = sum(isinstance(command, Timestamp) for command in commands)
 
         pool_info = s.CommandPoolCreateInfo(queueFamilyIndex=device.adapter.queue_family)
         info = s.CommandBufferAllocateInfo(
-            commandPool=self._own("CommandPool", pool_info), commandBufferCount=1
+            commandPool=self._own("CommandPool", pool_info),
+            level=c.COMMAND_BUFFER_LEVEL_SECONDARY * secondary,
+            commandBufferCount=1,
         )
         handle = ctypes.c_void_p()
         device.vk.AllocateCommandBuffers(device.handle, ctypes.byref(info), ctypes.byref(handle))
         self.handle = handle.value or 0
 
-        device.vk.BeginCommandBuffer(self.handle, ctypes.byref(s.CommandBufferBeginInfo()))
-        self._barrier(_ANY, _ANY)  # after earlier submissions, which may share its memory
+        begin = s.CommandBufferBeginInfo(
+            flags=c.COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT * secondary,
+            pInheritanceInfo=s.CommandBufferInheritanceInfo() if secondary else None,
+        )
+        device.vk.BeginCommandBuffer(self.handle, ctypes.byref(begin))
+        self._barrier(_THEIRS if is_adopted else _ANY, _ANY)  # earlier work may share its memory
         self._encode(commands)
+        if is_adopted:
+            self._barrier(_ANY, _THEIRS)
         self._barrier(_ANY, _HOST)
         device.vk.EndCommandBuffer(self.handle)
 

@@ -196,7 +196,22 @@ CommandBufferAllocateInfo = structure(
     "CommandBufferAllocateInfo", 40, "u64 commandPool; u32 level commandBufferCount"
 )
 CommandBufferBeginInfo = structure("CommandBufferBeginInfo", 42, "u32 flags; ptr pInheritanceInfo")
+CommandBufferInheritanceInfo = structure(
+    "CommandBufferInheritanceInfo", 41, "u64 renderPass; u32 subpass; u64 framebuffer; u32 _[3]"
+)
 MemoryBarrier = structure("MemoryBarrier", 46, "u32 srcAccessMask dstAccessMask")
+ImageMemoryBarrier = structure(
+    "ImageMemoryBarrier",
+    45,
+    "u32 srcAccessMask dstAccessMask oldLayout newLayout srcQueueFamilyIndex dstQueueFamilyIndex; "
+    "u64 image; u32 aspectMask baseMipLevel levelCount baseArrayLayer layerCount",
+)
+BufferImageCopy = structure(
+    "BufferImageCopy",
+    None,
+    "u64 bufferOffset; u32 bufferRowLength bufferImageHeight aspectMask mipLevel baseArrayLayer "
+    "layerCount; i32 imageOffset[3]; u32 width height depth",
+)
 BufferCopy = structure("BufferCopy", None, "u64 srcOffset dstOffset size")
 QueryPoolCreateInfo = structure(
     "QueryPoolCreateInfo", 11, "u32 flags queryType queryCount pipelineStatistics"
