@@ -12,11 +12,15 @@ float4 values_of(Sums sums) { return sums; }
 groupshared uint4 lefts[THREADS];
 groupshared uint2 rights[THREADS];
 
+// Only the entry point knows which thread it is.
+static int this_thread;
+#define thread_number(local) (this_thread = thread_number(local))
+
 float2 pair(uint word) { return float2(unpack_float16(word, 0), unpack_float16(word, 1)); }
 
 Sums multiply_add(Left a, Right b, Sums c)
 {
-    int thread = thread_number(0);
+    int thread = this_thread;
     GroupMemoryBarrierWithGroupSync();
     lefts[thread] = a;
     rights[thread] = b;
