@@ -1,12 +1,14 @@
 """Prepares Slang for each API, and compiles it with the library in the `slangpy` wheel."""
 
 import ctypes
+import enum
 import functools
 import importlib.util
 import re
 import struct
 import sys
 import threading
+from collections.abc import Sequence
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import Literal, TypeAlias
@@ -19,18 +21,33 @@ Target: TypeAlias = Literal["d3d12", "metal", "cuda", "vulkan"]
 
 _WIDE = frozenset({Feature.INT64, Feature.FLOAT64})
 _HALF = frozenset({Feature.FLOAT16, Feature.INT16})
-# The most that kernels can use of a device whose shaders come from `source_for`.
+# The most that kernels can use of a device whose shaders come from `modules_for`.
 FEATURES: dict[Target, frozenset[Feature]] = {
-    "d3d12": _WIDE | _HALF,
+    "d3d12": _WIDE | {Feature.FLOAT16},
     "metal": _HALF | {Feature.INT64, Feature.INT8},
     "cuda": _WIDE | _HALF | {Feature.INT8, Feature.SUBGROUPS},
     "vulkan": _WIDE | _HALF | {Feature.INT8},
 }
 
-_CONSTANT = re.compile(r"^\[vk::constant_id\((\d+)\)\] const int (\w+) = 1;$", re.MULTILINE)
+_CONSTANT = re.compile(r"^\[vk::constant_id\(\d+\)\] const int (\w+) = 1;$", re.MULTILINE)
+# SlangPy finds only an entry point that names its stage.
+_STAGE = re.compile(r'\[\s*shader\s*\(\s*"compute"\s*\)\s*\]')
+_ENTRY = re.compile(r"(?=\[\s*numthreads\s*\()", re.IGNORECASE)
+
+
+class Format(enum.IntEnum):
+    """What Slang can make, by the numbers of its SlangCompileTarget."""
+
+    HLSL = 5
+    SPIRV = 6
+    DXIL = 10
+    CUDA = 17
+    PTX = 18
+    METAL = 24
+
 
 _SOURCE_LANGUAGE_SLANG = 1
-_TARGET_SPIRV = 6
+_FLOATING_POINT_PRECISE = 2
 _STAGE_COMPUTE = 6
 _HEADER_BYTES = 20
 _OP_SOURCE = 3
@@ -40,6 +57,10 @@ _SIGNATURES = {
     "spCreateCompileRequest": (c_void_p, c_void_p),
     "spDestroyCompileRequest": (None, c_void_p),
     "spAddCodeGenTarget": (c_int, c_void_p, c_int),
+    "spFindProfile": (c_int, c_void_p, c_char_p),
+    "spSetTargetProfile": (None, c_void_p, c_int, c_int),
+    "spSetTargetFloatingPointMode": (None, c_void_p, c_int, c_int),
+    "spProcessCommandLineArguments": (c_int, c_void_p, POINTER(c_char_p), c_int),
     "spAddTranslationUnit": (c_int, c_void_p, c_int, c_char_p),
     "spAddTranslationUnitSourceString": (None, c_void_p, c_int, c_char_p, c_char_p),
     "spAddEntryPoint": (c_int, c_void_p, c_int, c_char_p, c_int),
@@ -80,14 +101,29 @@ def _compiler() -> tuple[ctypes.CDLL, int]:
     return library, library.spCreateSession(None)
 
 
-def _compile(source: str) -> bytes:
+def translate(
+    modules: Sequence[str], format: Format, *options: str, profile: str | None = None
+) -> bytes:
+    """The code of the first module's entry point `run`. The options are those of `slangc`."""
     library, session = _compiler()
     request = library.spCreateCompileRequest(session)
     try:
-        library.spAddCodeGenTarget(request, _TARGET_SPIRV)
-        unit = library.spAddTranslationUnit(request, _SOURCE_LANGUAGE_SLANG, b"kernel")
-        library.spAddTranslationUnitSourceString(request, unit, b"kernel.slang", source.encode())
-        library.spAddEntryPoint(request, unit, b"run", _STAGE_COMPUTE)
+        target = library.spAddCodeGenTarget(request, format)
+        if format is not Format.SPIRV:
+            library.spSetTargetFloatingPointMode(request, target, _FLOATING_POINT_PRECISE)
+        if profile is not None:
+            library.spSetTargetProfile(
+                request, target, library.spFindProfile(session, profile.encode())
+            )
+        arguments = (c_char_p * len(options))(*map(str.encode, options))
+        if options and library.spProcessCommandLineArguments(request, arguments, len(options)) < 0:
+            raise CompileError(library.spGetDiagnosticOutput(request).decode(errors="replace"))
+        for index, source in enumerate(modules):
+            name = b"linked%d" % index if index else b"kernel"
+            unit = library.spAddTranslationUnit(request, _SOURCE_LANGUAGE_SLANG, name)
+            path = name + b".slang"
+            library.spAddTranslationUnitSourceString(request, unit, path, source.encode())
+        library.spAddEntryPoint(request, 0, b"run", _STAGE_COMPUTE)
         if library.spCompile(request) < 0:
             raise CompileError(library.spGetDiagnosticOutput(request).decode(errors="replace"))
         size = c_size_t()
@@ -121,16 +157,18 @@ def to_spirv(source: str) -> bytes:
         with _lock:
             code = cache.load("shaders", key)  # another thread may have been first
             if code is None:
-                code = _compile(source)
+                code = translate([source], Format.SPIRV)
                 cache.store("shaders", key, code)
     return _without_language(code)
 
 
-def source_for(shader: Shader, target: Target) -> str:
-    """Slang that needs no specialisation, which only Vulkan's own pipelines have."""
+def modules_for(shader: Shader, target: Target) -> list[str]:
+    """Slang for SlangPy to link, since only Vulkan's own pipelines have specialisation.
 
-    def fixed(match: re.Match[str]) -> str:
-        return f"static const int {match[2]} = {shader.constants[int(match[1])]};"
-
-    source = _CONSTANT.sub(fixed, shader.source) if shader.constants else shader.source
-    return f"#define ANYGPU_{target.upper()} 1\n{source}"
+    The constants are a module apart, so that Slang parses a source once for all its sizes.
+    """
+    source = _CONSTANT.sub(r"extern static const int \1;", shader.source)
+    source = _ENTRY.sub('[shader("compute")] ', _STAGE.sub("", source))
+    values = zip(_CONSTANT.findall(shader.source), shader.constants, strict=True)
+    constants = "".join(f"export static const int {name} = {x};" for name, x in values)
+    return [f"#define ANYGPU_{target.upper()} 1\n{source}", *filter(None, [constants])]

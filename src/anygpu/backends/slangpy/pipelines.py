@@ -1,7 +1,5 @@
 """Compute pipelines, and where each takes its parameters and its buffers."""
 
-import dataclasses
-import re
 import weakref
 from collections.abc import Sequence
 
@@ -11,11 +9,6 @@ from anygpu.backends import cache, slang, spirv
 from anygpu.backends.base import Capabilities, Shader
 from anygpu.backends.slangpy.device import Access, reason
 from anygpu.errors import CompileError
-
-_CONSTANT = re.compile(r"^\[vk::constant_id\(\d+\)\] const int (\w+) = 1;$", re.MULTILINE)
-# SlangPy finds only an entry point that names its stage.
-_STAGE = re.compile(r'\[\s*shader\s*\(\s*"compute"\s*\)\s*\]')
-_ENTRY = re.compile(r"(?=\[\s*numthreads\s*\()", re.IGNORECASE)
 
 # SlangPy would print these, of a variable that is set only on the paths that use it.
 _WARNINGS = ["41035"]
@@ -69,8 +62,6 @@ class Pipelines:
         modules: dict[str, spy.SlangModule],
         shader: Shader,
     ) -> SlangPyPipeline:
-        """Constants are linked in, so that Slang parses a source once for all its sizes."""
-
         def module(source: str) -> spy.SlangModule:
             if source not in modules:
                 name = f"anygpu_{cache.key_of(source)}"
@@ -80,14 +71,7 @@ class Pipelines:
         if shader.custom is not None:
             most = [device.info.limits.max_compute_thread_group_size[axis] for axis in range(3)]
             spirv.checked_group(shader, slang.to_spirv(shader.source), self._capabilities, most)
-        names = _CONSTANT.findall(shader.source)
-        source = _CONSTANT.sub(r"extern static const int \1;", shader.source)
-        source = _ENTRY.sub('[shader("compute")] ', _STAGE.sub("", source))
-        general = dataclasses.replace(shader, source=source, constants=())
-        parts = [module(slang.source_for(general, self._access.target))]
-        if names:
-            values = zip(names, shader.constants, strict=True)
-            parts.append(module("".join(f"export static const int {k} = {x};" for k, x in values)))
+        parts = [module(source) for source in slang.modules_for(shader, self._access.target)]
         program = session.link_program(parts, [parts[0].entry_point("run")])
         return SlangPyPipeline(program, device.create_compute_pipeline(program))
 

@@ -118,8 +118,7 @@ struct Worker
     {
 #if SUBGROUP
         [unroll] for (int distance = SUBGROUP / 2; distance >= VALUE_LANES; distance /= 2)
-            FOR_EACH_SUM sums[head][i] +=
-                WaveReadLaneAt(sums[head][i], int(WaveGetLaneIndex()) ^ distance);
+            FOR_EACH_SUM sums[head][i] += exchange(sums[head][i], distance);
 #endif
         if (uint(value_slice) % SHUFFLED_VALUES == 0)
             FOR_EACH_SUM partials[uint(value_slice) / SHUFFLED_VALUES][head][i][lane] =

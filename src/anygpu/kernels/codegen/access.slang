@@ -22,8 +22,15 @@
 #define SLOT_BINDING(Unit, slot, number) \
     [[vk::binding(number)]] RWStructuredBuffer<Unit> slot##_buffer;
 #define UNIT(Unit, slot, index) slot##_buffer[parameters.slot.x / sizeof(Unit) + (index)]
+#if defined(ANYGPU_D3D12) || defined(ANYGPU_METAL) || defined(ANYGPU_CUDA)
+// Without a call, Slang loads a vector's elements one by one, and on Metal takes the whole vector
+// for its first element.
+Unit loaded_whole<Unit>(Unit unit) { return unit; }
+#define LOAD(Unit, slot, index) loaded_whole(UNIT(Unit, slot, index))
+#else
 #define LOAD(Unit, slot, index) UNIT(Unit, slot, index)
-#define LOAD_PAST(Unit, slot, index, constant) UNIT(Unit, slot, (index) + (constant))
+#endif
+#define LOAD_PAST(Unit, slot, index, constant) LOAD(Unit, slot, (index) + (constant))
 #define STORE(Unit, slot, index, bits) UNIT(Unit, slot, index) = bits
 
 #endif
@@ -39,7 +46,17 @@
     }
 
 // Workgroups are numbered along one axis, which wraps because devices limit each axis.
-int group_number(uint3 id) { return int(id.y * GRID_WIDTH + id.x); }
+int group_number(uint3 id)
+{
+    ANYGPU_KEEP_IEEE
+#if defined(ANYGPU_CUDA) && defined(THREADS)
+    // Slang does not tell NVRTC the size of a workgroup, whose registers might then not fit.
+#define QUOTED(x) #x
+#define BOUNDED(threads) "#define run __launch_bounds__(" QUOTED(threads) ") run\n"
+    __requirePrelude(BOUNDED(THREADS));
+#endif
+    return int(id.y * GRID_WIDTH + id.x);
+}
 
 // A thread's number in its workgroup. Where subgroups are used, each has consecutive numbers.
 int thread_number(uint local)
@@ -54,3 +71,12 @@ int thread_number(uint local)
     return int(local);
 #endif
 }
+
+// The `x` of the lane whose number differs from this one's in the bits of `distance`. The whole
+// subgroup must take part.
+#ifdef ANYGPU_CUDA
+// For its own intrinsics, Slang would track the active lanes with a vote at every branch.
+float exchange(float x, int distance) { __intrinsic_asm "__shfl_xor_sync(0xFFFFFFFF, $0, $1)"; }
+#else
+#define exchange(x, distance) WaveReadLaneAt(x, int(WaveGetLaneIndex()) ^ distance)
+#endif

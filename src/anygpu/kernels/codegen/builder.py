@@ -120,7 +120,7 @@ class Builder:
         )
         for name in ("int", "uint", "int64_t", "uint64_t", "double"):
             self.define(**{f"USES_{name.upper()}": name in self._types})
-        libraries = ["access", "math", "formats"]
+        libraries = ["targets", "access", "math", "formats"]
         if any("op_threefry" in function for function in self.functions):
             libraries.append("random")
         slots = [f"{UNITS[unit]}, {name}" for (_, unit), name in self._slots.items()]

@@ -18,7 +18,37 @@ uint bfloat16_bits(float x)
     return (bits & 0x7FFFFFFF) > 0x7F800000 ? 0x7FC0 : (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
 }
 
-#if HAS_FLOAT16
+#ifdef ANYGPU_CUDA
+// Slang's `half` needs a header of the CUDA toolkit, which does not come with NVRTC.
+float from_half(uint bits)
+{
+    __requirePrelude(R"(
+__device__ inline float anygpu_from_half(unsigned short bits)
+{
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+    return x;
+}
+)");
+    __intrinsic_asm "anygpu_from_half($0)";
+}
+
+uint to_half(float x)
+{
+    __requirePrelude(R"(
+__device__ inline unsigned anygpu_to_half(float x)
+{
+    unsigned short bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+    return bits;
+}
+)");
+    __intrinsic_asm "anygpu_to_half($0)";
+}
+
+float unpack_float16(uint word, int part) { return from_half(word >> (part * 16)); }
+uint pack_float16(float a, float b) { return to_half(a) | to_half(b) << 16; }
+#elif HAS_FLOAT16
 float unpack_float16(uint word, int part) { return float(bit_cast<half2>(word)[part]); }
 uint pack_float16(float a, float b) { return bit_cast<uint>(half2(float2(a, b))); }
 #else

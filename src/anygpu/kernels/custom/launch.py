@@ -59,6 +59,7 @@ def _launch(problem: Problem, node: Value, tensors: Sequence[Stored]) -> Launch:
     declared = ["uint, status", *(f"{x.type}, slot{i}" for i, x in enumerate(source.buffers))]
     lines = [
         f"#define ANYGPU_DEVICE_ADDRESSES {int(Feature.DEVICE_ADDRESSES in capabilities.features)}",
+        template("codegen/targets.slang"),
         template("custom/buffers.slang"),
         '#line 1 "generated"',
         "struct AnygpuParameters {",
@@ -67,7 +68,7 @@ def _launch(problem: Problem, node: Value, tensors: Sequence[Stored]) -> Launch:
         "};",
         "[[vk::binding(0)]] ConstantBuffer<AnygpuParameters> anygpu_parameters;",
         *(f"ANYGPU_BINDING({slot}, {i})" for i, slot in enumerate(declared, 1)),
-        "void anygpu_fail(uint check) { ANYGPU_STATUS = check; }",
+        "void anygpu_fail(uint check) { ANYGPU_KEEP_IEEE ANYGPU_STATUS = check; }",
         *getters,
         source.text,
     ]

@@ -158,8 +158,7 @@ struct Worker
 #if SUBGROUP
         [unroll] for (int distance = SUBGROUP / 2; distance > 0; distance /= 2)
             if (distance < INNER || distance >= INNER * ACROSS)
-                FOR_EACH_SUM sums[p][row][n] +=
-                    WaveReadLaneAt(sums[p][row][n], int(WaveGetLaneIndex()) ^ distance);
+                FOR_EACH_SUM sums[p][row][n] += exchange(sums[p][row][n], distance);
 #endif
         if (uint(slice) % SHUFFLED_SLICES == 0)
             FOR_EACH_SUM partials[uint(slice) / SHUFFLED_SLICES][p][row][column + n] =

@@ -20,6 +20,8 @@ def calculate(
     if shape is not None:
         terms, each = 1, shape.m * shape.n * shape.k // device.subgroup
         macros, library = shape_macros(shape), template("matrix/matrices.slang")
+        # Not in the file, where it would make the float32 kernel need subgroups too.
+        macros["LANE"] = "WaveGetLaneIndex()"
     macros |= {"THREADS": _THREADS, "CHAINS": _CHAINS, "TERMS": terms}
     defines = "".join(f"#define {name} {value}\n" for name, value in macros.items())
 

@@ -11,7 +11,7 @@ void calculate(uint3 id: SV_DispatchThreadID)
     // The lane's number keeps the operands from being constants.
     MatrixA a = MatrixA(OPERAND(seed[0]));
     MatrixB b = MatrixB(OPERAND(seed[0]));
-    a[0] = OPERAND(WaveGetLaneIndex() & 1);
+    a[0] = OPERAND(LANE & 1);
     MatrixC sums[CHAINS];
     [unroll] for (int i = 0; i < CHAINS; i++) sums[i] = MatrixC(ACCUMULATOR(i));
 #define ADD_PRODUCT(sum) sum = multiply_add(a, b, sum)

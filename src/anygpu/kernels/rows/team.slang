@@ -13,7 +13,7 @@ float team_reduce<let LARGEST : bool>(float x, int thread)
 {
 #if SUBGROUP
     [unroll] for (int distance = SHUFFLED / 2; distance > 0; distance /= 2)
-        x = team_combine<LARGEST>(x, WaveReadLaneAt(x, int(WaveGetLaneIndex()) ^ distance));
+        x = team_combine<LARGEST>(x, exchange(x, distance));
 #endif
 #if TEAM > 1 && TEAM > SUBGROUP
     const int parts = TEAM / SHUFFLED;
@@ -32,6 +32,9 @@ float team_reduce<let LARGEST : bool>(float x, int thread)
         GroupMemoryBarrierWithGroupSync();
     }
     x = team_partials[first];
+#ifdef ANYGPU_D3D12
+    remaining = parts < 8 ? parts : 8; // DXC refuses to unroll up to what another loop leaves
+#endif
     [unroll] for (int i = 1; i < remaining; i++)
         x = team_combine<LARGEST>(x, team_partials[first + i]);
 #endif

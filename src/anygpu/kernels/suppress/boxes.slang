@@ -26,7 +26,8 @@ bool ratio_exceeds(float a, float b, float threshold)
 bool overlap(float4 a, float4 b, float threshold)
 {
     precise float2 sides = max(min(a.zw, b.zw) - max(a.xy, b.xy), 0.0);
-    precise float common = sides.x * sides.y;
-    precise float either = (a.z - a.x) * (a.w - a.y) + (b.z - b.x) * (b.w - b.y) - common;
+    precise float common = ANYGPU_ROUNDED_PRODUCT(sides.x, sides.y);
+    precise float either = ANYGPU_ROUNDED_PRODUCT(a.z - a.x, a.w - a.y)
+        + ANYGPU_ROUNDED_PRODUCT(b.z - b.x, b.w - b.y) - common;
     return either != 0 && ratio_exceeds(common, either, threshold);
 }

@@ -1,0 +1,18 @@
+// What Slang leaves to us on the APIs other than Vulkan. Custom kernels get it too.
+
+// Slang hands this word on to languages that lack it. Neither reorders arithmetic, but both may
+// fuse a product with a sum, and adding zero rounds the product first.
+#if defined(ANYGPU_CUDA) || defined(ANYGPU_METAL)
+#define precise
+#define ANYGPU_ROUNDED_PRODUCT(a, b) fma(a, b, 0.0)
+#else
+#define ANYGPU_ROUNDED_PRODUCT(a, b) (a) * (b)
+#endif
+
+// A statement that every kernel must reach. By default, Metal assumes that nothing is NaN or
+// infinite.
+#ifdef ANYGPU_METAL
+#define ANYGPU_KEEP_IEEE __requirePrelude("#pragma METAL fp math_mode(safe)\n");
+#else
+#define ANYGPU_KEEP_IEEE
+#endif
