@@ -1,0 +1,79 @@
+"""The shaders that the kernels' tests use on each profile of device.
+
+`python -m tests.targets.corpus PROFILE...` collects them into .cache, for a Windows Python under
+Wine, which lacks the packages that those tests import.
+"""
+
+import hashlib
+import os
+import pickle
+import random
+import re
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+TESTS = [
+    "tests/kernels",
+    "tests/ops/test_rows.py::test_on_the_device",
+    "tests/runtime/test_custom_kernels.py",
+    "tests/runtime/test_custom_uses.py",
+    "tests/targets/others.py",
+]
+_FOLDER = ROOT / ".cache" / "targets"
+_SOURCES = ("src", "tests/kernels", "tests/ops", "tests/runtime", "tests/targets")
+_SAMPLES_OF_A_FAMILY = 2
+
+
+def _state():
+    files = (x for folder in _SOURCES for x in (ROOT / folder).rglob("*"))
+    contents = sorted(x.read_bytes() for x in files if x.suffix in (".py", ".slang"))
+    return hashlib.sha256(b"".join(contents)).hexdigest()[:16]
+
+
+def _record(profile, path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        partial = Path(folder, "shaders")
+        plugins = ["-p", "tests.targets.recorder", "-p", "no:cacheprovider"]
+        result = subprocess.run(
+            [sys.executable, "-m", "pytest", *plugins, "-q", "--tb=line", *TESTS],
+            cwd=ROOT,
+            env=os.environ | {"ANYGPU_TEST_PROFILE": profile, "ANYGPU_TEST_SHADERS": str(partial)},
+            capture_output=True,
+            text=True,
+        )
+        assert result.returncode in (0, 1) and partial.exists(), result.stdout + result.stderr
+        for stale in path.parent.glob(f"{profile}.*"):
+            stale.unlink(missing_ok=True)
+        partial.replace(path)
+
+
+def everything(profile):
+    """Each shader, with the first test that uses it."""
+    path = _FOLDER / f"{profile}.{_state()}"
+    if not path.exists():
+        _record(profile, path)
+    return pickle.loads(path.read_bytes())
+
+
+def files_of(shader):
+    return frozenset(re.findall(r'^#line 1 "(.+\.slang)"', shader.source, re.MULTILINE))
+
+
+def sample(profile):
+    """A seeded few of each family, which is a set of files or a custom kernel."""
+    shaders, families = everything(profile), defaultdict(list)
+    for shader in shaders:
+        families[files_of(shader), shader.custom].append(shader)
+    choose = random.Random(0).sample
+    chosen = (choose(x, min(len(x), _SAMPLES_OF_A_FAMILY)) for x in families.values())
+    return {shader: shaders[shader] for few in chosen for shader in few}
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        print(f"The tests use {len(everything(name))} shaders on {name}", flush=True)

@@ -1,0 +1,115 @@
+"""A pytest plug-in that notes the shaders that tests ask of a device, and runs none of them.
+
+Every device becomes one with the capabilities of ANYGPU_TEST_PROFILE. Its results are zeros, so
+comparisons of arrays are switched off, and a test's verdict means nothing.
+"""
+
+import functools
+import os
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import anygpu
+from anygpu import runtime
+from anygpu.backends.base import ALIGNMENT, DeviceInfo, Memory
+from anygpu.runtime.queue import Queue
+from tests import checking
+from tests.targets.profiles import PROFILES
+
+_shaders = {}  # with the first test that asked for each
+_asked = {}  # by the current test, in order
+
+
+@dataclass(eq=False)
+class _Buffer:
+    size: int
+    mapped: np.ndarray | None
+
+
+class _Backend:
+    emulates_mapping = False
+
+    def __init__(self, capabilities):
+        self.capabilities = capabilities
+        features = tuple(sorted(capabilities.features))
+        self.info = DeviceInfo("none:0", "", "recorder", "", "none", "discrete", "", 0, features)
+
+    def pipelines(self, shaders):
+        _asked.update(dict.fromkeys(shaders))
+        return list(shaders)
+
+    def allocate(self, size, memory):
+        size = (size // ALIGNMENT + 1) * ALIGNMENT
+        return _Buffer(size, None if memory is Memory.DEVICE else np.zeros(size, np.uint8))
+
+    def locate(self, span):
+        return None, 0
+
+    def record(self, commands):
+        return commands
+
+    def submit(self, recording):
+        return 0
+
+    def completed(self):
+        return 0
+
+    def wait(self, ticket):
+        pass
+
+
+class _Trusting:
+    def __call__(self, metacommand):
+        return True
+
+    presumed = __call__
+
+
+def _open(device, spec="auto", **options):
+    capabilities = PROFILES[os.environ["ANYGPU_TEST_PROFILE"]]
+    device._attach(None if spec == "cpu" else (Queue(_Backend(capabilities)), _Trusting()))
+
+
+def pytest_configure():
+    anygpu.Device.__init__ = _open
+    if os.environ["ANYGPU_TEST_PROFILE"] == "unspecialised":
+        runtime.device.Options = functools.partial(runtime.device.Options, specialised=False)
+    for module, name in [
+        (checking, "assert_close"),
+        (np.testing, "assert_allclose"),
+        (np.testing, "assert_array_equal"),
+    ]:
+        setattr(module, name, lambda *arguments, **options: None)
+
+
+def without_masks(items):
+    """The profile takes the place of the masks, so one of them is enough."""
+
+    def is_repeat(item):
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        return any(given.get(name, "full") != "full" for name in ("any_device", "gpu_or_cpu"))
+
+    return [item for item in items if not is_repeat(item)]
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    items[:] = without_masks(items)
+
+
+def pytest_runtest_logreport(report):
+    """A test that misses an error may have made its custom kernel wrong on purpose."""
+    if report.when == "call":
+        expected_error = report.failed and "DID NOT" in report.longreprtext
+        for shader in _asked:
+            if not (expected_error and shader.custom):
+                _shaders.setdefault(shader, report.nodeid)
+        _asked.clear()
+
+
+def pytest_sessionfinish():
+    Path(os.environ["ANYGPU_TEST_SHADERS"]).write_bytes(pickle.dumps(_shaders))
