@@ -48,7 +48,9 @@ OTHERS = [Inference("whisper"), Inference("upscaler"), Inference("ocr", 6)]
 
 GROUPS = {
     "six": _latency(
-        SIX, "anygpu", "portable", "provider", "webgpu", "eager", "cuda-graph", "compile"
+        SIX,
+        *("anygpu", "portable", "slangpy-vulkan", "cuda", "provider"),
+        *("webgpu", "eager", "cuda-graph", "compile"),
     ),
     "matmul": [Workload("matmul", "matmul", ("anygpu", "eager"), shape=(4096, 4096))],
     "decoding": [

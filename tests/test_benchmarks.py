@@ -239,7 +239,7 @@ def test_ratios_use_the_best_right_result_and_average_only_whole_columns():
     }
 
 
-OURS = ("anygpu", "portable", "provider", "torch-eager", "torch-compiled")
+OURS = ("anygpu", "portable", "slangpy-vulkan", "cuda", "provider", "torch-eager", "torch-compiled")
 
 
 def whole_run():

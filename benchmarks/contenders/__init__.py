@@ -79,16 +79,22 @@ class Entry:
     slow_to_load: bool = False
     shares_with: str | None = None  # the contender in whose processes it runs
     default: bool = True
+    device: str | None = None  # in place of the run's
 
     def open(self, device: str) -> Contender:
         module, name = self.location.split(".")
-        contender: Contender = getattr(import_module(f"{__name__}.{module}"), name)(device)
+        kind = getattr(import_module(f"{__name__}.{module}"), name)
+        contender: Contender = kind(self.device or device)
         return contender
 
 
 CONTENDERS = {
     "anygpu": Entry("anygpu", "ours.AnyGpu", reads_onnx=True),
     "portable": Entry("anygpu, portable", "ours.Portable", reads_onnx=True),
+    **{
+        api: Entry(f"anygpu, {api}", "ours.AnyGpu", reads_onnx=True, slow_to_load=True, device=api)
+        for api in ("slangpy-vulkan", "cuda")
+    },
     "provider": Entry("anygpu in ONNX Runtime", "ort.AnyGpu", reads_onnx=True),
     "torch-eager": Entry("anygpu, eager", "training.Eager", slow_to_load=True),
     "torch-compiled": Entry("anygpu, compiled", "training.Compiled", slow_to_load=True),
