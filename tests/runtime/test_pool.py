@@ -19,7 +19,8 @@ def test_a_buffer_returns_with_its_lease_unless_it_was_disowned():
     assert lease.buffer is buffer and (pool.used, pool.held) == (1024, 1024)
     pool.disown(lease)
     del lease
-    assert pool.lease(1000).buffer is not buffer and (pool.used, pool.most_used) == (0, 1024)
+    other = pool.lease(1000).buffer
+    assert other is not buffer and (pool.used, pool.most_used) == (0, 1024)
 
 
 def test_idle_memory_is_given_up_before_a_request_fails():
