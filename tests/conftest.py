@@ -33,11 +33,14 @@ def pytest_configure(config):
         os.environ[tested.VARIABLE] = name
 
 
+def tested_masks():
+    """Other APIs bind their buffers in any case."""
+    return list(MASKS) if tested.is_native() else ["full", "floor"]
+
+
 def pytest_generate_tests(metafunc):
     if "any_device" in metafunc.fixturenames:
-        # Other APIs bind their buffers in any case.
-        masks = MASKS if tested.is_native() else ("full", "floor")
-        metafunc.parametrize("any_device", masks, indirect=True, scope="session")
+        metafunc.parametrize("any_device", tested_masks(), indirect=True, scope="session")
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ import pytest
 
 import anygpu
 from anygpu import ops
+from tests import tested
 from tests.checking import check, kernels, random
 
 
@@ -18,11 +19,12 @@ def integer_kernel(device):
     return "dot_product" if "integer-dot-product" in device.info.features else "scalar_product"
 
 
-@pytest.fixture(
-    params=[(), ("cooperative-matrix",), ("cooperative-matrix", "integer-dot-product")], ids=str
-)
+MASKS = [(), ("cooperative-matrix",), ("cooperative-matrix", "integer-dot-product")]
+
+
+@pytest.fixture(params=MASKS if tested.is_native() else MASKS[:1], ids=str)
 def integer_device(request):
-    return anygpu.Device("vulkan", without=request.param)
+    return anygpu.Device(tested.name(), without=request.param)
 
 
 @pytest.mark.parametrize(("dtype", "depth"), [("uint8", 272), ("int8", 37)])

@@ -4,6 +4,7 @@ import numpy as np
 import onnxruntime
 
 import anygpu
+from tests import tested
 
 TOLERANCES = {"model": 1e-3, "fp16": 2e-2}
 PRECISIONS = tuple(TOLERANCES)
@@ -21,7 +22,7 @@ def on_cpu(path):
 
 
 def on_gpu(path, precision="model"):
-    return anygpu.Session(path, device="vulkan", fallback=False, precision=precision).run
+    return anygpu.Session(path, device=tested.name(), fallback=False, precision=precision).run
 
 
 def reference_outputs(path, feeds):

@@ -73,7 +73,7 @@ def test_windows_counts_in_the_order_of_dxgi(machine, second, devices, expected)
 
 @pytest.mark.parametrize(
     ("device_id", "problem"),
-    [(0, "cannot be used"), (2, "cannot be used"), (3, "is out of range"), (-2, "is out of range")],
+    [(2, "cannot be used"), (3, "is out of range"), (-2, "is out of range")],
 )
 def test_a_refusal_lists_the_adapters(machine, device_id, problem):
     displays = [display("Iris", 1, IRIS), display("RTX", 2, GEFORCE), display("Basic", 3, BASIC)]
@@ -81,15 +81,16 @@ def test_a_refusal_lists_the_adapters(machine, device_id, problem):
     with pytest.raises(anygpu.DeviceError) as caught:
         adapters.device_for(device_id)
     assert str(caught.value) == (
-        f"device_id {device_id} {problem}; this machine has 0: Iris (no usable Vulkan driver), "
+        f"device_id {device_id} {problem}; this machine has 0: Iris (d3d12:0), "
         "1: RTX (vulkan:0), 2: Basic (a software adapter)"
     )
 
 
-def test_a_gpu_without_vulkan_is_not_taken_for_no_gpu(machine):
+def test_a_gpu_without_vulkan_runs_on_direct3d(machine):
+    machine([display("RTX", 1, GEFORCE), display("Iris", 2, IRIS)], [vulkan(GEFORCE, 1)])
+    assert [adapters.device_for(0), adapters.device_for(1)] == ["vulkan:0", "d3d12:1"]
     machine([display("Iris", 1, IRIS)], [])
-    with pytest.raises(anygpu.DeviceError, match="no usable Vulkan driver"):
-        adapters.device_for(0)
+    assert adapters.device_for(0) == "d3d12:0"
 
 
 def test_without_dxgi_only_hardware_counts(machine):

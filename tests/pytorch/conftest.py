@@ -3,11 +3,12 @@
 import pytest
 
 import anygpu.torch
+from tests import tested
 
 
 @pytest.fixture(scope="session", autouse=True)
 def torch_device():
-    anygpu.torch.use("vulkan")
+    anygpu.torch.use(tested.name())
 
 
 @pytest.fixture(autouse=True)

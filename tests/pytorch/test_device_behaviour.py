@@ -10,6 +10,7 @@ from torch import nn
 
 import anygpu
 import anygpu.torch
+from tests import tested
 from tests.pytorch.parity import DEVICE, assert_as_on_cpu
 
 
@@ -239,7 +240,7 @@ def test_free_memory_falls_and_returns():
 def test_it_is_the_accelerator():
     assert torch.accelerator.current_accelerator(check_available=True).type == "anygpu"
     assert torch.accelerator.device_count() == 1
-    assert torch.anygpu.get_device_name() == anygpu.Device("vulkan").info.name
+    assert torch.anygpu.get_device_name() == anygpu.Device(tested.name()).info.name
     assert torch.bfloat16 in torch.accelerator.get_device_capability()["supported_dtypes"]
 
 

@@ -4,10 +4,10 @@ import pytest
 
 import anygpu
 from tests import tested
-from tests.conftest import MASKS
+from tests.conftest import MASKS, tested_masks
 
 
-@pytest.fixture(scope="session", params=[*MASKS, "cpu"])
+@pytest.fixture(scope="session", params=[*tested_masks(), "cpu"])
 def gpu_or_cpu(request):
     """Each of `any_device`, and the CPU."""
     if request.param == "cpu":

@@ -10,6 +10,7 @@ import anygpu
 from anygpu import ops
 from anygpu.backends import slang
 from anygpu.backends.base import Barrier, Dispatch
+from tests import tested
 from tests.checking import assert_close, check, random
 from tests.runtime.test_programs import WEIGHTS, expected, network, spy
 
@@ -185,7 +186,7 @@ def test_a_query_names_the_kernels_that_run_and_compiles_none(any_device, monkey
 
 
 def test_a_query_says_why_not():
-    device, cpu = anygpu.Device("vulkan", without=["float64"]), anygpu.Device("cpu")
+    device, cpu = anygpu.Device(tested.name(), without=["float64"]), anygpu.Device("cpu")
     support = device.query(ops.sqrt, ((4,), "float64"))
     assert not support and "no float64" in support.reason
     assert "too large" in device.query(ops.relu, ((2**20, 2**20), "float32")).reason

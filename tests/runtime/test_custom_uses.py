@@ -6,6 +6,7 @@ import pytest
 
 import anygpu
 from anygpu import ops
+from tests import tested
 from tests.checking import assert_close, build, check, kernels, random
 from tests.runtime.test_custom_kernels import SCALE, scale
 from tests.runtime.test_programs import spy
@@ -46,7 +47,7 @@ def test_other_sessions_do_not_see_it(device):
 
 def test_a_kernel_that_the_device_cannot_run_falls_back_to_its_definition():
     source = SCALE.replace("* factor", "* WaveReadLaneFirst(factor)")
-    device = anygpu.Device("vulkan", without=["subgroups"])
+    device = anygpu.Device(tested.name(), without=["subgroups"])
     session = anygpu.Session(MODEL, device, operators=operators(source=source))
     with pytest.warns(anygpu.FallbackWarning, match="needs subgroups"):
         assert_close(session.run({"x": random(3, 8)})["y"], expected(random(3, 8)))

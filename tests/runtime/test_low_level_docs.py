@@ -4,6 +4,7 @@ import runpy
 
 import pytest
 
+from tests import tested
 from tests.docs import ROOT, run_page
 
 
@@ -11,7 +12,7 @@ def example(name):
     return runpy.run_path(str(ROOT / "examples" / name))["main"]
 
 
-@pytest.mark.parametrize("spec", ["vulkan", "cpu"])
+@pytest.mark.parametrize("spec", [tested.name(), "cpu"])
 def test_explicit_commands(spec, capsys):
     example("explicit_commands.py")(spec)
     assert capsys.readouterr().out.count("as NumPy gives") == 3
@@ -24,7 +25,7 @@ def test_custom_kernel(gpu_or_cpu):
     assert ran == (report.device != "cpu")
 
 
-@pytest.mark.parametrize("spec", ["vulkan", "cpu"])
+@pytest.mark.parametrize("spec", [tested.name(), "cpu"])
 @pytest.mark.parametrize("page", ["low-level-api.md", "custom-kernels.md"])
 def test_the_code_in_the_docs(page, spec, monkeypatch):
     monkeypatch.setenv("ANYGPU_DEVICE", spec)

@@ -10,6 +10,7 @@ import pytest
 import anygpu
 from anygpu import ops
 from anygpu.backends.base import Barrier, Dispatch
+from tests import tested
 from tests.checking import assert_close, check, random
 
 WEIGHTS = random(16, 16)
@@ -65,7 +66,7 @@ def test_many_sizes_keep_their_recordings(any_device, monkeypatch):
 
 
 def test_scratch_may_exceed_what_one_binding_reaches(monkeypatch):
-    device = anygpu.Device("vulkan", without=["device-addresses"])
+    device = anygpu.Device(tested.name(), without=["device-addresses"])
     backend, graph = device._queue.backend, anygpu.Graph()
     narrow = dataclasses.replace(backend.capabilities, binding_range=20 << 10)
     monkeypatch.setattr(backend, "capabilities", narrow)
@@ -219,7 +220,7 @@ def test_threads_get_their_own_results(device):
 
 
 def test_weights_and_scratch_are_shared_and_then_freed():
-    device = anygpu.Device("vulkan", without=["float64"])  # one that no other test holds
+    device = anygpu.Device(tested.name(), without=["float64"])  # one that no other test holds
     allocated, table = device._queue.backend.allocated, random(2048, 2048)
 
     def run():

@@ -9,6 +9,7 @@ import pytest
 
 import anygpu
 from anygpu.session import caches
+from tests import tested
 from tests.checking import assert_close, kernels, random
 
 
@@ -231,13 +232,13 @@ OTHERS = {
 
 @pytest.mark.filterwarnings("ignore::anygpu.FallbackWarning")
 @pytest.mark.parametrize(
-    ("name", "where"), [*((name, "vulkan") for name in OTHERS), ("a window", "cpu")]
+    ("name", "where"), [*((name, tested.name()) for name in OTHERS), ("a window", "cpu")]
 )
 def test_any_model_carries_its_state(name, where):
     session = anygpu.Session(model(f"{HISTORY} {{ {OTHERS[name]} }}"), where)
     feeds = [{"x": random(n, 4, seed=step)} for step, n in enumerate([2, 1, 3, 2])]
     assert len(list(compare(session, {"h2": "h"}, {"h": random(2, 4)}, feeds))) == 4
-    if where == "vulkan":
+    if where == tested.name():
         assert bool(session.report().fallbacks) == ("CPU node" in name)
 
 

@@ -8,14 +8,23 @@ from anygpu.cli import console
 
 def devices() -> None:
     """List the GPUs that anygpu can use."""
-    from rich.console import Console
-    from rich.table import Column, Table
+    from anygpu.runtime.choice import APIS
 
     found = anygpu.devices()
-    if not found:
+    if found:
+        _show(found)
+    else:
         console.say("No GPU was found, so models will run on the CPU.")
         console.say(_driver_advice())
-        return
+    others = [info for api in APIS for info in anygpu.devices(api) if info not in found]
+    if others:
+        names = ", ".join(f"{info.id} ({info.name})" for info in others)
+        console.say(f"Through other APIs, --device also takes {names}.")
+
+
+def _show(found: "list[anygpu.DeviceInfo]") -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
 
     headings = ("Device", "Name", "Kind", "Memory", "Driver", "Features")
     table = Table(*(Column(heading, overflow="fold") for heading in headings), box=None)
@@ -34,10 +43,14 @@ def devices() -> None:
 
 
 def _driver_advice() -> str:
-    advice = {
-        "win32": "Install the current graphics driver from the GPU's maker.",
-        "darwin": "On macOS that is MoltenVK, which comes with the Vulkan SDK.",
-        "linux": "On Debian and Ubuntu, install libvulkan1 and either mesa-vulkan-drivers "
-        "(AMD, Intel) or NVIDIA's driver.",
-    }
-    return f"A GPU needs a driver for Vulkan 1.2 or later. {advice.get(sys.platform, '')}".strip()
+    if sys.platform == "darwin":
+        return "A GPU needs Metal on Apple's own processors, or MoltenVK from the Vulkan SDK."
+    if sys.platform == "win32":
+        return (
+            "A GPU needs a driver for Vulkan 1.2 or Direct3D 12. Install the current graphics "
+            "driver from the GPU's maker."
+        )
+    return (
+        "A GPU needs a driver for Vulkan 1.2 or later. On Debian and Ubuntu, install libvulkan1 "
+        "and either mesa-vulkan-drivers (AMD, Intel) or NVIDIA's driver."
+    )

@@ -37,7 +37,7 @@ def execute(
         bool, typer.Option("--all", help="Also take sessions that ask for the CPU or CUDA.")
     ] = False,
     device: Annotated[
-        str | None, typer.Option(help="auto, vulkan, or one that 'anygpu devices' lists.")
+        str | None, typer.Option(help="auto, an API (vulkan), or one that 'anygpu devices' lists.")
     ] = None,
     precision: Annotated[
         PrecisionName | None, typer.Option(help="The models' own, or float16 where that is safe.")

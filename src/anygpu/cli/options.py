@@ -30,7 +30,7 @@ Sizes = Annotated[
     ),
 ]
 Device = Annotated[
-    str, typer.Option(help="auto, cpu, npu, vulkan, or one that 'anygpu devices' lists.")
+    str, typer.Option(help="auto, cpu, npu, an API (vulkan), or one that 'anygpu devices' lists.")
 ]
 Precision = Annotated[
     PrecisionName, typer.Option(help="The model's own, or float16 where that is safe.")

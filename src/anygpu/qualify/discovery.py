@@ -22,12 +22,11 @@ _MOST_ADAPTERS = 64
 
 class _Census:
     def devices(self) -> list[Contender]:
-        found, default = anygpu.devices(), None
-        with contextlib.suppress(choice.NoGpu):
-            adapter = choice.choose("high-performance")  # `auto`, whatever ANYGPU_DEVICE says
-            default = adapter.info.id if adapter else None
+        found, default = anygpu.devices(), choice.favourite()
+        if default and default not in found:  # Metal, where MoltenVK offers the same GPU
+            found.append(default)
         return [
-            Contender(x.id, "anygpu", x.api, x.name, x.vendor, x.kind, x.driver, x.id == default)
+            Contender(x.id, "anygpu", x.api, x.name, x.vendor, x.kind, x.driver, x == default)
             for x in found
         ]
 

@@ -1,16 +1,18 @@
 """Lists the machine's devices, and chooses one for a name or a policy."""
 
-import contextlib
 import os
 import platform
 import re
 import sys
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from typing import cast
 
-from anygpu.backends import slang
+from anygpu.backends import dxgi, slang
 from anygpu.backends.base import DeviceInfo, Feature
 from anygpu.backends.slangpy import adapter as slangpy
+from anygpu.backends.twins import vulkan_twins
+from anygpu.backends.vulkan.adapter import Adapter as VulkanAdapter
 from anygpu.backends.vulkan.adapter import adapters
 from anygpu.errors import DeviceError, FallbackWarning, InputError
 from anygpu.runtime import opening
@@ -38,7 +40,8 @@ _POLICIES = {
 # The APIs that a policy tries on each system, in order.
 _PREFERRED = {"win32": ("vulkan", "d3d12"), "darwin": ("metal", "vulkan")}
 _TARGETS = {api: target for target, api in slangpy.APIS.items()}
-_TITLES = {
+# The name of each API in a spec, and in a message.
+APIS = {
     "vulkan": "Vulkan",
     "d3d12": "Direct3D 12",
     "metal": "Metal",
@@ -55,20 +58,35 @@ def _adapters(api: str) -> Sequence[Adapter]:
     return adapters() if api == "vulkan" else slangpy.adapters(_TARGETS[api])
 
 
+def _listed(api: str) -> Sequence[Adapter]:
+    try:
+        return _adapters(api)
+    except DeviceError:
+        return []
+
+
 def _preferred() -> tuple[str, ...]:
     return _PREFERRED.get(sys.platform, ("vulkan",))
 
 
-def devices() -> list[DeviceInfo]:
-    """The GPUs and software drivers that anygpu can use on this machine, once for each API.
+def devices(api: str | None = None) -> list[DeviceInfo]:
+    """The GPUs and software drivers that anygpu can use on this machine, each of them once.
 
-    Each `vulkan:N` can also be opened as `slangpy-vulkan:N`, which is not listed.
+    They are Vulkan's, and then the GPUs that only Direct3D 12 or Metal offers. With `api`, such as
+    "cuda", they are all of that API's.
     """
-    found: list[DeviceInfo] = []
-    for api in (*_preferred(), "cuda"):
-        with contextlib.suppress(DeviceError):
-            found += [adapter.info for adapter in _adapters(api)]
-    return found
+    if api is not None:
+        if api not in APIS:
+            raise InputError(f"unknown API {api!r}; expected one of {', '.join(APIS)}")
+        return [adapter.info for adapter in _listed(api)]
+    found = cast(list[VulkanAdapter], _listed("vulkan"))
+    others: list[DeviceInfo] = []
+    if "d3d12" in _preferred():
+        pairs = zip(devices("d3d12"), vulkan_twins(dxgi.display_adapters(), found), strict=False)
+        others = [info for info, twin in pairs if twin is None and info.kind != "software"]
+    elif "metal" in _preferred() and all(each.info.kind == "software" for each in found):
+        others = devices("metal")
+    return [adapter.info for adapter in found] + others
 
 
 def _ranked(found: Sequence[Adapter], kinds: tuple[str, ...]) -> list[Adapter]:
@@ -76,8 +94,8 @@ def _ranked(found: Sequence[Adapter], kinds: tuple[str, ...]) -> list[Adapter]:
     return sorted(eligible, key=lambda a: (kinds.index(a.info.kind), -a.info.memory))
 
 
-def _by_policy(policy: str, without: frozenset[Feature]) -> Adapter:
-    reasons, faults = [], []
+def _candidates(policy: str, reasons: list[str]) -> Iterator[Adapter]:
+    """The best first. An API is loaded only once those before it have nothing left to offer."""
     for api in _preferred():
         try:
             found = _adapters(api)
@@ -88,17 +106,29 @@ def _by_policy(policy: str, without: frozenset[Feature]) -> Adapter:
         if not eligible:
             software = f"only a software driver, which device={api!r} would use"
             none = "no device" + " of version 1.2 or later" * (api == "vulkan")
-            reasons.append(f"{_TITLES[api]} offers {software if found else none}")
+            reasons.append(f"{APIS[api]} offers {software if found else none}")
         elif slang.library_path() is None:
-            raise NoGpu("the shader compiler is missing (the package slangpy)")
-        for adapter in eligible:
-            if fault := opening.fault(adapter, without):
-                faults.append(fault)
-                continue
-            for fault in faults:
-                message = f"{fault}, so {adapter.info.id} runs in its place"
-                warnings.warn(message, FallbackWarning, stacklevel=4)
-            return adapter
+            reasons.append("the shader compiler is missing (the package slangpy)")
+            return
+        yield from eligible
+
+
+def favourite() -> DeviceInfo | None:
+    """The device that `auto` tries first, whatever ANYGPU_DEVICE says. Nothing runs on it."""
+    return next((adapter.info for adapter in _candidates("auto", [])), None)
+
+
+def _by_policy(policy: str, without: frozenset[Feature]) -> Adapter:
+    reasons: list[str] = []
+    faults = []
+    for adapter in _candidates(policy, reasons):
+        if fault := opening.fault(adapter, without):
+            faults.append(fault)
+            continue
+        for fault in faults:
+            message = f"{fault}, so {adapter.info.id} runs in its place"
+            warnings.warn(message, FallbackWarning, stacklevel=4)
+        return adapter
     raise NoGpu("; ".join(faults + reasons))
 
 
@@ -114,7 +144,7 @@ def _by_name(name: str, without: frozenset[Feature]) -> Adapter:
     if not named:
         have = ", ".join(f"{a.info.id} ({a.info.name})" for a in found)
         raise DeviceError(
-            f"there is no device {name!r}; this machine has {have or f'no {_TITLES[api]} device'}"
+            f"there is no device {name!r}; this machine has {have or f'no {APIS[api]} device'}"
         )
     adapter = _ranked(named, (*_POLICIES["auto"], "software"))[0]
     if fault := opening.fault(adapter, without):
@@ -146,7 +176,7 @@ def choose(spec: str, without: Collection[str] = ()) -> Adapter | None:
         return None
     if name in _POLICIES:
         return _by_policy(name, opening.masked(without))
-    if not re.fullmatch(rf"({'|'.join(_TITLES)})(:\d+)?", name):
-        known = ", ".join([*_POLICIES, "cpu", "npu", *_TITLES])
+    if not re.fullmatch(rf"({'|'.join(APIS)})(:\d+)?", name):
+        known = ", ".join([*_POLICIES, "cpu", "npu", *APIS])
         raise InputError(f"unknown device {name!r}; expected one of {known}, or an API with :N")
     return _by_name(name, opening.masked(without))

@@ -130,7 +130,7 @@ class Executable:
             [region.size for region in self._shelves],
             list(dict.fromkeys(sizes.product(slot.tensor.shape) for slot, _ in slots)),
         )
-        self._lay_out(plan, backend.pipelines([step.launch.shader for step in steps]))
+        self._lay_out(plan)
         self._patches: Recent[tuple[Array, Array]] = Recent(_MOST_PATCHES)
 
     def _parameters_of(self, step: Step) -> list[Size]:
@@ -141,13 +141,16 @@ class Executable:
             return self._shelves[region]
         return self._entries[region.area, region.key]
 
-    def _lay_out(self, plan: Plan, pipelines: Sequence[Pipeline]) -> None:
+    def _lay_out(self, plan: Plan) -> None:
         """Note which word of the table each word of the parameter buffer copies."""
         self.steps: list[Ready] = []
         self.parameter_bytes = 0
         targets: list[int] = []
         sources: list[int] = []
         steps = [(step, level) for level, steps in enumerate(plan.levels) for step in steps]
+        # The sizes of an empty tensor would be constants that a compiler refuses to divide by.
+        steps = [(step, level) for step, level in steps if step.launch.groups != 0]
+        pipelines = self._backend.pipelines([step.launch.shader for step, _ in steps])
         for (step, level), pipeline in zip(steps, pipelines, strict=True):
             entries = tuple(map(self._entry, step.regions))
             words = [2 * entry + half for entry in entries for half in (0, 1)]

@@ -69,12 +69,15 @@ class Adapter:
         )
 
     def open(self, without: Collection[Feature]) -> Backend:
+        if self.target == "cuda":
+            cuda.require_compiler()
+        _require_slangpy()
         from anygpu.backends.slangpy.backend import SlangPyBackend
 
         return SlangPyBackend(_device(self), without, self)
 
 
-def _slangpy() -> None:
+def _require_slangpy() -> None:
     try:
         import slangpy  # noqa: F401
     except ImportError as error:
@@ -83,7 +86,6 @@ def _slangpy() -> None:
 
 @functools.cache
 def _device(adapter: Adapter) -> spy.Device:
-    _slangpy()
     from anygpu.backends.slangpy import device
 
     identity = (adapter.target, adapter.info.name, adapter.info.driver)
@@ -138,7 +140,7 @@ def _cuda() -> list[Adapter]:
 
 def _d3d12() -> list[Adapter]:
     """They keep DXGI's numbers, which are also DirectML's."""
-    if sys.platform != "win32" and not dxgi.display_adapters():
+    if sys.platform != "win32":
         raise DeviceError("Direct3D 12 is only on Windows")
     found = []
     for index, each in enumerate(dxgi.display_adapters()):
@@ -156,7 +158,7 @@ def _metal() -> list[Adapter]:
     """SlangPy runs only on Apple's own processors, whose GPU shares the machine's memory."""
     if sys.platform != "darwin":
         raise DeviceError("Metal is only on macOS")
-    _slangpy()
+    _require_slangpy()
     import slangpy as spy
 
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

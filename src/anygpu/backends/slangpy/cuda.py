@@ -69,3 +69,15 @@ def _describe(index: int) -> CudaDevice:
 def devices() -> list[CudaDevice]:
     _call("cuInit", 0)
     return [_describe(index) for index in range(_number("cuDeviceGetCount"))]
+
+
+def require_compiler() -> None:
+    """Slang asks the loader for NVRTC by this name, which NVIDIA's wheels do not have."""
+    if sys.platform == "linux":
+        try:
+            ctypes.CDLL("libnvrtc.so")
+        except OSError:
+            raise DeviceError(
+                "CUDA's kernels need libnvrtc.so: install the CUDA Toolkit, or add its folder "
+                "lib64 to LD_LIBRARY_PATH"
+            ) from None

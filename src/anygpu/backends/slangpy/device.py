@@ -1,6 +1,7 @@
 """A SlangPy device, ours or an application's, and the conditions for calling it."""
 
 import contextlib
+import re
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,14 +13,27 @@ from anygpu.backends.slang import Target
 from anygpu.errors import DeviceError, DeviceLostError, OutOfMemoryError
 
 _SHADER_CACHE_BYTES = 256 << 20
+_PLACE = re.compile(r"^.*\.cpp:\d+ in function .*$", re.MULTILINE)
 _LOST = ("DEVICE_LOST", "DEVICE_REMOVED", "DEVICE_HUNG", "DEVICE_RESET", "ILLEGAL_ADDRESS")
 
 
 def reason(error: Exception) -> str:
-    """SlangPy's message without its stack trace."""
-    return str(error).partition("Stack trace")[0].strip()
+    """SlangPy's message without the place in its own source."""
+    return _PLACE.sub("", str(error).partition("Stack trace")[0]).strip()
 
 
+@contextlib.contextmanager
+def only_errors() -> Iterator[None]:
+    """SlangPy would print Slang's warnings, and its own of what we never use, such as OptiX."""
+    logger = spy.Logger.get()
+    level, logger.level = logger.level, spy.LogLevel.error
+    try:
+        yield
+    finally:
+        logger.level = level
+
+
+@only_errors()
 def _create(target: Target, luid: bytes, shader_cache: Path | None) -> spy.Device:
     device = spy.Device(
         spy.DeviceType[target],

@@ -7,11 +7,8 @@ import slangpy as spy
 
 from anygpu.backends import cache, slang, spirv
 from anygpu.backends.base import Capabilities, Shader
-from anygpu.backends.slangpy.device import Access, reason
+from anygpu.backends.slangpy.device import Access, only_errors, reason
 from anygpu.errors import CompileError
-
-# SlangPy would print these, of a variable that is set only on the paths that use it.
-_WARNINGS = ["41035"]
 
 
 class SlangPyPipeline:
@@ -50,11 +47,11 @@ class Pipelines:
     def _session(self, device: spy.Device) -> spy.SlangSession:
         """A session never forgets a module, so it serves one plan, and goes with its pipelines."""
         options = spy.SlangCompilerOptions()
-        options.disable_warnings = _WARNINGS
         if self._access.target != "vulkan":
             options.floating_point_mode = spy.SlangFloatingPointMode.precise
         return device.create_slang_session(options)
 
+    @only_errors()
     def _create(
         self,
         device: spy.Device,
