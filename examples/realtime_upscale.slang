@@ -45,7 +45,7 @@ Surface place(uint vertex : SV_VertexID)
         p += about_y(float3(4.4, 0, 0), cube * 6.2831853 / CUBES);
         result.light = 0.8 - 0.3 * about_y(normal, 0.15 * time).z + 0.15 * normal.y;
     }
-    p = about_x(about_y(p, 0.15 * time), -0.4) + float3(0, 0.6, 9.5);
+    p = about_x(about_y(p, 0.15 * time), 0.4) + float3(0, 0.6, 9.5);
     result.position = float4(p.x * 2.1 / aspect, p.y * 2.1, p.z - 0.5, p.z);
     return result;
 }

@@ -45,7 +45,8 @@ def to_tensor(texels: Value, texture: Texture, convention: Convention) -> Value:
     format, placement = texture._format, place((texture.width, texture.height), convention)
     tables, (rows,), (columns,) = intake.placing([placement], convention)
     is_grey = len(format.letters) == 1
-    tables["least_alpha"] = np.full(1, 255 if is_grey else -np.inf, np.float32)
+    if is_grey:
+        tables["least_alpha"] = np.full(1, 255, np.float32)
     wanted = "".join("rgba"[place] for place in intake.loaded_channels(convention))
     wanted = "r" if is_grey and convention.count == 1 else wanted
 

@@ -207,7 +207,7 @@ def from_levels(
         ]
         fill = fill @ colour.LUMA[:, None] if convention.channels == "grey" else fill
         levels = ops.where(inside > 0, levels, constant(fill, dtypes.float32))
-    if convention.count == 4:
+    if convention.count == 4 and "least_alpha" in tables:
         least = tables["least_alpha"][:, None, None, None] * constant([0, 0, 0, 1], dtypes.float32)
         levels = ops.maximum(levels, least)
     if convention.linear:
