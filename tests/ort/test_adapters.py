@@ -44,6 +44,7 @@ def machine(monkeypatch):
             return found
 
         monkeypatch.setattr(adapters, "adapters", listed)
+        monkeypatch.setattr(adapters, "choose", lambda name: None)
         monkeypatch.setattr(adapters, "display_adapters", lambda: displays)
 
     return make
@@ -91,6 +92,16 @@ def test_a_gpu_without_vulkan_runs_on_direct3d(machine):
     assert [adapters.device_for(0), adapters.device_for(1)] == ["vulkan:0", "d3d12:1"]
     machine([display("Iris", 1, IRIS)], [])
     assert adapters.device_for(0) == "d3d12:0"
+
+
+def test_so_does_one_whose_vulkan_driver_fails(machine, monkeypatch):
+    def failing(name):
+        raise anygpu.DeviceError(f"{name} fails its self-test")
+
+    machine([display("Iris", 1, IRIS), display("RTX", 2, GEFORCE)], [vulkan(GEFORCE, 2)])
+    monkeypatch.setattr(adapters, "choose", failing)
+    with pytest.warns(anygpu.FallbackWarning, match="vulkan:0 fails its self-test, so d3d12:1"):
+        assert adapters.device_for(1) == "d3d12:1"
 
 
 def test_without_dxgi_only_hardware_counts(machine):

@@ -1,17 +1,20 @@
 """Which of our devices DirectML's option `device_id` means."""
 
+import warnings
 from typing import NamedTuple
 
 from anygpu.backends.dxgi import DisplayAdapter, display_adapters
 from anygpu.backends.twins import vulkan_twins
 from anygpu.backends.vulkan.adapter import Adapter, adapters
-from anygpu.errors import DeviceError
+from anygpu.errors import DeviceError, FallbackWarning
+from anygpu.runtime.choice import choose
 
 
 class Choice(NamedTuple):
     name: str
     device: str
     is_software: bool
+    spare: str | None = None  # the same GPU through another API
 
     def __str__(self) -> str:
         if self.is_software:
@@ -29,9 +32,12 @@ def _vulkan_adapters() -> list[Adapter]:
 def _in_dxgi_order(displays: list[DisplayAdapter], found: list[Adapter]) -> list[Choice]:
     choices = []
     for index, twin in enumerate(vulkan_twins(displays, found)):
-        display, device = displays[index], twin.info.id if twin else f"d3d12:{index}"
-        is_software = display.is_software or (twin is not None and twin.info.kind == "software")
-        choices.append(Choice(display.name, device, is_software))
+        display, direct3d = displays[index], f"d3d12:{index}"
+        if twin is None:
+            choices.append(Choice(display.name, direct3d, display.is_software))
+        else:
+            is_software = display.is_software or twin.info.kind == "software"
+            choices.append(Choice(display.name, twin.info.id, is_software, spare=direct3d))
     return choices
 
 
@@ -44,6 +50,17 @@ def in_directml_order() -> list[Choice]:
     ]
 
 
+def _working(chosen: Choice) -> str:
+    if chosen.spare is not None:
+        try:
+            choose(chosen.device)
+        except DeviceError as error:
+            message = f"{error}, so {chosen.spare} runs in its place"
+            warnings.warn(message, FallbackWarning, stacklevel=3)
+            return chosen.spare
+    return chosen.device
+
+
 def device_for(device_id: int) -> str | None:
     """The id of the device, such as "vulkan:1", or None for 0 on a machine without a GPU."""
     choices = in_directml_order()
@@ -51,7 +68,7 @@ def device_for(device_id: int) -> str | None:
         return None
     exists = 0 <= device_id < len(choices)
     if exists and not choices[device_id].is_software:
-        return choices[device_id].device
+        return _working(choices[device_id])
     problem = "cannot be used" if exists else "is out of range"
     have = ", ".join(f"{index}: {choice}" for index, choice in enumerate(choices)) or "no GPU"
     raise DeviceError(f"device_id {device_id} {problem}; this machine has {have}")
