@@ -11,8 +11,8 @@ _IID_FACTORY_1 = uuid.UUID("770aae78-f26f-4dba-a829-253c83d1b387")
 _IID_DEVICE = uuid.UUID("54ec77fa-1377-44e6-8c32-88fd5f44c84c")
 _S_OK = 0
 _ADAPTER_FLAG_SOFTWARE = 2
-# The Basic Render Driver lacks that flag where it drives a display.
-_BASIC_RENDER_DRIVER = (0x1414, 0x8C)
+# The Basic Render Driver lacks that flag where it drives a display, and llvmpipe under Wine.
+_UNFLAGGED_SOFTWARE = ((0x1414, 0x8C), (0x10005, 0))
 
 # Places in the tables of IUnknown, IDXGIAdapter1 and IDXGIFactory1.
 _RELEASE, _CHECK_INTERFACE_SUPPORT, _GET_DESC_1, _ENUM_ADAPTERS_1 = 2, 9, 10, 12
@@ -64,7 +64,7 @@ def _describe(adapter: c_void_p) -> DisplayAdapter:
     description = _AdapterDesc1()
     _call(adapter, _GET_DESC_1, byref(description))
     pci = (description.VendorId, description.DeviceId)
-    is_software = bool(description.Flags & _ADAPTER_FLAG_SOFTWARE) or pci == _BASIC_RENDER_DRIVER
+    is_software = bool(description.Flags & _ADAPTER_FLAG_SOFTWARE) or pci in _UNFLAGGED_SOFTWARE
     version = (ctypes.c_uint16 * 4)()
     _call(adapter, _CHECK_INTERFACE_SUPPORT, _IID_DEVICE.bytes_le, byref(version))
     return DisplayAdapter(
