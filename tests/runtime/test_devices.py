@@ -85,7 +85,7 @@ SOURCE = '[shader("compute")] [numthreads(1, 1, 1)] void run() {}'
 
 def test_a_cached_shader_is_not_compiled_again(empty_cache, monkeypatch):
     code = slang.to_spirv(SOURCE)
-    monkeypatch.setattr(slang, "_compile", None)
+    monkeypatch.setattr(slang, "translate", None)
     assert slang.to_spirv(SOURCE) == code
 
 
