@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from anygpu.errors import (
     AssumptionWarning,
+    CancelledError,
     CompileError,
     DeviceError,
     DeviceLostError,
@@ -15,6 +16,7 @@ from anygpu.errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
+from anygpu.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from anygpu import ops
@@ -40,12 +42,11 @@ if TYPE_CHECKING:
     from anygpu.session.session import Session
     from anygpu.session.state import State
 
-__version__ = "0.1.0"
-
 __all__ = [
     "AssumptionWarning",
     "Binding",
     "Buffer",
+    "CancelledError",
     "Capabilities",
     "CommandList",
     "CommandQueue",

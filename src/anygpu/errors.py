@@ -21,6 +21,14 @@ class TooLarge(UnsupportedError):
     """A tensor is beyond what the device can address."""
 
 
+class MissingShader(UnsupportedError):
+    """A shader has not been precompiled, and there is no compiler."""
+
+
+class CancelledError(Error):
+    """The caller has cancelled the work."""
+
+
 class DeviceError(Error):
     """A device cannot be opened, or its driver failed."""
 

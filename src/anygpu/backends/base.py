@@ -1,7 +1,7 @@
 """The interface that every backend implements."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -144,6 +144,7 @@ class Backend(Protocol):
     # Whether mapped memory is a host array, whose ranges in use are copied to the device with a
     # submission and back once its end is noticed. A dispatch's parameters must then be mapped.
     emulates_mapping: bool
+    precompiled: Container[Shader] | None  # those to choose where there is a choice
 
     def allocate(self, size: int, memory: Memory) -> Buffer: ...
 

@@ -15,9 +15,14 @@ from typing import Literal, TypeAlias
 
 from anygpu.backends import cache
 from anygpu.backends.base import Feature, Shader
-from anygpu.errors import CompileError
+from anygpu.errors import CompileError, MissingShader
 
 Target: TypeAlias = Literal["d3d12", "metal", "cuda", "vulkan"]
+
+NO_COMPILER = (
+    "there is no shader compiler. To use the GPU, install the package slangpy, or run `anygpu "
+    "precompile` on a machine that has it and name its folder in ANYGPU_SHADERS or `shaders=`"
+)
 
 _WIDE = frozenset({Feature.INT64, Feature.FLOAT64})
 _HALF = frozenset({Feature.FLOAT16, Feature.INT16})
@@ -88,7 +93,7 @@ def library_path() -> Path | None:
 def _compiler() -> tuple[ctypes.CDLL, int]:
     path = library_path()
     if path is None:
-        raise CompileError("the shader compiler is missing: install the package slangpy")
+        raise MissingShader(f"a shader has not been precompiled, and {NO_COMPILER}")
     try:
         if sys.platform == "win32":  # Slang does not look for its optimiser beside itself
             ctypes.CDLL(str(path.with_name("slang-glslang.dll")))

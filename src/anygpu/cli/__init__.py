@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from anygpu.cli import bench, console, devices, exec, profile, qualify, run, tune
+from anygpu.cli import bench, console, devices, exec, precompile, profile, qualify, run, tune
 from anygpu.errors import Error
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app.command("exec", context_settings=exec.PARSING)(exec.execute)
 app.command()(bench.bench)
 app.command()(profile.profile)
 app.command()(tune.tune)
+app.command()(precompile.precompile)
 app.command()(qualify.qualify)
 app.command()(qualify.merge)
 

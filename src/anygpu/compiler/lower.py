@@ -3,10 +3,11 @@
 import dataclasses
 import fnmatch
 import graphlib
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 
-from anygpu.backends.base import Capabilities
+from anygpu.backends.base import Capabilities, Shader
 from anygpu.compiler.alias import updates_in_place
 from anygpu.compiler.few_rows import fuse_few_rows
 from anygpu.compiler.fuse import Group, is_weight
@@ -30,7 +31,7 @@ from anygpu.kernels.registry import Candidate, Implementation, implementations, 
 # The inputs and outputs that are not dense, by area and name.
 Layouts = Mapping[tuple[Area, str], Stored]
 _Scheduled = tuple[Launch, DispatchInfo, tuple[int, ...]]  # with the numbers of its problems
-_MOST_TOGETHER = 4
+_Choice = tuple[Implementation, str, Candidate]  # with its full name
 
 
 def weights_of(optimised: Optimised) -> dict[Value, Weight]:
@@ -56,6 +57,8 @@ class Lowering:
     bindings: Bindings
     layouts: Layouts
     tuned: Mapping[str, str] = dataclasses.field(default_factory=dict)  # kernels by signature
+    precompiled: Container[Shader] | None = None  # a kernel among these goes before a better one
+    most_together: int = 4  # small kernels in one dispatch
 
     def __post_init__(self) -> None:
         self._guards = Guards(self.bindings)
@@ -117,7 +120,7 @@ class Lowering:
             specialised=self.options.specialised,
         )
 
-    def candidates(self, problem: Problem) -> Iterator[tuple[Implementation, str, Candidate]]:
+    def candidates(self, problem: Problem) -> Iterator[_Choice]:
         offers = (*self.options.custom, *implementations(problem.anchor.op))
         for implementation in [named("vector_product")] if further_kernels(problem) else offers:
             if self.options.metacommands or not implementation.metacommand:
@@ -129,6 +132,23 @@ class Lowering:
                             candidate,
                         )
 
+    def _is_at_hand(self, launches: Sequence[Launch]) -> bool:
+        return self.precompiled is None or all(x.shader in self.precompiled for x in launches)
+
+    def _precompiled_first(self, choices: Iterator[_Choice]) -> Iterator[_Choice]:
+        """What the caller has asked for by name stays first, even if it must be compiled."""
+
+        def is_asked(choice: _Choice) -> bool:
+            return choice[0].custom or fnmatch.fnmatchcase(choice[1], self.options.prefer or "")
+
+        for best in choices:
+            for choice in itertools.chain([best], choices):
+                if is_asked(choice) != is_asked(best):
+                    break
+                if self._is_at_hand(launches := choice[2].build()):
+                    yield choice[0], choice[1], choice[2]._replace(build=launches.copy)
+            yield best
+
     def _choose(self, group: Group, problem: Problem) -> tuple[Candidate, DispatchInfo, bool]:
         """The kernel, and whether it would best share a dispatch with others."""
         choices, pattern = self.candidates(problem), self.options.prefer
@@ -136,6 +156,8 @@ class Lowering:
             pattern = self.tuned.get(signature(problem, self.options.metacommands))
         if pattern:
             choices = iter(sorted(choices, key=lambda c: not fnmatch.fnmatchcase(c[1], pattern)))
+        if self.precompiled is not None:
+            choices = self._precompiled_first(choices)
         for implementation, name, candidate in choices:
             inside = walk([group.root], stop=lambda value: value not in group.members)
             nodes = [node for x in inside if x in group.members and x.inputs for node in x.origin]
@@ -151,6 +173,8 @@ class Lowering:
         except UnsupportedError:  # they need more buffers than one dispatch has
             if len(parts) == 1:
                 raise
+            launch = None
+        if launch is None or (len(parts) > 1 and not self._is_at_hand([launch])):
             return self._together(parts[:-1]) + self._together(parts[-1:])
         nodes = dict.fromkeys(node for _, info in parts for node in info.nodes)
         return [(launch, dataclasses.replace(parts[0][1], nodes=tuple(nodes)), numbers)]
@@ -174,8 +198,8 @@ class Lowering:
             for level, launch in enumerate(launches.get(group, ()), starts[group]):
                 levels[level].append((launch, info, (number,)))
         for level, parts in sharing.items():
-            for first in range(0, len(parts), _MOST_TOGETHER):
-                levels[level] += self._together(parts[first : first + _MOST_TOGETHER])
+            for first in range(0, len(parts), self.most_together):
+                levels[level] += self._together(parts[first : first + self.most_together])
         return [levels[level] for level in range(len(levels))]
 
     def _overwritable(self, number: int) -> list[Stored]:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from anygpu.backends.base import Backend, Span
 from anygpu.backends.base import Buffer as Memory
+from anygpu.backends.base import Span
 from anygpu.errors import DeviceError, InputError
 from anygpu.graphics.passes import Pass, wait_until_idle
 from anygpu.graphics.recorder import Api
@@ -17,9 +17,7 @@ from anygpu.runtime.buffer import Buffer
 from anygpu.runtime.device import Device
 from anygpu.runtime.gpu_program import GpuProgram
 from anygpu.runtime.program import Program
-from anygpu.runtime.queue import Queue
 from anygpu.runtime.tensor import TENSOR_ALIGNMENT, Tensor
-from anygpu.runtime.trust import Trust
 
 if TYPE_CHECKING:
     from anygpu.session.session import Session
@@ -32,13 +30,12 @@ class AdoptedDevice(Device):
     does, so no other thread may use the queue meanwhile.
     """
 
-    def __init__(self, backend: Backend, api: Api) -> None:
+    def __init__(self, api: Api) -> None:
         self._api: Api | None = api
         self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()
-        queue = Queue(backend)
-        self._attach((queue, Trust(queue)))
+        self._attach(api.gpu)
         try:
-            if fault := opening.self_test(queue):
+            if fault := opening.self_test(api.gpu[0]):
                 raise DeviceError(f"{self.info.name} fails its self-test: {fault}")
         except BaseException:
             self.close()

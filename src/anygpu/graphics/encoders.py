@@ -12,7 +12,6 @@ from anygpu.backends.slangpy.backend import SlangPyBackend
 from anygpu.backends.slangpy.recording import fence_copies
 from anygpu.backends.vulkan import constants as c
 from anygpu.backends.vulkan.adapter import Adopted
-from anygpu.backends.vulkan.backend import VulkanBackend
 from anygpu.backends.vulkan.images import Image
 from anygpu.backends.vulkan.instance import Instance
 from anygpu.errors import InputError, UnsupportedError
@@ -20,7 +19,7 @@ from anygpu.graphics.native import NativeApi, NativeRecorder, adapter_of
 from anygpu.graphics.recorder import Transfer
 from anygpu.graphics.texture import Texture
 from anygpu.runtime import opening
-from anygpu.runtime.queue import Queue, mapped
+from anygpu.runtime.queue import mapped
 from anygpu.runtime.replay import Work, in_order
 from anygpu.runtime.tensor import TENSOR_ALIGNMENT
 
@@ -56,7 +55,7 @@ class ThroughVulkan(NativeApi):
         instance, physical, logical = (handle.value for handle in device.native_handles)
         adopted = Adopted(logical, 0, None, lambda flag: flag not in _NOT_ENABLED, True)
         adapter = adapter_of(Instance(instance, ()), physical, adopted)
-        super().__init__(VulkanBackend(adapter, opening.masked(())))
+        super().__init__(adapter, opening.wishes())
         self._device = device
 
     def wrap_buffer(self, buffer: spy.Buffer) -> Buffer:
@@ -67,8 +66,8 @@ class ThroughVulkan(NativeApi):
         is_depth = texture._format.is_depth
         texture._image = Image(self.backend.device, handle, size, is_depth, _COPY_LAYOUTS)
 
-    def recorder(self, queue: Queue, work: Work) -> _CallbackRecorder:
-        return _CallbackRecorder(self._device, NativeRecorder(self.backend, queue, work))
+    def recorder(self, work: Work) -> _CallbackRecorder:
+        return _CallbackRecorder(self._device, NativeRecorder(self.backend, self.gpu[0], work))
 
 
 class _EncodingRecorder:
@@ -121,7 +120,8 @@ class _EncodingRecorder:
 
 class ThroughSlangPy:
     def __init__(self, device: spy.Device) -> None:
-        self.backend = SlangPyBackend(device, opening.masked(()))
+        self.backend = SlangPyBackend(device, opening.wishes().without)
+        self.gpu = opening.trusting(self.backend)
 
     def wrap_buffer(self, buffer: spy.Buffer) -> Buffer:
         return self.backend.wrap(buffer)
@@ -135,7 +135,7 @@ class ThroughSlangPy:
         buffer = self.backend.device.create_buffer(size=pitch * height, usage=usage)
         return Span(self.backend.wrap(buffer), 0, pitch * height), pitch
 
-    def recorder(self, queue: Queue, work: Work) -> _EncodingRecorder:
+    def recorder(self, work: Work) -> _EncodingRecorder:
         return _EncodingRecorder(self, work)
 
     def close(self) -> None:

@@ -4,7 +4,7 @@ import ctypes
 import operator
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from anygpu.backends.vulkan.instance import Instance
 from anygpu.backends.vulkan.memory import ForeignBlock, VulkanBuffer
 from anygpu.errors import InputError, UnsupportedError
 from anygpu.graphics.recorder import Recorder, Transfer
+from anygpu.runtime import opening
 from anygpu.runtime.queue import Queue, mapped
 from anygpu.runtime.replay import Work, in_order
 from anygpu.runtime.tensor import TENSOR_ALIGNMENT
@@ -78,8 +79,9 @@ class NativeRecorder:
 
 
 class NativeApi:
-    def __init__(self, backend: VulkanBackend) -> None:
-        self.backend = backend
+    def __init__(self, adapter: Adapter, wished: opening.Wishes) -> None:
+        self.gpu = opening.on_vulkan(adapter, wished)
+        self.backend = cast(VulkanBackend, self.gpu[0].backend)
         self._wrapped: weakref.WeakValueDictionary[tuple[int, int], VulkanBuffer]
         self._wrapped = weakref.WeakValueDictionary()
 
@@ -93,8 +95,8 @@ class NativeApi:
     def staging(self, row: int, height: int) -> tuple[Span, int]:
         return Span(self.backend.allocate(row * height, Memory.DEVICE), 0, row * height), row
 
-    def recorder(self, queue: Queue, work: Work) -> Recorder:
-        return NativeRecorder(self.backend, queue, work)
+    def recorder(self, work: Work) -> Recorder:
+        return NativeRecorder(self.backend, self.gpu[0], work)
 
     def close(self) -> None:
         self.backend.close()

@@ -76,7 +76,7 @@ class Pass:
         work = program._work(sources, targets, Span(scratch, 0, call.numbers.scratch))
         self.dispatches = call.executable.dispatches
         self._checks = work.checks
-        self._recorder: Recorder | None = api.recorder(queue, work)
+        self._recorder: Recorder | None = api.recorder(work)
 
     def record(self, commands: Any, textures: Mapping[str, Texture] | None = None) -> None:
         """Add a run to a command buffer or an encoder, outside any render pass.

@@ -7,6 +7,7 @@ from anygpu.backends.base import Span
 from anygpu.graphics.texture import Texture
 from anygpu.runtime.queue import Queue
 from anygpu.runtime.replay import Work
+from anygpu.runtime.trust import Trust
 
 
 class Transfer(NamedTuple):
@@ -28,9 +29,11 @@ class Recorder(Protocol):
 
 
 class Api(Protocol):
+    gpu: tuple[Queue, Trust]
+
     def staging(self, row: int, height: int) -> tuple[Span, int]:
         """Memory for `height` rows of `row` bytes that textures can be copied to, and its pitch."""
 
-    def recorder(self, queue: Queue, work: Work) -> Recorder: ...
+    def recorder(self, work: Work) -> Recorder: ...
 
     def close(self) -> None: ...

@@ -37,7 +37,7 @@ class SlangPyDevice(AdoptedDevice):
         native = native and is_own and device.info.type == slangpy.DeviceType.vulkan
         self._bridge = (encoders.ThroughVulkan if native else encoders.ThroughSlangPy)(device)
         self._device, self._callback = device, None
-        super().__init__(self._bridge.backend, self._bridge)
+        super().__init__(self._bridge)
         self._callback = device.register_device_close_callback(self._on_close)
 
     def _on_close(self, _device: object) -> None:

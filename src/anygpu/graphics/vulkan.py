@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from anygpu.backends.vulkan import constants as c
 from anygpu.backends.vulkan.adapter import Adopted, requirements
-from anygpu.backends.vulkan.backend import VulkanBackend
 from anygpu.backends.vulkan.images import Image
 from anygpu.backends.vulkan.instance import Instance
 from anygpu.backends.vulkan.memory import tensor_usage
@@ -58,8 +57,8 @@ class VulkanDevice(AdoptedDevice):
         )
         theirs = Instance(handle_of("instance", instance), _names("extensions", extensions))
         adapter = adapter_of(theirs, handle_of("physical_device", physical_device), adopted)
-        self._native = NativeApi(VulkanBackend(adapter, opening.masked(())))
-        super().__init__(self._native.backend, self._native)
+        self._native = NativeApi(adapter, opening.wishes())
+        super().__init__(self._native)
 
     @staticmethod
     def wanted(instance: Any, physical_device: Any) -> Wanted:

@@ -5,18 +5,18 @@ import platform
 import re
 import sys
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import cast
 
-from anygpu.backends import dxgi, slang
-from anygpu.backends.base import DeviceInfo, Feature
+from anygpu.backends import dxgi
+from anygpu.backends.base import DeviceInfo
 from anygpu.backends.slangpy import adapter as slangpy
 from anygpu.backends.twins import vulkan_twins
 from anygpu.backends.vulkan.adapter import Adapter as VulkanAdapter
 from anygpu.backends.vulkan.adapter import adapters
-from anygpu.errors import DeviceError, FallbackWarning, InputError
+from anygpu.errors import DeviceError, FallbackWarning, InputError, MissingShader
 from anygpu.runtime import opening
-from anygpu.runtime.opening import Adapter
+from anygpu.runtime.opening import Adapter, Wishes
 
 CPU = DeviceInfo(
     id="cpu",
@@ -107,9 +107,6 @@ def _candidates(policy: str, reasons: list[str]) -> Iterator[Adapter]:
             software = f"only a software driver, which device={api!r} would use"
             none = "no device" + " of version 1.2 or later" * (api == "vulkan")
             reasons.append(f"{APIS[api]} offers {software if found else none}")
-        elif slang.library_path() is None:
-            reasons.append("the shader compiler is missing (the package slangpy)")
-            return
         yield from eligible
 
 
@@ -118,11 +115,11 @@ def favourite() -> DeviceInfo | None:
     return next((adapter.info for adapter in _candidates("auto", [])), None)
 
 
-def _by_policy(policy: str, without: frozenset[Feature]) -> Adapter:
+def _by_policy(policy: str, wished: Wishes) -> Adapter:
     reasons: list[str] = []
     faults = []
     for adapter in _candidates(policy, reasons):
-        if fault := opening.fault(adapter, without):
+        if fault := opening.fault(adapter, wished):
             faults.append(fault)
             continue
         for fault in faults:
@@ -132,7 +129,7 @@ def _by_policy(policy: str, without: frozenset[Feature]) -> Adapter:
     raise NoGpu("; ".join(faults + reasons))
 
 
-def _by_name(name: str, without: frozenset[Feature]) -> Adapter:
+def _by_name(name: str, wished: Wishes) -> Adapter:
     api = name.partition(":")[0]
     try:
         found = _adapters(api)
@@ -147,7 +144,7 @@ def _by_name(name: str, without: frozenset[Feature]) -> Adapter:
             f"there is no device {name!r}; this machine has {have or f'no {APIS[api]} device'}"
         )
     adapter = _ranked(named, (*_POLICIES["auto"], "software"))[0]
-    if fault := opening.fault(adapter, without):
+    if fault := opening.fault(adapter, wished):
         raise DeviceError(fault)
     return adapter
 
@@ -164,19 +161,20 @@ def is_npu(name: str) -> bool:
     return name.partition(":")[0] == "npu"
 
 
-def choose(spec: str, without: Collection[str] = ()) -> Adapter | None:
-    """The adapter that `spec` means, or None for the CPU. Raises NoGpu if a policy finds none.
+def choose(spec: str, wished: Wishes | None = None) -> Adapter | None:
+    """The adapter that `spec` means, or None for the CPU. It has passed its self-test.
 
-    It has passed its self-test, with the features `without` left unused.
+    Raises NoGpu if a policy finds none, or if there are no shaders to run.
     """
     name = name_of(spec)
     if is_npu(name):
         raise DeviceError("an NPU takes only whole models: give 'npu' to a Session")
     if name == "cpu":
         return None
-    if name in _POLICIES:
-        return _by_policy(name, opening.masked(without))
-    if not re.fullmatch(rf"({'|'.join(APIS)})(:\d+)?", name):
+    if name not in _POLICIES and not re.fullmatch(rf"({'|'.join(APIS)})(:\d+)?", name):
         known = ", ".join([*_POLICIES, "cpu", "npu", *APIS])
         raise InputError(f"unknown device {name!r}; expected one of {known}, or an API with :N")
-    return _by_name(name, opening.masked(without))
+    try:
+        return (_by_policy if name in _POLICIES else _by_name)(name, wished or opening.wishes())
+    except MissingShader as error:
+        raise NoGpu(str(error)) from None

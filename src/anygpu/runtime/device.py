@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from anygpu.backends.base import DeviceInfo, Span
+from anygpu.backends.precompiled import Location
 from anygpu.compiler.optimise import Options
 from anygpu.compiler.plan import DispatchInfo
 from anygpu.errors import FallbackWarning, InputError, UnsupportedError
@@ -47,17 +48,21 @@ class Device:
     `spec` is a policy (`auto`, `high-performance`, `min-power`), `cpu`, or an API with an optional
     index (`vulkan`, `vulkan:1`, `d3d12`, `metal`, `cuda`, `slangpy-vulkan`). A policy that finds no
     GPU gives the CPU, with a warning.
-    `without` names features of `info.features` to leave unused. `capabilities` has the limits that
-    custom kernels must keep to, and is None for the CPU.
+    `without` names features of `info.features` to leave unused. `shaders` is a folder from
+    `anygpu precompile`. `capabilities` has the limits that custom kernels must keep to, and is None
+    for the CPU.
     """
 
-    def __init__(self, spec: str = "auto", *, without: Collection[str] = ()) -> None:
+    def __init__(
+        self, spec: str = "auto", *, without: Collection[str] = (), shaders: Location | None = None
+    ) -> None:
+        wished = opening.wishes(without, shaders)
         try:
-            adapter = choice.choose(spec, without)
+            adapter = choice.choose(spec, wished)
         except choice.NoGpu as reason:
             warnings.warn(f"running on the CPU: {reason}", FallbackWarning, stacklevel=2)
             adapter = None
-        self._attach(None if adapter is None else opening.shared(adapter, opening.masked(without)))
+        self._attach(None if adapter is None else opening.shared(adapter, wished))
 
     def _attach(self, gpu: tuple[Queue, Trust] | None) -> None:
         self._gpu = gpu

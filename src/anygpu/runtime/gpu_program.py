@@ -151,7 +151,8 @@ class GpuProgram(Program):
     def _lowering(self, bindings: Bindings, layouts: Layouts, tuned: Mapping[str, str]) -> Lowering:
         device = (self._backend.capabilities, self._options, self._trusts)
         layouts = {**self._pinned_layouts, **layouts}
-        return Lowering(self._optimised, self._weights, *device, bindings, layouts, tuned)
+        choosing = (tuned, self._backend.precompiled)
+        return Lowering(self._optimised, self._weights, *device, bindings, layouts, *choosing)
 
     def _variants(self, layouts: Layouts) -> list[Executable]:
         items = (*self._pinned_layouts.items(), *layouts.items())

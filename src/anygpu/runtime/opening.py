@@ -3,19 +3,22 @@
 import os
 import threading
 from collections.abc import Collection
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from anygpu import ops
-from anygpu.backends import cache
-from anygpu.backends.base import Feature, Memory, Span
+from anygpu.backends import cache, precompiled, slang
+from anygpu.backends.base import Backend, Feature, Memory, Span
+from anygpu.backends.precompiled import Folder, Location
+from anygpu.backends.profiles import PROFILES, covers
 from anygpu.backends.slangpy import adapter as slangpy
 from anygpu.backends.vulkan import adapter as vulkan
 from anygpu.backends.vulkan.backend import VulkanBackend
 from anygpu.compiler.optimise import Options
-from anygpu.errors import CompileError, DeviceError, InputError
+from anygpu.errors import CompileError, DeviceError, InputError, MissingShader
 from anygpu.ir.graph import Graph
+from anygpu.kernels.registry import named
 from anygpu.runtime.fence import FailedCheck
 from anygpu.runtime.gpu_program import GpuProgram
 from anygpu.runtime.queue import Queue
@@ -24,28 +27,52 @@ from anygpu.runtime.tuned import kernels_version
 
 Adapter: TypeAlias = vulkan.Adapter | slangpy.Adapter
 
+
+class Wishes(NamedTuple):
+    """How a device is to be opened."""
+
+    without: frozenset[Feature]
+    shaders: Folder | None
+
+
+def wishes(without: Collection[str] = (), shaders: Location | None = None) -> Wishes:
+    """The caller's, together with the environment's."""
+    names = [*without, *os.environ.get("ANYGPU_WITHOUT", "").replace(",", " ").split()]
+    if unknown := set(names) - set(Feature):
+        raise InputError(f"unknown features {sorted(unknown)}; they are {', '.join(Feature)}")
+    return Wishes(frozenset(map(Feature, names)), precompiled.opened(shaders))
+
+
 _lock = threading.RLock()
-_opened: dict[tuple[str, frozenset[Feature]], tuple[Queue, Trust]] = {}
+_opened: dict[tuple[str, Wishes], tuple[Queue, Trust]] = {}
 _passed: set[str] = set()
 
 
-def masked(names: Collection[str]) -> frozenset[Feature]:
-    names = [*names, *os.environ.get("ANYGPU_WITHOUT", "").replace(",", " ").split()]
-    if unknown := set(names) - set(Feature):
-        raise InputError(f"unknown features {sorted(unknown)}; they are {', '.join(Feature)}")
-    return frozenset(map(Feature, names))
+def trusting(backend: Backend) -> tuple[Queue, Trust]:
+    return (queue := Queue(backend)), Trust(queue)
 
 
-def shared(adapter: Adapter, without: frozenset[Feature]) -> tuple[Queue, Trust]:
+def on_vulkan(adapter: vulkan.Adapter, wished: Wishes) -> tuple[Queue, Trust]:
+    """With precompiled shaders, in the first profile whose meta-commands the device gets right."""
+    without, folder = wished.without, wished.shaders
+    for name, profile in PROFILES.items():
+        if folder and name in folder.profiles and covers(adapter.capabilities(without), profile):
+            queue, trust = trusting(backend := VulkanBackend(adapter, without, folder, profile))
+            if all(trust(named(metacommand)) for metacommand in folder.profiles[name]):
+                return queue, trust
+            backend.close()
+    return trusting(VulkanBackend(adapter, without))
+
+
+def shared(adapter: Adapter, wished: Wishes) -> tuple[Queue, Trust]:
     """A device is opened once, and stays open, so that all who name it share its memory."""
     with _lock:
-        key = (adapter.info.id, without)
+        key = (adapter.info.id, wished)
         if key not in _opened:
             if isinstance(adapter, slangpy.Adapter):
-                queue = Queue(adapter.open(without))
+                _opened[key] = trusting(adapter.open(wished.without))
             else:
-                queue = Queue(VulkanBackend(adapter, without))
-            _opened[key] = queue, Trust(queue)
+                _opened[key] = on_vulkan(adapter, wished)
         return _opened[key]
 
 
@@ -75,15 +102,22 @@ def self_test(queue: Queue) -> str:
     return ""
 
 
-def fault(adapter: Adapter, without: frozenset[Feature]) -> str | None:
-    """Why the device cannot be used, if it cannot. Results are cached; errors may be mended."""
+def fault(adapter: Adapter, wished: Wishes) -> str | None:
+    """Why the device cannot be used, if it cannot. Results are cached; errors may be mended.
+
+    Raises MissingShader if nothing could run on it.
+    """
+    if wished.shaders is None and slang.library_path() is None:
+        raise MissingShader(slang.NO_COMPILER)
     info = adapter.info
-    key = cache.key_of("self-test", info, sorted(without), kernels_version())
+    key = cache.key_of(
+        "self-test", info, sorted(wished.without), bool(wished.shaders), kernels_version()
+    )
     with _lock:
         verdict = b"" if key in _passed else cache.load("verdicts", key)
         if verdict is None:
             try:
-                verdict = self_test(shared(adapter, without)[0]).encode()
+                verdict = self_test(shared(adapter, wished)[0]).encode()
             except (CompileError, DeviceError, FailedCheck) as error:
                 return f"{info.id} ({info.name}) fails its self-test: {str(error).strip()}"
             cache.store("verdicts", key, verdict)

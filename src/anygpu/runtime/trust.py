@@ -11,6 +11,7 @@ import weakref
 
 import numpy as np
 
+from anygpu import activity
 from anygpu.backends import cache
 from anygpu.compiler.optimise import Options
 from anygpu.errors import (
@@ -19,6 +20,7 @@ from anygpu.errors import (
     DeviceLostError,
     FallbackWarning,
     InputError,
+    MissingShader,
     OutOfMemoryError,
 )
 from anygpu.ir.dtypes import FLOATS, Array
@@ -47,9 +49,12 @@ class Trust:
         self._lock = threading.Lock()
 
     def __call__(self, metacommand: Implementation) -> bool:
-        with self._lock:
+        with self._lock, activity.counting_pipelines(None):
             if metacommand not in self._verdicts:
-                fault = self._cached_fault(metacommand)
+                try:
+                    fault = self._cached_fault(metacommand)
+                except MissingShader:  # so none of the precompiled models uses it
+                    return self._verdicts.setdefault(metacommand, False)
                 self._verdicts[metacommand] = not fault
                 if fault and not metacommand.speculative:
                     message = (
@@ -70,15 +75,16 @@ class Trust:
 
     def _cached_fault(self, metacommand: Implementation) -> str:
         if metacommand.custom:
-            return self._fault(metacommand)
+            return self.fault(metacommand)
         key = self._key(metacommand)
         verdict = cache.load("verdicts", key)
         if verdict is None:
-            verdict = self._fault(metacommand).encode()
+            verdict = self.fault(metacommand).encode()
             cache.store("verdicts", key, verdict)
         return verdict.decode()
 
-    def _fault(self, metacommand: Implementation) -> str:
+    def fault(self, metacommand: Implementation) -> str:
+        """Run its test. Returns what is wrong, if anything."""
         assert metacommand.sample is not None
         graph = Graph()
         outputs = {str(i): value for i, value in enumerate(metacommand.sample(graph))}

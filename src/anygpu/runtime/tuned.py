@@ -9,6 +9,7 @@ from importlib.resources.abc import Traversable
 
 from anygpu.backends import cache
 from anygpu.backends.base import DeviceInfo
+from anygpu.version import __version__
 
 
 def _sources(folder: Traversable) -> list[bytes]:
@@ -24,7 +25,7 @@ def _sources(folder: Traversable) -> list[bytes]:
 @functools.cache
 def kernels_version() -> str:
     """What was measured on other kernels says nothing about these."""
-    return cache.key_of(_sources(resources.files("anygpu.kernels")))
+    return cache.key_of(__version__, _sources(resources.files("anygpu.kernels")))
 
 
 class Tuned:

@@ -1,11 +1,13 @@
 """Runs that are prepared now and made later: bindings, and runs in the background."""
 
+import threading
 from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from anygpu.activity import Callback
 from anygpu.images.decoding import is_pillow
 from anygpu.images.picture import picture_of
 from anygpu.images.video import VideoFrame
@@ -19,12 +21,13 @@ if TYPE_CHECKING:
     from anygpu.session.session import Session
 
 Outputs = dict[str, Any]
+T = TypeVar("T")
 
 
-class Pending(Future[Outputs]):
+class Pending(Future[T]):
     """A future that a coroutine can also await."""
 
-    def __await__(self) -> Generator[Any, None, Outputs]:
+    def __await__(self) -> Generator[Any, None, T]:
         import asyncio  # slow to import, and already there for whoever awaits
 
         return asyncio.wrap_future(self).__await__()
@@ -36,8 +39,8 @@ class Background:
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(1, "anygpu-run")  # it starts with its first task
 
-    def start(self, run: Callable[[], Outputs]) -> Pending:
-        future = Pending()
+    def start(self, run: Callable[[], T]) -> Pending[T]:
+        future = Pending[T]()
 
         def work() -> None:
             if future.set_running_or_notify_cancel():
@@ -87,12 +90,28 @@ class Binding:
         on_gpu = is_data and device.capabilities is not None
         self._inputs = {**self._inputs, name: device.tensor(data) if on_gpu else snapshot(data)}
 
-    def run(self, inputs: Mapping[str, Any] | None = None) -> Outputs:
+    def run(
+        self,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        progress: Callback | None = None,
+        cancel: threading.Event | None = None,
+    ) -> Outputs:
         """`inputs` are for this run alone, and go before the bound ones."""
-        return self._session.run(self._with(inputs), self._state, outputs=self._outputs)
+        return self._session.run(
+            self._with(inputs), self._state, outputs=self._outputs, progress=progress, cancel=cancel
+        )
 
-    def run_async(self, inputs: Mapping[str, Any] | None = None) -> Pending:
-        return self._session.run_async(self._with(inputs), self._state, outputs=self._outputs)
+    def run_async(
+        self,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        progress: Callback | None = None,
+        cancel: threading.Event | None = None,
+    ) -> Pending[Outputs]:
+        return self._session.run_async(
+            self._with(inputs), self._state, outputs=self._outputs, progress=progress, cancel=cancel
+        )
 
     def _with(self, inputs: Mapping[str, Any] | None) -> Mapping[str, Any]:
         if inputs is None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir
 
+from anygpu import activity
 from anygpu.errors import InputError, ModelError, UnsupportedError
 from anygpu.onnx.formatting import Formatter
 from anygpu.onnx.model import weight_array
@@ -100,6 +101,7 @@ class Flow:
 
     def start(self, data: Data, log: Log) -> Branch:
         """Run the first stage."""
+        activity.check()
         tried: list[Branch] = []
         while True:
             for branch in (branches := self._branches):

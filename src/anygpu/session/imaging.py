@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from anygpu.activity import Progress
 from anygpu.errors import InputError, OutOfMemoryError, TooLarge
 from anygpu.images import delivery
 from anygpu.images.convention import Metadata, looks_like_images
@@ -101,6 +102,7 @@ class _Run:
     ) -> None:
         self._inputs, self._outputs, self._executor = inputs, outputs, executor
         self._job, self._packings, self._log = job, packings, log
+        self._progress = log.progress or Progress()
         self.pictures = {key: x for key, x in job.data.items() if isinstance(x, Pictures)}
         self.only = next(iter(self.pictures)) if len(self.pictures) == 1 else None
         self._others = {key: x for key, x in job.data.items() if key not in self.pictures}
@@ -112,7 +114,7 @@ class _Run:
             return self._once(*self.together())
         items, convention = self.pictures[key].items, self._inputs[key].feeder.convention
         if len(items) == 1:
-            return self._one(key, items[0])
+            return self._in_turn(key, items)[0]
 
         # Other inputs could not be split to go with each picture.
         alone = not self._others
@@ -125,7 +127,15 @@ class _Run:
                 if not alone or isinstance(convention.axes.batch, int):
                     raise
         self._join_on_host()
-        return tiling.joined([self._one(key, picture) for picture in items], self._outputs)
+        return tiling.joined(self._in_turn(key, items), self._outputs)
+
+    def _in_turn(self, key: Key, pictures: Sequence[Picture]) -> list[Data]:
+        convention = self._inputs[key].feeder.convention
+        if convention.format.fit == "tile":
+            self._progress.expect(sum(len(tiling.tiles_of(x, convention, None)) for x in pictures))
+            return [self._in_tiles(key, picture, None) for picture in pictures]
+        self._progress.expect(len(pictures))
+        return [self._one(key, picture) for picture in pictures]
 
     def _join_on_host(self) -> None:
         self._log.targets = {}
@@ -144,8 +154,6 @@ class _Run:
 
     def _one(self, key: Key, picture: Picture) -> Data:
         feeder = self._inputs[key].feeder
-        if feeder.convention.format.fit == "tile":
-            return self._in_tiles(key, picture, None)
         placements = [place(picture.size, feeder.convention)]
         try:
             return self._once(
@@ -166,9 +174,12 @@ class _Run:
     def _in_smaller_tiles(self, key: Key, picture: Picture, error: Exception) -> Data:
         convention = self._inputs[key].feeder.convention
         for side in tiling.sides_to_try(picture, convention):
+            done, more = self._progress.done, len(tiling.tiles_of(picture, convention, side)) - 1
+            self._progress.expect(more)
             try:
                 results = self._in_tiles(key, picture, side)
             except (TooLarge, OutOfMemoryError):
+                self._progress.total += self._progress.done - done - more
                 continue
             except InputError:  # the outputs are no pictures
                 break
@@ -214,6 +225,8 @@ class _Run:
                 sources = pictures or self.pictures[self.only].items
                 for each in zip(split, sources, placements, strict=True):
                     self._keep_alpha(self._inputs[self.only], output, packing, *each)
+        if pictures is not None:
+            self._progress.step()
         return results
 
     def _note(self, output: ImageOutput, stray: float) -> None:

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import re
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,10 +13,12 @@ import onnx
 import onnx_ir
 from onnx import helper
 
+from anygpu import activity
 from anygpu.errors import InputError, OutOfMemoryError, UnsupportedError
 from anygpu.onnx.model import Model
 
 _LOG_ONLY_FATAL = 4  # its errors come to us as exceptions
+_POLL_SECONDS = 0.02
 _SAFE_IR_VERSION = 10
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
@@ -47,6 +50,31 @@ def raising(kind: type[Exception], what: str) -> Iterator[None]:
         raise kind(f"{what}: {str(error).strip()}") from None
 
 
+@contextmanager
+def _cancellable() -> Iterator[Any]:
+    """Options for a run, which a thread terminates if the work is cancelled."""
+    is_cancelled = activity.canceller()
+    if is_cancelled is None:
+        yield None
+        return
+    activity.check()
+    options, ended = onnxruntime().RunOptions(), threading.Event()
+    options.log_severity_level = _LOG_ONLY_FATAL
+
+    def watch() -> None:
+        while not options.terminate and not ended.wait(_POLL_SECONDS):
+            options.terminate = is_cancelled()
+
+    threading.Thread(target=watch, name="anygpu-cancel", daemon=True).start()
+    try:
+        yield options
+    except InputError:
+        activity.check()
+        raise
+    finally:
+        ended.set()
+
+
 class Provider:
     """One ONNX Runtime session. Raises UnsupportedError if there can be none."""
 
@@ -62,8 +90,8 @@ class Provider:
         self.output_types: dict[str, str] = {x.name: x.type for x in self._session.get_outputs()}
 
     def run(self, feeds: Mapping[str, Any]) -> list[Any]:
-        with raising(InputError, "ONNX Runtime failed"):
-            return list(self._session.run(None, dict(feeds)))
+        with _cancellable() as options, raising(InputError, "ONNX Runtime failed"):
+            return list(self._session.run(None, dict(feeds), options))
 
     def providers(self) -> list[str]:
         return list(self._session.get_providers())

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from anygpu.activity import Progress
 from anygpu.backends.base import Shader
 from anygpu.compiler.plan import DispatchInfo
 from anygpu.ir.sizes import Bindings
@@ -47,6 +48,7 @@ class Log:
     dispatches: list[tuple[DispatchInfo, ...]] = field(default_factory=list)
     shaders: set[frozenset[Shader]] = field(default_factory=set)
     assumptions: list[str] = field(default_factory=list)
+    progress: Progress | None = None  # counts pictures and tiles
     stage: "Stage | None" = None  # if one made up the whole run
     # Called before each program's outputs are passed on, with its inputs and further sizes.
     watch: Callable[[Program, Mapping[str, Data], Bindings], None] | None = None

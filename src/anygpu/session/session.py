@@ -2,11 +2,15 @@
 
 import contextlib
 import functools
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from anygpu import activity
+from anygpu.activity import Callback, Progress
 from anygpu.backends.base import Shader
+from anygpu.backends.precompiled import Location
 from anygpu.errors import AssumptionWarning, FallbackWarning, InputError, UnsupportedError
 from anygpu.images.picture import size_of
 from anygpu.images.placement import Placement, place
@@ -18,15 +22,16 @@ from anygpu.onnx.model import Model, Source
 from anygpu.onnx.registry import custom_operators
 from anygpu.onnx.tasks import Key, describe, tasks_of
 from anygpu.onnx.trace import as_array, is_implemented
-from anygpu.runtime import choice
+from anygpu.runtime import choice, opening
 from anygpu.runtime.device import Device, options_of
+from anygpu.runtime.fence import FailedCheck
 from anygpu.runtime.gpu_program import GpuProgram
 from anygpu.runtime.profile import DispatchTime, profile
 from anygpu.runtime.program import Data, Mismatch, Program
 from anygpu.runtime.rehearsal import Rehearsal
 from anygpu.runtime.tune import tune
-from anygpu.session import executors, npu
-from anygpu.session.binding import Background, Binding, Pending, snapshot
+from anygpu.session import executors, npu, samples
+from anygpu.session.binding import Background, Binding, Outputs, Pending, snapshot
 from anygpu.session.caches import Cache
 from anygpu.session.destinations import NOWHERE, Destinations, as_tensor, destinations_of
 from anygpu.session.executors import Executor, Job
@@ -39,17 +44,33 @@ from anygpu.session.state import Held, Shortcut, State, copied
 from anygpu.session.steady import Steady, is_steady
 
 
-def _open(spec: str | Device, fallback: bool) -> tuple[Device, str | None]:
+def _open(
+    spec: str | Device, fallback: bool, shaders: Location | None
+) -> tuple[Device, str | None]:
     """The device and, if it is the CPU for want of a GPU, the reason."""
     if isinstance(spec, Device):
+        if shaders is not None:
+            raise InputError("the device is open already, so give `shaders` to `Device`")
         return spec, None
     try:
-        adapter = choice.choose(spec)
+        adapter = choice.choose(spec, opening.wishes(shaders=shaders))
     except choice.NoGpu as reason:
         if not fallback:
             raise UnsupportedError(f"there is no GPU, and fallback is off: {reason}") from None
         return Device("cpu"), f"there is no GPU: {reason}"
-    return Device("cpu" if adapter is None else adapter.info.id), None
+    return Device("cpu" if adapter is None else adapter.info.id, shaders=shaders), None
+
+
+def _counter(progress: Callback | None) -> Progress:
+    if progress is not None and not callable(progress):
+        raise InputError(f"progress must be a function of (done, total), not {progress!r}")
+    return Progress(progress)
+
+
+def _cancelled_by(cancel: threading.Event) -> contextlib.AbstractContextManager[None]:
+    if not hasattr(cancel, "is_set"):
+        raise InputError(f"cancel must be a threading.Event, not {cancel!r}")
+    return activity.cancelled_by(cancel.is_set)
 
 
 class Session:
@@ -65,7 +86,8 @@ class Session:
     function takes the node's inputs as values and its attributes as keyword-only parameters.
 
     `images` says how the model's tensors hold pictures: one `ImageFormat`, or one for each name.
-    `sizes` fixes named dimensions of the inputs, and `batch` their first.
+    `sizes` fixes named dimensions of the inputs, and `batch` their first. `shaders` is a folder
+    from `anygpu precompile`.
     """
 
     def __init__(
@@ -80,6 +102,7 @@ class Session:
         images: Formats = None,
         sizes: Mapping[str, int] | None = None,
         batch: int | None = None,
+        shaders: Location | None = None,
     ) -> None:
         options_of(precision, metacommands)
         custom = custom_operators(operators or {})
@@ -91,7 +114,9 @@ class Session:
         self.metadata: dict[str, str] = self._model.metadata
 
         name = device.info.id if isinstance(device, Device) else choice.name_of(device)
-        self.device, self._no_gpu = _open("cpu" if choice.is_npu(name) else device, fallback)
+        self.device, self._no_gpu = _open(
+            "cpu" if choice.is_npu(name) else device, fallback, shaders
+        )
         self._where = name if choice.is_npu(name) else self.device.info.id
         options = {"precision": precision, "metacommands": metacommands}
         self._settings = Settings(self.device, self._model.opsets, options, fallback, custom)
@@ -129,6 +154,8 @@ class Session:
         state: State | None = None,
         *,
         outputs: Mapping[str, Any] | None = None,
+        progress: Callback | None = None,
+        cancel: threading.Event | None = None,
     ) -> dict[str, Any]:
         """The outputs by name, in the model's order. The first run, and only it, compiles.
 
@@ -138,10 +165,17 @@ class Session:
         `outputs` names those that should not come as arrays. "tensor" leaves one on the device,
         and "image" and "pixels" make it a Pillow image or a uint8 array. It can also be written to
         a `Tensor`, a `VideoFrame` or a path.
+
+        `progress` is given the tiles or pictures that are done, and their number. Once `cancel` is
+        set, the run soon raises CancelledError.
         """
+        if cancel is not None:
+            with _cancelled_by(cancel):
+                return self.run(inputs, state, outputs=outputs, progress=progress)
         wanted = NOWHERE if outputs is None else destinations_of(outputs, self._results)
+        counter = None if progress is None else _counter(progress)
         if state is None:
-            results, log = self._run(self._feeds(inputs), {}, wanted)
+            results, log = self._run(self._feeds(inputs), {}, wanted, counter)
         else:
             self._acquire(state, inputs)
             try:
@@ -155,6 +189,8 @@ class Session:
             self._warn(f"{explain(list(log.fallbacks))}. Session.report() has the details.")
         if log.assumptions:
             self._say_assumptions(log)
+        if counter is not None:
+            counter.finish()
         return results
 
     def run_async(
@@ -163,7 +199,9 @@ class Session:
         state: State | None = None,
         *,
         outputs: Mapping[str, Any] | None = None,
-    ) -> Pending:
+        progress: Callback | None = None,
+        cancel: threading.Event | None = None,
+    ) -> Pending[Outputs]:
         """`run` in the background, as a `concurrent.futures.Future` that can also be awaited.
 
         Runs are made in the order of these calls. Arrays and frames may be reused at once.
@@ -171,7 +209,45 @@ class Session:
         self._feeds.check_kind(inputs)
         copies = {name: snapshot(given) for name, given in inputs.items()}
         wanted = dict(outputs) if isinstance(outputs, Mapping) else outputs
-        return self._background.start(lambda: self.run(copies, state, outputs=wanted))
+        return self._background.start(
+            lambda: self.run(copies, state, outputs=wanted, progress=progress, cancel=cancel)
+        )
+
+    def prepare(
+        self,
+        sizes: samples.Sizes | Sequence[samples.Sizes] | None = None,
+        *,
+        outputs: Mapping[str, str] | None = None,
+        progress: Callback | None = None,
+        cancel: threading.Event | None = None,
+    ) -> None:
+        """Do now what the first run with such sizes would: import, compile and upload.
+
+        `sizes` gives the sizes that the model leaves open, or is a list of such. A dimension's
+        name takes a number, and an input's its shape or, for pictures, (width, height). `outputs`
+        has the words that `run` will get. `progress` is given the steps done and those known of.
+        """
+        rounds = samples.rounds_of(sizes, self.inputs)
+        wanted, counter = samples.destinations(outputs, self._results), _counter(progress)
+        counter.expect(len(rounds))
+        with _cancelled_by(cancel or threading.Event()), activity.counting_pipelines(counter):
+            for inputs in rounds:
+                with contextlib.suppress(FailedCheck):  # the values are made up
+                    self._shaders |= self._run(self._feeds(inputs()), {}, wanted)[1].shaders
+                counter.step()
+
+    def prepare_async(
+        self,
+        sizes: samples.Sizes | Sequence[samples.Sizes] | None = None,
+        *,
+        outputs: Mapping[str, str] | None = None,
+        progress: Callback | None = None,
+        cancel: threading.Event | None = None,
+    ) -> Pending[None]:
+        """`prepare` in the background. Later calls of `run_async` follow it."""
+        return self._background.start(
+            lambda: self.prepare(sizes, outputs=outputs, progress=progress, cancel=cancel)
+        )
 
     def bind(
         self,
@@ -218,10 +294,14 @@ class Session:
         state._acquire()
 
     def _run(
-        self, data: dict[Key, Any], carried: Mapping[Key, Key], wanted: Destinations
+        self,
+        data: dict[Key, Any],
+        carried: Mapping[Key, Key],
+        wanted: Destinations,
+        progress: Progress | None = None,
     ) -> tuple[dict[str, Any], Log]:
         """Carried outputs may be tensors."""
-        job, log = Job(data, carried), Log(self._where, wanted.tensors)
+        job, log = Job(data, carried), Log(self._where, wanted.tensors, progress=progress)
         if self._executor is None:
             results = self._run_on_cpu(job, wanted, log, self._no_gpu)
         else:
@@ -230,7 +310,10 @@ class Session:
             except UnsupportedError as reason:
                 if not self._settings.fallback:
                     raise
-                results = self._run_on_cpu(job, wanted, log := Log("cpu"), str(reason))
+                if progress is not None:
+                    progress.total = progress.done
+                log = Log("cpu", progress=progress)
+                results = self._run_on_cpu(job, wanted, log, str(reason))
 
         outputs = {}
         for name, key in self._results.items():
@@ -260,7 +343,7 @@ class Session:
         self, job: Job, wanted: Destinations, log: Log, reason: str | None
     ) -> dict[Key, Any]:
         arrays = Job({key: as_array(x) for key, x in job.data.items()}, {})
-        inner = Log("cpu", assumptions=log.assumptions)
+        inner = Log("cpu", assumptions=log.assumptions, progress=log.progress)
         results = self._execute(self._cpu, arrays, wanted, inner)
         if reason is not None:
             nodes = (node for node, _, _ in self._tasks if node is not None)

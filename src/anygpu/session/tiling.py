@@ -9,7 +9,7 @@ from anygpu.errors import InputError
 from anygpu.images.convention import Convention
 from anygpu.images.picture import Picture
 from anygpu.images.placement import Placement, Size, fixed_sides, whole
-from anygpu.images.tiles import Mosaic, out_of_proportion, stretches
+from anygpu.images.tiles import Mosaic, Stretch, out_of_proportion, stretches
 from anygpu.ir import dtypes
 from anygpu.ir.dtypes import Array
 from anygpu.onnx.tasks import Key
@@ -54,6 +54,18 @@ def _is_smooth(dtype: dtypes.DType, channels: int) -> bool:
     return dtype in dtypes.FLOATS or channels in (3, 4)
 
 
+def tiles_of(
+    picture: Picture, convention: Convention, side: int | None
+) -> list[tuple[Stretch, Stretch]]:
+    """Each one's rows and columns."""
+    format = convention.format
+    columns, rows = (
+        stretches(length, chosen or side or _USUAL_SIDE, format.overlap, format.multiple)
+        for length, chosen in zip(picture.size, fixed_sides(convention), strict=True)
+    )
+    return [(row, column) for row in rows for column in columns]
+
+
 def in_tiles(
     run: Callable[[Picture, Placement], Data],
     picture: Picture,
@@ -62,13 +74,9 @@ def in_tiles(
     outputs: Mapping[Key, ImageOutput],
 ) -> Data:
     format, fixed = convention.format, (convention.axes.width, convention.axes.height)
-    columns, rows = (
-        stretches(length, chosen or side or _USUAL_SIDE, format.overlap, format.multiple)
-        for length, chosen in zip(picture.size, fixed_sides(convention), strict=True)
-    )
     tensors: dict[Key, Mosaic] = {}
     pictures: dict[Key, dict[str, Mosaic]] = {}
-    for down, across in ((row, column) for row in rows for column in columns):
+    for down, across in tiles_of(picture, convention, side):
         tile = picture.part(across.start, down.start, across.end, down.end)
         width, height = (
             size if isinstance(size, int) else -(-length // format.multiple) * format.multiple

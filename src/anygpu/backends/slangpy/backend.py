@@ -2,7 +2,7 @@
 
 import dataclasses
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
 from typing import cast
 
 import slangpy as spy
@@ -31,6 +31,7 @@ class SlangPyBackend:
     """`device` may be an application's, which it goes on using beside us."""
 
     emulates_mapping = True
+    precompiled: Container[Shader] | None = None
 
     def __init__(
         self,

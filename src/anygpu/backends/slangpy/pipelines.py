@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import slangpy as spy
 
+from anygpu import activity
 from anygpu.backends import cache, slang, spirv
 from anygpu.backends.base import Capabilities, Shader
 from anygpu.backends.slangpy.device import Access, only_errors, reason
@@ -32,7 +33,10 @@ class Pipelines:
         found: dict[Shader, SlangPyPipeline] = {}
         modules: dict[str, spy.SlangModule] = {}
         session = None
-        for shader in dict.fromkeys(shaders):
+        distinct, progress = dict.fromkeys(shaders), activity.pipeline_progress()
+        progress.expect(len(distinct))
+        for shader in distinct:
+            activity.check()
             with self._access() as device:
                 if (pipeline := self._live.get(shader)) is None:
                     session = session or self._session(device)
@@ -42,6 +46,7 @@ class Pipelines:
                         raise CompileError(reason(error)) from None
                     self._live[shader] = pipeline
             found[shader] = pipeline
+            progress.step()
         return [found[shader] for shader in shaders]
 
     def _session(self, device: spy.Device) -> spy.SlangSession:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import slangpy as spy
 
+from anygpu import activity
 from anygpu.backends.base import Span
 from anygpu.backends.slangpy import ranges
 from anygpu.backends.slangpy.device import Access
@@ -121,6 +122,7 @@ class Queue:
         deadline = time.perf_counter() + self._spin_seconds
         while self.completed() < ticket:
             if time.perf_counter() > deadline:
+                activity.check()
                 time.sleep(_POLL_SECONDS)
 
     def _finish(self) -> None:

@@ -1,12 +1,14 @@
 """Vulkan behind the backend interface."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
 from typing import cast
 
+from anygpu.backends import profiles
 from anygpu.backends.base import (
     ALIGNMENT,
     Buffer,
+    Capabilities,
     Command,
     Feature,
     Memory,
@@ -15,6 +17,7 @@ from anygpu.backends.base import (
     Shader,
     Span,
 )
+from anygpu.backends.precompiled import Folder
 from anygpu.backends.vulkan.adapter import Adapter
 from anygpu.backends.vulkan.device import LogicalDevice
 from anygpu.backends.vulkan.memory import Allocator
@@ -26,13 +29,21 @@ from anygpu.errors import TooLarge
 class VulkanBackend:
     emulates_mapping = False
 
-    def __init__(self, adapter: Adapter, without: Collection[Feature] = ()) -> None:
-        self.capabilities = adapter.capabilities(without)
+    def __init__(
+        self,
+        adapter: Adapter,
+        without: Collection[Feature] = (),
+        folder: Folder | None = None,
+        profile: Capabilities | None = None,
+    ) -> None:
+        offered = adapter.capabilities(without)
+        self.capabilities = offered if profile is None else profiles.within(offered, profile)
+        self.precompiled: Container[Shader] | None = folder
         features = tuple(sorted(map(str, self.capabilities.features)))
         self.info = dataclasses.replace(adapter.info, features=features)
         self.device = LogicalDevice(adapter, self.capabilities.features)
         self._allocator = Allocator(self.device)
-        self._pipelines = Pipelines(self.device, self.capabilities)
+        self._pipelines = Pipelines(self.device, self.capabilities, folder)
 
     def allocate(self, size: int, memory: Memory) -> Buffer:
         return self._allocator.allocate(size, memory)
@@ -77,7 +88,7 @@ class VulkanBackend:
         self.device.wait(ticket)
 
     def close(self) -> None:
-        """Destroy all that we made on an adopted device."""
+        """Destroy all that we made on the device. Its work must have ended."""
         if not self.device.is_closed:
             self.device.destroy_all()
             self._allocator.destroy()

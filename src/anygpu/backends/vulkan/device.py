@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Collection
 from typing import Any
 
+from anygpu import activity
 from anygpu.backends.base import Feature
 from anygpu.backends.vulkan import constants as c
 from anygpu.backends.vulkan import structures as s
@@ -16,8 +17,8 @@ from anygpu.backends.vulkan.declare import array
 from anygpu.backends.vulkan.functions import Functions, create
 from anygpu.errors import DeviceError
 
-# Python handles Ctrl-C only between calls, so no call may wait for longer than this.
-_WAIT_SLICE_NANOSECONDS = 100_000_000
+# Ctrl-C and cancelling are noticed only between calls, so none may wait for longer than this.
+_WAIT_SLICE_NANOSECONDS = 50_000_000
 # Waking from a driver's sleep can take most of a millisecond, so a short wait polls.
 _SPIN_SECONDS = 0.01
 
@@ -95,7 +96,7 @@ class LogicalDevice:
         )
         wait = self.vk.WaitSemaphores
         while wait(self.handle, ctypes.byref(info), _WAIT_SLICE_NANOSECONDS) == c.TIMEOUT:
-            pass
+            activity.check()
 
     def when_unused(self, owner: object, destroy: Callable[[], None]) -> None:
         """Call `destroy` once `owner` is garbage and all work submitted until then has ended."""

@@ -8,8 +8,10 @@ import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from anygpu import activity
 from anygpu.backends import cache, slang
 from anygpu.backends.base import Capabilities, Feature, Shader
+from anygpu.backends.precompiled import Folder
 from anygpu.backends.vulkan import constants as c
 from anygpu.backends.vulkan import structures as s
 from anygpu.backends.vulkan.declare import array, text
@@ -30,8 +32,10 @@ class VulkanPipeline:
 class Pipelines:
     """Binding 0 is the parameters. Without device addresses, the slots follow it."""
 
-    def __init__(self, device: LogicalDevice, capabilities: Capabilities) -> None:
-        self._device, self._capabilities = device, capabilities
+    def __init__(
+        self, device: LogicalDevice, capabilities: Capabilities, folder: Folder | None
+    ) -> None:
+        self._device, self._capabilities, self._folder = device, capabilities, folder
         self.slots = (
             0 if Feature.DEVICE_ADDRESSES in capabilities.features else capabilities.buffers
         )
@@ -73,11 +77,23 @@ class Pipelines:
         firsts = set({shader.source: shader for shader in missing}.values())
         missing.sort(key=lambda shader: shader not in firsts)
         if missing:
-            with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1)) as pool:
-                found.update(zip(missing, pool.map(self._load, missing), strict=True))
+            found.update(self._load_all(missing))
             with self._lock:
                 self._live.update(found)
         return [found[shader] for shader in shaders]
+
+    def _load_all(self, shaders: Sequence[Shader]) -> dict[Shader, VulkanPipeline]:
+        loaded, progress = {}, activity.pipeline_progress()
+        progress.expect(len(shaders))
+        pool = ThreadPoolExecutor(min(len(shaders), os.cpu_count() or 1))
+        try:
+            for shader, pipeline in zip(shaders, pool.map(self._load, shaders), strict=True):
+                loaded[shader] = pipeline
+                progress.step()
+                activity.check()
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return loaded
 
     def statistics(self, shader: Shader) -> dict[str, float]:
         device = self._device
@@ -95,7 +111,7 @@ class Pipelines:
         }
 
     def _compiled(self, shader: Shader) -> tuple[Shader, bytes]:
-        code = slang.to_spirv(shader.source)
+        code = (self._folder and self._folder.load(shader.source)) or slang.to_spirv(shader.source)
         if shader.custom is not None:
             shader = fitted(shader, code, self._device.adapter, self._capabilities)
         return shader, code

@@ -1,0 +1,172 @@
+"""A device that exists only as capabilities. It plans programs, and keeps their shaders."""
+
+import dataclasses
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from anygpu.backends.base import (
+    Backend,
+    Buffer,
+    Capabilities,
+    Command,
+    Copy,
+    DeviceInfo,
+    Memory,
+    Shader,
+    Span,
+)
+from anygpu.compiler.lower import Layouts
+from anygpu.compiler.plan import Weight
+from anygpu.ir.dtypes import Array
+from anygpu.ir.graph import Graph, Value
+from anygpu.ir.sizes import Bindings, Symbol
+from anygpu.kernels.registry import Implementation
+from anygpu.runtime import opening
+from anygpu.runtime.device import Device, options_of
+from anygpu.runtime.gpu_program import GpuProgram
+from anygpu.runtime.program import Data, NumpyProgram, Outcome, Program
+from anygpu.runtime.queue import Queue, mapped
+from anygpu.runtime.tensor import Tensor
+from anygpu.runtime.trust import Trust
+
+_INFO = DeviceInfo("planner", "", "planner", "", "vulkan", "other", "", 0, ())
+# With one core no product is split, and kernels that are not split apply at every size.
+_CORES = (1, 8, 40, 132)
+_CORES_FOR_SPEED = (16, 132)
+
+
+class _Zeros:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.mapped: Array | None = np.zeros(size, np.uint8)
+
+
+class _Backend:
+    """It copies, and runs no kernel."""
+
+    info, emulates_mapping, precompiled = _INFO, False, None
+
+    def __init__(self, capabilities: Capabilities) -> None:
+        self.capabilities = capabilities
+        self.sources: dict[str, None] = {}
+
+    def __contains__(self, shader: object) -> bool:
+        return isinstance(shader, Shader) and shader.source in self.sources
+
+    def allocate(self, size: int, memory: Memory) -> Buffer:
+        return _Zeros(max(size, 4))
+
+    def locate(self, span: Span) -> tuple[object, int]:
+        return None, span.offset
+
+    def pipelines(self, shaders: Sequence[Shader]) -> Sequence[object]:
+        self.sources |= dict.fromkeys(shader.source for shader in shaders)
+        return shaders
+
+    def record(self, commands: Sequence[Command]) -> list[Copy]:
+        return [command for command in commands if isinstance(command, Copy)]
+
+    def submit(self, copies: list[Copy]) -> int:
+        for (source, start, size), (target, to, _) in copies:
+            mapped(target)[to : to + size] = mapped(source)[start : start + size]
+        return 0
+
+    def completed(self) -> int:
+        return 0
+
+    def wait(self, ticket: int) -> None:
+        """All work has ended once it is submitted."""
+
+
+class _Queue(Queue):
+    def resident(self, weights: Collection[Weight]) -> dict[Weight, Buffer]:
+        return dict.fromkeys(weights, _Zeros(4))
+
+
+class Planner(Device):
+    """Each run plans its programs, and gives zeros unless it `computes`.
+
+    With `seeks_speed`, the best kernels join the `sources`. Otherwise one joins them only where
+    none of them would serve, which keeps their number small.
+    """
+
+    def __init__(self, capabilities: Capabilities) -> None:
+        self._backend = _Backend(capabilities)
+        self._planning = _Queue(cast(Backend, self._backend))
+        self._attach((self._planning, Trust(self._planning)))
+        self.sources = self._backend.sources
+        self.metacommands: set[Implementation] = set()
+        self.random = np.random.default_rng(0)
+        self.seeks_speed = self.computes = self.has_integer_products = False
+        self.planned: set[Program] = set()  # which are not planned again until this is cleared
+
+    def become(self, capabilities: Capabilities) -> None:
+        """For programs that are compiled from now on."""
+        self.capabilities = self._backend.capabilities = capabilities
+
+    def trusts(self, metacommand: Implementation) -> bool:
+        self.metacommands.add(metacommand)
+        return True
+
+    def compile(self, graph: Graph, outputs: Mapping[str, Value], **options: Any) -> Program:
+        aliases = options.pop("aliases", None) or {}
+        chosen = options_of(options.get("precision", "model"), options.get("metacommands", True))
+        program = _Program(self._planning, graph, outputs, aliases, chosen, self.trusts)
+        program.planner, program.reference = self, NumpyProgram(graph, outputs, aliases)
+        return program
+
+    def add_tests(self) -> None:
+        """The shaders with which a device checks itself and its meta-commands."""
+        usual = self._backend.capabilities
+        for cores in _CORES:
+            self._backend.capabilities = dataclasses.replace(usual, cores=cores)
+            opening.self_test(self._planning)
+            for metacommand in self.metacommands:
+                Trust(self._planning).fault(metacommand)
+        self._backend.capabilities = usual
+
+
+class _Program(GpuProgram):
+    planner: Planner
+    reference: NumpyProgram
+
+    def execute(
+        self,
+        inputs: Mapping[str, Data],
+        outputs: Mapping[str, Tensor],
+        kept: Collection[str],
+        known: Bindings,
+    ) -> Outcome:
+        planner, bindings = self.planner, self._bind(inputs, outputs, known)
+        layouts = self._layouts(inputs, outputs, bindings)
+        if is_new := self not in planner.planned:  # and not another tile, or turn of a loop
+            planner.planned.add(self)
+            self._plan(bindings, layouts)
+        if not planner.computes:
+            shapes = {name: self._output_shape(name, bindings) for name in self._outputs}
+            return Outcome({k: np.zeros(shapes[k], x) for k, (x, _) in self._outputs.items()})
+        for others in self._rescaled(bindings) if is_new else ():  # which would take NumPy too long
+            self._plan(others, layouts)
+        return self.reference.execute(inputs, outputs, kept, known)
+
+    def _rescaled(self, bindings: dict[Symbol, int]) -> Iterator[dict[Symbol, int]]:
+        for _ in range(2 * bool(bindings)):
+            factors = self.planner.random.choice([1, 1, 4, 16, 64], len(bindings)).tolist()
+            scaled = {k: x * n for (k, x), n in zip(bindings.items(), factors, strict=True)}
+            if self._first_broken(scaled) is None:
+                yield scaled
+
+    def _plan(self, bindings: Bindings, layouts: Layouts) -> None:
+        planner = self.planner
+        rounds: list[tuple[int, dict[str, Any]]] = []
+        cautious = {"precompiled": planner._backend, "most_together": 1}
+        if planner.seeks_speed:
+            rounds = [*((cores, {}) for cores in _CORES_FOR_SPEED), (1, cautious)]
+        usual = self._lowering(bindings, layouts, {})
+        for cores, settings in rounds or [(int(planner.random.choice(_CORES)), cautious)]:
+            capabilities = dataclasses.replace(usual.capabilities, cores=cores)
+            plan = dataclasses.replace(usual, capabilities=capabilities, **settings).plan()
+            planner._backend.pipelines([x.launch.shader for level in plan.levels for x in level])
+        planner.has_integer_products |= any(x.anchor.attrs.get("widen") for _, x in usual.problems)
