@@ -21,6 +21,11 @@ import windows
 from environment import PYTHON, ROOT, prepare
 
 HAS_NO_DEVICE = 3
+SLANGPY_PROBE = "import anygpu; anygpu.Device('slangpy-vulkan')"
+SLANGPY_TESTS = [
+    *("tests/kernels", "tests/runtime", "tests/models/test_real_models.py"),
+    *("tests/session/test_state.py", "tests/session/test_binding.py"),
+]
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 TWO_WORKERS = ["-n", "2", "--dist", "worksteal"]
 QUICK = ["-m", "not models and not slow"]
@@ -68,6 +73,14 @@ def this_machines_driver() -> dict[str, str]:
     return drivers.any_driver() if has_none else {}
 
 
+def driver_for_slangpy_too() -> dict[str, str]:
+    """SlangPy cannot open Debian 12's software driver, and some tests need it to."""
+    probe = subprocess.run([PYTHON, "-c", SLANGPY_PROBE], cwd=ROOT, capture_output=True)
+    if probe.returncode and shutil.which("micromamba"):
+        return drivers.conda_driver(loader=True)
+    return this_machines_driver()
+
+
 def quick_tests(paths: list[str]) -> list[str]:
     """As pytest's default paths, they give way to any that the user names."""
     return [*QUICK, "--override-ini", f"testpaths={' '.join(paths)}"]
@@ -106,8 +119,10 @@ def everywhere(arguments: list[str]) -> int:
     first = pytest([*TWO_WORKERS, *arguments], conda)
     print("Kernels and runtime, on Debian's driver with the validation layer", flush=True)
     second = pytest([*TWO_WORKERS, "tests/kernels", "tests/runtime", *arguments], debian)
-    third = on_windows_and_oldest_runtime(arguments, conda)
-    return first or second or third
+    print("Kernels, runtime and real models, through SlangPy", flush=True)
+    third = pytest([*TWO_WORKERS, "--device=slangpy-vulkan", *SLANGPY_TESTS, *arguments], conda)
+    fourth = on_windows_and_oldest_runtime(arguments, conda)
+    return first or second or third or fourth
 
 
 def main() -> int:
@@ -140,7 +155,7 @@ def main() -> int:
     bring_emulator()
     if options.all_drivers:
         return everywhere(arguments)
-    return pytest(arguments, this_machines_driver())
+    return pytest(arguments, driver_for_slangpy_too())
 
 
 if __name__ == "__main__":
