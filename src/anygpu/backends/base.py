@@ -1,7 +1,7 @@
 """The interface that every backend implements."""
 
 import enum
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -103,6 +103,14 @@ class Shader:
     custom: str | None = None  # the name of a user's kernel, which may exceed the device's limits
 
 
+class Precompiled(Protocol):
+    """Shaders that need no compiler, and so are chosen wherever there is a choice."""
+
+    kernels: set[str]  # the names of those that they belong to
+
+    def __contains__(self, shader: Shader) -> bool: ...
+
+
 class Pipeline(Protocol):
     """A shader that is ready to run."""
 
@@ -144,7 +152,7 @@ class Backend(Protocol):
     # Whether mapped memory is a host array, whose ranges in use are copied to the device with a
     # submission and back once its end is noticed. A dispatch's parameters must then be mapped.
     emulates_mapping: bool
-    precompiled: Container[Shader] | None  # those to choose where there is a choice
+    precompiled: Precompiled | None
 
     def allocate(self, size: int, memory: Memory) -> Buffer: ...
 

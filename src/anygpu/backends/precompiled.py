@@ -61,11 +61,12 @@ class Folder:
         try:
             self.profiles = {f"{k}": [*map(str, x)] for k, x in manifest["profiles"].items()}
             self.digests = {f"{k}": f"{x}" for k, x in manifest["shaders"].items()}
+            self.kernels = set(map(str, manifest["kernels"]))
         except (KeyError, AttributeError, TypeError):
             raise Unusable(f"{MANIFEST} is damaged") from None
 
-    def __contains__(self, shader: object) -> bool:
-        return isinstance(shader, Shader) and key_of(shader.source) in self.digests
+    def __contains__(self, shader: Shader) -> bool:
+        return key_of(shader.source) in self.digests
 
     def load(self, source: str) -> bytes | None:
         """Drivers crash on damaged shaders, so each is checked."""
@@ -114,17 +115,28 @@ def opened(location: Location | None) -> Folder | None:
     return _opened[path]
 
 
-def add(path: Path, shaders: Mapping[str, bytes], profiles: Mapping[str, Collection[str]]) -> None:
+def add(
+    path: Path,
+    shaders: Mapping[str, bytes],
+    kernels: Collection[str],
+    profiles: Mapping[str, Collection[str]],
+) -> None:
     """Write shaders, by their keys. The folder keeps those that it has, unless they are stale."""
     try:
         kept = Folder(path)
-        digests, metacommands = kept.digests, kept.profiles
+        digests, metacommands, kernels = kept.digests, kept.profiles, {*kernels, *kept.kernels}
     except Unusable:
         digests, metacommands = {}, {}
     digests |= {key: _digest(code) for key, code in shaders.items()}
     for name, used in profiles.items():
         metacommands[name] = sorted({*metacommands.get(name, ()), *used})
-    manifest = {"format": FORMAT, "anygpu": version(), "profiles": metacommands, "shaders": digests}
+    manifest = {
+        "format": FORMAT,
+        "anygpu": version(),
+        "profiles": metacommands,
+        "kernels": sorted(kernels),
+        "shaders": digests,
+    }
     try:
         path.mkdir(parents=True, exist_ok=True)
         stale = _listed(path) - digests.keys()

@@ -69,16 +69,20 @@ def precompile(
         for precision in dict.fromkeys(precisions or options.PrecisionName):
             chosen = {**settings, "precision": precision.value}
             tasks += [Task(model, x, chosen, shapes, pictures) for x in profiles or PROFILES]
-    precompiled.add(output, {}, {})  # a folder that cannot be written is refused before the work
+    precompiled.add(
+        output, {}, (), {}
+    )  # a folder that cannot be written is refused before the work
 
     shaders: dict[str, bytes] = {}
     metacommands: dict[str, list[str]] = {}
+    kernels: set[str] = set()
     notes: dict[str, None] = {}
     for task, found in zip(tasks, _compiled(tasks), strict=True):
         shaders |= found.shaders
+        kernels |= found.kernels
         metacommands.setdefault(task.profile, []).extend(found.metacommands)
         notes |= dict.fromkeys(f"{task.model}: {note}" for note in found.notes)
-    precompiled.add(output, shaders, metacommands)
+    precompiled.add(output, shaders, kernels, metacommands)
     for note in notes:
         console.note(note)
     megabytes = sum(map(len, shaders.values())) / 1e6

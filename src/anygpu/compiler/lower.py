@@ -5,9 +5,9 @@ import fnmatch
 import graphlib
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from anygpu.backends.base import Capabilities, Shader
+from anygpu.backends.base import Capabilities, Precompiled
 from anygpu.compiler.alias import updates_in_place
 from anygpu.compiler.few_rows import fuse_few_rows
 from anygpu.compiler.fuse import Group, is_weight
@@ -31,7 +31,7 @@ from anygpu.kernels.registry import Candidate, Implementation, implementations, 
 # The inputs and outputs that are not dense, by area and name.
 Layouts = Mapping[tuple[Area, str], Stored]
 _Scheduled = tuple[Launch, DispatchInfo, tuple[int, ...]]  # with the numbers of its problems
-_Choice = tuple[Implementation, str, Candidate]  # with its full name
+Choice = tuple[Implementation, str, Candidate]  # with its full name
 
 
 def weights_of(optimised: Optimised) -> dict[Value, Weight]:
@@ -57,7 +57,7 @@ class Lowering:
     bindings: Bindings
     layouts: Layouts
     tuned: Mapping[str, str] = dataclasses.field(default_factory=dict)  # kernels by signature
-    precompiled: Container[Shader] | None = None  # a kernel among these goes before a better one
+    precompiled: Precompiled | None = None
     most_together: int = 4  # small kernels in one dispatch
 
     def __post_init__(self) -> None:
@@ -120,7 +120,7 @@ class Lowering:
             specialised=self.options.specialised,
         )
 
-    def candidates(self, problem: Problem) -> Iterator[_Choice]:
+    def candidates(self, problem: Problem) -> Iterator[Choice]:
         offers = (*self.options.custom, *implementations(problem.anchor.op))
         for implementation in [named("vector_product")] if further_kernels(problem) else offers:
             if self.options.metacommands or not implementation.metacommand:
@@ -135,18 +135,18 @@ class Lowering:
     def _is_at_hand(self, launches: Sequence[Launch]) -> bool:
         return self.precompiled is None or all(x.shader in self.precompiled for x in launches)
 
-    def _precompiled_first(self, choices: Iterator[_Choice]) -> Iterator[_Choice]:
+    def _precompiled_first(self, choices: Iterator[Choice], names: set[str]) -> Iterator[Choice]:
         """What the caller has asked for by name stays first, even if it must be compiled."""
 
-        def is_asked(choice: _Choice) -> bool:
-            return choice[0].custom or fnmatch.fnmatchcase(choice[1], self.options.prefer or "")
+        def is_asked(implementation: Implementation, name: str) -> bool:
+            return implementation.custom or fnmatch.fnmatchcase(name, self.options.prefer or "")
 
         for best in choices:
-            for choice in itertools.chain([best], choices):
-                if is_asked(choice) != is_asked(best):
+            for implementation, name, candidate in itertools.chain([best], choices):
+                if is_asked(implementation, name) != is_asked(*best[:2]):
                     break
-                if self._is_at_hand(launches := choice[2].build()):
-                    yield choice[0], choice[1], choice[2]._replace(build=launches.copy)
+                if name in names and self._is_at_hand(launches := candidate.build()):
+                    yield implementation, name, candidate._replace(build=launches.copy)
             yield best
 
     def _choose(self, group: Group, problem: Problem) -> tuple[Candidate, DispatchInfo, bool]:
@@ -157,7 +157,7 @@ class Lowering:
         if pattern:
             choices = iter(sorted(choices, key=lambda c: not fnmatch.fnmatchcase(c[1], pattern)))
         if self.precompiled is not None:
-            choices = self._precompiled_first(choices)
+            choices = self._precompiled_first(choices, self.precompiled.kernels)
         for implementation, name, candidate in choices:
             inside = walk([group.root], stop=lambda value: value not in group.members)
             nodes = [node for x in inside if x in group.members and x.inputs for node in x.origin]
@@ -179,7 +179,7 @@ class Lowering:
         nodes = dict.fromkeys(node for _, info in parts for node in info.nodes)
         return [(launch, dataclasses.replace(parts[0][1], nodes=tuple(nodes)), numbers)]
 
-    def _schedule(self) -> list[list[_Scheduled]]:
+    def schedule(self) -> list[list[_Scheduled]]:
         """Each launch goes into the first level after all that it waits for."""
         after = self._placement.after
         choices = {group: self._choose(group, problem) for group, problem in self.problems}
@@ -233,7 +233,7 @@ class Lowering:
         return [life for tensor, life in lives.items() if life.tensors[0] is tensor]
 
     def plan(self) -> Plan:
-        levels = self._schedule()
+        levels = self.schedule()
         offsets, scratch = plan_scratch(self._lives(levels), self._guards)
         for tensor, offset in offsets.items():
             self._regions[tensor] = Region(Area.SCRATCH, None, offset, byte_size(tensor))

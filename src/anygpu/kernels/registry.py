@@ -14,6 +14,7 @@ class Candidate(NamedTuple):
 
     variant: str
     build: Callable[[], list[Launch]]
+    any_size: bool = False  # whether `build` gives the same shaders whatever the examples are
 
 
 Offer = Callable[[Problem], Iterator[Candidate]]

@@ -1,7 +1,9 @@
 """A device that exists only as capabilities. It plans programs, and keeps their shaders."""
 
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import functools
+import itertools
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -13,16 +15,18 @@ from anygpu.backends.base import (
     Command,
     Copy,
     DeviceInfo,
+    Dispatch,
     Memory,
     Shader,
     Span,
 )
-from anygpu.compiler.lower import Layouts
+from anygpu.compiler.lower import Choice, Layouts, Lowering
 from anygpu.compiler.plan import Weight
 from anygpu.ir.dtypes import Array
 from anygpu.ir.graph import Graph, Value
 from anygpu.ir.sizes import Bindings, Symbol
-from anygpu.kernels.registry import Implementation
+from anygpu.kernels.problem import Launch, Problem
+from anygpu.kernels.registry import Candidate, Implementation
 from anygpu.runtime import opening
 from anygpu.runtime.device import Device, options_of
 from anygpu.runtime.gpu_program import GpuProgram
@@ -51,9 +55,10 @@ class _Backend:
     def __init__(self, capabilities: Capabilities) -> None:
         self.capabilities = capabilities
         self.sources: dict[str, None] = {}
+        self.kernels: set[str] = set()
 
-    def __contains__(self, shader: object) -> bool:
-        return isinstance(shader, Shader) and shader.source in self.sources
+    def __contains__(self, shader: Shader) -> bool:
+        return shader.source in self.sources
 
     def allocate(self, size: int, memory: Memory) -> Buffer:
         return _Zeros(max(size, 4))
@@ -66,6 +71,7 @@ class _Backend:
         return shaders
 
     def record(self, commands: Sequence[Command]) -> list[Copy]:
+        self.kernels |= {command.label for command in commands if isinstance(command, Dispatch)}
         return [command for command in commands if isinstance(command, Copy)]
 
     def submit(self, copies: list[Copy]) -> int:
@@ -96,10 +102,11 @@ class Planner(Device):
         self._backend = _Backend(capabilities)
         self._planning = _Queue(cast(Backend, self._backend))
         self._attach((self._planning, Trust(self._planning)))
-        self.sources = self._backend.sources
+        self.sources, self.kernels = self._backend.sources, self._backend.kernels
         self.metacommands: set[Implementation] = set()
         self.random = np.random.default_rng(0)
         self.seeks_speed = self.computes = self.has_integer_products = False
+        self.programs = 0  # that have been compiled
         self.planned: set[Program] = set()  # which are not planned again until this is cleared
 
     def become(self, capabilities: Capabilities) -> None:
@@ -115,6 +122,8 @@ class Planner(Device):
         chosen = options_of(options.get("precision", "model"), options.get("metacommands", True))
         program = _Program(self._planning, graph, outputs, aliases, chosen, self.trusts)
         program.planner, program.reference = self, NumpyProgram(graph, outputs, aliases)
+        program.built = {}
+        self.programs += 1
         return program
 
     def add_tests(self) -> None:
@@ -128,9 +137,29 @@ class Planner(Device):
         self._backend.capabilities = usual
 
 
+@dataclasses.dataclass
+class _Lowering(Lowering):
+    """Generating a product takes most of the time, so `built` keeps those of earlier sizes."""
+
+    built: dict[Hashable, list[Launch]] = dataclasses.field(default_factory=dict)
+
+    def candidates(self, problem: Problem) -> Iterator[Choice]:
+        for implementation, name, candidate in super().candidates(problem):
+            if candidate.any_size:
+                key = (problem.root, name, frozenset(problem.stored))
+                candidate = candidate._replace(build=functools.partial(self._once, key, candidate))
+            yield implementation, name, candidate
+
+    def _once(self, key: Hashable, candidate: Candidate) -> list[Launch]:
+        if key not in self.built:
+            self.built[key] = candidate.build()
+        return self.built[key]
+
+
 class _Program(GpuProgram):
     planner: Planner
     reference: NumpyProgram
+    built: dict[Hashable, list[Launch]]
 
     def execute(
         self,
@@ -164,9 +193,13 @@ class _Program(GpuProgram):
         cautious = {"precompiled": planner._backend, "most_together": 1}
         if planner.seeks_speed:
             rounds = [*((cores, {}) for cores in _CORES_FOR_SPEED), (1, cautious)]
-        usual = self._lowering(bindings, layouts, {})
         for cores, settings in rounds or [(int(planner.random.choice(_CORES)), cautious)]:
-            capabilities = dataclasses.replace(usual.capabilities, cores=cores)
-            plan = dataclasses.replace(usual, capabilities=capabilities, **settings).plan()
-            planner._backend.pipelines([x.launch.shader for level in plan.levels for x in level])
-        planner.has_integer_products |= any(x.anchor.attrs.get("widen") for _, x in usual.problems)
+            capabilities = dataclasses.replace(self._backend.capabilities, cores=cores)
+            device = (capabilities, self._options, self._trusts, bindings, layouts)
+            lowering = _Lowering(self._optimised, self._weights, *device, **settings)
+            lowering.built = self.built
+            for launch, info, _ in itertools.chain.from_iterable(lowering.schedule()):
+                planner.sources[launch.shader.source] = None
+                planner.kernels.add(info.kernel)
+        anchors = (problem.anchor for _, problem in lowering.problems)
+        planner.has_integer_products |= any(anchor.attrs.get("widen") for anchor in anchors)

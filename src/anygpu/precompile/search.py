@@ -33,6 +33,7 @@ class Task(NamedTuple):
 
 class Found(NamedTuple):
     shaders: dict[str, bytes]
+    kernels: set[str]
     metacommands: list[str]
     notes: list[str]
 
@@ -86,7 +87,10 @@ class _Search:
         """Returns the number of sizes that the model took."""
         assert self._works is not None
         is_main, planner = use == Use(), self._planner
-        fixed = [(self._works, True), *((shapes, True) for shapes in self._task.shapes[1:])]
+        before = planner.programs
+        if not self._run(use, self._works, True) or (planner.programs == before and not is_main):
+            return 0  # it comes to the same programs as an earlier use
+        fixed = [(shapes, True) for shapes in self._task.shapes[1:]]
         if self._is_open:
             fixed += [(self._at(*point), is_main) for point in uses.USUAL]
             fixed += [(self._at(*point, int(point[1] > 1)), False) for point in uses.EDGES]
@@ -138,4 +142,4 @@ def compiled(task: Task) -> Found:
     planner, notes = search(task)
     shaders = {precompiled.key_of(source): slang.to_spirv(source) for source in planner.sources}
     needed = [x.name for x in planner.metacommands if x.name not in _OPTIONAL]
-    return Found(shaders, needed, notes)
+    return Found(shaders, planner.kernels, needed, notes)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import weakref
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Collection, Sequence
 from typing import cast
 
 import slangpy as spy
@@ -14,6 +14,7 @@ from anygpu.backends.base import (
     Feature,
     Memory,
     Pipeline,
+    Precompiled,
     Recording,
     Shader,
     Span,
@@ -31,7 +32,7 @@ class SlangPyBackend:
     """`device` may be an application's, which it goes on using beside us."""
 
     emulates_mapping = True
-    precompiled: Container[Shader] | None = None
+    precompiled: Precompiled | None = None
 
     def __init__(
         self,

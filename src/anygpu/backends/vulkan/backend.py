@@ -1,7 +1,7 @@
 """Vulkan behind the backend interface."""
 
 import dataclasses
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Collection, Sequence
 from typing import cast
 
 from anygpu.backends import profiles
@@ -13,6 +13,7 @@ from anygpu.backends.base import (
     Feature,
     Memory,
     Pipeline,
+    Precompiled,
     Recording,
     Shader,
     Span,
@@ -38,7 +39,7 @@ class VulkanBackend:
     ) -> None:
         offered = adapter.capabilities(without)
         self.capabilities = offered if profile is None else profiles.within(offered, profile)
-        self.precompiled: Container[Shader] | None = folder
+        self.precompiled: Precompiled | None = folder
         features = tuple(sorted(map(str, self.capabilities.features)))
         self.info = dataclasses.replace(adapter.info, features=features)
         self.device = LogicalDevice(adapter, self.capabilities.features)

@@ -113,4 +113,4 @@ def fragment_product(problem: Problem) -> Iterator[Candidate]:
     for tiling in sorted(TILINGS, key=lambda t: TILINGS[t].time(t, counts)):
         if tiling.shared_memory <= device.shared_memory:
             build = functools.partial(_build, problem, product, weights, tiling)
-            yield Candidate(str(tiling), build)
+            yield Candidate(str(tiling), build, any_size=True)

@@ -62,7 +62,7 @@ def ranked(problem: Problem, entries: Sequence[Entry]) -> Iterator[Candidate]:
     for entry in entries:
         estimate = functools.partial(entry.pace.time, entry.tile, counts)
         whole = functools.partial(entry.build, problem, product)
-        timed.append((estimate(1), Candidate(entry.name, whole)))
+        timed.append((estimate(1), Candidate(entry.name, whole, any_size=True)))
         if (parts := min(splits, key=estimate)) > 1:
             split = functools.partial(_in_parts, problem, product, parts, entry.build)
             timed.append((estimate(parts), Candidate(f"{entry.name} parts{parts}", split)))
