@@ -191,10 +191,19 @@ def cold_start(contender: Contender, workload: Workload, folder: Path) -> Pendin
     return lambda: _starts(contender, files, Path(tempfile.mkdtemp(dir=folder)), 1)
 
 
-def _starts(contender: Contender, files: Files, caches: Path, count: int) -> Measurement:
+def precompiled_start(contender: Contender, workload: Workload, folder: Path) -> Pending:
+    """The same with empty caches and precompiled shaders."""
+    files, caches = files_of(workload, folder), Path(tempfile.mkdtemp(dir=folder))
+    contender.precompile(files, shaders := caches / "precompiled")
+    return lambda: _starts(contender, files, caches, 1, shaders)
+
+
+def _starts(
+    contender: Contender, files: Files, caches: Path, count: int, shaders: Path | None = None
+) -> Measurement:
     sample = files.samples()[0]
     try:
-        runs = [contender.first_result(files, sample.inputs, caches) for _ in range(count)]
+        runs = [contender.first_result(files, sample.inputs, caches, shaders) for _ in range(count)]
     finally:
         shutil.rmtree(caches)
     error = max(relative_error(output, sample.reference) for _, output in runs)

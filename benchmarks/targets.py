@@ -84,6 +84,11 @@ def _start(workload: str, most: float, figures: Figures) -> Verdict:
     return f"{seconds:.2f} s", seconds <= most
 
 
+def _precompiled_start(figures: Figures) -> Verdict:
+    ours, without = (figures.time(f"{name}-start") / 1e3 for name in ("precompiled", "cold"))
+    return f"{ours:.2f} against {without:.2f} s", ours <= without / 2
+
+
 def _memory(workload: str, figures: Figures) -> Verdict:
     ours, peak = (figures.detail(workload, "bytes", name) / 2**20 for name in ("anygpu", "eager"))
     reserved = figures.detail(workload, "reserved_bytes", "eager") / 2**20
@@ -128,6 +133,7 @@ TARGETS: list[tuple[str, str, Callable[[Figures], Verdict]]] = [
     ("MiniLM with a new length on every call", "≤ 3 ms over a repeated length", _lengths),
     ("ResNet-50, start to first result, warm cache", "≤ 2.5 s", partial(_start, "warm-start", 2.5)),
     ("ResNet-50, start to first result, empty cache", "≤ 12 s", partial(_start, "cold-start", 12)),
+    ("The same with precompiled shaders", "≤ half of that", _precompiled_start),
     ("Memory, ResNet-50 at batch 32", "≤ PyTorch's peak", partial(_memory, "resnet50-32-memory")),
     ("Memory, BERT-base at batch 32", "≤ PyTorch's peak", partial(_memory, "bert-32-memory")),
     ("Time at batch 320 over time at batch 32", "≤ 10", _batches),

@@ -70,6 +70,13 @@ GROUPS = {
     "start": [
         Workload("warm-start", "warm_start", ("anygpu",), Inference("resnet50"), own_process=True),
         Workload("cold-start", "cold_start", ("anygpu",), Inference("resnet50")),
+        Workload(
+            "precompiled-start",
+            "precompiled_start",
+            ("anygpu",),
+            Inference("resnet50"),
+            own_process=True,
+        ),
     ],
     "training": [
         _training(Training("train-resnet50", "ResNet", (32, 224))),

@@ -206,6 +206,7 @@ def test_each_length_but_the_one_loaded_with_is_timed(ours, tmp_path, monkeypatc
 def test_a_start_and_memory_are_measured_on_a_right_result(ours, tmp_path, monkeypatch):
     workload = shrunk("upscaler-1", tmp_path, monkeypatch, height=8, width=8)
     assert measure.cold_start(ours, workload, tmp_path)().error < TOLERANCE
+    assert measure.precompiled_start(ours, workload, tmp_path)().error < TOLERANCE
     assert not any(path.is_dir() for path in tmp_path.iterdir())
     found = measure.memory(ours, workload, tmp_path)
     assert found.error < TOLERANCE and found.details["bytes"] > 0

@@ -65,7 +65,12 @@ class Contender:
     def attention_scratch(self, length: int) -> int:
         raise NotImplementedError
 
-    def first_result(self, files: Files, inputs: Inputs, caches: Path) -> tuple[float, Array]:
+    def precompile(self, files: Files, shaders: Path) -> None:
+        raise NotImplementedError
+
+    def first_result(
+        self, files: Files, inputs: Inputs, caches: Path, shaders: Path | None = None
+    ) -> tuple[float, Array]:
         """Return the seconds from a new process's start to its first output, and that output."""
         raise NotImplementedError
 

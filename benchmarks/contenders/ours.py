@@ -14,6 +14,7 @@ import numpy as np
 
 import anygpu
 from anygpu import ops
+from anygpu.backends.profiles import PROFILES, covers
 from benchmarks.contenders import Contender, Kernel, Model
 from benchmarks.models import MODELS, Array, Inputs
 from benchmarks.prepare import Files
@@ -86,7 +87,19 @@ class AnyGpu(Contender):
         program = self.device.compile(graph, {"y": y})
         return program.scratch_size({"x": (1, sizes.heads, length, depth)})
 
-    def first_result(self, files: Files, inputs: Inputs, caches: Path) -> tuple[float, Array]:
+    def precompile(self, files: Files, shaders: Path) -> None:
+        """Only this device's profile, since it would read no other."""
+        own = self.device.capabilities
+        assert own is not None
+        profile = next(name for name, each in PROFILES.items() if covers(own, each))
+        options = ["--profile", profile, "--precision", "model", "--no-pictures"]
+        command = [sys.executable, "-m", "anygpu", "precompile", f"{files.onnx}", *options]
+        subprocess.run([*command, "-o", shaders], check=True, stdout=subprocess.DEVNULL)
+
+    def first_result(
+        self, files: Files, inputs: Inputs, caches: Path, shaders: Path | None = None
+    ) -> tuple[float, Array]:
+        variables = dict.fromkeys(CACHES, str(caches)) | {"ANYGPU_SHADERS": str(shaders or "")}
         script = Path(__file__).with_name("first_result.py")
         with tempfile.TemporaryDirectory() as folder:
             given, output = Path(folder, "inputs.npz"), Path(folder, "output.npy")
@@ -94,7 +107,7 @@ class AnyGpu(Contender):
             start = time.time()
             end = subprocess.check_output(
                 [sys.executable, script, files.onnx, self.device.info.id, given, output],
-                env=os.environ | dict.fromkeys(CACHES, str(caches)),
+                env=os.environ | variables,
                 timeout=START_TIMEOUT_SECONDS,
             )
             return float(end.split()[-1]) - start, np.load(output)
