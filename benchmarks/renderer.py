@@ -1,6 +1,8 @@
 """What the upscaler adds to a renderer's frame, recorded into it or by way of NumPy."""
 
 import argparse
+import functools
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -14,6 +16,7 @@ import anygpu
 from anygpu import graphics
 from benchmarks.frames import MOST_LEVELS, UPSCALER, milliseconds, scene
 from benchmarks.models import Array
+from benchmarks.timing import MEASURED_SECONDS, WARM_UP_SECONDS
 
 FRAMES_A_ROUND = 16  # submitted without waiting, as a renderer keeps the GPU busy
 # The title, the textures' format, and whether anygpu calls Vulkan itself.
@@ -57,26 +60,29 @@ class Frames:
         self.device.submit_command_buffer(encoder.finish())
         return time.perf_counter() - start
 
-    def times(self, record: Callable[[Any], None]) -> tuple[float, float]:
-        """The median milliseconds of the GPU and the host, after a second of warm-up."""
-        gpu: list[float] = []
-        host: list[float] = []
-        start = time.perf_counter()
-        while not gpu or time.perf_counter() < start + 1.3:
-            is_warm = time.perf_counter() > start + 1
-            queries = self.device.create_query_pool(spy.QueryType.timestamp, 2 * FRAMES_A_ROUND)
-            for first in range(0, 2 * FRAMES_A_ROUND, 2):
+    def round(self, record: Callable[[Any], None]) -> list[tuple[float, float]]:
+        """What `record` adds to each frame, against an empty one after it: GPU and host seconds."""
+        queries = self.device.create_query_pool(spy.QueryType.timestamp, 4 * FRAMES_A_ROUND)
+        numbers = itertools.count()
 
-                def stamped(encoder: Any, first: int = first, pool: Any = queries) -> None:
-                    encoder.write_timestamp(pool, first)
-                    record(encoder)
-                    encoder.write_timestamp(pool, first + 1)
+        def stamped(work: Callable[[Any], object], encoder: Any) -> None:
+            encoder.write_timestamp(queries, next(numbers))
+            work(encoder)
+            encoder.write_timestamp(queries, next(numbers))
 
-                host += [self.submit(stamped)] * is_warm
-            self.device.wait()
-            stamps = np.array(queries.get_timestamp_results(0, 2 * FRAMES_A_ROUND))
-            gpu += [*(stamps[1::2] - stamps[::2])] * is_warm
-        return 1e3 * statistics.median(gpu), 1e3 * statistics.median(host)
+        full, empty = (functools.partial(stamped, work) for work in (record, id))
+        host = [self.submit(full) - self.submit(empty) for _ in range(FRAMES_A_ROUND)]
+        self.device.wait()
+        stamps = np.array(queries.get_timestamp_results(0, 4 * FRAMES_A_ROUND))
+        return list(zip(stamps[1::4] - stamps[::4], host, strict=True))
+
+    def times(self, record: Callable[[Any], None]) -> list[float]:
+        """The median milliseconds of the GPU and the host, after a warm-up."""
+        for seconds in (WARM_UP_SECONDS, MEASURED_SECONDS):
+            deadline, pairs = time.perf_counter() + seconds, self.round(record)
+            while time.perf_counter() < deadline:
+                pairs += self.round(record)
+        return [1e3 * statistics.median(side) for side in zip(*pairs, strict=True)]
 
     def levels_off(self, run: Callable[[], object], pairs: list[tuple[Array, Array]]) -> float:
         worst = 0.0
@@ -107,8 +113,7 @@ def recorded(frames: Frames, native: bool, pairs: list[tuple[Array, Array]]) -> 
             {"upscaled": gpu.wrap_texture(frames.large)},
         )
         off = frames.levels_off(lambda: frames.submit(upscale.record), pairs)
-        (gpu_with, host_with), (_, host_without) = map(frames.times, (upscale.record, id))
-        return [gpu_with, host_with - host_without, off]
+        return [*frames.times(upscale.record), off]
 
 
 def through_numpy(frames: Frames, api: str, pairs: list[tuple[Array, Array]]) -> list[float]:

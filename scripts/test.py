@@ -29,6 +29,7 @@ SLANGPY_TESTS = [
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 TWO_WORKERS = ["-n", "2", "--dist", "worksteal"]
 QUICK = ["-m", "not models and not slow"]
+VALIDATED_TESTS = ["tests/kernels", "tests/runtime", "tests/graphics/test_vulkan.py"]
 PROVIDER_TESTS = ["tests/ort"]
 WINDOWS_TESTS = [*PROVIDER_TESTS, "tests/test_windows.py"]
 # A process takes Wine ten seconds to start, so CI leaves these to a run with --windows.
@@ -118,7 +119,7 @@ def everywhere(arguments: list[str]) -> int:
     print("All tests, on conda-forge's driver", flush=True)
     first = pytest([*TWO_WORKERS, *arguments], conda)
     print("Kernels and runtime, on Debian's driver with the validation layer", flush=True)
-    second = pytest([*TWO_WORKERS, "tests/kernels", "tests/runtime", *arguments], debian)
+    second = pytest([*TWO_WORKERS, *VALIDATED_TESTS, *arguments], debian)
     print("Kernels, runtime and real models, through SlangPy", flush=True)
     third = pytest([*TWO_WORKERS, "--device=slangpy-vulkan", *SLANGPY_TESTS, *arguments], conda)
     fourth = on_windows_and_oldest_runtime(arguments, conda)
