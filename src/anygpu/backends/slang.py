@@ -46,6 +46,7 @@ class Format(enum.IntEnum):
     HLSL = 5
     SPIRV = 6
     DXIL = 10
+    DXIL_ASSEMBLY = 11
     CUDA = 17
     PTX = 18
     METAL = 24

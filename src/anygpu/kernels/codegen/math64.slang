@@ -1,5 +1,32 @@
 // The pointwise primitives in float64, for which devices have only arithmetic and square roots.
 
+double two_to_the(int n) { return bit_cast<double>(uint64_t(n + 1023) << 52); }
+
+#ifdef ANYGPU_D3D12
+// HLSL has these only in float32, to which DXC would round the argument.
+double trunc(double x)
+{
+    uint64_t bits = bit_cast<uint64_t>(x);
+    int exponent = int(bits >> 52 & 0x7FF) - 1023;
+    int fraction = exponent < 0 ? 63 : max(52 - exponent, 0);
+    return bit_cast<double>(bits >> fraction << fraction);
+}
+
+double floor(double x) { return trunc(x) > x ? trunc(x) - 1 : trunc(x); }
+
+double sqrt(double x)
+{
+    if (!(x > 0 && x < double(INFINITY))) return x;
+    int lift = x < 1 ? 27 : 0; // so that no number is subnormal
+    uint64_t bits = bit_cast<uint64_t>(x * two_to_the(2 * lift));
+    int turns = (int(bits >> 52) - 1023) >> 1;
+    double rest = bit_cast<double>(bits - (uint64_t(2 * turns) << 52)); // from 1 to 4
+    double root = double(sqrt(float(rest)));
+    [unroll] for (int i = 0; i < 3; i++) root += fma(-root, root, rest) / (2 * root);
+    return root * two_to_the(turns - lift);
+}
+#endif
+
 DEFINE_ROUND_EVEN(double)
 double op_divide(double a, double b) { return a / b; }
 double op_minimum(double a, double b) { return a < b || isnan(a) ? a : b; }
@@ -9,8 +36,6 @@ double op_sqrt(double x) { return x < 0 ? double(NOT_A_NUMBER) : sqrt(x); }
 
 // The first part of log(2) is short, so that its multiples are exact.
 static const double LN2_HIGH = 6.93147180369123816490e-01l, LN2_LOW = 1.90821492927058770002e-10l;
-
-double two_to_the(int n) { return bit_cast<double>(uint64_t(n + 1023) << 52); }
 
 // exp(x) - 1, for |x| up to 0.35.
 double exp_series(double x)
