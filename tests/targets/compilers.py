@@ -49,10 +49,10 @@ def dxc_library(name):
     return ctypes.CDLL(str(slang.library_path().with_name(name)))
 
 
-def to_dxil(shader, model):
+def to_dxil(shader, model, format=slang.Format.DXIL):
     for name in ("dxil.dll", "dxcompiler.dll"):
         dxc_library(name)
-    return _translate(shader, "d3d12", slang.Format.DXIL, profile=model)
+    return _translate(shader, "d3d12", format, profile=model)
 
 
 def assert_all_pass(shaders, check):

@@ -1,4 +1,4 @@
-"""Uses, for the recorder, the kernels whose own tests need pictures or PyTorch's device."""
+"""Uses, for the recorder, kernels that the tests in tests/kernels do not reach."""
 
 from pathlib import Path
 
@@ -28,6 +28,12 @@ def test_resampling(device, axis):
 def test_random_numbers(device):
     graph = anygpu.Graph()
     run(device, graph, anygpu.ops.random_normal(graph.input("key", (2,), "uint32"), (5, 7)))
+
+
+def test_whole_float64(device):
+    graph = anygpu.Graph()
+    x = graph.input("x", (5,), "float64")
+    run(device, graph, anygpu.ops.floor(x) * anygpu.ops.rint(x))
 
 
 def test_peak(device):

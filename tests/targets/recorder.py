@@ -31,7 +31,7 @@ class _Buffer:
 
 
 class _Backend:
-    emulates_mapping = False
+    emulates_mapping, precompiled = False, None
 
     def __init__(self, capabilities):
         self.capabilities = capabilities

@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from anygpu.backends import slang
 from anygpu.backends.base import Shader
 from anygpu.errors import CompileError
 from tests.targets import compilers, corpus, validator
@@ -50,14 +51,31 @@ def test_the_validator_notices_a_container_that_contradicts_its_shader():
     assert "Validation failed" in validator.complaint(container.replace(threads, others))
 
 
-@pytest.mark.parametrize("profile", ["floor", "d3d12"])
+def test_float64_is_not_rounded_to_float32():
+    def roundings(shader):
+        return compilers.to_dxil(shader, "sm_6_6", slang.Format.DXIL_ASSEMBLY).count(b"fptrunc")
+
+    built_in = SMALL.replace("<uint>", "<double>").replace("= 1", "= floor(y[1])")
+    assert roundings(Shader(built_in)) == 1
+    shaders = corpus.shaders_of("d3d12", "kernels")
+    (ours,) = (shader for shader, test in shaders.items() if "test_whole_float64" in test)
+    assert roundings(ours) == 0
+
+
+def test_a_short_reduction_whose_length_is_a_parameter():
+    shaders = corpus.shaders_of("unspecialised", "kernels")
+    pooling = {shader: test for shader, test in shaders.items() if "test_pooling" in test}
+    compilers.assert_all_pass(pooling, functools.partial(check, "sm_6_6"))
+
+
+@pytest.mark.parametrize("profile", [profile for profile, _ in corpus.SAMPLED_FOR_DIRECT3D])
 def test_a_sample(profile):
     model = SHADER_MODELS[profile]
     compilers.assert_all_pass(corpus.sample(profile), functools.partial(check, model))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("profile", SHADER_MODELS)
-def test_all(profile):
+@pytest.mark.parametrize(("profile", "tests"), corpus.FOR_DIRECT3D)
+def test_all(profile, tests):
     model = SHADER_MODELS[profile]
-    compilers.assert_all_pass(corpus.everything(profile), functools.partial(check, model))
+    compilers.assert_all_pass(corpus.shaders_of(profile, tests), functools.partial(check, model))

@@ -10,6 +10,7 @@ from anygpu import kernels
 from anygpu.backends.base import Shader
 from anygpu.errors import CompileError
 from tests.targets import compilers, corpus
+from tests.targets.emulation import kernels as emulation
 
 needs_nvrtc = pytest.mark.skipif(sys.platform == "darwin", reason="NVRTC has no build for macOS")
 
@@ -32,6 +33,8 @@ def check_metal(shader):
     assert "#pragma METAL fp math_mode(safe)" in code, "Metal would use fast math"
     assert not re.search(NOT_METAL, code), re.search(NOT_METAL, code)
     check_layout(code)
+    if sys.platform == "linux":
+        emulation.check_types(code)
 
 
 def check_hlsl(shader):
@@ -87,13 +90,11 @@ def test_nvrtc_refuses_what_only_slang_accepts():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("profile", ["metal", "floor"])
-def test_all_in_metal(profile):
-    compilers.assert_all_pass(corpus.everything(profile), check_metal)
+def test_all_in_metal():
+    compilers.assert_all_pass(corpus.shaders_of("metal", "all"), check_metal)
 
 
 @needs_nvrtc
 @pytest.mark.slow
-@pytest.mark.parametrize("profile", ["cuda", "floor"])
-def test_all_in_cuda(profile):
-    compilers.assert_all_pass(corpus.everything(profile), check_cuda)
+def test_all_in_cuda():
+    compilers.assert_all_pass(corpus.shaders_of("cuda", "all"), check_cuda)
