@@ -11,9 +11,12 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
-CACHE = ROOT / ".cache"
+CACHE = (ROOT / ".cache").resolve()  # checkouts can share one through a link
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 OLDEST_PYTHON = (3, 11)
+
+# On Windows, a file or a pipe gets a code page that may lack the letters of a path.
+sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def prepare(*extras: str) -> Path:

@@ -18,7 +18,7 @@ import drivers
 import oldest_runtime
 import system
 import windows
-from environment import PYTHON, ROOT, prepare
+from environment import PYTHON, ROOT, prepare, require
 
 HAS_NO_DEVICE = 3
 SLANGPY_PROBE = "import anygpu; anygpu.Device('slangpy-vulkan')"
@@ -31,7 +31,11 @@ TWO_WORKERS = ["-n", "2", "--dist", "worksteal"]
 QUICK = ["-m", "not models and not slow"]
 VALIDATED_TESTS = ["tests/kernels", "tests/runtime", "tests/graphics/test_vulkan.py"]
 PROVIDER_TESTS = ["tests/ort"]
-WINDOWS_TESTS = [*PROVIDER_TESTS, "tests/test_windows.py"]
+WINDOWS_TESTS = [
+    *PROVIDER_TESTS,
+    *("tests/test_windows.py", "tests/targets/test_dxil.py"),
+    *(f"tests/cli/test_{name}.py" for name in ("devices", "run_errors", "run_folders")),
+]
 # A process takes Wine ten seconds to start, so CI leaves these to a run with --windows.
 LONG_UNDER_WINE = [
     "tests/ort/test_exec.py::test_all_takes_the_cpu_and_cuda_under_their_own_names",
@@ -41,7 +45,7 @@ LONG_UNDER_WINE = [
     "tests/ort/test_exec.py::test_a_pools_workers_are_served_and_counted",
     "tests/ort/test_provider.py::test_a_thousand_sessions_leak_nothing",
 ]
-PROBE = f"import sys, anygpu; sys.exit(0 if anygpu.devices() else {HAS_NO_DEVICE})"
+PROBE = f"import sys, anygpu; sys.exit(0 if anygpu.devices('vulkan') else {HAS_NO_DEVICE})"
 
 
 def pytest(arguments: list[str], variables: dict[str, str], log: IO[str] | None = None) -> int:
@@ -59,6 +63,12 @@ def bring_browser() -> None:
         system.install(["chromium", "fonts-dejavu-core"], "Chromium")
     else:
         print("Chromium is not on PATH, so tests/qualify/test_page.py will fail.", flush=True)
+
+
+def bring_compiler() -> None:
+    """Only the tests that run Metal and CUDA as C++ need it."""
+    if not shutil.which("g++") and system.can_install():
+        system.install(["g++"], "a compiler of C++")
 
 
 def bring_emulator() -> None:
@@ -91,7 +101,8 @@ def on_oldest_runtime(arguments: list[str], driver: dict[str, str]) -> int:
     return pytest([*quick_tests(PROVIDER_TESTS), *arguments], driver | oldest_runtime.variables())
 
 
-def on_windows(arguments: list[str]) -> int:
+def on_windows(arguments: list[str], *corpus: str) -> int:
+    require(PYTHON, "-m", "tests.targets.corpus", *corpus)
     # Collecting the models' tests imports packages that this Python lacks.
     options = [*quick_tests(WINDOWS_TESTS), "--ignore=tests/ort/test_models.py"]
     # The cache would make this system's next `--last-failed` run Windows' failures.
@@ -108,6 +119,13 @@ def on_windows_and_oldest_runtime(arguments: list[str], driver: dict[str, str]) 
         second = oldest.result()
         log.seek(0)
         print("The provider, in the oldest ONNX Runtime", log.read(), sep="\n", flush=True)
+    return first or second
+
+
+def for_all_targets(arguments: list[str]) -> int:
+    slow = ["-m", "slow", "--capture=no", *arguments]
+    first = pytest(["tests/targets/test_sources.py", *slow], {})
+    second = on_windows(["tests/targets/test_dxil.py", *slow], "--all")
     return first or second
 
 
@@ -143,15 +161,23 @@ def main() -> int:
     where.add_argument(
         "--windows",
         action="store_true",
-        help="run them on a Windows Python under Wine (needs apt and micromamba on x86-64)",
+        help="run those, the Windows tests and a sample of DXIL on a Windows Python under Wine "
+        "(needs apt and micromamba on x86-64)",
+    )
+    where.add_argument(
+        "--all-targets",
+        action="store_true",
+        help="compile all the tests' shaders to Metal, PTX and DXIL (needs the same)",
     )
     options, arguments = parser.parse_known_args()
-    if options.windows:
-        prepare()
-        return on_windows(arguments)
     prepare("test")
+    if options.windows:
+        return on_windows(arguments)
     if options.oldest_runtime:
         return on_oldest_runtime(arguments, this_machines_driver())
+    bring_compiler()
+    if options.all_targets:
+        return for_all_targets(arguments)
     bring_browser()
     bring_emulator()
     if options.all_drivers:

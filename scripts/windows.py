@@ -25,14 +25,19 @@ WINDOWS_PYTHON = HOME / "python"
 WINE_PREFIX = HOME / "wine"
 WINE_PROGRAMS = Path("/usr/lib/wine")
 VERSION = "3.12"
-DEBIAN_PACKAGES = ("wine64", "xvfb", "libvulkan1")
+# The preloader reserves the addresses that Wine needs, which a random heap could otherwise take.
+DEBIAN_PACKAGES = ("wine64", "wine64-preloader", "xvfb", "libvulkan1")
 CONDA_PACKAGES = [f"python={VERSION}", "ucrt", "vc14_runtime"]
 # pip evaluates markers for the system it runs on, so what only Windows needs has to be named.
 TOOLS = ["pip", "pytest", "colorama"]
+# With these, the README's commands install a checkout without an index.
+BUILDERS = ["hatchling", "editables"]
 # Typer imports it, and later builds need bcryptprimitives.dll, which Wine 8 lacks.
 PYDANTIC = "pydantic<2.7"
 # Wine's own C runtime lacks functions that NumPy calls. The rest would open dialogs and wait.
 DLL_OVERRIDES = "ucrtbase=n,b;mscoree,mshtml,winemenubuilder.exe,winedbg.exe="
+# Wine 8 lacks this function too, and `shutil` does without it.
+CUSTOMISATION = "import _winapi; del _winapi.CopyFile2"
 
 # The first process to need Wine's desktop starts it. If that were a test's child, the desktop would
 # inherit its pipes, and the test would wait for ever for them to close.
@@ -144,11 +149,13 @@ def python(arguments: list[str]) -> int:
         sys.exit("The Windows Python runs under Debian's Wine, which needs apt on x86-64 Linux.")
     system.install(DEBIAN_PACKAGES, "Wine and a display for it")
     ours = project()
-    requirements = [*ours["dependencies"], *ours["optional-dependencies"]["cpu"], *TOOLS, PYDANTIC]
+    requirements = [*ours["dependencies"], *ours["optional-dependencies"]["cpu"]]
+    requirements += [*TOOLS, *BUILDERS, PYDANTIC]
     driver = drivers.conda_driver(loader=False)
     with alone(), display() as name:
         recipe = CONDA_PACKAGES, requirements
         build_once(WINDOWS_PYTHON, recipe, lambda: build_python(requirements))
+        (WINDOWS_PYTHON / "Lib" / "sitecustomize.py").write_text(CUSTOMISATION)
         wine = Wine(driver | {"DISPLAY": name})
         # A new prefix claims to be Windows 7, which Python no longer supports.
         build_once(WINE_PREFIX, "win10", lambda: wine.require("winecfg", "-v", "win10"))

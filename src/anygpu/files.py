@@ -16,12 +16,20 @@ def reason(cause: Exception) -> str:
     return getattr(cause, "strerror", None) or str(cause) or type(cause).__name__
 
 
+def resolved(path: str | Path) -> Path:
+    """The absolute path, after any links."""
+    try:
+        return Path(os.path.realpath(path))
+    except OSError:  # Windows cannot say where every path leads
+        return Path(os.path.abspath(path))
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """Give a new file that takes the path's place only once it is complete."""
     if "\0" in str(path):
         raise InputError(f"cannot write {str(path)!r}: a path cannot hold a NUL")
-    target = Path(os.path.realpath(path))
+    target = resolved(path)
     partial = target.with_name(f".anygpu-{secrets.token_hex(8)}.partial")
     try:
         with partial.open("x+b") as file:

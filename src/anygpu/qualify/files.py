@@ -7,18 +7,19 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from anygpu.errors import InputError
+from anygpu.files import resolved
 
 
 def _same(a: Path, b: Path) -> bool:
     if os.path.exists(a) and os.path.exists(b):
         return a.samefile(b)
-    return os.path.normcase(os.path.realpath(a)) == os.path.normcase(os.path.realpath(b))
+    return resolved(a) == resolved(b)
 
 
 def check_destinations(destinations: Sequence[Path], sources: Sequence[Path]) -> None:
     """Refuse a path before any time is spent."""
     for number, path in enumerate(destinations):
-        folder = os.path.dirname(os.path.realpath(path))
+        folder = resolved(path).parent
         if any(_same(path, other) for other in destinations[:number]):
             raise InputError(f"--json and --html both name {path}")
         if source := next((x for x in sources if _same(path, x)), None):
@@ -33,7 +34,7 @@ def check_destinations(destinations: Sequence[Path], sources: Sequence[Path]) ->
 
 def write(path: Path, text: str) -> None:
     """The file is complete before it takes the path's place."""
-    target = Path(os.path.realpath(path))
+    target = resolved(path)
     try:
         # A folder, since a temporary file would be readable only by its owner.
         with tempfile.TemporaryDirectory(prefix=".anygpu-", dir=target.parent) as folder:
