@@ -232,8 +232,8 @@ def test_sizes_that_were_not_tried_need_no_new_shader(architecture, profile, mon
         lowering = program._lowering(bindings, layouts, {})
         cores = int(random.integers(2, 200))
         capabilities = dataclasses.replace(lowering.capabilities, cores=cores)
-        plan = dataclasses.replace(lowering, capabilities=capabilities, precompiled=device._backend)
-        assert {x.launch.shader.source for level in plan.plan().levels for x in level} <= found
+        plan = dataclasses.replace(lowering, capabilities=capabilities).plan()
+        assert {x.launch.shader.source for level in plan.levels for x in level} <= found
         plans.append(bindings)
 
     plans = []
@@ -242,7 +242,7 @@ def test_sizes_that_were_not_tried_need_no_new_shader(architecture, profile, mon
     for _ in range(400):
         shapes = uses.random_shapes(session.inputs, random)
         if len(plans) < 12 and uses.elements(session.inputs, shapes) < 2**24:
-            device.planned.clear()
+            session = anygpu.Session(task.model, device, "fp16")  # as in a new process
             try:
                 session.run(uses.Use().inputs(session.inputs, shapes, False))
             except anygpu.InputError:  # such as more tokens than it has positions

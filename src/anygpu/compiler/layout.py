@@ -8,6 +8,7 @@ from anygpu.compiler.precision import matrix_operands
 from anygpu.ir import dtypes
 from anygpu.ir.graph import INPUT, Source, Value, walk
 from anygpu.ir.rewrite import rewrite, with_inputs
+from anygpu.ir.sizes import Size
 from anygpu.kernels.codegen.tiles import HALF_RUN, NUMBER_RUN
 from anygpu.kernels.matrix import fragment
 from anygpu.kernels.matrix.depthwise import is_depthwise
@@ -33,7 +34,9 @@ def _channels_last(conv: Value, orders: Orders) -> Value:
     return with_inputs(conv, [pack(x, wanted), weights])
 
 
-def _in_whole_runs(product: Value, orders: Orders) -> Value | None:
+def _in_whole_runs(
+    product: Value, orders: Orders, guess: Callable[[Value, Size], int]
+) -> Value | None:
     """Pad a large product whose rows do not start a run, such as one over 50,257 words.
 
     Otherwise its kernel would load or store every element by itself.
@@ -42,7 +45,7 @@ def _in_whole_runs(product: Value, orders: Orders) -> Value | None:
     if product.rank != 2 or product.dtype != dtypes.float16 or b.source is Source.CONSTANTS:
         return None
     extents = (a.shape[0], *b.shape)
-    if min(product.graph.guards.example(size) or 0 for size in extents) < _SIDE_WORTH_PADDING:
+    if min(guess(product, size) for size in extents) < _SIDE_WORTH_PADDING:
         return None
     innermost = {orders[a][-1], 1 + orders[b][-1], 2}
     more = [
@@ -63,10 +66,20 @@ def _in_whole_runs(product: Value, orders: Orders) -> Value | None:
 
 
 def lay_out(
-    outputs: Sequence[Value], fp16: bool, cooperative: bool, fragments: Callable[[], bool]
+    outputs: Sequence[Value],
+    fp16: bool,
+    cooperative: bool,
+    fragments: Callable[[], bool],
+    hinted: bool,
 ) -> list[Value]:
-    """`cooperative` and `fragments` say which meta-commands float16 products will run on."""
+    """`cooperative` and `fragments` say which meta-commands float16 products will run on.
+
+    Unless it is `hinted`, the result does not depend on the sizes that happened to come first.
+    """
     orders = Orders()
+
+    def guess(value: Value, size: Size) -> int:
+        return (value.graph.guards.example(size) or 0) if hinted or isinstance(size, int) else 0
 
     def second_operand(value: Value) -> Value:
         weights, is_conv = value.inputs[1], value.op is convolution.CONV
@@ -78,7 +91,7 @@ def lay_out(
         half = half and not depthwise
 
         product = product_of(value)
-        reused = (value.graph.guards.example(product.rows) or 0) >= _ROWS_WORTH_PACKING
+        reused = guess(value, product.rows) >= _ROWS_WORTH_PACKING
         # That kernel's first operand must lie along the depth, which a weight gradient's does not.
         reused = reused and orders[value.inputs[0]][-1] == value.rank - 1
         fixed = all(isinstance(size, int) and size > 0 for size in weights.shape)
@@ -114,6 +127,6 @@ def lay_out(
         return with_inputs(value, [*map(narrowable, operands), *value.inputs[len(operands) :]])
 
     def in_whole_runs(value: Value) -> Value | None:
-        return _in_whole_runs(value, orders) if value.op is matrix.MATMUL else None
+        return _in_whole_runs(value, orders, guess) if value.op is matrix.MATMUL else None
 
     return rewrite(rewrite(outputs, in_whole_runs), rule)

@@ -51,6 +51,7 @@ class Options:
     prefer: str | None = None
     custom: tuple[Implementation, ...] = ()  # the user's meta-commands, which go before all others
     specialised: bool = True  # if not, fixed sizes are parameters, so that pipelines serve many
+    hinted: bool = True  # whether example sizes may shape the graph; not for precompiled shaders
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
@@ -84,7 +85,7 @@ def optimise(
         wanted = not (options.prefer or "").startswith(("cooperative_product", "scalar_product"))
         return offered and wanted and trusts(named("fragment_product"))
 
-    values = fold(lay_out(fold(values), fp16, cooperative, fragments))
+    values = fold(lay_out(fold(values), fp16, cooperative, fragments, options.hinted))
 
     for value in walk(values):
         if value.op.kind is not Kind.LEAF and (reason := obstacle(value, capabilities)):

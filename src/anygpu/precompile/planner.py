@@ -26,7 +26,7 @@ from anygpu.ir.dtypes import Array
 from anygpu.ir.graph import Graph, Value
 from anygpu.ir.sizes import Bindings, Symbol
 from anygpu.kernels.problem import Launch, Problem
-from anygpu.kernels.registry import Candidate, Implementation
+from anygpu.kernels.registry import Candidate, Implementation, named
 from anygpu.runtime import opening
 from anygpu.runtime.device import Device, options_of
 from anygpu.runtime.gpu_program import GpuProgram
@@ -50,10 +50,10 @@ class _Zeros:
 class _Backend:
     """It copies, and runs no kernel."""
 
-    info, emulates_mapping, precompiled = _INFO, False, None
+    info, emulates_mapping = _INFO, False
 
     def __init__(self, capabilities: Capabilities) -> None:
-        self.capabilities = capabilities
+        self.capabilities, self.precompiled = capabilities, self
         self.sources: dict[str, None] = {}
         self.kernels: set[str] = set()
 
@@ -103,7 +103,7 @@ class Planner(Device):
         self._planning = _Queue(cast(Backend, self._backend))
         self._attach((self._planning, Trust(self._planning)))
         self.sources, self.kernels = self._backend.sources, self._backend.kernels
-        self.metacommands: set[Implementation] = set()
+        self.metacommands: set[Implementation] = set()  # that the shaders rely on
         self.random = np.random.default_rng(0)
         self.seeks_speed = self.computes = self.has_integer_products = False
         self.programs = 0  # that have been compiled
@@ -122,7 +122,7 @@ class Planner(Device):
         chosen = options_of(options.get("precision", "model"), options.get("metacommands", True))
         program = _Program(self._planning, graph, outputs, aliases, chosen, self.trusts)
         program.planner, program.reference = self, NumpyProgram(graph, outputs, aliases)
-        program.built = {}
+        program.built, program._trusts = {}, lambda _: True  # kernels are noted once chosen
         self.programs += 1
         return program
 
@@ -201,5 +201,7 @@ class _Program(GpuProgram):
             for launch, info, _ in itertools.chain.from_iterable(lowering.schedule()):
                 planner.sources[launch.shader.source] = None
                 planner.kernels.add(info.kernel)
+                if info.metacommand:
+                    planner.metacommands.add(named(info.kernel.split()[0]))
         anchors = (problem.anchor for _, problem in lowering.problems)
         planner.has_integer_products |= any(anchor.attrs.get("widen") for anchor in anchors)

@@ -94,6 +94,7 @@ class _Search:
         if self._is_open:
             fixed += [(self._at(*point), is_main) for point in uses.USUAL]
             fixed += [(self._at(*point, int(point[1] > 1)), False) for point in uses.EDGES]
+            fixed += [(shapes, False) for shapes in uses.lopsided(self._inputs)]
         taken = sum(self._run(use, *each) for each in fixed)
         quiet, enough = 0, _QUIET if is_main and self._is_open else _QUIET_FOR_PICTURES
         for _ in range(_MOST_TRIES):

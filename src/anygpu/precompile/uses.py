@@ -1,5 +1,6 @@
 """The sizes at which a model may be run, and the forms that its inputs and outputs may take."""
 
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,6 +22,8 @@ USUAL = [(1, 224), (1, 32), (16, 128), (1, 1024)]
 EDGES = [(1, 1), (2, 1), (1, 2), (3, 3), (1, 4), (1, 5), (2, 33), (5, 64), (1, 257), (2, 1056)]
 _BATCHES = (1, 1, 1, 2, 3, 4, 7, 32, 300)
 _LARGEST_SIZE = 20_000
+_EXTREMES = (1, 2, _LARGEST_SIZE)
+_MOST_SIZES = 8  # that are tried apart
 
 
 def _sum_of(name: str, sizes: Mapping[str, int]) -> int | None:
@@ -48,6 +51,15 @@ def shapes_at(inputs: Sequence[TensorInfo], batch: int, size: Callable[[], int])
             if isinstance(declared, str) and (total := _sum_of(declared, named)):
                 shapes[info.name][axis] = total
     return {name: tuple(shape) for name, shape in shapes.items()}
+
+
+def lopsided(inputs: Sequence[TensorInfo]) -> Iterator[Shapes]:
+    """Each open size in turn at its extremes, beside ordinary ones."""
+    counter = itertools.count()
+    shapes_at(inputs, 1, counter.__next__)
+    for place, extreme in itertools.product(range(min(next(counter), _MOST_SIZES)), _EXTREMES):
+        sizes = itertools.chain([64] * place, [extreme], itertools.repeat(64))
+        yield shapes_at(inputs, 1, sizes.__next__)
 
 
 def random_shapes(inputs: Sequence[TensorInfo], random: np.random.Generator) -> Shapes:

@@ -1,6 +1,7 @@
 """A program on a GPU: finds the plan for the sizes at hand, and runs it in a leased frame."""
 
 import copy
+import dataclasses
 import functools
 import threading
 from collections import defaultdict
@@ -67,6 +68,8 @@ class GpuProgram(Program):
     ) -> None:
         super().__init__(queue, graph, outputs, aliases)
         self._queue: Queue
+        if queue.backend.precompiled is not None:
+            options = dataclasses.replace(options, hinted=False)
         self._backend, self._options, self._trusts = queue.backend, options, trusts
         overwritten = {name: graph.inputs[source] for name, source in aliases.items()}
         self._optimised = optimise(
