@@ -114,7 +114,10 @@ def test_a_submit_does_not_wait_and_a_wait_can_time_out(device, monkeypatch):
         stalled.setattr(device._queue.backend, "completed", lambda: 0)
         waits = spy(stalled, device, "wait")
         fences = [device.queue.submit(commands) for _ in range(3)]
-        assert not (fences[0].done or fences[0].wait(timeout=0.01) or waits)
+        assert not (waits or fences[0].done or fences[0].wait(timeout=0.01))
+        assert waits == [
+            (fences[0]._ticket, 0.01)
+        ]  # the backend sleeps, and the fence does not poll
         assert not commands._idle  # each of the three has a recording of its own
     assert fences[-1].wait()
     assert len(commands._idle) == 3

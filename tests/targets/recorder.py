@@ -58,7 +58,7 @@ class _Backend:
     def completed(self):
         return 0
 
-    def wait(self, ticket):
+    def wait(self, ticket, timeout=0.0):
         pass
 
 

@@ -1,6 +1,7 @@
 """The interface that every backend implements."""
 
 import enum
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -176,4 +177,5 @@ class Backend(Protocol):
     def completed(self) -> int:
         """The ticket of the last submission that has ended."""
 
-    def wait(self, ticket: int) -> None: ...
+    def wait(self, ticket: int, timeout: float = math.inf) -> None:
+        """Until that work has ended, or for `timeout` seconds."""

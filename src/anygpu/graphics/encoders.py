@@ -120,7 +120,8 @@ class _EncodingRecorder:
 
 class ThroughSlangPy:
     def __init__(self, device: spy.Device) -> None:
-        self.backend = SlangPyBackend(device, opening.wishes().without)
+        wished = opening.wishes()
+        self.backend = SlangPyBackend(device, wished.without, is_low=wished.is_low)
         self.gpu = opening.trusting(self.backend)
 
     def wrap_buffer(self, buffer: spy.Buffer) -> Buffer:

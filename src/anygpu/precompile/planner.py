@@ -82,7 +82,7 @@ class _Backend:
     def completed(self) -> int:
         return 0
 
-    def wait(self, ticket: int) -> None:
+    def wait(self, ticket: int, timeout: float = 0.0) -> None:
         """All work has ended once it is submitted."""
 
 

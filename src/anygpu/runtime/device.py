@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from anygpu.backends.base import DeviceInfo, Span
 from anygpu.backends.precompiled import Location
+from anygpu.backends.vulkan.backend import VulkanBackend
 from anygpu.compiler.optimise import Options
 from anygpu.compiler.plan import DispatchInfo
 from anygpu.errors import FallbackWarning, InputError, UnsupportedError
@@ -51,12 +52,20 @@ class Device:
     `without` names features of `info.features` to leave unused. `shaders` is a folder from
     `anygpu precompile`. `capabilities` has the limits that custom kernels must keep to, and is None
     for the CPU.
+
+    With `priority="low"`, or ANYGPU_PRIORITY in its absence, waits never poll, and the driver is
+    asked to put other programs' work first. `has_low_priority` says whether it has agreed.
     """
 
     def __init__(
-        self, spec: str = "auto", *, without: Collection[str] = (), shaders: Location | None = None
+        self,
+        spec: str = "auto",
+        *,
+        without: Collection[str] = (),
+        shaders: Location | None = None,
+        priority: str | None = None,
     ) -> None:
-        wished = opening.wishes(without, shaders)
+        wished = opening.wishes(without, shaders, priority)
         try:
             adapter = choice.choose(spec, wished)
         except choice.NoGpu as reason:
@@ -73,6 +82,12 @@ class Device:
 
     def __repr__(self) -> str:
         return f"<Device {self.info.id}: {self.info.name}>"
+
+    @property
+    def has_low_priority(self) -> bool:
+        """Only a Vulkan driver with global priorities can give that, to a device that we create."""
+        backend = self._queue and self._queue.backend
+        return isinstance(backend, VulkanBackend) and backend.device.has_low_priority
 
     def buffer(self, size: int, memory: MemoryName = "device") -> Buffer:
         """`size` bytes that are not initialised.

@@ -1,8 +1,8 @@
 """Submissions that nobody has waited for yet, and the checks that failed in them."""
 
 import collections
+import math
 import threading
-import time
 from collections.abc import Callable
 
 from anygpu.backends.base import Backend, Recording
@@ -10,7 +10,6 @@ from anygpu.errors import InputError
 
 # Each holds a recording and its parameters, so a loop that never waits must be held back.
 _MOST_IN_FLIGHT = 64
-_POLL_SECONDS = 2e-4
 
 
 class FailedCheck(InputError):
@@ -38,12 +37,8 @@ class Fence:
         Raises InputError if a kernel's check failed in it, or failed in earlier work without having
         been raised.
         """
-        if timeout is not None:
-            deadline = time.monotonic() + timeout
-            while not self.done:
-                if time.monotonic() >= deadline:
-                    return False
-                time.sleep(_POLL_SECONDS)
+        if timeout is not None and not self._timeline.reach(self._ticket, timeout):
+            return False
         self._timeline.wait(self)
         return True
 
@@ -91,20 +86,22 @@ class Timeline:
                     self._pending.popleft()
         return self._settled
 
-    def _reach(self, ticket: int) -> None:
+    def reach(self, ticket: int, timeout: float = math.inf) -> bool:
+        """Wait for a ticket, without raising its checks. False if the time has run out."""
         if self._settled < ticket and self._backend is not None:
-            self._backend.wait(ticket)
+            self._backend.wait(ticket, timeout)
             self.settle()
+        return self._settled >= ticket
 
     def make_room(self) -> None:
         self.settle()
         with self._lock:
             full = len(self._pending) >= _MOST_IN_FLIGHT
             oldest = self._pending[0][0]._ticket if full else 0
-        self._reach(oldest)
+        self.reach(oldest)
 
     def wait(self, fence: Fence) -> None:
-        self._reach(fence._ticket)
+        self.reach(fence._ticket)
         with self._lock:
             failed = [other for other in self._unraised if other._ticket <= fence._ticket]
             for other in failed:

@@ -33,14 +33,26 @@ class Wishes(NamedTuple):
 
     without: frozenset[Feature]
     shaders: Folder | None
+    is_low: bool  # of its priority
 
 
-def wishes(without: Collection[str] = (), shaders: Location | None = None) -> Wishes:
+def _is_low(priority: str | None) -> bool:
+    source, word = "priority", priority
+    if word is None:
+        source, word = "ANYGPU_PRIORITY", os.environ.get("ANYGPU_PRIORITY", "").strip() or "normal"
+    if not isinstance(word, str) or word.lower() not in ("normal", "low"):
+        raise InputError(f"{source} must be 'normal' or 'low', not {word!r}")
+    return word.lower() == "low"
+
+
+def wishes(
+    without: Collection[str] = (), shaders: Location | None = None, priority: str | None = None
+) -> Wishes:
     """The caller's, together with the environment's."""
     names = [*without, *os.environ.get("ANYGPU_WITHOUT", "").replace(",", " ").split()]
     if unknown := set(names) - set(Feature):
         raise InputError(f"unknown features {sorted(unknown)}; they are {', '.join(Feature)}")
-    return Wishes(frozenset(map(Feature, names)), precompiled.opened(shaders))
+    return Wishes(frozenset(map(Feature, names)), precompiled.opened(shaders), _is_low(priority))
 
 
 _lock = threading.RLock()
@@ -54,14 +66,15 @@ def trusting(backend: Backend) -> tuple[Queue, Trust]:
 
 def on_vulkan(adapter: vulkan.Adapter, wished: Wishes) -> tuple[Queue, Trust]:
     """With precompiled shaders, in the first profile whose meta-commands the device gets right."""
-    without, folder = wished.without, wished.shaders
+    without, folder, is_low = wished
     for name, profile in PROFILES.items():
         if folder and name in folder.profiles and covers(adapter.capabilities(without), profile):
-            queue, trust = trusting(backend := VulkanBackend(adapter, without, folder, profile))
+            backend = VulkanBackend(adapter, without, folder, profile, is_low=is_low)
+            queue, trust = trusting(backend)
             if all(trust(named(metacommand)) for metacommand in folder.profiles[name]):
                 return queue, trust
             backend.close()
-    return trusting(VulkanBackend(adapter, without))
+    return trusting(VulkanBackend(adapter, without, is_low=is_low))
 
 
 def shared(adapter: Adapter, wished: Wishes) -> tuple[Queue, Trust]:
@@ -70,7 +83,7 @@ def shared(adapter: Adapter, wished: Wishes) -> tuple[Queue, Trust]:
         key = (adapter.info.id, wished)
         if key not in _opened:
             if isinstance(adapter, slangpy.Adapter):
-                _opened[key] = trusting(adapter.open(wished.without))
+                _opened[key] = trusting(adapter.open(wished.without, wished.is_low))
             else:
                 _opened[key] = on_vulkan(adapter, wished)
         return _opened[key]

@@ -68,13 +68,13 @@ class Adapter:
             subgroup=self.limits.subgroup if Feature.SUBGROUPS in features else 0,
         )
 
-    def open(self, without: Collection[Feature]) -> Backend:
+    def open(self, without: Collection[Feature], is_low: bool = False) -> Backend:
         if self.target == "cuda":
             cuda.require_compiler()
         _require_slangpy()
         from anygpu.backends.slangpy.backend import SlangPyBackend
 
-        return SlangPyBackend(_device(self), without, self)
+        return SlangPyBackend(_device(self), without, self, is_low=is_low)
 
 
 def _require_slangpy() -> None:

@@ -1,6 +1,7 @@
 """A SlangPy device behind the backend interface."""
 
 import dataclasses
+import math
 import weakref
 from collections.abc import Collection, Sequence
 from typing import cast
@@ -39,6 +40,8 @@ class SlangPyBackend:
         device: spy.Device,
         without: Collection[Feature] = (),
         adapter: adapters.Adapter | None = None,
+        *,
+        is_low: bool = False,
     ) -> None:
         adapter = adapter or adapters.of_device(device)
         self.capabilities = adapter.capabilities(device, without)
@@ -47,7 +50,8 @@ class SlangPyBackend:
         self._access = Access(device)
         self._allocator = Allocator(self._access, self.capabilities.binding_range)
         self._pipelines = Pipelines(self._access, self.capabilities)
-        self._queue = Queue(self._access, self._allocator, self.info.kind != "software")
+        polls = not is_low and self.info.kind != "software"
+        self._queue = Queue(self._access, self._allocator, polls)
 
     @property
     def device(self) -> spy.Device:
@@ -118,5 +122,5 @@ class SlangPyBackend:
     def completed(self) -> int:
         return self._queue.completed()
 
-    def wait(self, ticket: int) -> None:
-        self._queue.wait(ticket)
+    def wait(self, ticket: int, timeout: float = math.inf) -> None:
+        self._queue.waiter.wait(ticket, timeout)

@@ -5,21 +5,17 @@ any other time the host's array is.
 """
 
 import collections
-import time
 from typing import NamedTuple
 
 import slangpy as spy
 
-from anygpu import activity
 from anygpu.backends.base import Span
 from anygpu.backends.slangpy import ranges
 from anygpu.backends.slangpy.device import Access
 from anygpu.backends.slangpy.memory import Allocator
 from anygpu.backends.slangpy.recording import SlangPyRecording, Uses, fence_copies, place
+from anygpu.backends.waiting import Waiter
 
-# SlangPy's own waits hold Python's lock, and so would stop other threads and Ctrl-C.
-_SPIN_SECONDS = 0.01
-_POLL_SECONDS = 2e-4
 _MOST_SPARE_BUFFERS = 8
 
 
@@ -35,9 +31,10 @@ def _joined(*parts: Uses) -> Uses:
 
 
 class Queue:
-    def __init__(self, access: Access, allocator: Allocator, spins: bool) -> None:
+    def __init__(self, access: Access, allocator: Allocator, polls: bool) -> None:
         self._access, self._allocator = access, allocator
-        self._spin_seconds = _SPIN_SECONDS if spins else 0
+        # SlangPy's own waits hold Python's lock, and so would stop other threads and Ctrl-C.
+        self.waiter = Waiter(self.completed, None, polls=polls)
         self._pending: collections.deque[_Submission] = collections.deque()
         self._spare: collections.deque[spy.Buffer] = collections.deque(maxlen=_MOST_SPARE_BUFFERS)
         self._completed = 0
@@ -56,6 +53,7 @@ class Queue:
             readback = self._fetch(device, encoder, fetched)
             ticket = device.submit_command_buffer(encoder.finish())
             self._pending.append(_Submission(ticket, fetched, readback))
+        self.waiter.submitted(ticket, recording.pace)
         return ticket
 
     def _flush(self, encoder: spy.CommandEncoder, uses: Uses) -> None:
@@ -117,13 +115,6 @@ class Queue:
                     self._retire()
                 self._allocator.collect()
         return self._completed
-
-    def wait(self, ticket: int) -> None:
-        deadline = time.perf_counter() + self._spin_seconds
-        while self.completed() < ticket:
-            if time.perf_counter() > deadline:
-                activity.check()
-                time.sleep(_POLL_SECONDS)
 
     def _finish(self) -> None:
         """A device is idle by the time that it closes."""

@@ -13,6 +13,7 @@ from anygpu.backends.slangpy import ranges
 from anygpu.backends.slangpy.device import Access
 from anygpu.backends.slangpy.memory import Allocator, Block, DeviceBuffer, HostBuffer, Mirror
 from anygpu.backends.slangpy.pipelines import SlangPyPipeline
+from anygpu.backends.waiting import Pace
 from anygpu.errors import InputError, UnsupportedError
 
 Uses = dict[HostBuffer, ranges.Ranges]
@@ -47,6 +48,7 @@ class SlangPyRecording:
         self._queries: spy.QueryPool | None = None
         self._timestamps = sum(isinstance(command, Timestamp) for command in commands)
         self._detour: DeviceBuffer | None = None
+        self.pace = Pace()
 
         dispatches = [x for x in commands if isinstance(x, Dispatch)]
         if not all(isinstance(x.parameters.buffer, HostBuffer) for x in dispatches):

@@ -1,5 +1,6 @@
 """Physical devices: what each one offers, and what to enable to use it."""
 
+import contextlib
 import ctypes
 import uuid
 from collections.abc import Callable, Collection
@@ -12,6 +13,7 @@ from anygpu.backends.vulkan import structures as s
 from anygpu.backends.vulkan.declare import array, chain, strings
 from anygpu.backends.vulkan.functions import create, listed
 from anygpu.backends.vulkan.instance import Instance, shared_instance
+from anygpu.errors import DeviceError
 
 # The most buffers that a kernel takes. More would only make fused kernels too large.
 _MOST_BUFFERS = 24
@@ -23,6 +25,7 @@ _COOPERATIVE_MATRIX = "VK_KHR_cooperative_matrix"
 _DOT_PRODUCT = "VK_KHR_shader_integer_dot_product"
 _STATISTICS = "VK_KHR_pipeline_executable_properties"
 _PORTABILITY_SUBSET = "VK_KHR_portability_subset"
+_GLOBAL_PRIORITY = ("VK_KHR_global_priority", "VK_EXT_global_priority")
 
 # The structure of feature flags that each extension adds.
 _FEATURE_STRUCTURES = {
@@ -249,8 +252,18 @@ class Adapter:
             and self.property("maxPerStageDescriptorStorageBuffers") >= floor.buffers
         )
 
-    def create_device(self, features: Collection[Feature]) -> int:
-        """A logical device with only `features` enabled, so that validation catches any other."""
+    def create_device(self, features: Collection[Feature], is_low: bool) -> tuple[int, bool]:
+        """A logical device, and whether the driver puts its queue behind other programs'."""
+        offered = [name for name in _GLOBAL_PRIORITY if name in self._extensions]
+        if is_low and offered:
+            with contextlib.suppress(DeviceError):  # a queue family need not have every priority
+                return self._create_device(features, is_low, offered[0]), True
+        return self._create_device(features, is_low, None), False
+
+    def _create_device(
+        self, features: Collection[Feature], is_low: bool, global_priority: str | None
+    ) -> int:
+        """With only `features` enabled, so that validation catches any other."""
         flags, extensions = requirements(
             features, *["pipelineExecutableInfo"] * self.has_statistics
         )
@@ -259,8 +272,14 @@ class Adapter:
         for flag in flags:
             setattr(next(item for item in holders if hasattr(item, flag)), flag, True)
         queue = s.DeviceQueueCreateInfo(
-            queueFamilyIndex=self.queue_family, queueCount=1, pQueuePriorities=array([1.0], "f32")
+            queueFamilyIndex=self.queue_family,
+            queueCount=1,
+            pQueuePriorities=array([0.0 if is_low else 1.0], "f32"),
         )
+        if global_priority is not None:
+            extensions.append(global_priority)
+            low = s.DeviceQueueGlobalPriorityCreateInfo(globalPriority=c.QUEUE_GLOBAL_PRIORITY_LOW)
+            chain(queue, low)
         info = s.DeviceCreateInfo(
             pNext=head,
             queueCreateInfoCount=1,

@@ -1,6 +1,7 @@
 """Vulkan behind the backend interface."""
 
 import dataclasses
+import math
 from collections.abc import Collection, Sequence
 from typing import cast
 
@@ -24,6 +25,7 @@ from anygpu.backends.vulkan.device import LogicalDevice
 from anygpu.backends.vulkan.memory import Allocator
 from anygpu.backends.vulkan.pipelines import Pipelines
 from anygpu.backends.vulkan.recording import VulkanRecording, Window, place
+from anygpu.backends.waiting import Waiter
 from anygpu.errors import TooLarge
 
 
@@ -36,13 +38,17 @@ class VulkanBackend:
         without: Collection[Feature] = (),
         folder: Folder | None = None,
         profile: Capabilities | None = None,
+        *,
+        is_low: bool = False,
     ) -> None:
         offered = adapter.capabilities(without)
         self.capabilities = offered if profile is None else profiles.within(offered, profile)
         self.precompiled: Precompiled | None = folder
         features = tuple(sorted(map(str, self.capabilities.features)))
         self.info = dataclasses.replace(adapter.info, features=features)
-        self.device = LogicalDevice(adapter, self.capabilities.features)
+        self.device = LogicalDevice(adapter, self.capabilities.features, is_low)
+        polls = not is_low and self.info.kind != "software"
+        self._waiter = Waiter(self.device.completed, self.device.sleep, polls=polls)
         self._allocator = Allocator(self.device)
         self._pipelines = Pipelines(self.device, self.capabilities, folder)
 
@@ -80,13 +86,17 @@ class VulkanBackend:
         return VulkanRecording(self.device, self._pipelines, commands, secondary=True)
 
     def submit(self, recording: Recording) -> int:
-        return self.device.submit(cast(VulkanRecording, recording).handle)
+        recording = cast(VulkanRecording, recording)
+        ticket = self.device.submit(recording.handle)
+        self._waiter.submitted(ticket, recording.pace)
+        return ticket
 
     def completed(self) -> int:
         return self.device.completed()
 
-    def wait(self, ticket: int) -> None:
-        self.device.wait(ticket)
+    def wait(self, ticket: int, timeout: float = math.inf) -> None:
+        self._waiter.wait(ticket, timeout)
+        self.device.collect()
 
     def close(self) -> None:
         """Destroy all that we made on the device. Its work must have ended."""

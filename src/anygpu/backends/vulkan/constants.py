@@ -3,7 +3,6 @@
 API_VERSION_1_2 = 1 << 22 | 2 << 12
 API_VERSION_1_3 = 1 << 22 | 3 << 12
 
-TIMEOUT = 2
 ERROR_NAMES = {
     -1: "out of host memory",
     -2: "out of device memory",
@@ -29,6 +28,7 @@ DEBUG_UTILS_MESSAGE_TYPE_PERFORMANCE_BIT = 0x4
 PHYSICAL_DEVICE_TYPES = {1: "integrated", 2: "discrete", 3: "virtual", 4: "software"}
 QUEUE_GRAPHICS_BIT = 0x1
 QUEUE_COMPUTE_BIT = 0x2
+QUEUE_GLOBAL_PRIORITY_LOW = 128
 SUBGROUP_FEATURE_BASIC_BIT = 0x1
 SUBGROUP_FEATURE_SHUFFLE_BIT = 0x10
 SHADER_STAGE_COMPUTE_BIT = 0x20

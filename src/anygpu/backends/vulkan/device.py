@@ -2,13 +2,12 @@
 
 import collections
 import ctypes
+import math
 import threading
-import time
 import weakref
 from collections.abc import Callable, Collection
 from typing import Any
 
-from anygpu import activity
 from anygpu.backends.base import Feature
 from anygpu.backends.vulkan import constants as c
 from anygpu.backends.vulkan import structures as s
@@ -17,21 +16,18 @@ from anygpu.backends.vulkan.declare import array
 from anygpu.backends.vulkan.functions import Functions, create
 from anygpu.errors import DeviceError
 
-# Ctrl-C and cancelling are noticed only between calls, so none may wait for longer than this.
-_WAIT_SLICE_NANOSECONDS = 50_000_000
-# Waking from a driver's sleep can take most of a millisecond, so a short wait polls.
-_SPIN_SECONDS = 0.01
-
 
 class LogicalDevice:
     """Submissions are numbered by one timeline semaphore; a number is a ticket."""
 
-    def __init__(self, adapter: Adapter, features: Collection[Feature]) -> None:
+    def __init__(self, adapter: Adapter, features: Collection[Feature], is_low: bool) -> None:
         self.adapter = adapter
         self.features = features
-        self._spin_seconds = 0 if adapter.info.kind == "software" else _SPIN_SECONDS
-        adopted = adapter.adopted
-        self.handle = handle = adopted.device if adopted else adapter.create_device(features)
+        if adopted := adapter.adopted:
+            handle, self.has_low_priority = adopted.device, False
+        else:
+            handle, self.has_low_priority = adapter.create_device(features, is_low)
+        self.handle = handle
         self.is_closed = False
         self.vk = Functions(lambda name: adapter.instance.vk.GetDeviceProcAddr(handle, name))
 
@@ -82,21 +78,12 @@ class LogicalDevice:
         self.vk.GetSemaphoreCounterValue(self.handle, self._semaphore, ctypes.byref(value))
         return value.value
 
-    def wait(self, ticket: int) -> None:
-        deadline = time.perf_counter() + self._spin_seconds
-        while self.completed() < ticket:
-            if time.perf_counter() > deadline:
-                self._sleep_until(ticket)
-                break
-        self.collect()
-
-    def _sleep_until(self, ticket: int) -> None:
+    def sleep(self, ticket: int, seconds: float) -> None:
+        """Until that work has ended, or for so long."""
         info = s.SemaphoreWaitInfo(
             semaphoreCount=1, pSemaphores=self._semaphores, pValues=ctypes.c_uint64(ticket)
         )
-        wait = self.vk.WaitSemaphores
-        while wait(self.handle, ctypes.byref(info), _WAIT_SLICE_NANOSECONDS) == c.TIMEOUT:
-            activity.check()
+        self.vk.WaitSemaphores(self.handle, ctypes.byref(info), math.ceil(seconds * 1e9))
 
     def when_unused(self, owner: object, destroy: Callable[[], None]) -> None:
         """Call `destroy` once `owner` is garbage and all work submitted until then has ended."""

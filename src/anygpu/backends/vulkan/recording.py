@@ -11,6 +11,7 @@ from anygpu.backends.vulkan.declare import array, text
 from anygpu.backends.vulkan.device import LogicalDevice
 from anygpu.backends.vulkan.memory import Block, ForeignBlock, VulkanBuffer
 from anygpu.backends.vulkan.pipelines import Pipelines, VulkanPipeline
+from anygpu.backends.waiting import Pace
 from anygpu.errors import UnsupportedError
 
 
@@ -76,6 +77,7 @@ class VulkanRecording:
         commands: Sequence[Command],
         secondary: bool = False,
     ) -> None:
+        self.pace = Pace()
         is_adopted = device.adapter.adopted is not None
         if is_adopted and pipelines.slots:
             # A descriptor shows a whole block, so the application's validation layer would take

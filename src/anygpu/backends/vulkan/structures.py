@@ -122,6 +122,9 @@ QueueFamilyProperties = structure(
 DeviceQueueCreateInfo = structure(
     "DeviceQueueCreateInfo", 2, "u32 flags queueFamilyIndex queueCount; ptr pQueuePriorities"
 )
+DeviceQueueGlobalPriorityCreateInfo = structure(
+    "DeviceQueueGlobalPriorityCreateInfo", 1000174000, "u32 globalPriority"
+)
 DeviceCreateInfo = structure(
     "DeviceCreateInfo",
     3,
