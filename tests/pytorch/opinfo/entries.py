@@ -5,6 +5,7 @@ import functools
 import random
 import tomllib
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch.testing._internal import common_methods_invocations as database
@@ -13,6 +14,19 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 # Random entries fix their seed at each call, which would leave one draw to take statistics of.
 database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
+
+
+def _fixed_sketch(matrix, rank, *args, basis=torch._lowrank.get_approximate_basis, **kwargs):
+    """Low-rank results barely depend on their random matrix, so statistics would see rounding.
+
+    With the same one on each device, they are compared value for value.
+    """
+    drawn = torch.randn(matrix.shape[-1], rank, generator=torch.Generator().manual_seed(0))
+    with mock.patch("torch.randn", lambda *_, dtype, device: drawn.to(device, dtype)):
+        return basis(matrix, rank, *args, **kwargs)
+
+
+torch._lowrank.get_approximate_basis = _fixed_sketch
 
 _INDICES_ON_THE_CPU = {"tensor_split"}  # as PyTorch demands of every device
 
