@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import cast
 
-from anygpu.backends import dxgi
+from anygpu.backends import crashes, dxgi
 from anygpu.backends.base import DeviceInfo
 from anygpu.backends.slangpy import adapter as slangpy
 from anygpu.backends.twins import vulkan_twins
@@ -61,6 +61,9 @@ def _adapters(api: str) -> Sequence[Adapter]:
 def _listed(api: str) -> Sequence[Adapter]:
     try:
         return _adapters(api)
+    except crashes.Avoided as reason:
+        warnings.warn(f"{reason}, so it is left out", FallbackWarning, stacklevel=3)
+        return []
     except DeviceError:
         return []
 
@@ -94,13 +97,13 @@ def _ranked(found: Sequence[Adapter], kinds: tuple[str, ...]) -> list[Adapter]:
     return sorted(eligible, key=lambda a: (kinds.index(a.info.kind), -a.info.memory))
 
 
-def _candidates(policy: str, reasons: list[str]) -> Iterator[Adapter]:
+def _candidates(policy: str, reasons: list[str], faults: list[str]) -> Iterator[Adapter]:
     """The best first. An API is loaded only once those before it have nothing left to offer."""
     for api in _preferred():
         try:
             found = _adapters(api)
         except DeviceError as error:
-            reasons.append(str(error))
+            (faults if isinstance(error, crashes.Avoided) else reasons).append(str(error))
             continue
         eligible = _ranked(found, _POLICIES[policy])
         if not eligible:
@@ -112,13 +115,13 @@ def _candidates(policy: str, reasons: list[str]) -> Iterator[Adapter]:
 
 def favourite() -> DeviceInfo | None:
     """The device that `auto` tries first, whatever ANYGPU_DEVICE says. Nothing runs on it."""
-    return next((adapter.info for adapter in _candidates("auto", [])), None)
+    return next((adapter.info for adapter in _candidates("auto", [], [])), None)
 
 
 def _by_policy(policy: str, wished: Wishes) -> Adapter:
     reasons: list[str] = []
-    faults = []
-    for adapter in _candidates(policy, reasons):
+    faults: list[str] = []
+    for adapter in _candidates(policy, reasons, faults):
         if fault := opening.fault(adapter, wished):
             faults.append(fault)
             continue

@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from anygpu import ops
-from anygpu.backends import cache, precompiled, slang
-from anygpu.backends.base import Backend, Feature, Memory, Span
+from anygpu.backends import cache, crashes, precompiled, slang
+from anygpu.backends.base import Backend, DeviceInfo, Feature, Memory, Span
 from anygpu.backends.precompiled import Folder, Location
 from anygpu.backends.profiles import PROFILES, covers
 from anygpu.backends.slangpy import adapter as slangpy
@@ -82,10 +82,11 @@ def shared(adapter: Adapter, wished: Wishes) -> tuple[Queue, Trust]:
     with _lock:
         key = (adapter.info.id, wished)
         if key not in _opened:
-            if isinstance(adapter, slangpy.Adapter):
-                _opened[key] = trusting(adapter.open(wished.without, wished.is_low))
-            else:
-                _opened[key] = on_vulkan(adapter, wished)
+            with crashes.watching(adapter.info):
+                if isinstance(adapter, slangpy.Adapter):
+                    _opened[key] = trusting(adapter.open(wished.without, wished.is_low))
+                else:
+                    _opened[key] = on_vulkan(adapter, wished)
         return _opened[key]
 
 
@@ -115,6 +116,11 @@ def self_test(queue: Queue) -> str:
     return ""
 
 
+def crash_of(info: DeviceInfo) -> str | None:
+    """Why the device is avoided, if opening it has ended an earlier process."""
+    return crashes.reason_to_avoid(f"{info.id} ({info.name})", info)
+
+
 def fault(adapter: Adapter, wished: Wishes) -> str | None:
     """Why the device cannot be used, if it cannot. Results are cached; errors may be mended.
 
@@ -127,10 +133,15 @@ def fault(adapter: Adapter, wished: Wishes) -> str | None:
         "self-test", info, sorted(wished.without), bool(wished.shaders), kernels_version()
     )
     with _lock:
-        verdict = b"" if key in _passed else cache.load("verdicts", key)
+        if key in _passed:
+            return None
+        if crash := crash_of(info):
+            return crash
+        verdict = cache.load("verdicts", key)
         if verdict is None:
             try:
-                verdict = self_test(shared(adapter, wished)[0]).encode()
+                with crashes.watching(info):
+                    verdict = self_test(shared(adapter, wished)[0]).encode()
             except (CompileError, DeviceError, FailedCheck) as error:
                 return f"{info.id} ({info.name}) fails its self-test: {str(error).strip()}"
             cache.store("verdicts", key, verdict)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -11,11 +12,12 @@ import uuid
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-from anygpu.backends import cache, dxgi, quirks, slang
+from anygpu.backends import cache, crashes, dxgi, quirks, slang
 from anygpu.backends.base import Backend, Capabilities, DeviceInfo, Feature
 from anygpu.backends.slang import Target
 from anygpu.backends.slangpy import cuda
 from anygpu.backends.vulkan import adapter as vulkan
+from anygpu.backends.vulkan import layers
 from anygpu.errors import DeviceError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -89,7 +91,8 @@ def _device(adapter: Adapter) -> spy.Device:
     from anygpu.backends.slangpy import device
 
     identity = (adapter.target, adapter.info.name, adapter.info.driver)
-    return device.create(adapter.target, adapter.luid, identity)
+    with layers.kept_out() if adapter.target == "vulkan" else contextlib.nullcontext():
+        return device.create(adapter.target, adapter.luid, identity)
 
 
 def _adapter(
@@ -126,6 +129,7 @@ def _vulkan() -> list[Adapter]:
     return found
 
 
+@crashes.loading("CUDA")
 def _cuda() -> list[Adapter]:
     found = []
     for index, each in enumerate(cuda.devices()):
@@ -138,6 +142,7 @@ def _cuda() -> list[Adapter]:
     return found
 
 
+@crashes.loading("Direct3D 12")
 def _d3d12() -> list[Adapter]:
     """They keep DXGI's numbers, which are also DirectML's."""
     if sys.platform != "win32":
@@ -154,6 +159,7 @@ def _d3d12() -> list[Adapter]:
     return found
 
 
+@crashes.loading("Metal")
 def _metal() -> list[Adapter]:
     """SlangPy runs only on Apple's own processors, whose GPU shares the machine's memory."""
     if sys.platform != "darwin":

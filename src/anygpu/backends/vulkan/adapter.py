@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from anygpu.backends import quirks
+from anygpu.backends import crashes, quirks
 from anygpu.backends.base import Capabilities, DeviceInfo, Feature, MatrixShape
 from anygpu.backends.vulkan import constants as c
 from anygpu.backends.vulkan import structures as s
@@ -302,9 +302,10 @@ def physical_devices(instance: Instance) -> dict[int, bool]:
 
 def adapters() -> list[Adapter]:
     """The devices that have Vulkan 1.2 and the floor. Raises DeviceError if there is no driver."""
-    instance = shared_instance()
     found: list[Adapter] = []
-    for handle, is_recent in physical_devices(instance).items():
-        if is_recent and (adapter := Adapter(instance, handle, len(found))).meets_floor():
-            found.append(adapter)
+    with crashes.loading("Vulkan"):
+        instance = shared_instance()
+        for handle, is_recent in physical_devices(instance).items():
+            if is_recent and (adapter := Adapter(instance, handle, len(found))).meets_floor():
+                found.append(adapter)
     return found

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Collection
 
 from anygpu.backends.vulkan import constants as c
+from anygpu.backends.vulkan import layers
 from anygpu.backends.vulkan import structures as s
 from anygpu.backends.vulkan.declare import strings, text
 from anygpu.backends.vulkan.functions import create, instance_functions, listed
@@ -49,19 +50,20 @@ class Instance:
         return create(self.vk.CreateDebugUtilsMessengerEXT, self.handle, messenger)
 
 
+@layers.kept_out()
 def _create() -> Instance:
     loader = instance_functions(None)
     offered = listed(loader.EnumerateInstanceExtensionProperties, s.ExtensionProperties, None)
     extensions = {item.extensionName.decode() for item in offered} & {_DEBUG_UTILS, _PORTABILITY}
     validate = os.environ.get("ANYGPU_VALIDATE", "0") not in ("", "0")
-    layers = [_VALIDATION_LAYER] * validate
+    enabled = [_VALIDATION_LAYER] * validate
     info = s.InstanceCreateInfo(
         flags=c.INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT * (_PORTABILITY in extensions),
         pApplicationInfo=s.ApplicationInfo(
             pEngineName=text("anygpu"), apiVersion=c.API_VERSION_1_3
         ),
-        enabledLayerCount=len(layers),
-        ppEnabledLayerNames=strings(layers),
+        enabledLayerCount=len(enabled),
+        ppEnabledLayerNames=strings(enabled),
         enabledExtensionCount=len(extensions),
         ppEnabledExtensionNames=strings(sorted(extensions)),
     )
