@@ -41,6 +41,7 @@ LONG_UNDER_WINE = [
     "tests/ort/test_exec.py::test_all_takes_the_cpu_and_cuda_under_their_own_names",
     "tests/ort/test_exec.py::test_intercept_reaches_what_was_imported_before_it_and_children",
     "tests/ort/test_exec.py::test_our_options_are_defaults",
+    "tests/ort/test_exec.py::test_terminate_ends_a_loop_and_keeps_the_gpu",
     "tests/ort/test_exec.py::test_running_out_of_memory_says_so",
     "tests/ort/test_exec.py::test_a_pools_workers_are_served_and_counted",
     "tests/ort/test_provider.py::test_a_thousand_sessions_leak_nothing",

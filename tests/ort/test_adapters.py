@@ -44,7 +44,7 @@ def machine(monkeypatch):
             return found
 
         monkeypatch.setattr(adapters, "adapters", listed)
-        monkeypatch.setattr(adapters, "choose", lambda name: None)
+        monkeypatch.setattr(adapters, "choose", lambda name, wished: None)
         monkeypatch.setattr(adapters, "display_adapters", lambda: displays)
 
     return make
@@ -95,7 +95,7 @@ def test_a_gpu_without_vulkan_runs_on_direct3d(machine):
 
 
 def test_so_does_one_whose_vulkan_driver_fails(machine, monkeypatch):
-    def failing(name):
+    def failing(name, wished):
         raise anygpu.DeviceError(f"{name} fails its self-test")
 
     machine([display("Iris", 1, IRIS), display("RTX", 2, GEFORCE)], [vulkan(GEFORCE, 2)])

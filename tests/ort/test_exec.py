@@ -175,6 +175,28 @@ def test_all_takes_the_cpu_and_cuda_under_their_own_names(program):
     assert reported(program(source, *EXEC, "--all", "--report"))[0] == 7
 
 
+def test_terminate_ends_a_loop_and_keeps_the_gpu(program):
+    source = """
+        import threading, onnx
+        from helpers import *
+        loop = onnx.parser.parse_model('''<ir_version: 10, opset_import: ["": 18]>
+            g (float[3] x, int64 n) => (float[3] y) {
+                y = Loop(n, , x) <body = b (int64 i, bool c, float[3] a) => (bool d, float[3] e) {
+                    d = Identity(c) e = Neg(a) }> }''')
+        session = rt.InferenceSession(loop.SerializeToString(), providers=[DML])
+        settings = rt.RunOptions()
+        threading.Timer(0.5, setattr, (settings, "terminate", True)).start()
+        try:
+            session.run(None, {"x": X, "n": np.array(2**62)}, settings)
+        except Exception as error:
+            print(error)
+        before = TALLY.runs
+        assert (session.run(None, {"x": X, "n": np.array(3)})[0] == -X).all()
+        assert TALLY.runs == before + 1 and session.get_providers()[0] == DML
+    """
+    assert "Exiting due to terminate flag being set to true" in program(source, *EXEC).stdout
+
+
 def test_our_options_are_defaults(program):
     source = """
         from helpers import *

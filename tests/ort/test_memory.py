@@ -88,7 +88,7 @@ def test_a_runs_input_is_not_kept_by_reference():
 
 def test_what_outlives_a_run_is_copied():
     x, address = X.copy(), memory.allocate(0, X.nbytes)
-    whole_run.start()
+    whole_run.start(lambda: False)
     whole_run.current.run.copy(Located(x.ctypes.data, FLOAT, 300), address)
     whole_run.end()
     x[:] = 0

@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 
 import anygpu
-from anygpu.ort import memory, options
+from anygpu.ort import memory, options, provider
 from anygpu.ort.tally import TALLY
 from tests.ort.sessions import CPU, OURS, RELEASE, model, profiled, session
 
@@ -148,8 +148,17 @@ def test_threads_and_sessions_keep_their_results_apart():
 )
 def test_options(monkeypatch, given, expected):
     monkeypatch.delenv("ANYGPU_DEVICE", raising=False)
-    monkeypatch.setattr(options.adapters, "device_for", {1: "vulkan:7"}.get)
-    assert options.options_of(given) == expected
+    monkeypatch.setattr(options.adapters, "device_for", lambda index, _: {1: "vulkan:7"}[index])
+    assert options.options_of(given) == (*expected, None, None)
+
+
+def test_a_priority_reaches_the_device():
+    ours = session(DOUBLE, priority="low")
+    newest = list(provider.PROVIDERS._instances.values())[-1][1]
+    assert newest.device._queue is anygpu.Device("vulkan", priority="low")._queue
+    np.testing.assert_array_equal(ours.run(None, {"x": X})[0], 2 * abs(X))
+    with pytest.raises(Exception, match="priority must be 'normal' or 'low', not 'high'"):
+        session(DOUBLE, priority="high")
 
 
 def test_options_reach_the_kernels_and_unknown_ones_are_said():

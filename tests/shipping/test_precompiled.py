@@ -14,6 +14,7 @@ import anygpu
 from anygpu.backends import precompiled, profiles, slang
 from anygpu.backends.base import Feature
 from anygpu.backends.profiles import PROFILES
+from anygpu.ort.tally import TALLY
 from anygpu.precompile import planner, uses
 from anygpu.precompile.search import Task, compiled, search
 from anygpu.runtime import opening
@@ -21,6 +22,7 @@ from anygpu.runtime.trust import Trust
 from tests.cli.conftest import cli  # noqa: F401
 from tests.images.models import PHOTO, UPSCALER, assert_within, parse
 from tests.models.architectures import ARCHITECTURES
+from tests.ort.sessions import session as provider_session
 
 PRODUCT = parse(
     "(float[n, 40] x, float[40, 24] w) => (float[n, 24] y)", "p = MatMul(x, w)  y = Softmax(p)"
@@ -248,3 +250,13 @@ def test_sizes_that_were_not_tried_need_no_new_shader(architecture, profile, mon
             except anygpu.InputError:  # such as more tokens than it has positions
                 continue
     assert len(plans) >= 12
+
+
+def test_the_provider_takes_the_folder_as_an_option(folder, no_compiler):
+    ours, before = (
+        provider_session(PRODUCT.SerializeToString(), shaders=str(folder)),
+        TALLY.dispatches,
+    )
+    [y] = ours.run(None, {"x": np.ones((700, 40), "f4"), "w": np.ones((40, 24), "f4")})
+    np.testing.assert_allclose(y, 1 / 24, rtol=1e-5)
+    assert TALLY.dispatches > before

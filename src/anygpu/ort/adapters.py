@@ -3,11 +3,13 @@
 import warnings
 from typing import NamedTuple
 
+from anygpu.backends.crashes import Avoided
 from anygpu.backends.dxgi import DisplayAdapter, display_adapters
 from anygpu.backends.twins import vulkan_twins
 from anygpu.backends.vulkan.adapter import Adapter, adapters
 from anygpu.errors import DeviceError, FallbackWarning
-from anygpu.runtime.choice import choose
+from anygpu.runtime.choice import NoGpu, choose
+from anygpu.runtime.opening import Wishes
 
 
 class Choice(NamedTuple):
@@ -25,6 +27,9 @@ class Choice(NamedTuple):
 def _vulkan_adapters() -> list[Adapter]:
     try:
         return adapters()
+    except Avoided as reason:
+        warnings.warn(f"{reason}, so it is left out", FallbackWarning, stacklevel=1)
+        return []
     except DeviceError:
         return []
 
@@ -50,10 +55,12 @@ def in_directml_order() -> list[Choice]:
     ]
 
 
-def _working(chosen: Choice) -> str:
+def _working(chosen: Choice, wished: Wishes | None) -> str:
     if chosen.spare is not None:
         try:
-            choose(chosen.device)
+            choose(chosen.device, wished)
+        except NoGpu:  # for want of shaders, which whoever opens the device will say
+            pass
         except DeviceError as error:
             message = f"{error}, so {chosen.spare} runs in its place"
             warnings.warn(message, FallbackWarning, stacklevel=3)
@@ -61,14 +68,14 @@ def _working(chosen: Choice) -> str:
     return chosen.device
 
 
-def device_for(device_id: int) -> str | None:
+def device_for(device_id: int, wished: Wishes | None = None) -> str | None:
     """The id of the device, such as "vulkan:1", or None for 0 on a machine without a GPU."""
     choices = in_directml_order()
     if device_id == 0 and all(choice.is_software for choice in choices):
         return None
     exists = 0 <= device_id < len(choices)
     if exists and not choices[device_id].is_software:
-        return _working(choices[device_id])
+        return _working(choices[device_id], wished)
     problem = "cannot be used" if exists else "is out of range"
     have = ", ".join(f"{index}: {choice}" for index, choice in enumerate(choices)) or "no GPU"
     raise DeviceError(f"device_id {device_id} {problem}; this machine has {have}")

@@ -23,6 +23,9 @@ class _Function(NamedTuple):
 _ORT_API = {
     "CreateStatus": _Function(0, 2),
     "GetErrorMessage": _Function(2, 1, c_char_p),
+    "CreateRunOptions": _Function(39, 1),
+    "RunOptionsSetTerminate": _Function(46, 1),
+    "RunOptionsUnsetTerminate": _Function(47, 1),
     "CastTypeInfoToTensorInfo": _Function(55, 2),
     "GetOnnxTypeFromTypeInfo": _Function(56, 2),
     "GetTensorElementType": _Function(60, 2),
@@ -33,6 +36,7 @@ _ORT_API = {
     "KernelContext_GetOutput": _Function(91, 5),
     "ReleaseStatus": _Function(93, 1, None),
     "ReleaseValue": _Function(96, 1, None),
+    "ReleaseRunOptions": _Function(97, 1, None),
     "ReadOpAttr": _Function(272, 5),
     "GetValueInfoName": _Function(289, 2),
     "GetValueInfoTypeInfo": _Function(290, 2),

@@ -18,8 +18,8 @@ from typing import Any
 
 import cffi  # type: ignore[import-untyped]
 
-from anygpu.errors import Error, InputError
-from anygpu.ort import library
+from anygpu.errors import CancelledError, Error, InputError
+from anygpu.ort import library, termination
 from anygpu.ort.api import VERSION, api, put
 
 _FAIL, _INVALID_ARGUMENT = 1, 2  # not EP_FAIL, which would move the session to the CPU for good
@@ -60,13 +60,16 @@ def keep(thing: Any) -> Any:
 
 
 def _status(error: BaseException) -> int:
-    message = str(error)
-    if isinstance(error, MemoryError):
-        message = f"out of memory. {message}"
-    elif not isinstance(error, Error | Warning):
-        message = "".join(traceback.format_exception(error))
+    if isinstance(error, CancelledError):
+        message = termination.MESSAGE
+    elif isinstance(error, MemoryError):
+        message = f"anygpu: out of memory. {error}"
+    elif isinstance(error, Error | Warning):
+        message = f"anygpu: {error}"
+    else:
+        message = "anygpu: " + "".join(traceback.format_exception(error))
     code = _INVALID_ARGUMENT if isinstance(error, InputError) else _FAIL
-    status: int = api.CreateStatus(code, f"anygpu: {message}".encode(errors="backslashreplace"))
+    status: int = api.CreateStatus(code, message.encode(errors="backslashreplace"))
     return status
 
 

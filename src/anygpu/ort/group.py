@@ -4,12 +4,14 @@ from typing import Any
 
 import onnx
 
+from anygpu import activity
 from anygpu.errors import InputError
 from anygpu.onnx.trace import as_array
 from anygpu.ort import graphs, memory, values, whole_run
 from anygpu.ort.api import api
 from anygpu.ort.options import Options
 from anygpu.ort.tally import TALLY
+from anygpu.ort.termination import Runs
 from anygpu.ort.whole_run import WholeRun
 from anygpu.runtime.device import Device
 from anygpu.runtime.recent import Recent
@@ -24,18 +26,20 @@ def _is_on_host(value: int, address: int) -> bool:
 
 
 class Group:
-    def __init__(self, graph: int, fused: int, device: Device, options: Options) -> None:
+    def __init__(
+        self, graph: int, fused: int, device: Device, options: Options, runs: Runs
+    ) -> None:
         given, outputs = (api.get_all("Node", side, fused) for side in ("Inputs", "Outputs"))
         inputs = {n: x for n, x in enumerate(given) if x and not graphs.is_constant(x)}
         self._inputs = {graphs.name_of(value): number for number, value in inputs.items()}
         self._habits = {graphs.name_of(value): memory.Habit() for value in outputs}
-        self._device, self._options = device, options
+        self._device, self._options, self._runs = device, options, runs
         self._model = graphs.model_of(graph, inputs.values(), outputs, graphs.opsets_of(graph))
         self._session = self._open(self._model)
         self._shortcuts: Recent[Direct] = Recent(_MOST_SHORTCUTS)  # by the inputs' shapes
 
     def _open(self, model: onnx.ModelProto) -> Session:
-        _, precision, metacommands = self._options
+        precision, metacommands = self._options.precision, self._options.metacommands
         return Session(model, self._device, precision, metacommands=metacommands)
 
     def compute(self, context: int) -> None:
@@ -55,7 +59,8 @@ class Group:
         if run is not None and (shortcut := self._shortcuts.get(key)):
             self._launch(context, run, shortcut, inputs)
             return
-        self._run(context, inputs, kept)
+        with activity.cancelled_by(self._runs.canceller()):
+            self._run(context, inputs, kept)
         if run is not None and key is not None and (shortcut := direct(self._session, inputs)):
             self._shortcuts.put(key, shortcut)
 

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from anygpu.errors import InputError
 from anygpu.ort import adapters
+from anygpu.runtime import opening
 
 T = TypeVar("T")
 
@@ -19,7 +20,7 @@ _PREFERENCES = {
 _FILTERS = {"gpu": True, "any": True, "npu": False}
 _SWITCHES = {"true": True, "1": True, "false": False, "0": False}
 KNOWN = (
-    *("device", "precision"),
+    *("device", "precision", "shaders", "priority"),
     *("device_id", "performance_preference", "device_filter", "disable_metacommands"),
 )
 
@@ -28,6 +29,8 @@ class Options(NamedTuple):
     device: str
     precision: str
     metacommands: bool
+    shaders: str | None
+    priority: str | None
 
 
 def _choice(given: Mapping[str, str], name: str, default: str, meanings: Mapping[str, T]) -> T:
@@ -37,7 +40,7 @@ def _choice(given: Mapping[str, str], name: str, default: str, meanings: Mapping
     return meanings[word]
 
 
-def _device(given: Mapping[str, str]) -> str:
+def _device(given: Mapping[str, str], wished: opening.Wishes) -> str:
     """Programs name adapter 0 as a matter of course, so the user's variable goes before theirs."""
     policy = _choice(given, "performance_preference", "default", _PREFERENCES)
     if not _choice(given, "device_filter", "gpu", _FILTERS):
@@ -47,7 +50,7 @@ def _device(given: Mapping[str, str]) -> str:
         raise InputError(f"the option device_id must be a whole number, but is {index!r}")
     if given.get("device") or os.environ.get("ANYGPU_DEVICE"):
         return given.get("device") or "auto"
-    return (adapters.device_for(int(index)) if index else None) or policy
+    return (adapters.device_for(int(index), wished) if index else None) or policy
 
 
 def options_of(given: Mapping[str, str]) -> Options:
@@ -56,4 +59,6 @@ def options_of(given: Mapping[str, str]) -> Options:
         warnings.warn(message, stacklevel=1)
     precision = _choice(given, "precision", "model", _PRECISIONS)
     disabled = _choice(given, "disable_metacommands", "false", _SWITCHES)
-    return Options(_device(given), precision, not disabled)
+    shaders, priority = given.get("shaders") or None, given.get("priority", "").strip() or None
+    device = _device(given, opening.wishes((), shaders, priority))
+    return Options(device, precision, not disabled, shaders, priority)

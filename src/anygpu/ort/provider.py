@@ -12,7 +12,8 @@ from anygpu.ort.graphs import Node
 from anygpu.ort.group import Group
 from anygpu.ort.options import options_of
 from anygpu.ort.tally import TALLY
-from anygpu.runtime import choice
+from anygpu.ort.termination import Runs
+from anygpu.runtime import choice, opening
 from anygpu.runtime.device import Device
 from anygpu.session.report import Fallback, explain
 
@@ -33,11 +34,14 @@ class Provider:
         self._taken = 0
         self._declined: list[Fallback] = []
         self._has_run = False
+        self._runs = Runs()
+        shaders, priority = self.options.shaders, self.options.priority
         try:
-            adapter = choice.choose(self.options.device)
+            adapter = choice.choose(self.options.device, opening.wishes((), shaders, priority))
         except choice.NoGpu as reason:
             adapter, self._no_gpu = None, str(reason)
-        self.device = Device("cpu" if adapter is None else adapter.info.id)
+        name = "cpu" if adapter is None else adapter.info.id
+        self.device = Device(name, shaders=shaders, priority=priority)
 
     def claim(self, graph: int) -> list[list[Node]]:
         """ONNX Runtime asks about a node's subgraphs before the graph that has the node."""
@@ -59,16 +63,23 @@ class Provider:
     def compile(self, graph: int, fused: int) -> Group:
         count = api.get(api.Graph_GetNumNodes, graph)
         self._taken, self._has_all = self._taken + count, count == self._nodes
-        return Group(graph, fused, self.device, self.options)
+        return Group(graph, fused, self.device, self.options, self._runs)
 
-    def start_run(self) -> None:
+    def start_run(self, options: int) -> None:
         if self.failure is not None:
             raise self.failure
         if not self._has_run:
             self._has_run = True
             self._announce()
+        is_terminated = self._runs.start(options)
         if self._has_all:
-            whole_run.start()
+            whole_run.start(is_terminated)
+
+    def end_run(self) -> None:
+        try:
+            whole_run.end()
+        finally:
+            self._runs.end()
 
     def _announce(self) -> None:
         TALLY.sessions += 1
@@ -124,7 +135,7 @@ PROVIDERS: Structures = Structures(
         "GetCapability": callback(_get_capability),
         "Compile": callback(_compile),
         "ReleaseNodeComputeInfos": callback(_release_groups, has_status=False),
-        "OnRunStart": callback(lambda this, options: PROVIDERS[this].start_run()),
-        "OnRunEnd": callback(lambda this, options, synchronise: whole_run.end()),
+        "OnRunStart": callback(lambda this, options: PROVIDERS[this].start_run(options)),
+        "OnRunEnd": callback(lambda this, options, synchronise: PROVIDERS[this].end_run()),
     },
 )

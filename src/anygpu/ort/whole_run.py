@@ -5,8 +5,9 @@ outlive the run. So the inputs need no copy, and its work on the outputs can ove
 """
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
+from anygpu import activity
 from anygpu.ir.dtypes import Array
 from anygpu.ort import memory, values
 from anygpu.ort.memory import Block, Habit
@@ -19,13 +20,21 @@ from anygpu.runtime.launcher import Launcher
 class WholeRun:
     """By their addresses: inputs that are not yet copies, and outputs that are not yet written."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_terminated: Callable[[], bool]) -> None:
+        self._is_terminated = is_terminated
+        self._results: dict[str, Array] | None = None
         self.inputs: dict[int, tuple[Array, Block]] = {}
         self._outputs: dict[int, tuple[str, Habit, Block]] = {}
         self._flight: tuple[Launcher, Frame] | None = None
 
     def launch(self, launcher: Launcher, inputs: Mapping[str, Array]) -> None:
-        self._flight = launcher, launcher.start(inputs)
+        self._flight, self._results = (launcher, launcher.start(inputs)), None
+
+    def _finish(self, frame: Frame) -> dict[str, Array]:
+        if self._results is None:
+            with activity.cancelled_by(self._is_terminated):
+                self._results = frame.finish()
+        return self._results
 
     def expect(self, address: int, name: str, habit: Habit) -> None:
         """The launcher's output `name` belongs at this address."""
@@ -38,7 +47,7 @@ class WholeRun:
             self.inputs[target] = source.view, memory.write(target, source.view)
         elif self._flight and address in self._outputs and target < memory.FIRST_ADDRESS:
             view = values.located(target, source.element, *source.shape).view
-            copy_into(view, self._flight[1].finish()[self._outputs[address][0]])
+            copy_into(view, self._finish(self._flight[1])[self._outputs[address][0]])
         else:
             self.settle()
             memory.copy(source, target)
@@ -52,7 +61,7 @@ class WholeRun:
         if self._flight is None:
             return
         launcher, frame = self._flight
-        results = frame.finish()
+        results = self._finish(frame)
         for address, (name, habit, block) in self._outputs.items():
             if block.is_allocated:
                 memory.write(address, results[name].copy(), habit)
@@ -67,8 +76,8 @@ class _Thread(threading.local):
 current = _Thread()
 
 
-def start() -> None:
-    current.run = WholeRun()
+def start(is_terminated: Callable[[], bool]) -> None:
+    current.run = WholeRun(is_terminated)
 
 
 def end() -> None:
