@@ -8,7 +8,9 @@ from anygpu.cli import console
 
 def devices() -> None:
     """List the GPUs that anygpu can use."""
+    from anygpu.ort.variants import diagnosis
     from anygpu.runtime.choice import APIS
+    from anygpu.runtime.opening import crash_of
 
     found = anygpu.devices()
     if found:
@@ -20,6 +22,8 @@ def devices() -> None:
     if others:
         names = ", ".join(f"{info.id} ({info.name})" for info in others)
         console.say(f"Through other APIs, --device also takes {names}.")
+    for problem in filter(None, [*map(crash_of, found + others), diagnosis()]):
+        console.warn(problem)
 
 
 def _show(found: "list[anygpu.DeviceInfo]") -> None:

@@ -25,14 +25,16 @@ def register() -> None:
 def _register() -> None:
     try:
         runtime = importlib.import_module("onnxruntime")
-    except ImportError as error:
-        raise UnsupportedError(
-            f"the provider needs ONNX Runtime, the extra `cpu`: {error}"
-        ) from None
-    if release_of(runtime.__version__) < _OLDEST:
+        version = runtime.__version__  # an uninstalled variant leaves an empty package
+    except (ImportError, AttributeError) as error:
+        from anygpu.ort.variants import diagnosis
+
+        message = f"the provider needs ONNX Runtime, the extra `cpu`: {error}"
+        raise UnsupportedError(". ".join(filter(None, [message, diagnosis()]))) from None
+    if release_of(version) < _OLDEST:
         raise UnsupportedError(
             f"the provider needs ONNX Runtime {_OLDEST[0]}.{_OLDEST[1]} or later, and this is "
-            f"{runtime.__version__}. Uninstall it under whichever name it has, such as "
+            f"{version}. Uninstall it under whichever name it has, such as "
             "onnxruntime-directml, and install onnxruntime"
         )
 
