@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import os
-import tempfile
+import secrets
 from pathlib import Path
 
 import platformdirs
@@ -12,8 +12,14 @@ _DIGEST_BYTES = 32
 
 
 def directory() -> Path:
-    moved = os.environ.get("ANYGPU_CACHE_DIR")
-    return Path(moved) if moved else platformdirs.user_cache_path("anygpu", appauthor=False)
+    """For a user with no home, it is a place that can be neither read nor made."""
+    if moved := os.environ.get("ANYGPU_CACHE_DIR"):
+        return Path(moved)
+    with contextlib.suppress(RuntimeError):
+        usual = platformdirs.user_cache_path("anygpu", appauthor=False)
+        if usual.is_absolute():  # an older platformdirs gives "~/.cache", in the working folder
+            return usual
+    return Path(os.devnull, "anygpu")
 
 
 def key_of(*parts: object) -> str:
@@ -35,14 +41,19 @@ def load(folder: str, key: str) -> bytes | None:
     return data if stored[:_DIGEST_BYTES] == _seal(key, data) else None
 
 
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
 def store(folder: str, key: str, data: bytes) -> None:
     parent = directory() / folder
     with contextlib.suppress(OSError):
         parent.mkdir(parents=True, exist_ok=True)
-        handle, temporary = tempfile.mkstemp(dir=parent)
+        # Where Windows denies access, `tempfile` would try two billion other names.
+        temporary = parent / f"tmp{secrets.token_hex(8)}"
         try:
-            with os.fdopen(handle, "wb") as file:
+            with open(temporary, "xb", opener=_private) as file:
                 file.write(_seal(key, data) + data)
             os.replace(temporary, parent / key)
         finally:
-            Path(temporary).unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)

@@ -68,7 +68,9 @@ def _is_text(letter: str) -> bool:
     return letter.isprintable() or unicodedata.category(letter) == "Zs" or letter in "\u200c\u200d"
 
 
-def _write(message: str, stream: TextIO) -> None:
+def _write(message: str, stream: TextIO | None) -> None:
+    if stream is None:  # a windowed application has no console
+        return
     first, *others = message.splitlines() or [""]
     line = " ".join([first.rstrip(), *(part.strip() for part in others)])
     # A name in a model can hold escape sequences, or letters that the terminal cannot encode.

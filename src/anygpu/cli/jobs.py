@@ -30,7 +30,8 @@ def _progress_bar() -> Progress:
         console=terminal,
         transient=True,
         disable=not terminal.is_interactive,
-        redirect_stdout=sys.stdout.isatty(),  # only to keep results from being drawn across it
+        # Only to keep results from being drawn across it.
+        redirect_stdout=sys.stdout is not None and sys.stdout.isatty(),
     )
 
 

@@ -3,6 +3,7 @@
 import importlib
 import posixpath
 import re
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -40,6 +41,8 @@ class Address:
             raise ModelError(
                 f"{self} needs huggingface_hub, which the extra `hub` brings"
             ) from None
+        if sys.stderr is None:  # a windowed application, where the bar would fail the download
+            hub.utils.disable_progress_bars()
         try:
             return Path(hub.hf_hub_download(self.repository, self.file, revision=self.revision))
         except Exception as error:  # its own, its HTTP library's and the disk's

@@ -1,13 +1,11 @@
 """Writes reports, without losing an earlier one or a file that the command reads."""
 
 import os
-import shutil
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from anygpu.errors import InputError
-from anygpu.files import resolved
+from anygpu.files import replacing, resolved
 
 
 def _same(a: Path, b: Path) -> bool:
@@ -34,17 +32,5 @@ def check_destinations(destinations: Sequence[Path], sources: Sequence[Path]) ->
 
 def write(path: Path, text: str) -> None:
     """The file is complete before it takes the path's place."""
-    target = resolved(path)
-    try:
-        # A folder, since a temporary file would be readable only by its owner.
-        with tempfile.TemporaryDirectory(prefix=".anygpu-", dir=target.parent) as folder:
-            draft = Path(folder, "report")
-            with draft.open("wb") as file:
-                file.write(text.encode("utf-8", "backslashreplace"))
-                file.flush()
-                os.fsync(file.fileno())
-            if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
+    with replacing(path) as file:
+        file.write(text.encode("utf-8", "backslashreplace"))

@@ -74,8 +74,9 @@ def devices() -> list[CudaDevice]:
 def require_compiler() -> None:
     """Slang asks the loader for NVRTC by this name, which NVIDIA's wheels do not have."""
     if sys.platform == "linux":
+        name = "libnvrtc.so"  # PyInstaller would bundle a library that the call itself names
         try:
-            ctypes.CDLL("libnvrtc.so")
+            ctypes.CDLL(name)
         except OSError:
             raise DeviceError(
                 "CUDA's kernels need libnvrtc.so: install the CUDA Toolkit, or add its folder "

@@ -24,6 +24,11 @@ _TORCH_SERVER = "anygpu.cli.exec_torch"
 _TORCH_DIRECTML = "anygpu.cli.torch_directml"
 
 
+def _warn(problem: str) -> None:
+    if sys.stderr is not None:  # pythonw has none
+        sys.stderr.write(f"warning: {problem}\n")
+
+
 class _Loader:
     """Runs a package's own loader, and then an action."""
 
@@ -66,7 +71,7 @@ class _Watcher:
             server = __import__(self._server, fromlist=["serve"])
         except Exception as error:  # an older Python can fail in other ways than ImportError
             problem = f"anygpu cannot serve {self._package} in {sys.executable}: {error}"
-            sys.stderr.write(f"warning: {problem}\n")
+            _warn(problem)
         else:
             server.serve(self._settings)
 
@@ -93,7 +98,7 @@ class _TorchDirectml:
             ours = __import__(_TORCH_DIRECTML, fromlist=["__all__"])
         except Exception as error:  # which a program that can do without would not catch
             problem = f"anygpu cannot serve torch_directml in {sys.executable}: {error}"
-            sys.stderr.write(f"warning: {problem}\n")
+            _warn(problem)
             raise ImportError(problem, name="torch_directml") from error
         vars(module).update({name: getattr(ours, name) for name in ours.__all__})
         module.__file__ = ours.__file__
