@@ -1,0 +1,3 @@
+"""`intercept` imports the stand-in for DirectML by name."""
+
+hiddenimports = ["anygpu.ort.standin"]
