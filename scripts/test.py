@@ -72,6 +72,12 @@ def bring_compiler() -> None:
         system.install(["g++"], "a compiler of C++")
 
 
+def bring_desktop() -> None:
+    """Only the tests that freeze an application and open its window need these."""
+    if sys.platform == "linux" and system.can_install():
+        system.install(["binutils", "fonts-dejavu-core", "xvfb"], "a display, and binutils")
+
+
 def bring_emulator() -> None:
     """OpenVINO's plug-in takes only Intel's processors, so on others its test emulates one."""
     info = Path("/proc/cpuinfo")
@@ -180,6 +186,7 @@ def main() -> int:
     if options.all_targets:
         return for_all_targets(arguments)
     bring_browser()
+    bring_desktop()
     bring_emulator()
     if options.all_drivers:
         return everywhere(arguments)

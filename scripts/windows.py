@@ -29,7 +29,7 @@ VERSION = "3.12"
 DEBIAN_PACKAGES = ("wine64", "wine64-preloader", "xvfb", "libvulkan1")
 CONDA_PACKAGES = [f"python={VERSION}", "ucrt", "vc14_runtime"]
 # pip evaluates markers for the system it runs on, so what only Windows needs has to be named.
-TOOLS = ["pip", "pytest", "colorama"]
+TOOLS = ["pip", "pytest", "colorama", "pyinstaller", "pefile", "pywin32-ctypes"]
 # With these, the README's commands install a checkout without an index.
 BUILDERS = ["hatchling", "editables"]
 # Typer imports it, and later builds need bcryptprimitives.dll, which Wine 8 lacks.
