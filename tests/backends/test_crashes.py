@@ -1,5 +1,6 @@
 """The launch after one that died while it opened a device. The deaths are real."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from anygpu.backends import crashes
 from anygpu.backends.vulkan import adapter as vulkan
 from anygpu.runtime import choice, opening
 from tests.backends.test_policies import gpu, machine  # noqa: F401
+from tests.cli.conftest import cli  # noqa: F401
 
 PRELUDE = """
 import ctypes, os, signal, sys, threading
@@ -89,13 +91,12 @@ def test_a_driver_that_crashed_is_not_loaded_again(folder, monkeypatch):
         ("anygpu.runtime.opening", "self_test"),
     ],
 )
-def test_a_device_that_crashed_is_named_and_still_listed(place):
+def test_a_device_that_crashed_is_named_and_still_listed(place, cli):  # noqa: F811
     crash_in(*place)
     with pytest.raises(anygpu.DeviceError, match=r"vulkan:0 \(.*\) ended the process"):
         anygpu.Device("vulkan:0")
     assert anygpu.devices()[0].id == "vulkan:0"
-    command = [sys.executable, "-m", "anygpu", "devices"]
-    assert "ended the process" in subprocess.run(command, capture_output=True, text=True).stderr
+    assert "ended the process" in cli("devices").err
 
 
 def test_the_next_backend_runs_in_its_place(machine, monkeypatch):  # noqa: F811
@@ -184,6 +185,17 @@ sys.exit(3)""",
 def test_other_endings_leave_nothing(folder, ending):
     assert launch(ENDINGS[ending]).returncode
     assert not list(folder.iterdir())
+
+
+def test_a_crash_that_ctypes_catches_on_windows_counts():
+    with pytest.raises(FileNotFoundError), crashes.watching("gpu"):
+        open("a missing file").close()
+    assert not is_avoided()
+    with pytest.raises(anygpu.DeviceError, match="access violation"), crashes.watching("gpu"):
+        if sys.platform == "win32":
+            ctypes.cdll.msvcrt.strlen(None)
+        raise OSError("exception: access violation reading 0x0000000000000000")
+    assert is_avoided()
 
 
 def test_a_cache_that_cannot_be_written_stops_nothing(tmp_path, monkeypatch):

@@ -29,7 +29,7 @@ _FIRST_TRY, _SECOND_TRY = b"first try\n", b"second try\n"
 
 
 class Avoided(DeviceError):
-    """Opening it ended an earlier process."""
+    """Opening it has crashed, in this process or an earlier one."""
 
 
 _lock = threading.RLock()
@@ -113,6 +113,12 @@ def _unmark() -> None:
             path.unlink()
 
 
+def _is_native_fault(error: OSError) -> bool:
+    """On Windows, ctypes turns a crash inside a call into one of these."""
+    is_exception_code = (getattr(error, "winerror", None) or 0) >> 30 & 3 == 3
+    return is_exception_code or str(error).startswith("exception: ")
+
+
 @contextlib.contextmanager
 def watching(identity: object) -> Iterator[None]:
     """Blames `identity` if the process dies meanwhile. With a read-only cache, it does nothing."""
@@ -128,6 +134,12 @@ def watching(identity: object) -> Iterator[None]:
                 if listens := not _has_crash_handler():
                     faulthandler.enable(file, all_threads=False)
             yield
+        except OSError as error:
+            if not _is_native_fault(error):
+                raise
+            with contextlib.suppress(OSError):
+                (_folder() / f"{key}-{secrets.token_hex(8)}").write_bytes(ascii(error).encode())
+            raise Avoided(f"a driver has crashed ({error})") from None
         finally:
             if listens:
                 faulthandler.disable()
