@@ -6,6 +6,7 @@ application, which is then started.
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -45,6 +46,16 @@ def pyinstaller(output: str, work: str, spec: str, shaders: str) -> list[str]:
     return ["-m", "PyInstaller", *options, spec, "--", shaders]
 
 
+def start_under_wine(bundle: Path, arguments: list[str]) -> int:
+    """Wine's C runtime lacks functions that NumPy calls, so the bundle borrows Microsoft's."""
+    runtime = Path(shutil.copy(windows.WINDOWS_PYTHON / "ucrtbase.dll", bundle))
+    try:
+        program = windows.windows_path(bundle / f"{NAME}.exe")
+        return windows.python(["-c", START, program, *arguments])
+    finally:
+        runtime.unlink()
+
+
 def size_of(folder: Path) -> int:
     return sum(path.lstat().st_size for path in folder.rglob("*") if not path.is_dir())
 
@@ -76,8 +87,7 @@ def main() -> int:
     if not options.arguments:
         return 0
     if options.windows:
-        program = windows.windows_path(output / NAME / f"{NAME}.exe")
-        return windows.python(["-c", START, program, *options.arguments])
+        return start_under_wine(output / NAME, options.arguments)
     return subprocess.call([output / NAME / NAME, *options.arguments])
 
 
