@@ -14,7 +14,11 @@ def apply(root):
     root.configure(bg=WINDOW)
     style = ttk.Style(root)
     style.theme_use("clam")
-    style.configure(".", background=WINDOW, foreground=TEXT, font=BODY)
+    style.configure(".", background=WINDOW, font=BODY)
+    # Not for all: on Linux, Tk's file dialog has white fields, and shares these styles.
+    for name in ("TLabel", "TButton", "TMenubutton"):
+        style.configure(name, foreground=TEXT, arrowcolor=TEXT)
+    style.map("TMenubutton", background=[("active", HOVER)])
     style.configure("Title.TLabel", font=TITLE)
     style.configure("Faint.TLabel", foreground=FAINT)
     style.configure("Warning.TLabel", foreground=WARNING, background=WARNING_PANE, padding=(12, 8))

@@ -25,7 +25,7 @@ PROFILE = "addresses"
 OTHER_PROFILES_BYTES = 5e6
 
 PLAIN_PROGRAM = """
-import sys, numpy, anygpu
+import importlib, sys, numpy, anygpu, anygpu.ort
 
 grey = numpy.full((1, 3, 5, 7), 0.5, numpy.float32)
 for name in sys.argv[2:]:
@@ -34,7 +34,12 @@ for name in sys.argv[2:]:
     print(session.report().device)
 for name in anygpu.__all__:
     getattr(anygpu, name)
-assert "onnxruntime" in sys.modules
+
+anygpu.ort.intercept()
+onnxruntime = importlib.import_module("onnxruntime")  # which only the hook can have bundled
+session = onnxruntime.InferenceSession(sys.argv[1], providers=["DmlExecutionProvider"])
+assert abs(session.run(None, {"image": grey})[0] - 0.5).max() < 0.05
+print(session.get_providers()[0])
 """
 
 
@@ -122,9 +127,10 @@ def test_a_bundle_with_no_options_has_the_compiler_and_little_else(tmp_path):
 
     assert not modules_of(bundle / "plain") & UNWANTED
     assert not [x for name in ("*.onnx", "*.pb", "*.a", "*nvrtc*") for x in bundle.rglob(name)]
+    devices = ["vulkan:0", "slangpy-vulkan:0", "cpu"]
     with confinement.read_only(bundle):
         result = confinement.run(
-            [bundle / "plain", MODEL, "vulkan", "slangpy-vulkan", "cpu"], bundle
+            [bundle / "plain", MODEL, *devices], bundle, ANYGPU_DEVICE="vulkan"
         )
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.split()[-3:] == ["vulkan:0", "slangpy-vulkan:0", "cpu"]
+    assert result.returncode == 0 and "FallbackWarning" not in result.stderr, result.stderr
+    assert result.stdout.split()[-4:] == [*devices, "DmlExecutionProvider"]
