@@ -1,7 +1,6 @@
 """The shared library that is written from Python."""
 
 import ctypes
-import os
 import shutil
 import subprocess
 import sys
@@ -21,7 +20,8 @@ import onnxruntime
 from anygpu.ort import library
 
 if "without-memfd" in sys.argv:
-    vars(os).pop("memfd_create", None)
+    library._in_memory = lambda image: "/proc/self/fd/absent"
+vars(os).pop("memfd_create", None)  # as in conda's Python
 names = set()
 
 @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p, *[ctypes.c_void_p] * 5)
@@ -116,7 +116,7 @@ def test_a_cache_that_cannot_be_written(folders):
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot delete a loaded DLL")
 def test_a_file_that_was_deleted_while_loaded_is_written_again(folders, monkeypatch, unloaded):
     cache, _ = folders
-    monkeypatch.delattr(os, "memfd_create")
+    monkeypatch.setattr(library, "_in_memory", lambda image: "/proc/self/fd/absent")
     zero = CREATE(library.returns_zero())
     shutil.rmtree(cache)
     function = CREATE(lambda *_: 5)

@@ -30,6 +30,8 @@ _FORMATS = {
     "win-arm64": (pe.image, Processor.ARM64),
 }
 
+_MFD_CLOEXEC = 1
+
 _lock = threading.RLock()
 
 
@@ -75,18 +77,21 @@ def _in_cache(image: bytes) -> str:
     return _in_folder(cache.directory(), image)
 
 
+def _in_memory(image: bytes) -> str:
+    """By the C library, since Pythons that were built on old systems, such as conda's, lack it."""
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"anygpu-provider", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    # It is never closed: the loader knows a library by its path, so the number must stay ours.
+    os.write(descriptor, image)
+    return f"/proc/self/fd/{descriptor}"
+
+
 def _places() -> list[Callable[[bytes], str]]:
     if sys.platform != "linux":
         return [_in_cache, lambda image: _in_folder(Path(tempfile.gettempdir()), image)]
-
-    def in_memory(image: bytes) -> str:
-        # It is never closed: the loader knows a library by its path, so the number must stay ours.
-        descriptor = os.memfd_create("anygpu-provider")
-        os.write(descriptor, image)
-        return f"/proc/self/fd/{descriptor}"
-
     # Not the temporary folder, where another user could put code under the name that we load.
-    return [in_memory, _in_cache]
+    return [_in_memory, _in_cache]
 
 
 @functools.cache
@@ -98,7 +103,7 @@ def _library() -> _Library:
             loaded = ctypes.CDLL(path)  # which ctypes never unloads
             release = ctypes.cast(loaded[RELEASE], ctypes.c_void_p).value or 0
             return _Library(path, ctypes.c_void_p.in_dll(loaded, SLOT), release)
-        # AttributeError: this Python lacks memfd_create, or the path names another's library.
+        # AttributeError: the system lacks memfd_create, or the path names another's library.
         except (OSError, InputError, AttributeError) as error:
             failures.append(reason(error))
     raise UnsupportedError(
