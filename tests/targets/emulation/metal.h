@@ -25,8 +25,11 @@ using packed_half2 = half2; using packed_half4 = half4;
 
 #define as_type same_bits
 
-// A template with one type refuses mixed arguments, which Metal finds ambiguous.
-template <class T> T select(T no, T yes, bool condition) { return condition ? yes : no; }
+// Overloads, as in Metal, so that a literal of another type is taken beside a variable.
+#define SELECT(T) inline T select(T no, T yes, bool condition) { return condition ? yes : no; }
+SELECT(bool) SELECT(char) SELECT(uchar) SELECT(short) SELECT(ushort) SELECT(int) SELECT(uint)
+SELECT(long) SELECT(ulong) SELECT(half) SELECT(float)
+
 template <class T> T min(T a, T b) { return b < a || a != a ? b : a; }
 template <class T> T max(T a, T b) { return b > a || a != a ? b : a; }
 template <class T> T clamp(T x, T low, T high) { return min(max(x, low), high); }
