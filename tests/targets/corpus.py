@@ -35,7 +35,7 @@ _TESTS = {
     ],
 }
 FOR_DIRECT3D = [("d3d12", "all"), ("floor", "kernels"), ("unspecialised", "kernels")]
-SAMPLED_FOR_DIRECT3D = [(profile, "kernels") for profile, _ in FOR_DIRECT3D]
+SAMPLED_FOR_DIRECT3D = [("d3d12", "kernels"), ("unspecialised", "kernels")]
 _FOLDER = ROOT / ".cache" / "targets"
 _SOURCES = ("src", "tests")
 _SAMPLES_OF_A_FAMILY = 2

@@ -83,5 +83,5 @@ class EmulatedBackend:
     def completed(self):
         return self._ticket
 
-    def wait(self, ticket):
+    def wait(self, ticket, timeout=0.0):
         pass
