@@ -133,6 +133,31 @@ def test_a_device_that_fails_a_metacommand_takes_the_next_profile(
     assert any("wrong results" in str(x.message) for x in recwarn) == matrices
 
 
+@pytest.mark.parametrize("fit", ["crop", "letterbox"])
+def test_pictures_of_any_size_reach_a_fixed_input(tmp_path, request, fit):
+    body = "y = GlobalAveragePool(x)"
+    onnx.save(parse("(float[1, 3, 32, 32] x) => (float[1, 3, 1, 1] y)", body), tmp_path / "m.onnx")
+    options = {"images": anygpu.ImageFormat(fit=fit, mean=0.4, std=(0.2, 0.3, 0.4))}
+    found = compiled(Task(str(tmp_path / "m.onnx"), "addresses", options))
+    precompiled.add(tmp_path, found.shaders, found.kernels, {"addresses": []})
+    request.getfixturevalue("no_compiler")
+    ours, theirs = (
+        anygpu.Session(tmp_path / "m.onnx", where, fallback=False, shaders=tmp_path, **options)
+        for where in ("vulkan", "cpu")
+    )
+    for size in [(32, 32), (32, 90), (5, 3), (1, 1), (1900, 1100), (32, 1)]:
+        given = {"x": PHOTO.resize(size)}
+        assert_within(0.02, ours.run(given)["y"], theirs.run(given)["y"])
+
+
+def test_sizes_that_are_named_are_planned_or_refused(tmp_path):
+    model = parse("(float[a, b] x, float[c] w) => (float[a, b] y)", "y = Add(x, w)")
+    onnx.save(model, path := tmp_path / "sum.onnx")
+    assert search(Task(str(path), "floor", {}, {"b": (77,), "c": (77,)}))[0].sources
+    with pytest.raises(anygpu.InputError, match=r"sum\.onnx.*--size can give"):
+        search(Task(str(path), "floor", {}, {"b": (77,), "c": (78,)}))
+
+
 def test_later_stages_are_found(tmp_path, request):
     onnx.save(STAGES, model := tmp_path / "stages.onnx")
     found = compiled(Task(str(model), "float16", {}))
@@ -246,7 +271,7 @@ def test_sizes_that_were_not_tried_need_no_new_shader(architecture, profile, mon
         if len(plans) < 12 and uses.elements(session.inputs, shapes) < 2**24:
             session = anygpu.Session(task.model, device, "fp16")  # as in a new process
             try:
-                session.run(uses.Use().inputs(session.inputs, shapes, False))
+                session.run(uses.Use().inputs(session.inputs, shapes, False, random))
             except anygpu.InputError:  # such as more tokens than it has positions
                 continue
     assert len(plans) >= 12

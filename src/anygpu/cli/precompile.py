@@ -13,6 +13,7 @@ from anygpu.errors import InputError
 
 if TYPE_CHECKING:
     from anygpu.precompile.search import Found, Task
+    from anygpu.session.samples import Shapes
 
 _MOST_PROCESSES = 8  # each holds a model
 
@@ -91,13 +92,13 @@ def precompile(
 
 def _settings(
     model: str, common: dict[str, Any], sizes: Sequence[str], fixed: Sequence[str]
-) -> tuple[dict[str, Any], list[Any]]:
+) -> tuple[dict[str, Any], "Shapes"]:
     """A session's options, and the shapes that were named."""
     from anygpu.cli.samples import parse_sizes
 
     inputs = anygpu.Session(model, "cpu", **common).inputs
     numbers = {name: shape[0] for name, shape in parse_sizes(fixed, inputs).items()}
-    return {**common, "sizes": numbers or None}, [parse_sizes(sizes, inputs)] if sizes else []
+    return {**common, "sizes": numbers or None}, parse_sizes(sizes, inputs)
 
 
 def _compiled(tasks: Sequence["Task"]) -> Iterator["Found"]:

@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from anygpu.backends import precompiled, slang
@@ -27,7 +27,7 @@ class Task(NamedTuple):
     model: str
     profile: str
     options: Mapping[str, Any]  # of the session
-    shapes: Sequence[Shapes] = ()  # that are known to be used
+    sizes: Shapes | None = None  # that are known to be used
     pictures: bool = True
 
 
@@ -61,7 +61,7 @@ class _Search:
             limit = most if use == Use() else min(most, _MOST_FOR_PICTURES)
             if count > limit and shapes is not self._works and self._works is not None:
                 return False
-            inputs = use.inputs(self._inputs, shapes, planner.computes)
+            inputs = use.inputs(self._inputs, shapes, planner.computes, planner.random)
             session.run(inputs, outputs=uses.destinations(use, self._images))
         except (InputError, ModelError, UnsupportedError, OutOfMemoryError, MemoryError) as error:
             self._refusal = self._refusal or str(error)
@@ -74,7 +74,9 @@ class _Search:
     def _start(self) -> None:
         """Find sizes that work, and whether later stages depend on the values of earlier ones."""
         planner = self._planner
-        for shapes in (*self._task.shapes, *(self._at(*x) for x in (*uses.USUAL, *uses.EDGES))):
+        for batch, size in (*uses.USUAL, *uses.EDGES):
+            sizes = itertools.repeat(size).__next__
+            shapes = uses.shapes_at(self._inputs, batch, sizes, self._task.sizes)
             if self._run(Use(), shapes, True):
                 self._works, report = shapes, self._session.report()
                 is_whole = not report.fallbacks and not self._refusal
@@ -90,7 +92,7 @@ class _Search:
         before = planner.programs
         if not self._run(use, self._works, True) or (planner.programs == before and not is_main):
             return 0  # it comes to the same programs as an earlier use
-        fixed = [(shapes, True) for shapes in self._task.shapes[1:]]
+        fixed: list[tuple[Shapes, bool]] = []
         if self._is_open:
             fixed += [(self._at(*point), is_main) for point in uses.USUAL]
             fixed += [(self._at(*point, int(point[1] > 1)), False) for point in uses.EDGES]

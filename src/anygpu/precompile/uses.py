@@ -34,9 +34,12 @@ def _sum_of(name: str, sizes: Mapping[str, int]) -> int | None:
     return None
 
 
-def shapes_at(inputs: Sequence[TensorInfo], batch: int, size: Callable[[], int]) -> Shapes:
-    """Each input's shape. `size` gives each open size that is no batch."""
-    named: dict[str, int] = {}
+def shapes_at(
+    inputs: Sequence[TensorInfo], batch: int, size: Callable[[], int], given: Shapes | None = None
+) -> Shapes:
+    """Each input's shape. `size` gives each open size that is neither `given` nor a batch."""
+    given = given or {}
+    named = {name: shape[0] for name, shape in given.items()}
 
     def chosen(info: TensorInfo, axis: int, declared: int | str | None) -> int:
         if isinstance(declared, int):
@@ -50,7 +53,7 @@ def shapes_at(inputs: Sequence[TensorInfo], batch: int, size: Callable[[], int])
         for axis, declared in axes:
             if isinstance(declared, str) and (total := _sum_of(declared, named)):
                 shapes[info.name][axis] = total
-    return {name: tuple(shape) for name, shape in shapes.items()}
+    return {**{name: tuple(shape) for name, shape in shapes.items()}, **given}
 
 
 def lopsided(inputs: Sequence[TensorInfo]) -> Iterator[Shapes]:
@@ -82,7 +85,13 @@ class Use(NamedTuple):
     resized: bool = False
     output: str | None = None  # the form of image outputs
 
-    def inputs(self, infos: Sequence[TensorInfo], shapes: Shapes, computes: bool) -> Inputs:
+    def inputs(
+        self,
+        infos: Sequence[TensorInfo],
+        shapes: Shapes,
+        computes: bool,
+        random: np.random.Generator,
+    ) -> Inputs:
         made: Inputs = {}
         for info in infos:
             shape = shape_of(info, shapes)
@@ -91,8 +100,9 @@ class Use(NamedTuple):
                 blank = not computes and info.dtype is not None and info.dtype.kind == "f"
                 made[info.name] = np.zeros(shape, info.dtype) if blank else made_up(info, shape)
                 continue
-            batch, *size = (int(x or 1) for x in (axes.batch, axes.width, axes.height))
-            width, height = (side * 3 // 2 + 1 if self.resized else side for side in size)
+            batch, width, height = (int(x or 1) for x in (axes.batch, axes.width, axes.height))
+            if self.resized:
+                width, height = (int(x * random.uniform(0.2, 2.2)) + 1 for x in (width, height))
             picture = self._picture(width, height)
             made[info.name] = picture if batch == 1 else [picture] * batch
         return made
