@@ -248,13 +248,14 @@ def whole_run():
     details = {"dispatches": 45, "metacommands": 30, "tflops": 400, "gb_per_s": 3000}
     details |= {"bytes": 2**28, "reserved_bytes": 2**29, "repeated_ms": 0.5}
     details |= {"lengths": [1, 10], "scratch_bytes": [2**20, 10 * 2**20]}
-    return {
+    found = {
         (workload.name, name): replace(
             timed(workload.name, name, 1 if name in OURS else 10), details=details
         )
         for workload in WORKLOADS.values()
         for name in workload.contenders
     }
+    return found | {("cold-start", "anygpu"): timed("cold-start", "anygpu", 3)}
 
 
 def verdicts(text):
