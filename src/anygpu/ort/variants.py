@@ -11,7 +11,8 @@ _NAMES = re.compile("onnxruntime|ort[-_.]", re.IGNORECASE)  # the second are its
 
 def _is_variant(package: importlib.metadata.Distribution) -> bool:
     """Plug-ins and extensions have like names, but folders of their own."""
-    if not _NAMES.match(package.name):
+    metadata = package.metadata  # from Python 3.12, asking for a field that it lacks warns
+    if "Name" not in metadata or "Version" not in metadata or not _NAMES.match(metadata["Name"]):
         return False
     if record := package.read_text("RECORD"):
         return any(line.startswith(f"{_PACKAGE_FILE},") for line in record.splitlines())
