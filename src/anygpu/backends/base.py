@@ -71,6 +71,11 @@ class Capabilities:
     unrolls: bool = True  # false for software drivers, which take seconds over an unrolled loop
 
 
+def stores_singly(device: Capabilities, itemsize: int) -> bool:
+    """Whether kernels can store one element of this size by itself, and so without atomics."""
+    return itemsize >= 4 or (Feature.INT8 if itemsize == 1 else Feature.INT16) in device.features
+
+
 class Memory(enum.Enum):
     DEVICE = enum.auto()
     MAPPED_DEVICE = enum.auto()  # device memory that the host can write; an optional feature

@@ -4,6 +4,8 @@ import contextlib
 import hashlib
 import os
 import secrets
+from importlib import resources
+from importlib.resources.abc import Traversable
 from pathlib import Path
 
 import platformdirs
@@ -25,6 +27,17 @@ def directory() -> Path:
 def key_of(*parts: object) -> str:
     """A name for an entry. The parts must include all that the entry depends on."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
+
+
+def kernels_key(*suffixes: str) -> str:
+    """Stands for the kernels' files with these endings, whatever system has written their lines."""
+
+    def texts(folder: Traversable) -> list[str]:
+        entries = sorted(folder.iterdir(), key=lambda entry: entry.name)
+        own = [x.read_text(encoding="utf-8") for x in entries if x.name.endswith(suffixes)]
+        return own + [text for x in entries if x.is_dir() for text in texts(x)]
+
+    return key_of(texts(resources.files("anygpu") / "kernels"))
 
 
 def _seal(key: str, data: bytes) -> bytes:

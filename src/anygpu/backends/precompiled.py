@@ -6,8 +6,6 @@ import json
 import os
 import warnings
 from collections.abc import Collection, Mapping
-from importlib import resources
-from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -24,16 +22,10 @@ VARIABLE = "ANYGPU_SHADERS"
 Location: TypeAlias = str | os.PathLike[str]
 
 
-def _templates(folder: Traversable) -> list[str]:
-    entries = sorted(folder.iterdir(), key=lambda entry: entry.name)
-    own = [x.read_text(encoding="utf-8") for x in entries if x.name.endswith(".slang")]
-    return own + [text for x in entries if x.is_dir() for text in _templates(x)]
-
-
 @functools.cache
 def version() -> str:
     """The same in a checkout, a wheel and a frozen application, on any system."""
-    kernels = cache.key_of(_templates(resources.files("anygpu") / "kernels"))
+    kernels = cache.kernels_key(".slang")
     return f"{__version__}+{kernels[:8]}"
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import onnx_ir
 
-from anygpu.backends.base import Feature
+from anygpu.backends.base import stores_singly
 from anygpu.errors import InputError, UnsupportedError
 from anygpu.graphics import pictures
 from anygpu.graphics.texture import Texture
@@ -20,8 +20,6 @@ from anygpu.session.feeds import has_shape
 from anygpu.session.report import Log
 from anygpu.session.session import Session
 from anygpu.session.state import State
-
-_NARROW_STORES = {1: Feature.INT8, 2: Feature.INT16}
 
 
 class Whole(NamedTuple):
@@ -106,10 +104,10 @@ class _Builder:
         else:
             x, convention = self._session._imaging.outputs[key].as_images(x)
         self.log.assumptions += convention.assumptions
-        capabilities, needed = self._session.device.capabilities, target.dtype.itemsize
+        capabilities = self._session.device.capabilities
         assert capabilities is not None
-        stores_singly = needed > 2 or _NARROW_STORES[needed] in capabilities.features
-        return pictures.to_texels(what, x, target, convention, stores_singly)
+        may_skip_alpha = stores_singly(capabilities, target.dtype.itemsize)
+        return pictures.to_texels(what, x, target, convention, may_skip_alpha)
 
     def compile(self, tasks: list[Task], results: dict[str, Value], aliases: Any) -> Program:
         options = self._session._settings.for_tasks(tasks).options

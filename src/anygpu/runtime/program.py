@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anygpu.backends.base import Feature, Shader
+from anygpu.backends.base import Shader, stores_singly
 from anygpu.compiler.plan import DispatchInfo
 from anygpu.errors import InputError, UnsupportedError
 from anygpu.ir import sizes
@@ -38,9 +38,9 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
 
 def _can_store(queue: Queue | None, itemsize: int) -> bool:
     """Without narrow stores, kernels use atomics, which need not work across the bus."""
-    if queue is None or itemsize >= 4 or queue.backend.info.kind in ("integrated", "software"):
+    if queue is None or queue.backend.info.kind in ("integrated", "software"):
         return True
-    return (Feature.INT8 if itemsize == 1 else Feature.INT16) in queue.backend.capabilities.features
+    return stores_singly(queue.backend.capabilities, itemsize)
 
 
 class Program(abc.ABC):

@@ -4,28 +4,16 @@ import functools
 import json
 import threading
 from collections.abc import Mapping
-from importlib import resources
-from importlib.resources.abc import Traversable
 
 from anygpu.backends import cache
 from anygpu.backends.base import DeviceInfo
 from anygpu.version import __version__
 
 
-def _sources(folder: Traversable) -> list[bytes]:
-    found = []
-    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
-        if entry.is_dir():
-            found += _sources(entry)
-        elif entry.name.endswith((".slang", ".py")):
-            found.append(entry.read_bytes())
-    return found
-
-
 @functools.cache
 def kernels_version() -> str:
     """What was measured on other kernels says nothing about these."""
-    return cache.key_of(__version__, _sources(resources.files("anygpu.kernels")))
+    return cache.key_of(__version__, cache.kernels_key(".slang", ".py"))
 
 
 class Tuned:

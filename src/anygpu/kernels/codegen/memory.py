@@ -1,6 +1,6 @@
 """Generated loads and stores. Neighbouring lanes move together, up to 16 bytes at a time."""
 
-from anygpu.backends.base import Feature
+from anygpu.backends.base import stores_singly
 from anygpu.ir.sizes import Size
 from anygpu.kernels.codegen import scalars
 from anygpu.kernels.codegen.builder import UNITS
@@ -9,7 +9,6 @@ from anygpu.kernels.problem import STATUS, Check, Stored
 
 _WORD = 4
 _WIDEST_UNIT = 16
-_NARROW_STORES = {1: Feature.INT8, 2: Feature.INT16}
 # The smallest float32 that rounds to infinity in float16.
 _FLOAT16_OVERFLOW = 65520.0
 
@@ -113,7 +112,7 @@ def store(function: Function, tensor: Stored, position: Size, term: Term) -> Non
 def _store_one(function: Function, tensor: Stored, position: Size, term: Term) -> None:
     builder, size = function.builder, tensor.dtype.itemsize
     at, words = function.integer(position), scalars.to_words(tensor.dtype, [term.code])
-    if size >= _WORD or builder.has(_NARROW_STORES[size]):
+    if stores_singly(builder.problem.capabilities, size):
         bits = f"{UNITS[size]}({', '.join(words)})"
         statement = f"STORE({builder.slot(tensor, size, written=True)}, {at.code}, {bits});"
     else:
