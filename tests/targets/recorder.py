@@ -7,7 +7,6 @@ comparisons of arrays are switched off, and a test's verdict means nothing.
 import functools
 import os
 import pickle
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,8 @@ import pytest
 
 import anygpu
 from anygpu import runtime
-from anygpu.backends.base import ALIGNMENT, DeviceInfo, Memory
+from anygpu.backends.base import DeviceInfo
+from anygpu.backends.idle import IdleBackend
 from anygpu.runtime.queue import Queue
 from tests import checking
 from tests.targets.profiles import PROFILES
@@ -24,42 +24,15 @@ _shaders = {}  # with the first test that asked for each
 _asked = {}  # by the current test, in order
 
 
-@dataclass(eq=False)
-class _Buffer:
-    size: int
-    mapped: np.ndarray | None
-
-
-class _Backend:
-    emulates_mapping, precompiled = False, None
-
+class _Backend(IdleBackend):
     def __init__(self, capabilities):
-        self.capabilities = capabilities
         features = tuple(sorted(capabilities.features))
-        self.info = DeviceInfo("none:0", "", "recorder", "", "none", "discrete", "", 0, features)
+        info = DeviceInfo("none:0", "", "recorder", "", "none", "discrete", "", 0, features)
+        super().__init__(info, capabilities)
 
     def pipelines(self, shaders):
         _asked.update(dict.fromkeys(shaders))
-        return list(shaders)
-
-    def allocate(self, size, memory):
-        size = (size // ALIGNMENT + 1) * ALIGNMENT
-        return _Buffer(size, None if memory is Memory.DEVICE else np.zeros(size, np.uint8))
-
-    def locate(self, span):
-        return None, 0
-
-    def record(self, commands):
-        return commands
-
-    def submit(self, recording):
-        return 0
-
-    def completed(self):
-        return 0
-
-    def wait(self, ticket, timeout=0.0):
-        pass
+        return super().pipelines(shaders)
 
 
 class _Trusting:

@@ -4,25 +4,24 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from anygpu.backends.base import (
-    Backend,
     Buffer,
     Capabilities,
     Command,
-    Copy,
     DeviceInfo,
     Dispatch,
     Memory,
+    Pipeline,
+    Recording,
     Shader,
-    Span,
 )
+from anygpu.backends.idle import IdleBackend
 from anygpu.compiler.lower import Choice, Layouts, Lowering
 from anygpu.compiler.plan import Weight
-from anygpu.ir.dtypes import Array
 from anygpu.ir.graph import Graph, Value
 from anygpu.ir.sizes import Bindings, Symbol
 from anygpu.kernels.problem import Launch, Problem
@@ -31,7 +30,7 @@ from anygpu.runtime import opening
 from anygpu.runtime.device import Device, options_of
 from anygpu.runtime.gpu_program import GpuProgram
 from anygpu.runtime.program import Data, NumpyProgram, Outcome, Program
-from anygpu.runtime.queue import Queue, mapped
+from anygpu.runtime.queue import Queue
 from anygpu.runtime.tensor import Tensor
 from anygpu.runtime.trust import Trust
 
@@ -41,54 +40,30 @@ _CORES = (1, 8, 40, 132)
 _CORES_FOR_SPEED = (16, 132)
 
 
-class _Zeros:
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.mapped: Array | None = np.zeros(size, np.uint8)
-
-
-class _Backend:
-    """It copies, and runs no kernel."""
-
-    info, emulates_mapping = _INFO, False
+class _Backend(IdleBackend):
+    """It keeps the shaders that it is given, and so is its own set of precompiled ones."""
 
     def __init__(self, capabilities: Capabilities) -> None:
-        self.capabilities, self.precompiled = capabilities, self
+        super().__init__(_INFO, capabilities)
         self.sources: dict[str, None] = {}
         self.kernels: set[str] = set()
+        self.precompiled = self
 
     def __contains__(self, shader: Shader) -> bool:
         return shader.source in self.sources
 
-    def allocate(self, size: int, memory: Memory) -> Buffer:
-        return _Zeros(max(size, 4))
-
-    def locate(self, span: Span) -> tuple[object, int]:
-        return None, span.offset
-
-    def pipelines(self, shaders: Sequence[Shader]) -> Sequence[object]:
+    def pipelines(self, shaders: Sequence[Shader]) -> list[Pipeline]:
         self.sources |= dict.fromkeys(shader.source for shader in shaders)
-        return shaders
+        return super().pipelines(shaders)
 
-    def record(self, commands: Sequence[Command]) -> list[Copy]:
+    def record(self, commands: Sequence[Command]) -> Recording:
         self.kernels |= {command.label for command in commands if isinstance(command, Dispatch)}
-        return [command for command in commands if isinstance(command, Copy)]
-
-    def submit(self, copies: list[Copy]) -> int:
-        for (source, start, size), (target, to, _) in copies:
-            mapped(target)[to : to + size] = mapped(source)[start : start + size]
-        return 0
-
-    def completed(self) -> int:
-        return 0
-
-    def wait(self, ticket: int, timeout: float = 0.0) -> None:
-        """All work has ended once it is submitted."""
+        return super().record(commands)
 
 
 class _Queue(Queue):
     def resident(self, weights: Collection[Weight]) -> dict[Weight, Buffer]:
-        return dict.fromkeys(weights, _Zeros(4))
+        return dict.fromkeys(weights, self.backend.allocate(0, Memory.DEVICE))
 
 
 class Planner(Device):
@@ -100,7 +75,7 @@ class Planner(Device):
 
     def __init__(self, capabilities: Capabilities) -> None:
         self._backend = _Backend(capabilities)
-        self._planning = _Queue(cast(Backend, self._backend))
+        self._planning = _Queue(self._backend)
         self._attach((self._planning, Trust(self._planning)))
         self.sources, self.kernels = self._backend.sources, self._backend.kernels
         self.metacommands: set[Implementation] = set()  # that the shaders rely on

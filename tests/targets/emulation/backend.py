@@ -5,20 +5,12 @@ import time
 import weakref
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from anygpu.backends.base import ALIGNMENT, Copy, DeviceInfo, Dispatch, Memory, Timestamp
+from anygpu.backends.base import Copy, DeviceInfo, Dispatch, Timestamp
+from anygpu.backends.idle import IdleBackend, bytes_of
 from tests.targets.emulation.kernels import Kernel
 from tests.targets.profiles import PROFILES
 
 _UNWRITTEN = 0xFF  # NaN as any float, so that a kernel cannot count on zeros
-
-
-class _Buffer:
-    def __init__(self, size, memory):
-        self.size = max(-(-size // ALIGNMENT), 1) * ALIGNMENT
-        self.bytes = np.full(self.size, _UNWRITTEN, np.uint8)
-        self.mapped = None if memory is Memory.DEVICE else self.bytes
 
 
 @dataclass
@@ -30,17 +22,11 @@ class _Recording:
         return self.times
 
 
-def _bytes(span):
-    return span.buffer.bytes[span.offset : span.offset + span.size]
-
-
-class EmulatedBackend:
-    emulates_mapping, precompiled = False, None
-
+class EmulatedBackend(IdleBackend):
     def __init__(self, profile):
-        self.capabilities = PROFILES[profile]
-        features = tuple(sorted(self.capabilities.features))
-        self.info = DeviceInfo("none:0", "", profile, "", "none", "software", "", 0, features)
+        features = tuple(sorted(PROFILES[profile].features))
+        info = DeviceInfo("none:0", "", profile, "", "none", "software", "", 0, features)
+        super().__init__(info, PROFILES[profile])
         self._target, self._kernels, self._buffers = profile, {}, weakref.WeakSet()
         self._ticket, self._lock = 0, threading.Lock()
 
@@ -51,7 +37,8 @@ class EmulatedBackend:
         return [self._kernels[shader] for shader in shaders]
 
     def allocate(self, size, memory):
-        self._buffers.add(buffer := _Buffer(size, memory))
+        self._buffers.add(buffer := super().allocate(size, memory))
+        buffer.bytes[:] = _UNWRITTEN
         return buffer
 
     def allocated(self):
@@ -59,9 +46,6 @@ class EmulatedBackend:
 
     def locate(self, span):
         return span.buffer, span.offset
-
-    def statistics(self, shader):
-        return {}
 
     def record(self, commands):
         return _Recording(list(commands))
@@ -72,9 +56,9 @@ class EmulatedBackend:
             for command in recording.commands:
                 if isinstance(command, Dispatch):
                     buffers = (buffer.bytes for buffer in command.bindings)
-                    command.pipeline(command.grid, [_bytes(command.parameters), *buffers])
+                    command.pipeline(command.grid, [bytes_of(command.parameters), *buffers])
                 elif isinstance(command, Copy):
-                    _bytes(command.target)[:] = _bytes(command.source)
+                    bytes_of(command.target)[:] = bytes_of(command.source)
                 elif isinstance(command, Timestamp):
                     recording.times.append(time.perf_counter())
             self._ticket += 1
@@ -82,6 +66,3 @@ class EmulatedBackend:
 
     def completed(self):
         return self._ticket
-
-    def wait(self, ticket, timeout=0.0):
-        pass
