@@ -1,34 +1,45 @@
 """ResNet-50, the shipped upscaler's architecture, and a text recogniser."""
 
+from collections.abc import Callable
+
 from torch import Tensor, nn
 from torch.nn import functional
 
+Layer = Callable[[int, int, int, int], nn.Module]  # of inputs, outputs, size and stride
+
+
+def _folded(inputs: int, outputs: int, size: int, stride: int) -> nn.Module:
+    """The convolution's bias stands for its folded batch norm."""
+    return nn.Conv2d(inputs, outputs, size, stride, size // 2)
+
 
 class Bottleneck(nn.Module):
-    """ResNet v1.5's block. Each convolution's bias stands for its folded batch norm."""
+    """ResNet v1.5's block."""
 
-    def __init__(self, inputs: int, width: int, stride: int) -> None:
+    def __init__(self, inputs: int, width: int, stride: int, layer: Layer) -> None:
         super().__init__()
-        self.reduce = nn.Conv2d(inputs, width, 1)
-        self.spatial = nn.Conv2d(width, width, 3, stride, padding=1)
-        self.expand = nn.Conv2d(width, 4 * width, 1)
+        self.reduce, self.spatial = layer(inputs, width, 1, 1), layer(width, width, 3, stride)
+        self.expand = layer(width, 4 * width, 1, 1)
         same = inputs == 4 * width and stride == 1
-        self.shortcut = nn.Identity() if same else nn.Conv2d(inputs, 4 * width, 1, stride)
+        self.shortcut = nn.Identity() if same else layer(inputs, 4 * width, 1, stride)
 
     def forward(self, x: Tensor) -> Tensor:
         y: Tensor = self.expand(self.spatial(self.reduce(x).relu_()).relu_())
         return y.add_(self.shortcut(x)).relu_()
 
 
-def resnet50() -> nn.Module:
-    layers = [nn.Conv2d(3, 64, 7, 2, padding=3), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)]
-    channels = 64
-    for stage, blocks in enumerate((3, 4, 6, 3)):
-        width = 64 << stage
-        for block in range(blocks):
-            layers.append(Bottleneck(channels, width, stride=2 if stage and not block else 1))
-            channels = 4 * width
+def resnet(layer: Layer, blocks: tuple[int, ...], width: int) -> nn.Sequential:
+    layers = [layer(3, channels := width, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)]
+    for stage, count in enumerate(blocks):
+        for block in range(count):
+            stride = 2 if stage and not block else 1
+            layers.append(Bottleneck(channels, width << stage, stride, layer))
+            channels = 4 * width << stage
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000))
+
+
+def resnet50() -> nn.Module:
+    return resnet(_folded, (3, 4, 6, 3), 64)
 
 
 class Upscaler(nn.Module):

@@ -4,25 +4,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from benchmarks.networks.convolutional import Bottleneck, resnet
 
-def _normed(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Sequential:
+
+def _normed(inputs: int, outputs: int, size: int, stride: int) -> nn.Sequential:
     convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
     return nn.Sequential(convolution, nn.BatchNorm2d(outputs))
-
-
-class Bottleneck(nn.Module):
-    def __init__(self, inputs: int, width: int, stride: int) -> None:
-        super().__init__()
-        self.reduce, self.spatial = _normed(inputs, width, 1), _normed(width, width, 3, stride)
-        self.expand = _normed(width, 4 * width, 1)
-        same = inputs == 4 * width and stride == 1
-        self.shortcut = nn.Identity() if same else _normed(inputs, 4 * width, 1, stride)
-        # With branches at full strength, rounding grows so fast that no gradient can be checked.
-        nn.init.constant_(self.expand[1].weight, 0.1)
-
-    def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = self.expand(self.spatial(self.reduce(x).relu_()).relu_())
-        return y.add_(self.shortcut(x)).relu_()
 
 
 class ResNet(nn.Module):
@@ -30,13 +17,11 @@ class ResNet(nn.Module):
 
     def __init__(self, blocks: tuple[int, ...] = (3, 4, 6, 3), width: int = 64) -> None:
         super().__init__()
-        layers = [_normed(3, channels := width, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)]
-        for stage, count in enumerate(blocks):
-            for block in range(count):
-                layers.append(Bottleneck(channels, width << stage, 2 if stage and not block else 1))
-                channels = 4 * width << stage
-        head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000)
-        self.layers = nn.Sequential(*layers, *head).to(memory_format=torch.channels_last)
+        self.layers = resnet(_normed, blocks, width).to(memory_format=torch.channels_last)
+        # With branches at full strength, rounding grows so fast that no gradient can be checked.
+        for block in self.layers:
+            if isinstance(block, Bottleneck):
+                nn.init.constant_(block.expand[1].weight, 0.1)
 
     @staticmethod
     def batch(count: int, side: int) -> tuple[Tensor, Tensor]:

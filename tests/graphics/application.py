@@ -10,8 +10,8 @@ from anygpu import graphics
 from anygpu.backends.vulkan import constants as c
 from anygpu.backends.vulkan import functions
 from anygpu.backends.vulkan import structures as s
-from anygpu.backends.vulkan.adapter import _feature_chain
 from anygpu.backends.vulkan.declare import TYPES, array, strings, structure
+from anygpu.backends.vulkan.flags import feature_chain
 from anygpu.backends.vulkan.functions import create, instance_functions, listed
 from anygpu.backends.vulkan.instance import Instance
 
@@ -75,7 +75,7 @@ class Application:
         wanted = graphics.VulkanDevice.wanted(self.instance.handle, self.physical)
         features = choose(wanted.features)
         self.addressed = "bufferDeviceAddress" in features
-        head, holders = _feature_chain(wanted.extensions)
+        head, holders = feature_chain(wanted.extensions)
         for name in features:
             setattr(next(each for each in holders if hasattr(each, name)), name, True)
         queues = s.DeviceQueueCreateInfo(

@@ -10,13 +10,13 @@ TOLERANCES = {"model": 1e-3, "fp16": 2e-2}
 PRECISIONS = tuple(TOLERANCES)
 
 
-def on_cpu(path):
+def on_cpu(model):
     """A function from a feed to the outputs by name."""
     # Unoptimised, so that the reference follows the file's own nodes.
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
     return lambda feed: dict(zip(names, session.run(names, feed), strict=True))
 

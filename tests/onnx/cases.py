@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import anygpu
+from tests.models.matching import on_cpu
 
 
 def normal(*shape, dtype="float32", seed=0):
@@ -76,12 +76,7 @@ class Case:
     def expected(self, model, feeds):
         if self.reference:
             return ReferenceEvaluator(model).run(None, feeds)
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.intra_op_num_threads, options.log_severity_level = 1, 3
-        providers = ["CPUExecutionProvider"]
-        session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers)
-        return session.run(None, feeds)
+        return list(on_cpu(model.SerializeToString())(feeds).values())
 
     def compare(self, session, model, feeds):
         results = session.run(feeds).values()

@@ -9,8 +9,9 @@ from typing import Any, cast
 import numpy as np
 
 from anygpu.backends.base import Buffer, Memory, Span
-from anygpu.backends.vulkan.adapter import TIMELINE, Adapter, Adopted, physical_devices
+from anygpu.backends.vulkan.adapter import Adapter, Adopted, physical_devices
 from anygpu.backends.vulkan.backend import VulkanBackend
+from anygpu.backends.vulkan.flags import TIMELINE
 from anygpu.backends.vulkan.instance import Instance
 from anygpu.backends.vulkan.memory import ForeignBlock, VulkanBuffer
 from anygpu.errors import InputError, UnsupportedError

@@ -5,7 +5,8 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from anygpu.backends.vulkan import constants as c
-from anygpu.backends.vulkan.adapter import Adopted, requirements
+from anygpu.backends.vulkan.adapter import Adopted
+from anygpu.backends.vulkan.flags import requirements
 from anygpu.backends.vulkan.images import Image
 from anygpu.backends.vulkan.instance import Instance
 from anygpu.backends.vulkan.memory import tensor_usage

@@ -73,14 +73,19 @@ def gather(x: Value, indices: Value, axis: int = 0) -> Value:
     return take(x, wrap_index(indices, x.shape[axis]), axis)
 
 
-def gather_elements(x: Value, indices: Value, axis: int = 0) -> Value:
-    """The result has the shape of `indices`, which replace the index along `axis` alone."""
-    axis = axis_of(axis, x.rank)
+def check_element_indices(x: Value, indices: Value, axis: int) -> None:
+    """Along the other axes, each index stands for its own place in `x`."""
     message = f"indices {list(indices.shape)} do not fit {list(x.shape)}"
     if indices.rank != x.rank:
         raise InputError(message)
     for other in set(range(x.rank)) - {axis}:
         x.graph.guards.require_at_most(indices.shape[other], x.shape[other], message)
+
+
+def gather_elements(x: Value, indices: Value, axis: int = 0) -> Value:
+    """The result has the shape of `indices`, which replace the index along `axis` alone."""
+    axis = axis_of(axis, x.rank)
+    check_element_indices(x, indices, axis)
     inputs = [x, wrap_index(indices, x.shape[axis])]
     return x.graph.add(TAKE_ALONG, inputs, x.dtype, indices.shape, axis=axis)
 

@@ -26,13 +26,18 @@ def sequence(
     return views.reshape(cast(places * step + start, dtype), shape)
 
 
+def diagonal_numbers(x: Value) -> Value:
+    """`column - row` for the elements of its matrices."""
+    if x.rank < 2:
+        raise InputError(f"expected matrices, but got {list(x.shape)}")
+    return creation.positions(x, -1) - creation.positions(x, -2)
+
+
 def fill_diagonals(
     x: Value, value: Operand, start: Size | None = None, stop: Size | None = None
 ) -> Value:
     """Set the elements of each matrix for which `start <= column - row < stop`."""
-    if x.rank < 2:
-        raise InputError(f"expected matrices, but got {list(x.shape)}")
-    diagonal = creation.positions(x, -1) - creation.positions(x, -2)
+    diagonal = diagonal_numbers(x)
     start, stop = -x.shape[-2] if start is None else start, x.shape[-1] if stop is None else stop
     return where((diagonal >= start) & (diagonal < stop), value, x)
 

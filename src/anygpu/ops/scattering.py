@@ -9,7 +9,7 @@ from anygpu.ir.graph import Kind, Op, Value
 from anygpu.ops import creation, views
 from anygpu.ops._checks import axis_of, common_type
 from anygpu.ops.elementwise import cast
-from anygpu.ops.indexing import wrap_index
+from anygpu.ops.indexing import check_element_indices, wrap_index
 
 _COMBINE: dict[str, np.ufunc] = {
     "add": np.add,
@@ -58,13 +58,10 @@ def scatter_elements(
 ) -> Value:
     """The reverse of `gather_elements`. `reduction` is replace, add, mul, max, min or mean."""
     axis = axis_of(axis, x.rank)
-    message = f"indices {list(indices.shape)} do not fit {list(x.shape)}"
-    if indices.rank != x.rank:
-        raise InputError(message)
+    check_element_indices(x, indices, axis)
     strides = sizes.dense_strides(x.shape)
     flat = wrap_index(indices, x.shape[axis]) * strides[axis]
     for other in sorted(set(range(x.rank)) - {axis}):
-        x.graph.guards.require_at_most(indices.shape[other], x.shape[other], message)
         flat = flat + creation.positions(indices, other) * strides[other]
     return scatter_flat(x, flat, views.broadcast_to(updates, indices.shape), reduction)
 

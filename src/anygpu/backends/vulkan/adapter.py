@@ -1,4 +1,4 @@
-"""Physical devices: what each one offers, and what to enable to use it."""
+"""Physical devices, and what each one offers."""
 
 import contextlib
 import ctypes
@@ -11,6 +11,15 @@ from anygpu.backends.base import Capabilities, DeviceInfo, Feature, MatrixShape
 from anygpu.backends.vulkan import constants as c
 from anygpu.backends.vulkan import structures as s
 from anygpu.backends.vulkan.declare import array, chain, strings
+from anygpu.backends.vulkan.flags import (
+    DOT_PRODUCT,
+    FLAGS,
+    FULL_SUBGROUPS,
+    NEEDS,
+    SIZE_CONTROL,
+    feature_chain,
+    requirements,
+)
 from anygpu.backends.vulkan.functions import create, listed
 from anygpu.backends.vulkan.instance import Instance, shared_instance
 from anygpu.errors import DeviceError
@@ -18,73 +27,20 @@ from anygpu.errors import DeviceError
 # The most buffers that a kernel takes. More would only make fused kernels too large.
 _MOST_BUFFERS = 24
 
-TIMELINE = "timelineSemaphore"
-
-_SIZE_CONTROL = "VK_EXT_subgroup_size_control"
-_COOPERATIVE_MATRIX = "VK_KHR_cooperative_matrix"
-_DOT_PRODUCT = "VK_KHR_shader_integer_dot_product"
-_STATISTICS = "VK_KHR_pipeline_executable_properties"
 _PORTABILITY_SUBSET = "VK_KHR_portability_subset"
 _GLOBAL_PRIORITY = ("VK_KHR_global_priority", "VK_EXT_global_priority")
 
-# The structure of feature flags that each extension adds.
-_FEATURE_STRUCTURES = {
-    _SIZE_CONTROL: s.PhysicalDeviceSubgroupSizeControlFeatures,
-    _COOPERATIVE_MATRIX: s.PhysicalDeviceCooperativeMatrixFeaturesKHR,
-    _DOT_PRODUCT: s.PhysicalDeviceShaderIntegerDotProductFeatures,
-    _STATISTICS: s.PhysicalDevicePipelineExecutablePropertiesFeaturesKHR,
-}
 _PROPERTY_STRUCTURES = {
-    _SIZE_CONTROL: s.PhysicalDeviceSubgroupSizeControlProperties,
-    _DOT_PRODUCT: s.PhysicalDeviceShaderIntegerDotProductProperties,
+    SIZE_CONTROL: s.PhysicalDeviceSubgroupSizeControlProperties,
+    DOT_PRODUCT: s.PhysicalDeviceShaderIntegerDotProductProperties,
     "VK_NV_shader_sm_builtins": s.PhysicalDeviceShaderSMBuiltinsPropertiesNV,
     "VK_AMD_shader_core_properties": s.PhysicalDeviceShaderCorePropertiesAMD,
-}
-
-_STORAGE_16 = ("shaderInt16", "storageBuffer16BitAccess", "uniformAndStorageBuffer16BitAccess")
-_FULL_SUBGROUPS = ("subgroupSizeControl", "computeFullSubgroups")
-
-# The Vulkan flags behind each of our features.
-_FLAGS = {
-    Feature.FLOAT16: ("shaderFloat16", *_STORAGE_16),
-    Feature.FLOAT64: ("shaderFloat64", "shaderInt64"),
-    Feature.INT8: ("shaderInt8", "storageBuffer8BitAccess", "uniformAndStorageBuffer8BitAccess"),
-    Feature.INT16: _STORAGE_16,
-    Feature.INT64: ("shaderInt64",),
-    Feature.INTEGER_DOT_PRODUCT: ("shaderIntegerDotProduct",),
-    Feature.SUBGROUPS: _FULL_SUBGROUPS,
-    Feature.DEVICE_ADDRESSES: ("bufferDeviceAddress", "shaderInt64"),
-    Feature.COOPERATIVE_MATRIX: (
-        "cooperativeMatrix",
-        "vulkanMemoryModel",
-        "vulkanMemoryModelDeviceScope",
-    ),
-}
-_NEEDS = {
-    Feature.COOPERATIVE_MATRIX: {Feature.FLOAT16, Feature.SUBGROUPS},
-    Feature.DEVICE_ADDRESSES: {Feature.INT64},
-    Feature.FLOAT64: {Feature.INT64},
 }
 
 
 def _member(structures: Collection[Any], name: str) -> Any:
     """The field `name` of whichever structure has it, or 0."""
     return next((getattr(item, name) for item in structures if hasattr(item, name)), 0)
-
-
-def _feature_chain(extensions: Collection[str]) -> tuple[Any, list[Any]]:
-    """The head of a chain of feature structures, and the structures that hold the flags."""
-    head = s.PhysicalDeviceFeatures2()
-    links = [s.PhysicalDeviceVulkan11Features(), s.PhysicalDeviceVulkan12Features()]
-    links += [kind() for name, kind in _FEATURE_STRUCTURES.items() if name in extensions]
-    return chain(head, *links), [head.features, *links]
-
-
-def requirements(features: Collection[Feature], *more: str) -> tuple[set[str], list[str]]:
-    """The flags and the extensions to enable for these features, and for `more` flags."""
-    flags = {TIMELINE, *more}.union(*(_FLAGS.get(feature, ()) for feature in features))
-    structures = _FEATURE_STRUCTURES.items()
-    return flags, [name for name, kind in structures if any(hasattr(kind, x) for x in flags)]
 
 
 class Adopted(NamedTuple):
@@ -112,7 +68,7 @@ class Adapter:
         vk.GetPhysicalDeviceProperties2(handle, ctypes.byref(chain(head, *links)))
         self._properties = [head.properties, head.properties.limits, *links]
 
-        head, self._flags = _feature_chain(self._extensions)
+        head, self._flags = feature_chain(self._extensions)
         vk.GetPhysicalDeviceFeatures2(handle, ctypes.byref(head))
 
         memory = s.PhysicalDeviceMemoryProperties()
@@ -122,7 +78,7 @@ class Adapter:
 
         self.queue_family, self.timestamp_bits = self._queue_family()
         self.has_statistics = self.has("pipelineExecutableInfo")
-        self.pins_subgroups = all(map(self.has, _FULL_SUBGROUPS))
+        self.pins_subgroups = all(map(self.has, FULL_SUBGROUPS))
         self.info = self._describe(index)
 
     def _queue_family(self) -> tuple[int | None, int]:
@@ -196,7 +152,7 @@ class Adapter:
         )
 
     def features(self, without: Collection[Feature] = ()) -> frozenset[Feature]:
-        have = {feature for feature, flags in _FLAGS.items() if all(map(self.has, flags))}
+        have = {feature for feature, flags in FLAGS.items() if all(map(self.has, flags))}
         have.discard(Feature.SUBGROUPS)
         if self._subgroup():
             have.add(Feature.SUBGROUPS)
@@ -206,7 +162,7 @@ class Adapter:
         if self._has_mapped_device_memory():
             have.add(Feature.MAPPED_DEVICE_MEMORY)
         have -= set(without)
-        return frozenset(feature for feature in have if _NEEDS.get(feature, set()) <= have)
+        return frozenset(feature for feature in have if NEEDS.get(feature, set()) <= have)
 
     def _matrix_shapes(self) -> tuple[MatrixShape, ...]:
         function = self.instance.vk.GetPhysicalDeviceCooperativeMatrixPropertiesKHR
@@ -268,7 +224,7 @@ class Adapter:
             features, *["pipelineExecutableInfo"] * self.has_statistics
         )
         extensions += self._extensions & {_PORTABILITY_SUBSET}
-        head, holders = _feature_chain(extensions)
+        head, holders = feature_chain(extensions)
         for flag in flags:
             setattr(next(item for item in holders if hasattr(item, flag)), flag, True)
         queue = s.DeviceQueueCreateInfo(

@@ -9,8 +9,9 @@ from anygpu.ir.graph import Value
 from anygpu.ir.sizes import Size
 from anygpu.onnx import host
 from anygpu.onnx.registry import Context, operator
-from anygpu.ops import creation, views
+from anygpu.ops import views
 from anygpu.ops._checks import axis_of
+from anygpu.ops.patterns import diagonal_numbers
 
 
 @operator("Identity", "OptionalGetElement")
@@ -187,9 +188,7 @@ def center_crop_pad(x: Value, shape: Value, *, axes: tuple[int, ...] = ()) -> Va
 
 @operator("Trilu")
 def trilu(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
-    if x.rank < 2:
-        raise InputError(f"expected matrices, but got {list(x.shape)}")
-    diagonal = creation.positions(x, -1) - creation.positions(x, -2)
+    diagonal = diagonal_numbers(x)
     if k is not None:
         diagonal = ops.cast(diagonal, k.dtype) - ops.reshape(k, ())
     return ops.where(diagonal >= 0 if upper else diagonal <= 0, x, 0)

@@ -5,7 +5,7 @@ import math
 from anygpu import ops
 from anygpu.ir.graph import Value
 from anygpu.torch.lowerings.operands import demand, filled, floating, wide
-from anygpu.torch.lowerings.pointwise import pointwise
+from anygpu.torch.lowerings.promotion import pointwise
 from anygpu.torch.lowerings.registry import aten, lowering
 
 _GELU_CUBIC = 0.044715

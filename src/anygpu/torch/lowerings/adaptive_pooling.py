@@ -16,6 +16,7 @@ from anygpu.ops.elementwise import divide_exact
 from anygpu.ops.indexing import take, take_along
 from anygpu.torch.lowerings.bands import Band, through
 from anygpu.torch.lowerings.operands import as_value, checked_index, filled, wide
+from anygpu.torch.lowerings.pooling import as_rows
 from anygpu.torch.lowerings.registry import aten, lowering
 from anygpu.torch.lowerings.upsampling import in_format_of
 
@@ -67,11 +68,6 @@ def average_pool_backward(rank: int, grad: Value, x: Value) -> Value:
     return through(wide(grad), bands)
 
 
-def _rows(x: Value, rank: int) -> Value:
-    """With its last `rank` axes as one."""
-    return ops.reshape(x, (*x.shape[:-rank], sizes.product(x.shape[-rank:])))
-
-
 def _peaks(x: Value, windows: Sequence[Value]) -> tuple[Value, Value]:
     """The largest element of each window, and its place within its channel.
 
@@ -85,7 +81,7 @@ def _peaks(x: Value, windows: Sequence[Value]) -> tuple[Value, Value]:
         at = ops.reshape(ops.move_axis(at, -1, -2), (*at.shape[:-2], *shape))
         places = places * x.shape[i - rank] + at
     places = ops.broadcast_to(places, (*x.shape[:-rank], *places.shape[-2 * rank :]))
-    values = take_along(_rows(x, rank), _rows(places, 2 * rank), x.rank - rank)
+    values = take_along(as_rows(x, rank), as_rows(places, 2 * rank), x.rank - rank)
     values, taps = ops.reshape(values, places.shape), range(-rank, 0)
     peak = ops.reduce_max(values, taps, keepdims=True)
     # The first of equal peaks wins, but the last NaN.
@@ -127,8 +123,8 @@ def _scattered(values: Value, places: Value, lengths: Sequence[Size], how: str) 
     """Zeros with the spatial `lengths`, and `values` at these places of their channels."""
     rank, area = len(lengths), sizes.product(lengths)
     zeros = filled(values, 0, (*values.shape[:-rank], area))
-    places = checked_index(_rows(places, rank), area)
-    rows = ops.scatter_elements(zeros, places, _rows(values, rank), -1, reduction=how)
+    places = checked_index(as_rows(places, rank), area)
+    rows = ops.scatter_elements(zeros, places, as_rows(values, rank), -1, reduction=how)
     return ops.reshape(rows, (*values.shape[:-rank], *lengths))
 
 

@@ -4,7 +4,7 @@ from anygpu import ops
 from anygpu.errors import UnsupportedError
 from anygpu.ir.graph import Value
 from anygpu.torch.lowerings.operands import filled, floating, wide
-from anygpu.torch.lowerings.pointwise import pointwise
+from anygpu.torch.lowerings.promotion import pointwise
 from anygpu.torch.lowerings.random import unit
 from anygpu.torch.lowerings.registry import aten, lowering
 from anygpu.torch.trace import trace_of

@@ -3,9 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
 
-import numpy as np
 import torch
 
 from anygpu import ops
@@ -22,67 +20,25 @@ from anygpu.torch.lowerings.operands import (
     is_nan,
     promote,
 )
+from anygpu.torch.lowerings.promotion import exact, numeric, pointwise, same_names
 from anygpu.torch.lowerings.registry import aten, lowering, prims
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 _SQUARINGS = 6
 
 
-def numeric(dtype: DType) -> DType:
-    """Arithmetic on bools is that on 0 and 1."""
-    return dtypes.uint8 if dtype == dtypes.bool_ else dtypes.widened(dtype)
-
-
-def exact(dtype: DType) -> DType:
-    """Numbers round to the tensor's type, and bools stay."""
-    return dtype
-
-
-def pointwise(
-    *overloads: Any, types: Callable[[DType], DType] = numeric, operands: int | None = None
-) -> Callable[[F], F]:
-    """Lower to a function of values that all have one type: `types` of the promoted one.
-
-    Numbers among them may vary without a new plan. If only the first few arguments are `operands`,
-    the others arrive as they are.
-    """
-
-    def register(function: F) -> F:
-        def lower(*args: Any, **kwargs: Any) -> Any:
-            graph, given = graph_of(*args), args[:operands]
-            dtype = types(promote(*given))
-
-            def convert(x: Any) -> Any:
-                return x if x is None or isinstance(x, str) else as_value(graph, x, dtype)
-
-            named = kwargs if operands else {name: convert(x) for name, x in kwargs.items()}
-            return function(*map(convert, given), *args[len(given) :], **named)
-
-        lowering(*overloads, varying=operands is None)(lower)
-        return function
-
-    return register
-
-
-def _same_names(*names: str) -> list[Any]:
-    """PyTorch's decompositions end in primitives that are named as its operators are."""
-    return [getattr(space, x) for x in names for space in (aten, prims) if hasattr(space, x)]
-
-
 for _name in "sqrt exp expm1 log log1p sin cos tan asin acos atan atan2 erf".split():  # noqa: SIM905
-    pointwise(*_same_names(_name), types=floating)(getattr(ops, _name))
+    pointwise(*same_names(_name), types=floating)(getattr(ops, _name))
 for _name in ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"):
-    pointwise(*_same_names(_name), types=floating)(getattr(ops, _name))
+    pointwise(*same_names(_name), types=floating)(getattr(ops, _name))
 for _name in ("bitwise_and", "bitwise_or", "bitwise_xor", "maximum", "minimum"):
-    pointwise(*_same_names(_name), types=exact)(getattr(ops, _name))
+    pointwise(*same_names(_name), types=exact)(getattr(ops, _name))
 
-pointwise(*_same_names("mul"))(ops.multiply)
-pointwise(*_same_names("neg"))(ops.negative)
-pointwise(*_same_names("abs"))(ops.absolute)
-pointwise(*_same_names("fmod"))(ops.fmod)
-pointwise(*_same_names("remainder"))(ops.mod)
-pointwise(*_same_names("bitwise_not"), types=exact)(ops.invert)
+pointwise(*same_names("mul"))(ops.multiply)
+pointwise(*same_names("neg"))(ops.negative)
+pointwise(*same_names("abs"))(ops.absolute)
+pointwise(*same_names("fmod"))(ops.fmod)
+pointwise(*same_names("remainder"))(ops.mod)
+pointwise(*same_names("bitwise_not"), types=exact)(ops.invert)
 pointwise(aten.bitwise_left_shift, aten.__lshift__, prims.shift_left)(ops.shift_left)
 pointwise(aten.bitwise_right_shift, aten.__rshift__, prims.shift_right_arithmetic)(ops.shift_right)
 pointwise(aten.clamp)(ops.clip)
@@ -103,7 +59,7 @@ _COMPARISONS: dict[str, Callable[..., Value]] = {
     "ge": ops.greater_equal,
 }
 for _name, _function in _COMPARISONS.items():
-    pointwise(*_same_names(_name), types=_comparable)(_function)
+    pointwise(*same_names(_name), types=_comparable)(_function)
 
 for _op, _function in {
     aten.logical_and: ops.bitwise_and,
@@ -161,9 +117,9 @@ def trunc(x: Value) -> Value:
     return ops.where(x < 0, ops.ceil(x), ops.floor(x))
 
 
-pointwise(*_same_names("floor"))(_on_floats(ops.floor))
-pointwise(*_same_names("ceil"))(_on_floats(ops.ceil))
-pointwise(*_same_names("trunc"))(_on_floats(trunc))
+pointwise(*same_names("floor"))(_on_floats(ops.floor))
+pointwise(*same_names("ceil"))(_on_floats(ops.ceil))
+pointwise(*same_names("trunc"))(_on_floats(trunc))
 pointwise(aten.round.default, prims.round)(_on_floats(ops.rint))
 
 
@@ -215,17 +171,17 @@ def pow_by_number(x: Value, exponent: float) -> Value:
     return power(x, as_value(x.graph, exponent, x.dtype))
 
 
-@pointwise(*_same_names("reciprocal"), types=floating)
+@pointwise(*same_names("reciprocal"), types=floating)
 def reciprocal(x: Value) -> Value:
     return 1 / x
 
 
-@pointwise(*_same_names("rsqrt"), types=floating)
+@pointwise(*same_names("rsqrt"), types=floating)
 def rsqrt(x: Value) -> Value:
     return 1 / ops.sqrt(x)
 
 
-@pointwise(*_same_names("exp2"), types=floating)
+@pointwise(*same_names("exp2"), types=floating)
 def exp2(x: Value) -> Value:
     whole = ops.clip(ops.rint(x), -100, 100)  # whose power is exact
     return ops.power(2, whole) * ops.exp((x - whole) * math.log(2))
@@ -233,21 +189,21 @@ def exp2(x: Value) -> Value:
 
 for _name, _base in (("log2", 2), ("log10", 10)):
     _scaled = functools.partial(lambda factor, x: ops.log(x) * factor, 1 / math.log(_base))
-    pointwise(*_same_names(_name), types=floating)(_scaled)
+    pointwise(*same_names(_name), types=floating)(_scaled)
 
 
-@pointwise(*_same_names("erfc"), types=floating)
+@pointwise(*same_names("erfc"), types=floating)
 def erfc(x: Value) -> Value:
     return 2 * ops.elementwise.normal_cdf(x * -math.sqrt(2))
 
 
-@pointwise(*_same_names("sign", "sgn"))
+@pointwise(*same_names("sign", "sgn"))
 def sign(x: Value) -> Value:
     """It is 0 for NaN."""
     return ops.cast(x > 0, x.dtype) - ops.cast(x < 0, x.dtype)
 
 
-@pointwise(*_same_names("signbit"))
+@pointwise(*same_names("signbit"))
 def signbit(x: Value) -> Value:
     is_float = x.dtype in dtypes.FLOATS
     return (ops.bitcast(x, f"i{x.dtype.itemsize}") if is_float else x) < 0
@@ -307,12 +263,12 @@ def nan_to_num(
     return ops.where(ops.is_nan(x), nan or 0, y)
 
 
-@pointwise(*_same_names("fmax"), types=exact)
+@pointwise(*same_names("fmax"), types=exact)
 def fmax(a: Value, b: Value) -> Value:
     return ops.where(is_nan(a), b, ops.where(is_nan(b), a, ops.maximum(a, b)))
 
 
-@pointwise(*_same_names("fmin"), types=exact)
+@pointwise(*same_names("fmin"), types=exact)
 def fmin(a: Value, b: Value) -> Value:
     return ops.where(is_nan(a), b, ops.where(is_nan(b), a, ops.minimum(a, b)))
 
@@ -327,7 +283,7 @@ def angle(x: Value) -> Value:
     return ops.where(ops.is_nan(x), x, ops.cast(x < 0, x.dtype) * math.pi)
 
 
-@pointwise(*_same_names("hypot"), types=floating)
+@pointwise(*same_names("hypot"), types=floating)
 def hypot(a: Value, b: Value) -> Value:
     """Scaled by the larger, whose square might overflow."""
     a, b = ops.absolute(a), ops.absolute(b)
@@ -359,39 +315,6 @@ def round_to_decimals(x: Value, *, decimals: int) -> Value:
     if decimals < 0:
         return ops.rint(ops.elementwise.divide_exact(x, factor)) * factor
     return ops.elementwise.divide_exact(ops.rint(x * factor), factor)
-
-
-def _bits(x: Value) -> Value:
-    demand(x.dtype in dtypes.FLOATS, "it takes floats")
-    return ops.bitcast(x, f"i{x.dtype.itemsize}")
-
-
-@pointwise(*_same_names("nextafter"), types=exact)
-def nextafter(x: Value, target: Value) -> Value:
-    """On integers, since a GPU may take subnormal numbers for 0."""
-    bits, goal = _bits(x), _bits(target)
-    magnitude = int(dtypes.highest(bits.dtype))
-    size, goal_size = bits & magnitude, goal & magnitude
-    outwards = ((bits ^ goal) >= 0) & (goal_size > size)
-    stepped = ops.where(outwards, bits + 1, bits - 1)
-    stepped = ops.where(ops.equal(size, 0), (goal & ~magnitude) | 1, stepped)
-    stepped = ops.where(ops.equal(bits, goal) | ops.equal(size | goal_size, 0), goal, stepped)
-    return ops.where(ops.is_nan(x) | ops.is_nan(target), math.nan, ops.bitcast(stepped, x.dtype))
-
-
-@lowering(aten.frexp.Tensor, prims.frexp)
-def frexp(x: Value) -> tuple[Value, Value]:
-    x = ops.cast(x, dtypes.widened(x.dtype))
-    bits, info = _bits(x), np.finfo(x.dtype)
-    size, fraction = bits & int(dtypes.highest(bits.dtype)), 2**info.nmant - 1
-    # The bits of a subnormal number, read as an integer, are that number scaled.
-    is_subnormal = size <= fraction
-    normal = ops.where(is_subnormal, _bits(ops.cast(size, x.dtype)), size)
-    exponent = ops.shift_right(normal, info.nmant) + info.minexp
-    exponent = ops.where(is_subnormal, exponent + (info.minexp - info.nmant), exponent)
-    mantissa = (bits ^ size) | (normal & fraction) | (-info.minexp << info.nmant)
-    is_plain = (size > 0) & isfinite(x)
-    return ops.where(is_plain, ops.bitcast(mantissa, x.dtype), x), ops.where(is_plain, exponent, 0)
 
 
 @pointwise(prims.cbrt, types=floating)

@@ -27,6 +27,11 @@ def unbatched(y: Value, like: Value) -> Value:
     return y if y.rank == like.rank else y[0]
 
 
+def as_rows(x: Value, rank: int) -> Value:
+    """With its last `rank` axes as one."""
+    return ops.reshape(x, (*x.shape[:-rank], sizes.product(x.shape[-rank:])))
+
+
 def _settings(
     rank: int,
     kernel: Sequence[int],
@@ -49,11 +54,8 @@ def max_pool(rank: int, x: Value, *args: Any) -> tuple[Value, Value]:
 
 def scattered_to_peaks(rank: int, grad: Value, x: Value, places: Value) -> Value:
     """The gradient of any pooling that took the elements at `places`."""
-
-    def rows(v: Value) -> Value:
-        return ops.reshape(v, (*v.shape[:-rank], sizes.product(v.shape[-rank:])))
-
-    total = scatter_along(rows(filled(wide(grad), 0, x.shape)), -1, rows(places), rows(grad), "add")
+    zeros = as_rows(filled(wide(grad), 0, x.shape), rank)
+    total = scatter_along(zeros, -1, as_rows(places, rank), as_rows(grad, rank), "add")
     return ops.reshape(total, x.shape)
 
 

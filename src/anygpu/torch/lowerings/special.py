@@ -11,7 +11,7 @@ from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Value
 from anygpu.kernels.custom.kernel import Kernel
 from anygpu.torch.lowerings.operands import floating
-from anygpu.torch.lowerings.pointwise import pointwise
+from anygpu.torch.lowerings.promotion import pointwise
 
 F = TypeVar("F", bound=Callable[..., Any])
 
