@@ -79,3 +79,8 @@ def test_plugins_and_a_variant_in_another_folder_are_no_conflict(cli, install, t
     (tmp_path / "site" / "damaged-1.dist-info").mkdir()
     result = cli("devices")
     assert (result.status, result.err) == (0, "")
+
+
+def test_the_version(cli):
+    result = cli("--version")
+    assert (result.status, result.out) == (0, f"anygpu {anygpu.__version__}\n")

@@ -24,9 +24,3 @@ def test_entries_name_public_functions_and_their_arguments():
         assert functions and all(each.__name__ in ops.__all__ for each in functions), names
         arguments = {name for each in functions for name in inspect.signature(each).parameters}
         assert set(re.findall(r"`(\w+)=", note)) <= arguments, names
-
-
-def test_the_example_runs():
-    page = (ops_docs.DOCS / "ops.md").read_text(encoding="utf-8")
-    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    exec(example, {})

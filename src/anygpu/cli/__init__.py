@@ -1,11 +1,13 @@
 """The `anygpu` command."""
 
 import sys
+from typing import Annotated
 
 import typer
 
 from anygpu.cli import bench, console, devices, exec, precompile, profile, qualify, run, tune
 from anygpu.errors import Error
+from anygpu.version import __version__
 
 app = typer.Typer(
     help="Machine learning on whatever GPU you have.",
@@ -22,6 +24,21 @@ app.command()(tune.tune)
 app.command()(precompile.precompile)
 app.command()(qualify.qualify)
 app.command()(qualify.merge)
+
+
+def _say_version(wanted: bool) -> None:
+    if wanted:
+        console.say(f"anygpu {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_say_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:
