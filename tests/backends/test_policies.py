@@ -23,7 +23,7 @@ class Gpu(slangpy.Adapter):
     drops: type | tuple = ()
     refusal: str = ""
 
-    def open(self, without, is_low):
+    def open(self, without, *_):
         if self.refusal:
             raise anygpu.DeviceError(self.refusal)
         backend = SlangPyBackend(slangpy_device(), without, self)

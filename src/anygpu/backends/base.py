@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -107,6 +107,7 @@ class Shader:
     constants: tuple[int, ...] = ()
     subgroup: int = 0  # the subgroup size that it relies on, if any
     custom: str | None = None  # the name of a user's kernel, which may exceed the device's limits
+    is_sliced: bool = False  # whether its dispatches start elsewhere than at the first workgroup
 
 
 class Precompiled(Protocol):
@@ -127,6 +128,8 @@ class Dispatch(NamedTuple):
     parameters: Span
     bindings: tuple[object, ...]  # from `Backend.locate`
     label: str = ""
+    share: float = 0  # its estimated cost, where 1 fills a submission
+    base: tuple[int, int, int] | None = None  # its first workgroup, if it is a slice of a grid
 
 
 class Copy(NamedTuple):
@@ -159,8 +162,19 @@ class Backend(Protocol):
     # submission and back once its end is noticed. A dispatch's parameters must then be mapped.
     emulates_mapping: bool
     precompiled: Precompiled | None
+    # Called when memory runs out, to drop what is kept only for speed. The backend then retries.
+    on_shortage: Callable[[], None]
+
+    @property
+    def is_lost(self) -> bool: ...
+
+    def check(self) -> None:
+        """Raise if the device is lost or closed, or belongs to the process before a fork."""
 
     def allocate(self, size: int, memory: Memory) -> Buffer: ...
+
+    def trim(self) -> None:
+        """Return unused memory to the driver. It never raises or waits, so finalisers may call."""
 
     def allocated(self) -> int:
         """The bytes that it holds from the driver."""
@@ -174,7 +188,10 @@ class Backend(Protocol):
         """The driver's figures for a compiled shader, such as its registers, if it offers any."""
 
     def record(self, commands: Sequence[Command]) -> Recording:
-        """Commands to submit any number of times, one at a time, after all earlier submissions."""
+        """Commands to submit any number of times, one at a time, after all earlier submissions.
+
+        Long work reaches the driver in several parts, which no other work comes between.
+        """
 
     def submit(self, recording: Recording) -> int:
         """Start the work, and return the ticket that `wait` takes."""

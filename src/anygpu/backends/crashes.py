@@ -20,7 +20,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from anygpu.backends import cache, installed
+from anygpu.backends import cache, forks, installed
 from anygpu.errors import DeviceError
 from anygpu.version import __version__
 
@@ -161,3 +161,4 @@ def loading(api: str) -> Iterator[None]:
     with watching(identity):
         yield
     _loaded.add(api)
+    forks.note_driver()

@@ -1,7 +1,7 @@
 """A backend that exists only as capabilities: it copies in host memory, and runs no kernel."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -47,11 +47,18 @@ class _Recording:
 class IdleBackend:
     """A subclass learns from `pipelines` and `record` what a real device would be asked to run."""
 
-    emulates_mapping = False
+    emulates_mapping = is_lost = False
     precompiled: Precompiled | None = None
 
     def __init__(self, info: DeviceInfo, capabilities: Capabilities) -> None:
         self.info, self.capabilities = info, capabilities
+        self.on_shortage: Callable[[], None] = lambda: None
+
+    def check(self) -> None:
+        """There is no device to fail."""
+
+    def trim(self) -> None:
+        """Python frees its memory."""
 
     def allocate(self, size: int, memory: Memory) -> Buffer:
         return HostBuffer(size, memory)

@@ -15,7 +15,7 @@ from anygpu.compiler.memory import Life, byte_size, plan_scratch
 from anygpu.compiler.optimise import Optimised, Options
 from anygpu.compiler.orders import row_major
 from anygpu.compiler.plan import Area, DispatchInfo, Plan, Region, Step, Weight
-from anygpu.compiler.work import signature
+from anygpu.compiler.work import cost_of, signature
 from anygpu.errors import UnsupportedError
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import INPUT, Value, walk
@@ -240,7 +240,8 @@ class Lowering:
 
         def step(launch: Launch, info: DispatchInfo, problems: tuple[int, ...]) -> Step:
             regions = tuple(self._regions[slot.tensor] for slot in launch.slots)
-            return Step(launch, regions, info, problems[0], problems[1:])
+            cost = sizes.total(cost_of(self.problems[x][0], info.metacommand) for x in problems)
+            return Step(launch, regions, info, problems[0], problems[1:], cost)
 
         steps = tuple(tuple(step(*item) for item in level) for level in levels)
         return Plan(steps, scratch, self._guards)

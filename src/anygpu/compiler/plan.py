@@ -53,6 +53,7 @@ class Step:
     info: DispatchInfo
     problem: int  # its number in the lowering; the passes of one kernel share it
     companions: tuple[int, ...] = ()  # further problems that the same dispatch solves
+    cost: Size = 0  # an estimate, in operations
 
 
 @dataclass(frozen=True)

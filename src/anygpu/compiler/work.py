@@ -1,4 +1,4 @@
-"""What a kernel has to do, whichever implementation does it: for the profiler and the tuner."""
+"""What a kernel has to do, whichever implementation does it: to profile, tune and pace it."""
 
 import hashlib
 from typing import NamedTuple
@@ -12,6 +12,9 @@ from anygpu.ir.sizes import Size
 from anygpu.kernels.matrix.vector import MOST_ROWS
 from anygpu.kernels.problem import PACK, Problem
 from anygpu.ops import attend, convolution, matrix
+
+_COST_OF_AN_ELEMENT = 24  # in operations, to load or store it
+_METACOMMAND_SPEED = 4
 
 
 class Work(NamedTuple):
@@ -31,6 +34,17 @@ def _operations(value: Value) -> Size:
     if value.op.kind is Kind.KERNEL:
         return value.inputs[0].size if value.inputs else value.size
     return value.size if value.op.kind is Kind.POINTWISE and value.op is not PACK else 0
+
+
+def cost_of(group: Group, metacommand: bool) -> Size:
+    """An estimate of its time, in operations of a portable kernel."""
+    operations = sizes.total(map(_operations, group.members))
+    if metacommand:
+        operations //= _METACOMMAND_SPEED
+    moved = group.root.size * (1 + len(group.reads))  # a gather takes little of a large table
+    if group.anchor is not None:
+        moved += sizes.total(x.size for x in group.anchor.inputs)
+    return operations + moved * _COST_OF_AN_ELEMENT
 
 
 def work_of(group: Group, problem: Problem) -> Work:

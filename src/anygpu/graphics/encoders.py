@@ -121,7 +121,9 @@ class _EncodingRecorder:
 class ThroughSlangPy:
     def __init__(self, device: spy.Device) -> None:
         wished = opening.wishes()
-        self.backend = SlangPyBackend(device, wished.without, is_low=wished.is_low)
+        self.backend = SlangPyBackend(
+            device, wished.without, is_low=wished.is_low, memory_limit=wished.memory_limit
+        )
         self.gpu = opening.trusting(self.backend)
 
     def wrap_buffer(self, buffer: spy.Buffer) -> Buffer:

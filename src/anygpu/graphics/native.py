@@ -59,7 +59,7 @@ class NativeRecorder:
         queue.upload([(data, parameters)])
         self._device, self._work = backend.device, work  # which keeps its memory alive
         self._recording = backend.record_secondary(in_order(levels))
-        self._secondary = ctypes.byref(ctypes.c_void_p(self._recording.handle))
+        self._secondary = ctypes.byref(ctypes.c_void_p(self._recording.handles[0]))
 
     def record(self, target: Any, reads: Sequence[Transfer], writes: Sequence[Transfer]) -> None:
         commands = handle_of("the command buffer", target)

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import cast
 
-from anygpu.backends import crashes, dxgi
+from anygpu.backends import crashes, dxgi, forks
 from anygpu.backends.base import DeviceInfo
 from anygpu.backends.slangpy import adapter as slangpy
 from anygpu.backends.twins import vulkan_twins
@@ -177,6 +177,9 @@ def choose(spec: str, wished: Wishes | None = None) -> Adapter | None:
     if name not in _POLICIES and not re.fullmatch(rf"({'|'.join(APIS)})(:\d+)?", name):
         known = ", ".join([*_POLICIES, "cpu", "npu", *APIS])
         raise InputError(f"unknown device {name!r}; expected one of {known}, or an API with :N")
+    if forks.has_inherited_driver and name in _POLICIES:
+        raise NoGpu(forks.REASON)
+    forks.check()
     try:
         return (_by_policy if name in _POLICIES else _by_name)(name, wished or opening.wishes())
     except MissingShader as error:

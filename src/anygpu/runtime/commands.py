@@ -108,6 +108,7 @@ class CommandList:
             self._idle = []  # submissions in flight return their recordings to the old list
 
     def _submit(self, queue: Queue) -> Fence:
+        queue.backend.check()
         queue.timeline.make_room()
         with self._lock:
             idle = self._idle

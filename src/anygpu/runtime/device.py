@@ -4,6 +4,7 @@ import operator
 import os
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -55,7 +56,13 @@ class Device:
 
     With `priority="low"`, or ANYGPU_PRIORITY in its absence, waits never poll, and the driver is
     asked to put other programs' work first. `has_low_priority` says whether it has agreed.
+
+    `memory_limit`, or ANYGPU_MEMORY_LIMIT, caps `memory_used`: a number of bytes, or like "2G".
+    Devices that are opened with the same arguments are one, and share their memory and its limit.
     """
+
+    # What opens it again, here or in another process. An application's device has none.
+    _arguments: Mapping[str, Any] | None = None
 
     def __init__(
         self,
@@ -64,8 +71,16 @@ class Device:
         without: Collection[str] = (),
         shaders: Location | None = None,
         priority: str | None = None,
+        memory_limit: int | str | None = None,
     ) -> None:
-        wished = opening.wishes(without, shaders, priority)
+        wished = opening.wishes(without, shaders, priority, memory_limit)
+        self._arguments = {
+            "spec": spec,
+            "without": [str(name) for name in without],
+            "shaders": shaders and os.path.abspath(shaders),
+            "priority": priority,
+            "memory_limit": memory_limit,
+        }
         try:
             adapter = choice.choose(spec, wished)
         except choice.NoGpu as reason:
@@ -88,6 +103,16 @@ class Device:
         """Only a Vulkan driver with global priorities can give that, to a device that we create."""
         backend = self._queue and self._queue.backend
         return isinstance(backend, VulkanBackend) and backend.device.has_low_priority
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether its driver has said so. A new `Device` of the same name opens the GPU anew."""
+        return self._queue is not None and self._queue.backend.is_lost
+
+    @property
+    def memory_used(self) -> int:
+        """The bytes that anygpu holds from the driver: for weights, tensors, scratch and copies."""
+        return 0 if self._queue is None else self._queue.backend.allocated()
 
     def buffer(self, size: int, memory: MemoryName = "device") -> Buffer:
         """`size` bytes that are not initialised.

@@ -5,11 +5,13 @@ into a table, and every word of the parameter buffer is a copy of one word of th
 """
 
 import itertools
+import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from anygpu.backends import pacing
 from anygpu.backends.base import ALIGNMENT, Backend, Dispatch, Feature, Pipeline, Span
 from anygpu.compiler.plan import Area, Plan, Region, Step
 from anygpu.errors import TooLarge, UnsupportedError
@@ -52,6 +54,8 @@ class Numbers(NamedTuple):
     groups: tuple[int, ...]  # each distinct symbolic count of workgroups, as it is launched
     values: Array  # the start of the table: parameters, then offsets in scratch
     extents: tuple[int, ...]  # the bytes at each of those offsets
+    submissions: int  # roughly how many its cost fills, or 0 if not even one
+    bindings: Bindings
 
 
 class Located(NamedTuple):
@@ -100,7 +104,9 @@ class Executable:
         self._backend, self._cores = backend, backend.capabilities.cores
         addressed = Feature.DEVICE_ADDRESSES in backend.capabilities.features
         self._reach = 2**63 if addressed else min(backend.capabilities.binding_range, 2**31)
+        self._budget = pacing.budget(backend.info, backend.capabilities)
         self.first_broken = plan.guards.checker()
+        self._costs = {step.cost for step in steps}
         self.dispatches = tuple(step.info for step in steps)
         self.shaders = frozenset(step.launch.shader for step in steps)
 
@@ -123,7 +129,7 @@ class Executable:
         exact = (x for grid in grids if isinstance(grid, tuple) for x in grid)
         self._exact = _numbered(exact, len(self._loose))
         self._evaluate = _evaluator(
-            [plan.scratch],
+            [plan.scratch, sizes.total(step.cost for step in steps)],
             list(self._loose),
             list(self._exact),
             [*self._parameters, *(region.offset for region in self._shelves)],
@@ -169,14 +175,15 @@ class Executable:
         return with_headroom(groups)
 
     def numbers(self, bindings: Bindings) -> Numbers:
-        (scratch,), loose, exact, values, extents, counts = self._evaluate(bindings)
+        (scratch, cost), loose, exact, values, extents, counts = self._evaluate(bindings)
         check_counts(counts)
         if parameters := values[: len(self._parameters)]:
             for extreme in (min(parameters), max(parameters)):
                 if not -(2**31) <= extreme < 2**31:
                     raise TooLarge(f"the size {extreme:,} does not fit in 32 bits")
         groups = (*map(self._launched, loose), *exact)
-        return Numbers(scratch, groups, np.array(values, np.int64), extents)
+        submissions = cost // self._budget and with_headroom(cost // self._budget)
+        return Numbers(scratch, groups, np.array(values, np.int64), extents, submissions, bindings)
 
     def grid(self, step: Step, numbers: Numbers) -> Grid:
         groups = step.launch.groups
@@ -248,13 +255,16 @@ class Executable:
         """The dispatches of a run, which expect their parameters at `place`."""
         bound = dict([*table.bindings[0], *table.bindings[1]])
         levels: dict[int, list[Dispatch]] = {}
+        shares = {x: sizes.evaluate(x, numbers.bindings) / self._budget for x in self._costs}
         for step, pipeline, level, offset, size, entries in self.steps:
             if (grid := self.grid(step, numbers))[0]:
                 # A slot without a binding of its own lies in scratch, which is bound as a whole.
                 found = (bound.get(entry, bound.get(-1)) for entry in entries)
                 bindings = tuple(binding for binding in found if binding is not None)
                 block = Span(place.buffer, place.offset + offset, size)
-                dispatch = Dispatch(pipeline, grid, block, bindings, step.info.kernel)
+                # A user's kernel may ask for the size of its grid, so it is never sliced.
+                share = min(shares[step.cost], 1 if step.launch.shader.custom else math.inf)
+                dispatch = Dispatch(pipeline, grid, block, bindings, step.info.kernel, share)
                 levels.setdefault(level, []).append(dispatch)
         return [[*level] for level in levels.values()]
 

@@ -24,7 +24,7 @@ from anygpu.ir.dtypes import Array, DType
 from anygpu.runtime.copying import copy_into, copy_of
 from anygpu.runtime.executable import STATUS, Executable, Key, Located, Numbers, Table
 from anygpu.runtime.fence import FailedCheck
-from anygpu.runtime.queue import mapped, with_headroom
+from anygpu.runtime.queue import for_upload, mapped, with_headroom
 from anygpu.runtime.recent import Recent
 from anygpu.runtime.replay import in_order
 
@@ -89,11 +89,7 @@ class Frame:
             with_headroom(input_bytes),
             with_headroom(output_bytes),
         )
-        direct = Feature.MAPPED_DEVICE_MEMORY in features
-        self._upload = backend.allocate(
-            self.input_bytes, Memory.MAPPED_DEVICE if direct else Memory.UPLOAD
-        )
-        self._inputs = self._upload if direct else backend.allocate(self.input_bytes, Memory.DEVICE)
+        self._upload, self._inputs = for_upload(backend, self.input_bytes)
         self._readback = backend.allocate(self.output_bytes, Memory.READBACK)
         self._outputs: Buffer | None = None
         self._status = mapped(self._readback).data.cast("I")
@@ -153,7 +149,7 @@ class Frame:
             0 if self._inputs is self._upload else with_headroom(call.input_bytes),
             0 if outputs is self._readback else with_headroom(call.output_bytes) - ALIGNMENT,
         )
-        key = (executable, call.numbers.groups, table.bindings, copies)
+        key = (executable, call.numbers.groups, call.numbers.submissions, table.bindings, copies)
         recording = self._recordings.get(key) or self._recordings.put(
             key, self._backend.record(self._commands(call, table, *copies))
         )

@@ -66,6 +66,7 @@ class GpuProgram(Program):
         options: Options,
         trusts: Callable[[Implementation], bool],
     ) -> None:
+        queue.backend.check()
         super().__init__(queue, graph, outputs, aliases)
         self._queue: Queue
         if queue.backend.precompiled is not None:
@@ -89,6 +90,10 @@ class GpuProgram(Program):
         self._prepared: Recent[_Prepared] = Recent(_MOST_CALLS)
         self._frames: list[Frame] = []
         self._settle({})
+        queue.add_keeper(self)
+
+    def release(self) -> None:
+        self._frames.clear()
 
     def _settle(self, layouts: Layouts) -> None:
         """Start what depends on the resident memory, and so is not shared with a pinned copy."""
@@ -186,6 +191,7 @@ class GpuProgram(Program):
         kept: Collection[str],
         known: Bindings,
     ) -> _Prepared:
+        self._backend.check()
         bindings = self._bind(inputs, outputs, known)
         with self._lock:
             executable = self._executable(inputs, outputs, bindings)
@@ -214,6 +220,7 @@ class GpuProgram(Program):
         if frame.fits(call):
             return frame
         needs = max(call.input_bytes, frame.input_bytes), max(call.output_bytes, frame.output_bytes)
+        del frame  # so that its memory can serve
         return Frame(self._backend, *needs)
 
     def _scratch_size(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> int:

@@ -1,6 +1,8 @@
 """Opens each device once, and has it pass a short test before its first use."""
 
+import functools
 import os
+import re
 import threading
 from collections.abc import Collection
 from typing import NamedTuple, TypeAlias
@@ -27,6 +29,8 @@ from anygpu.runtime.tuned import kernels_version
 
 Adapter: TypeAlias = vulkan.Adapter | slangpy.Adapter
 
+_LEAST_MEMORY = 1 << 20  # less would fail the self-test, and was probably meant in another unit
+
 
 class Wishes(NamedTuple):
     """How a device is to be opened."""
@@ -34,6 +38,7 @@ class Wishes(NamedTuple):
     without: frozenset[Feature]
     shaders: Folder | None
     is_low: bool  # of its priority
+    memory_limit: int | None  # bytes
 
 
 def _is_low(priority: str | None) -> bool:
@@ -45,14 +50,34 @@ def _is_low(priority: str | None) -> bool:
     return word.lower() == "low"
 
 
+def _bytes_of(limit: int | str | None) -> int | None:
+    source = "memory_limit"
+    if limit is None:
+        source, limit = "ANYGPU_MEMORY_LIMIT", os.environ.get("ANYGPU_MEMORY_LIMIT", "").strip()
+        if not limit:
+            return None
+    size = 0
+    if match := re.fullmatch(r"(\d+\.?\d*) *(?:([KMG])(?:I?B)?)?", f"{limit}".upper(), re.ASCII):
+        size = int(float(match[1]) * 1024 ** " KMG".index(match[2] or " "))
+    if size < _LEAST_MEMORY:
+        raise InputError(
+            f"{source} must be at least 1M, in bytes or like '512M' or '1.5G', not {limit!r}"
+        )
+    return size
+
+
 def wishes(
-    without: Collection[str] = (), shaders: Location | None = None, priority: str | None = None
+    without: Collection[str] = (),
+    shaders: Location | None = None,
+    priority: str | None = None,
+    memory_limit: int | str | None = None,
 ) -> Wishes:
     """The caller's, together with the environment's."""
     names = [*without, *os.environ.get("ANYGPU_WITHOUT", "").replace(",", " ").split()]
     if unknown := set(names) - set(Feature):
         raise InputError(f"unknown features {sorted(unknown)}; they are {', '.join(Feature)}")
-    return Wishes(frozenset(map(Feature, names)), precompiled.opened(shaders), _is_low(priority))
+    features, folder = frozenset(map(Feature, names)), precompiled.opened(shaders)
+    return Wishes(features, folder, _is_low(priority), _bytes_of(memory_limit))
 
 
 _lock = threading.RLock()
@@ -66,25 +91,33 @@ def trusting(backend: Backend) -> tuple[Queue, Trust]:
 
 def on_vulkan(adapter: vulkan.Adapter, wished: Wishes) -> tuple[Queue, Trust]:
     """With precompiled shaders, in the first profile whose meta-commands the device gets right."""
-    without, folder, is_low = wished
+    without, folder, is_low, limit = wished
+    opened = functools.partial(VulkanBackend, adapter, without, is_low=is_low, memory_limit=limit)
     for name, profile in PROFILES.items():
         if folder and name in folder.profiles and covers(adapter.capabilities(without), profile):
-            backend = VulkanBackend(adapter, without, folder, profile, is_low=is_low)
+            backend = opened(folder, profile)
             queue, trust = trusting(backend)
             if all(trust(named(metacommand)) for metacommand in folder.profiles[name]):
                 return queue, trust
             backend.close()
-    return trusting(VulkanBackend(adapter, without, is_low=is_low))
+    return trusting(opened())
 
 
 def shared(adapter: Adapter, wished: Wishes) -> tuple[Queue, Trust]:
-    """A device is opened once, and stays open, so that all who name it share its memory."""
+    """A device is opened once, and stays open, so that all who name it share its memory.
+
+    One that has been lost is opened anew.
+    """
     with _lock:
         key = (adapter.info.id, wished)
-        if key not in _opened:
+        is_lost = key in _opened and _opened[key][0].backend.is_lost
+        if is_lost or key not in _opened:
             with crashes.watching(adapter.info):
                 if isinstance(adapter, slangpy.Adapter):
-                    _opened[key] = trusting(adapter.open(wished.without, wished.is_low))
+                    if is_lost:
+                        adapter.forget_device()
+                    backend = adapter.open(wished.without, wished.is_low, wished.memory_limit)
+                    _opened[key] = trusting(backend)
                 else:
                     _opened[key] = on_vulkan(adapter, wished)
         return _opened[key]

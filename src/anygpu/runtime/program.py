@@ -9,7 +9,7 @@ import numpy as np
 
 from anygpu.backends.base import Shader, stores_singly
 from anygpu.compiler.plan import DispatchInfo
-from anygpu.errors import InputError, UnsupportedError
+from anygpu.errors import DeviceLostError, InputError, UnsupportedError
 from anygpu.ir import sizes
 from anygpu.ir.dtypes import Array
 from anygpu.ir.graph import Graph, Value
@@ -176,6 +176,8 @@ class Program(abc.ABC):
         tensors = [(k, x) for k, x in (*inputs.items(), *outputs.items()) if isinstance(x, Tensor)]
         for name, data in tensors:
             if data._queue is not self._queue:
+                if data._is_lost:
+                    raise DeviceLostError(f"the tensor for {name!r} is on a device that was lost")
                 raise InputError(f"the tensor for {name!r} belongs to another device")
         written = [
             *outputs.items(),

@@ -1,22 +1,25 @@
 """What all programs on a device share: its scratch memory, its weights, and transfers."""
 
+import contextlib
+import gc
 import hashlib
 import os
 import threading
 import weakref
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol
 
 import numpy as np
 
-from anygpu.backends.base import ALIGNMENT, Backend, Buffer, Command, Copy, Memory, Span
+from anygpu.backends.base import ALIGNMENT, Backend, Buffer, Command, Copy, Feature, Memory, Span
 from anygpu.compiler.plan import Weight
-from anygpu.errors import DeviceError
+from anygpu.errors import DeviceError, OutOfMemoryError, TooLarge
 from anygpu.ir.dtypes import Array
 from anygpu.runtime.fence import Timeline
 from anygpu.runtime.tuned import Tuned
 
-_STAGING_BYTES = 16 << 20
+_STAGING_BYTES, _LEAST_STAGING_BYTES = 16 << 20, 64 << 10
 
 
 def as_bytes(array: Array) -> Array:
@@ -35,25 +38,46 @@ def with_headroom(size: int) -> int:
     return -(-size // step) * step
 
 
+def for_upload(backend: Backend, size: int) -> tuple[Buffer, Buffer]:
+    """Memory for the host to write, and for kernels to read: the same, or else a copy's target."""
+    if Feature.MAPPED_DEVICE_MEMORY in backend.capabilities.features:
+        with contextlib.suppress(OutOfMemoryError):  # other programs may have filled its heap
+            return (buffer := backend.allocate(size, Memory.MAPPED_DEVICE)), buffer
+    return backend.allocate(size, Memory.UPLOAD), backend.allocate(size, Memory.DEVICE)
+
+
 class Scratch:
     """Work on one queue runs in order, so one buffer serves all programs that hold this."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._buffer = backend.allocate(0, Memory.DEVICE)
+        self._buffer: Buffer | None = None
         self._lock = threading.Lock()
 
     def at_least(self, size: int) -> Buffer:
-        buffer = self._buffer
-        if buffer.size < size:
-            with self._lock:
-                if self._buffer.size < size:
-                    # Only sizes that have changed once are likely to change again.
-                    grows = self._buffer.size > ALIGNMENT
-                    size = with_headroom(size) if grows else size
-                    self._buffer = self._backend.allocate(size, Memory.DEVICE)
-                buffer = self._buffer
-        return buffer
+        if (buffer := self._buffer) is not None and size <= buffer.size:
+            return buffer
+        self._backend.check()
+        with self._lock:
+            if (buffer := self._buffer) is not None and size <= buffer.size:
+                return buffer
+            # Only sizes that have changed once are likely to change again.
+            grows = buffer is not None and buffer.size > ALIGNMENT
+            self._buffer = buffer = None
+            if grows:
+                with contextlib.suppress(OutOfMemoryError, TooLarge):
+                    buffer = self._backend.allocate(with_headroom(size), Memory.DEVICE)
+            self._buffer = buffer = buffer or self._backend.allocate(size, Memory.DEVICE)
+            return buffer
+
+    def release(self) -> None:
+        """The next run takes only what it needs. Work under way keeps the old buffer."""
+        self._buffer = None
+
+
+class Keeper(Protocol):
+    def release(self) -> None:
+        """Drop the memory that is kept only to make the next run quicker."""
 
 
 class Queue:
@@ -62,15 +86,44 @@ class Queue:
         self.timeline = Timeline(backend)
         self.tuned = Tuned(backend.info)
         self._scratch: weakref.ref[Scratch] | None = None
+        self._keepers: weakref.WeakSet[Keeper] = weakref.WeakSet()
         self._weights: weakref.WeakValueDictionary[bytes, Buffer] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
+        backend.on_shortage = self._make_room
 
     def scratch(self) -> Scratch:
         """It is freed with the last program that holds it."""
         with self._lock:
             scratch = (self._scratch and self._scratch()) or Scratch(self.backend)
             self._scratch = weakref.ref(scratch)
+            self._keepers.add(scratch)
             return scratch
+
+    def add_keeper(self, keeper: Keeper) -> None:
+        with self._lock:
+            self._keepers.add(keeper)
+
+    def _make_room(self) -> None:
+        with self._lock:
+            keepers = list(self._keepers)
+        for keeper in keepers:
+            keeper.release()
+        gc.collect()
+
+    def trim(self) -> None:
+        """Give back what programs that have gone have left. Finalisers may call this."""
+        if scratch := self._scratch and self._scratch():
+            scratch.release()
+        self.backend.trim()
+
+    def _staging(self, size: int, memory: Memory) -> Buffer:
+        """As much of `size` as there is room for."""
+        size = min(size, _STAGING_BYTES)
+        while size > _LEAST_STAGING_BYTES:
+            with contextlib.suppress(OutOfMemoryError):
+                return self.backend.allocate(size, memory)
+            size //= 4
+        return self.backend.allocate(size, memory)
 
     def run(self, commands: list[Command]) -> None:
         recording = self.backend.record(commands)
@@ -79,7 +132,7 @@ class Queue:
     def upload(self, transfers: Collection[tuple[Array, Span]]) -> None:
         """Copy bytes to the device, through staging memory of a bounded size."""
         total = sum(data.size for data, _ in transfers)
-        staging = self.backend.allocate(min(total, _STAGING_BYTES), Memory.UPLOAD)
+        staging = self._staging(total, Memory.UPLOAD)
         copies: list[Command] = []
         used = 0
         for data, (buffer, offset, _) in transfers:
@@ -96,7 +149,7 @@ class Queue:
 
     def download(self, span: Span) -> Array:
         data = np.empty(span.size, np.uint8)
-        staging = self.backend.allocate(min(span.size, _STAGING_BYTES), Memory.READBACK)
+        staging = self._staging(span.size, Memory.READBACK)
         for start in range(0, span.size, staging.size):
             count = min(span.size - start, staging.size)
             self.run([Copy(Span(span.buffer, span.offset + start, count), Span(staging, 0, count))])

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anygpu.backends.base import Backend, Barrier, Buffer, Command, Copy, Feature, Memory, Span
+from anygpu.backends.base import Backend, Barrier, Buffer, Command, Copy, Memory, Span
 from anygpu.ir.dtypes import Array
 from anygpu.kernels.problem import Check
-from anygpu.runtime.queue import mapped
+from anygpu.runtime.queue import for_upload, mapped
 from anygpu.runtime.tensor import TENSOR_ALIGNMENT
 
 _WORD = 4
@@ -78,10 +78,10 @@ class Replay:
     def __init__(self, backend: Backend, works: Sequence[Work]) -> None:
         self._checks = [work.checks for work in works]
         total = sum(work.parameter_bytes for work in works)
-        direct = Feature.MAPPED_DEVICE_MEMORY in backend.capabilities.features
-        upload = backend.allocate(total, Memory.MAPPED_DEVICE if direct else Memory.UPLOAD)
-        direct |= backend.emulates_mapping
-        parameters = upload if direct else backend.allocate(total, Memory.DEVICE)
+        if backend.emulates_mapping:
+            upload = parameters = backend.allocate(total, Memory.UPLOAD)
+        else:
+            upload, parameters = for_upload(backend, total)
         self._upload, self.words = upload, mapped(upload).view(np.int32)  # the parameters
         self._readback = backend.allocate(len(works) * TENSOR_ALIGNMENT, Memory.READBACK)
         words = mapped(self._readback).view(np.uint32)
@@ -95,7 +95,7 @@ class Replay:
             mapped(upload)[at : at + data.size] = data
             schedule.add(work, levels)
             at += work.parameter_bytes
-        if total and not direct:
+        if total and parameters is not upload:
             schedule.levels.insert(0, [Copy(Span(upload, 0, total), Span(parameters, 0, total))])
         self.recording = backend.record(in_order(schedule.levels))
 

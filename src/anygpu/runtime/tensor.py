@@ -88,6 +88,10 @@ class Tensor:
     def __repr__(self) -> str:
         return f"<Tensor {self.dtype}{list(self.shape)}>"
 
+    @property
+    def _is_lost(self) -> bool:
+        return self._queue is not None and self._queue.backend.is_lost
+
     def _range(self) -> Span:
         """From the first element to the end of the last."""
         last = sum(
@@ -139,6 +143,8 @@ class Tensor:
         return np.ndarray(self.shape, self._stored, data, start, strides)
 
     def _host(self) -> Array:
+        if self._queue is not None:
+            self._queue.backend.check()
         return self._over(np.asarray(_Mapping(self._buffer)), self._first_byte)
 
     def mapped(self) -> Array:

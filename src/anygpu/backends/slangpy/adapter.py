@@ -70,13 +70,21 @@ class Adapter:
             subgroup=self.limits.subgroup if Feature.SUBGROUPS in features else 0,
         )
 
-    def open(self, without: Collection[Feature], is_low: bool = False) -> Backend:
+    def open(
+        self, without: Collection[Feature], is_low: bool = False, memory_limit: int | None = None
+    ) -> Backend:
         if self.target == "cuda":
             cuda.require_compiler()
         _require_slangpy()
         from anygpu.backends.slangpy.backend import SlangPyBackend
 
-        return SlangPyBackend(_device(self), without, self, is_low=is_low)
+        return SlangPyBackend(
+            _device(self), without, self, is_low=is_low, memory_limit=memory_limit
+        )
+
+    def forget_device(self) -> None:
+        """It has been lost, so `open` is to create another."""
+        _device.cache_clear()
 
 
 def _require_slangpy() -> None:

@@ -1,9 +1,10 @@
 """A SlangPy device behind the backend interface."""
 
+import contextlib
 import dataclasses
 import math
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import cast
 
 import slangpy as spy
@@ -20,13 +21,14 @@ from anygpu.backends.base import (
     Shader,
     Span,
 )
+from anygpu.backends.limit import MemoryLimit
 from anygpu.backends.slangpy import adapter as adapters
 from anygpu.backends.slangpy.device import Access
 from anygpu.backends.slangpy.memory import Allocator, DeviceBuffer, HostBuffer, Mirror
 from anygpu.backends.slangpy.pipelines import Pipelines
 from anygpu.backends.slangpy.queue import Queue
 from anygpu.backends.slangpy.recording import SlangPyRecording, place
-from anygpu.errors import InputError, OutOfMemoryError
+from anygpu.errors import DeviceError, InputError, OutOfMemoryError
 
 
 class SlangPyBackend:
@@ -42,13 +44,16 @@ class SlangPyBackend:
         adapter: adapters.Adapter | None = None,
         *,
         is_low: bool = False,
+        memory_limit: int | None = None,
     ) -> None:
         adapter = adapter or adapters.of_device(device)
         self.capabilities = adapter.capabilities(device, without)
         features = tuple(sorted(map(str, self.capabilities.features)))
         self.info = dataclasses.replace(adapter.info, features=features)
         self._access = Access(device)
-        self._allocator = Allocator(self._access, self.capabilities.binding_range)
+        self.on_shortage: Callable[[], None] = lambda: None
+        largest, limit = self.capabilities.binding_range, MemoryLimit(memory_limit)
+        self._allocator = Allocator(self._access, largest, limit, self._make_room)
         self._pipelines = Pipelines(self._access, self.capabilities)
         polls = not is_low and self.info.kind != "software"
         self._queue = Queue(self._access, self._allocator, polls)
@@ -58,7 +63,24 @@ class SlangPyBackend:
         with self._access() as device:
             return device
 
+    @property
+    def is_lost(self) -> bool:
+        return self._access.loss is not None
+
+    def check(self) -> None:
+        self._access.check()
+
+    def _make_room(self) -> None:
+        self.on_shortage()
+        self.wait(self._queue.newest)
+
+    def trim(self) -> None:
+        if not self._access.depth:  # or a finaliser may have interrupted the allocator
+            with contextlib.suppress(DeviceError):
+                self._allocator.trim()
+
     def allocate(self, size: int, memory: Memory) -> Buffer:
+        self._access.check()
         if 0 < self.info.memory < size:
             raise OutOfMemoryError(
                 f"out of memory: {size:,} bytes are needed at once, and the device has "
@@ -87,6 +109,7 @@ class SlangPyBackend:
             return place(self._allocator, span)
 
     def locate(self, span: Span) -> tuple[object, int]:
+        self._access.check()
         buffer, offset, size = span
         if isinstance(buffer, DeviceBuffer):
             return buffer.block, buffer.offset + offset

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import slangpy as spy
 
-from anygpu.backends import cache
+from anygpu.backends import cache, forks
 from anygpu.backends.slang import Target
 from anygpu.errors import DeviceError, DeviceLostError, OutOfMemoryError
 
@@ -64,6 +64,10 @@ class Access:
     """Every call to SlangPy is made inside `with access() as device`."""
 
     def __init__(self, device: spy.Device) -> None:
+        forks.check()
+        forks.note_driver()
+        self.loss: str | None = None  # how it showed that the device is lost
+        self.depth = 0  # of the calls that are under way
         self.target: Target = device.info.type.name  # type: ignore[assignment]
         self.device: spy.Device | None = device
         self._lock = threading.RLock()
@@ -79,21 +83,36 @@ class Access:
         while self._farewells:
             self._farewells.pop()()
 
+    def check(self) -> spy.Device:
+        forks.check()
+        if (device := self.device) is None:
+            raise DeviceError("the SlangPy device has been closed")
+        if self.loss is not None:
+            raise DeviceLostError(self.loss)
+        return device
+
+    def error_of(self, error: RuntimeError) -> DeviceError:
+        message = reason(error)
+        if any(word in message for word in _LOST):
+            self.loss = f"the device was lost: {message}"
+            return DeviceLostError(self.loss)
+        if "OUTOFMEMORY" in message or "OUT_OF_" in message:
+            return OutOfMemoryError(f"out of memory: {message}")
+        return DeviceError(f"SlangPy failed: {message}")
+
     @contextlib.contextmanager
     def __call__(self) -> Iterator[spy.Device]:
+        forks.check()
         with self._lock:
-            if (device := self.device) is None:
-                raise DeviceError("the SlangPy device has been closed")
+            device, depth = self.check(), self.depth
             try:
+                self.depth = depth + 1
                 if self.target == "cuda":  # a context is current for one thread
                     with device.cuda_context_scope():
                         yield device
                 else:
                     yield device
             except RuntimeError as error:
-                message = reason(error)
-                if any(word in message for word in _LOST):
-                    raise DeviceLostError(f"the device was lost: {message}") from None
-                if "OUTOFMEMORY" in message or "OUT_OF_" in message:
-                    raise OutOfMemoryError(f"out of memory: {message}") from None
-                raise DeviceError(f"SlangPy failed: {message}") from None
+                raise self.error_of(error) from None
+            finally:
+                self.depth = depth

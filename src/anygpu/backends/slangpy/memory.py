@@ -1,7 +1,9 @@
 """Buffers that are cut from SlangPy's, and host arrays that stand in for mapped memory."""
 
 import collections
+import contextlib
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -9,8 +11,9 @@ import slangpy as spy
 from numpy.typing import NDArray
 
 from anygpu.backends import gaps
+from anygpu.backends.limit import MemoryLimit
 from anygpu.backends.slangpy.device import Access, reason
-from anygpu.errors import OutOfMemoryError, TooLarge
+from anygpu.errors import DeviceLostError, OutOfMemoryError, TooLarge
 
 
 class Binder(Protocol):
@@ -65,8 +68,11 @@ class Mirror(NamedTuple):
 class Allocator:
     """Only the queue touches a block, in order, so a range can be handed out again at once."""
 
-    def __init__(self, access: Access, largest: int) -> None:
-        self._access, self._largest = access, largest
+    def __init__(
+        self, access: Access, largest: int, limit: MemoryLimit, make_room: Callable[[], None]
+    ) -> None:
+        self._access, self._largest, self._limit = access, largest, limit
+        self._make_room = make_room
         # Twins lie apart, since a copy within one block takes a detour.
         self._buffers: list[Block] = []
         self._twins: list[Block] = []
@@ -77,10 +83,22 @@ class Allocator:
         self._wrapped: weakref.WeakValueDictionary[int, Block] = weakref.WeakValueDictionary()
         access.on_close(self._release)
 
+    def _held(self) -> int:
+        return sum(block.size for block in (*self._buffers, *self._twins))
+
     def allocated(self) -> int:
+        with contextlib.suppress(DeviceLostError), self._access():
+            self.collect()
+        return self._held()
+
+    def trim(self) -> None:
+        """Free the spare blocks too."""
         with self._access():
             self.collect()
-            return sum(block.size for block in (*self._buffers, *self._twins))
+            for blocks in (self._buffers, self._twins):
+                for block in [block for block in blocks if block.is_unused()]:
+                    blocks.remove(block)
+                    block.release()
 
     def allocate(self, size: int) -> DeviceBuffer:
         return self._cut(self._buffers, size)
@@ -112,6 +130,8 @@ class Allocator:
                 # D3D12 gives a buffer one state, so even what is only read is bound as writable.
                 native = device.create_buffer(size=size, usage=spy.BufferUsage.unordered_access)
             except RuntimeError as error:
+                if isinstance(self._access.error_of(error), DeviceLostError):
+                    raise
                 raise OutOfMemoryError(
                     f"out of memory: the device cannot give {size:,} bytes ({reason(error)})"
                 ) from None
@@ -122,13 +142,21 @@ class Allocator:
         size = gaps.aligned(size)
         if size > self._largest:
             raise TooLarge(self._too_large(size))
+        with contextlib.suppress(OutOfMemoryError):
+            return self._try_cut(blocks, size, exact=False)
+        self._make_room()
+        self.trim()
+        return self._try_cut(blocks, size, exact=True)
+
+    def _try_cut(self, blocks: list[Block], size: int, exact: bool) -> DeviceBuffer:
         with self._access():
             self.collect()
             for block in blocks:
                 if (offset := block.take(size)) is not None:
                     break
             else:
-                block = self._block(gaps.block_size(size, sum(each.size for each in blocks)))
+                alike = sum(each.size for each in blocks)
+                block = self._block(self._limit.block_size(size, alike, self._held(), exact=exact))
                 blocks.append(block)
                 offset = block.take(size) or 0
             buffer = DeviceBuffer(block, offset, size)

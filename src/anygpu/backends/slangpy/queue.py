@@ -37,7 +37,7 @@ class Queue:
         self.waiter = Waiter(self.completed, None, polls=polls)
         self._pending: collections.deque[_Submission] = collections.deque()
         self._spare: collections.deque[spy.Buffer] = collections.deque(maxlen=_MOST_SPARE_BUFFERS)
-        self._completed = 0
+        self.newest = self._completed = 0
         access.on_close(self._finish)
 
     def submit(self, recording: SlangPyRecording) -> int:
@@ -49,9 +49,14 @@ class Queue:
         with self._access() as device:
             encoder = device.create_command_encoder()
             self._flush(encoder, _joined(bound, recording.copied))
-            recording.encode(encoder)
+
+            def cut(full: spy.CommandEncoder) -> spy.CommandEncoder:
+                device.submit_command_buffer(full.finish())
+                return device.create_command_encoder()
+
+            encoder = recording.encode(encoder, cut)
             readback = self._fetch(device, encoder, fetched)
-            ticket = device.submit_command_buffer(encoder.finish())
+            self.newest = ticket = device.submit_command_buffer(encoder.finish())
             self._pending.append(_Submission(ticket, fetched, readback))
         self.waiter.submitted(ticket, recording.pace)
         return ticket
@@ -118,6 +123,7 @@ class Queue:
 
     def _finish(self) -> None:
         """A device is idle by the time that it closes."""
-        while self._pending:
+        while self._pending and self._access.loss is None:
             self._retire()
+        self._pending.clear()
         self._spare.clear()

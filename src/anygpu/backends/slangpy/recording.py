@@ -1,13 +1,14 @@
 """Commands in a form that is quick to encode again, since SlangPy submits a buffer only once."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
 import slangpy as spy
 from numpy.typing import NDArray
 
+from anygpu.backends import pacing
 from anygpu.backends.base import Barrier, Command, Copy, Dispatch, Span, Timestamp
 from anygpu.backends.slangpy import ranges
 from anygpu.backends.slangpy.device import Access
@@ -27,6 +28,10 @@ class _Launch(NamedTuple):
     parameters: NDArray[np.uint8]
 
 
+# The dispatches of a compute pass, or another command.
+_Pass = list[_Launch] | Copy | Barrier | Timestamp
+
+
 def fence_copies(encoder: spy.CommandEncoder, targets: Sequence[spy.Buffer]) -> None:
     """SlangPy orders whatever shares a buffer, except two copies in a row."""
     for target in targets:
@@ -44,7 +49,7 @@ class SlangPyRecording:
     def __init__(self, access: Access, allocator: Allocator, commands: Sequence[Command]) -> None:
         self._access, self._allocator = access, allocator
         self._commands = commands  # keeps their buffers and pipelines alive
-        self._passes: list[list[_Launch] | Copy | Barrier | Timestamp] | None = None
+        self._parts: list[list[_Pass]] | None = None  # one for each submission
         self._queries: spy.QueryPool | None = None
         self._timestamps = sum(isinstance(command, Timestamp) for command in commands)
         self._detour: DeviceBuffer | None = None
@@ -71,7 +76,7 @@ class SlangPyRecording:
         return {k: [ranges.hull(x)] if hull else ranges.merged(x) for k, x in found.items()}
 
     def unbind(self) -> None:
-        self._passes = self._queries = self._written_parameters = None
+        self._parts = self._queries = self._written_parameters = None
 
     def _launch(self, device: spy.Device, dispatch: Dispatch) -> _Launch:
         pipeline = cast(SlangPyPipeline, dispatch.pipeline)
@@ -89,9 +94,9 @@ class SlangPyRecording:
             cast(HostBuffer, buffer).array[offset : offset + size],
         )
 
-    def _bind(self, device: spy.Device) -> list[list[_Launch] | Copy | Barrier | Timestamp]:
-        passes: list[list[_Launch] | Copy | Barrier | Timestamp] = []
-        for command in self._commands:
+    def _passes(self, device: spy.Device, commands: Sequence[Command]) -> list[_Pass]:
+        passes: list[_Pass] = []
+        for command in commands:
             last = passes[-1] if passes else None
             if isinstance(command, Dispatch):
                 if not isinstance(last, list):
@@ -99,36 +104,55 @@ class SlangPyRecording:
                 last.append(self._launch(device, command))
             elif not isinstance(command, Barrier) or isinstance(last, Copy):
                 passes.append(command)  # SlangPy puts its own barriers around each dispatch
+        return passes
+
+    def _bind(self, device: spy.Device) -> list[list[_Pass]]:
         if self._timestamps:
             if not device.has_feature(spy.Feature.timestamp_query):
                 raise UnsupportedError("this device has no timestamps")
             self._queries = device.create_query_pool(spy.QueryType.timestamp, self._timestamps)
-        return passes
+        return [self._passes(device, x) for x in pacing.submissions(self._commands, slices=False)]
 
-    def encode(self, encoder: spy.CommandEncoder) -> None:
-        """The parameters are taken as they are now, and may change as soon as this returns."""
+    def encode(
+        self,
+        encoder: spy.CommandEncoder,
+        cut: Callable[[spy.CommandEncoder], spy.CommandEncoder] = lambda encoder: encoder,
+    ) -> spy.CommandEncoder:
+        """The parameters are taken as they are now, and may change as soon as this returns.
+
+        Where a submission should end, `cut` gives the encoder to go on with. Returns the last.
+        """
         with self._access() as device:
-            passes = self._passes = self._passes or self._bind(device)
-            self._write_parameters([x for x in passes if isinstance(x, list)])
-            queries, targets = itertools.count(), []
-            for item in passes:
-                if isinstance(item, list):
-                    compute = encoder.begin_compute_pass()
-                    bind, dispatch = compute.bind_pipeline, compute.dispatch_compute
-                    for pipeline, root, grid, _, _ in item:
-                        bind(pipeline, root)
-                        dispatch(grid)
-                    compute.end()
-                elif isinstance(item, Copy):
-                    targets.append(self._copy(encoder, item))
-                elif isinstance(item, Timestamp):
-                    assert self._queries is not None
-                    encoder.write_timestamp(self._queries, next(queries))
-                if targets and not isinstance(item, Copy):
-                    fence_copies(encoder, targets)
-                    targets.clear()
-            if targets:
+            parts = self._parts = self._parts or self._bind(device)
+            self._write_parameters([x for part in parts for x in part if isinstance(x, list)])
+            queries = itertools.count()
+            self._encode_part(encoder, parts[0], queries)
+            for part in parts[1:]:
+                self._encode_part(encoder := cut(encoder), part, queries)
+        return encoder
+
+    def _encode_part(
+        self, encoder: spy.CommandEncoder, passes: list[_Pass], queries: Iterator[int]
+    ) -> None:
+        targets = []
+        for item in passes:
+            if isinstance(item, list):
+                compute = encoder.begin_compute_pass()
+                bind, dispatch = compute.bind_pipeline, compute.dispatch_compute
+                for pipeline, root, grid, _, _ in item:
+                    bind(pipeline, root)
+                    dispatch(grid)
+                compute.end()
+            elif isinstance(item, Copy):
+                targets.append(self._copy(encoder, item))
+            elif isinstance(item, Timestamp):
+                assert self._queries is not None
+                encoder.write_timestamp(self._queries, next(queries))
+            if targets and not isinstance(item, Copy):
                 fence_copies(encoder, targets)
+                targets.clear()
+        if targets:
+            fence_copies(encoder, targets)
 
     def _write_parameters(self, passes: list[list[_Launch]]) -> None:
         now = [host.array[slice(*x[0])].tobytes() for host, x in self._parameters.items()]

@@ -1,11 +1,12 @@
 """Vulkan behind the backend interface."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import cast
 
-from anygpu.backends import profiles
+from anygpu.backends import forks, profiles
 from anygpu.backends.base import (
     ALIGNMENT,
     Buffer,
@@ -19,6 +20,7 @@ from anygpu.backends.base import (
     Shader,
     Span,
 )
+from anygpu.backends.limit import MemoryLimit
 from anygpu.backends.precompiled import Folder
 from anygpu.backends.vulkan.adapter import Adapter
 from anygpu.backends.vulkan.device import LogicalDevice
@@ -26,7 +28,7 @@ from anygpu.backends.vulkan.memory import Allocator
 from anygpu.backends.vulkan.pipelines import Pipelines
 from anygpu.backends.vulkan.recording import VulkanRecording, Window, place
 from anygpu.backends.waiting import Waiter
-from anygpu.errors import TooLarge
+from anygpu.errors import DeviceError, OutOfMemoryError, TooLarge
 
 
 class VulkanBackend:
@@ -40,6 +42,7 @@ class VulkanBackend:
         profile: Capabilities | None = None,
         *,
         is_low: bool = False,
+        memory_limit: int | None = None,
     ) -> None:
         offered = adapter.capabilities(without)
         self.capabilities = offered if profile is None else profiles.within(offered, profile)
@@ -49,17 +52,36 @@ class VulkanBackend:
         self.device = LogicalDevice(adapter, self.capabilities.features, is_low)
         polls = not is_low and self.info.kind != "software"
         self._waiter = Waiter(self.device.completed, self.device.sleep, polls=polls)
-        self._allocator = Allocator(self.device)
+        self._allocator = Allocator(self.device, MemoryLimit(memory_limit))
         self._pipelines = Pipelines(self.device, self.capabilities, folder)
+        self.on_shortage: Callable[[], None] = lambda: None
+
+    @property
+    def is_lost(self) -> bool:
+        return self.device.loss is not None
+
+    def check(self) -> None:
+        self.device.check()
 
     def allocate(self, size: int, memory: Memory) -> Buffer:
-        return self._allocator.allocate(size, memory)
+        with contextlib.suppress(OutOfMemoryError):
+            return self._allocator.allocate(size, memory)
+        self.on_shortage()
+        self.wait(self.device.accepted)
+        self._allocator.trim(blocking=True)
+        return self._allocator.allocate(size, memory, exact=True)
+
+    def trim(self) -> None:
+        if not forks.has_inherited_driver and not self.device.is_closed:
+            with contextlib.suppress(DeviceError):
+                self._allocator.trim()
 
     def allocated(self) -> int:
+        forks.check()
         return self._allocator.allocated()
 
     def locate(self, span: Span) -> tuple[object, int]:
-        self.device.check_open()  # before a run writes to memory that is no longer mapped
+        self.device.check()  # before a run writes to memory that is no longer mapped
         block, offset = place(span)
         if block.address:
             return None, block.address + offset
@@ -73,6 +95,7 @@ class VulkanBackend:
         return Window(block, start, min(reach, block.extent - start)), offset - start
 
     def pipelines(self, shaders: Sequence[Shader]) -> list[Pipeline]:
+        self.device.check()
         return list(self._pipelines.get(shaders))
 
     def statistics(self, shader: Shader) -> dict[str, float]:
@@ -87,7 +110,7 @@ class VulkanBackend:
 
     def submit(self, recording: Recording) -> int:
         recording = cast(VulkanRecording, recording)
-        ticket = self.device.submit(recording.handle)
+        ticket = self.device.submit(recording.handles)
         self._waiter.submitted(ticket, recording.pace)
         return ticket
 

@@ -1,26 +1,32 @@
 """A logical device and its queue, which also decides when released things can be destroyed."""
 
 import collections
+import contextlib
 import ctypes
 import math
 import threading
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from anygpu.backends import forks
 from anygpu.backends.base import Feature
 from anygpu.backends.vulkan import constants as c
 from anygpu.backends.vulkan import structures as s
 from anygpu.backends.vulkan.adapter import Adapter
 from anygpu.backends.vulkan.declare import array
 from anygpu.backends.vulkan.functions import Functions, create
-from anygpu.errors import DeviceError
+from anygpu.errors import DeviceError, DeviceLostError
+
+_SECONDS_TO_STOP = 10  # for the work of a lost device, which has usually ended already
 
 
 class LogicalDevice:
     """Submissions are numbered by one timeline semaphore; a number is a ticket."""
 
     def __init__(self, adapter: Adapter, features: Collection[Feature], is_low: bool) -> None:
+        forks.check()
+        forks.note_driver()
         self.adapter = adapter
         self.features = features
         if adopted := adapter.adopted:
@@ -29,7 +35,10 @@ class LogicalDevice:
             handle, self.has_low_priority = adapter.create_device(features, is_low)
         self.handle = handle
         self.is_closed = False
-        self.vk = Functions(lambda name: adapter.instance.vk.GetDeviceProcAddr(handle, name))
+        self.loss: str | None = None  # how it showed that the device is lost
+        self.vk = Functions(
+            lambda name: adapter.instance.vk.GetDeviceProcAddr(handle, name), self._note
+        )
 
         self._queue = ctypes.c_void_p(adopted.queue if adopted else 0)
         if not self._queue:
@@ -40,6 +49,7 @@ class LogicalDevice:
 
         self._submit_lock = threading.Lock()
         self._submitted = ctypes.c_uint64(0)
+        self.accepted = 0  # the same, unless a submission is being made or was interrupted
         self._command_buffer = ctypes.c_void_p()
         self._submit_info = s.SubmitInfo(
             pNext=s.TimelineSemaphoreSubmitInfo(
@@ -62,20 +72,32 @@ class LogicalDevice:
     def destroy(self, kind: str, handle: int) -> None:
         getattr(self.vk, f"Destroy{kind}")(self.handle, handle, None)
 
-    def submit(self, command_buffer: int) -> int:
+    def _note(self, error: DeviceError) -> None:
+        if isinstance(error, DeviceLostError):
+            self.loss = self.loss or str(error)
+
+    def submit(self, command_buffers: Sequence[int]) -> int:
+        """One call each, or a driver could join them. Nothing comes between: scratch is shared."""
+        self.check()
         with self._submit_lock:
-            self._command_buffer.value = command_buffer
-            self._submitted.value += 1
-            try:
-                self.vk.QueueSubmit(self._queue, 1, ctypes.byref(self._submit_info), 0)
-            except Exception:
-                self._submitted.value -= 1
-                raise
-            return self._submitted.value
+            for command_buffer in command_buffers:
+                self._command_buffer.value = command_buffer
+                self._submitted.value += 1
+                try:
+                    self.vk.QueueSubmit(self._queue, 1, ctypes.byref(self._submit_info), 0)
+                except Exception:
+                    self._submitted.value -= 1
+                    raise
+                self.accepted = self._submitted.value
+            return self.accepted
 
     def completed(self) -> int:
+        self.check()
         value = ctypes.c_uint64()
         self.vk.GetSemaphoreCounterValue(self.handle, self._semaphore, ctypes.byref(value))
+        if value.value > self._submitted.value:  # Windows ends all waits thus when it resets a GPU
+            self.loss = "the device was lost (the system has reset it)"
+            self.check()
         return value.value
 
     def sleep(self, ticket: int, seconds: float) -> None:
@@ -91,14 +113,24 @@ class LogicalDevice:
         watch = weakref.ref(owner, self._dead.append)
         self._watched[id(watch)] = watch, destroy
 
-    def collect(self) -> None:
-        if (self._dead or self._released) and self._collect_lock.acquire(blocking=False):
+    def _ended(self) -> float:
+        """The last ticket whose memory the device no longer uses."""
+        if self.loss is None:
+            with contextlib.suppress(DeviceLostError):
+                return self.completed()
+        with contextlib.suppress(DeviceLostError):
+            self.sleep(self.accepted, _SECONDS_TO_STOP)
+        return math.inf
+
+    def collect(self, blocking: bool = False) -> None:
+        """Without `blocking`, it leaves the work to a thread that is already at it."""
+        if (blocking or self._dead or self._released) and self._collect_lock.acquire(blocking):
             try:
                 while self._dead:
                     _, destroy = self._watched.pop(id(self._dead.popleft()))
                     self._released.append((self._submitted.value, destroy))
-                completed = self.completed()
-                while self._released and self._released[0][0] <= completed:
+                ended = self._ended()
+                while self._released and self._released[0][0] <= ended:
                     self._released.popleft()[1]()
             finally:
                 self._collect_lock.release()
@@ -117,8 +149,12 @@ class LogicalDevice:
         """Leave an adopted device to its application. Every later call raises."""
         self.destroy("Semaphore", self._semaphore)
         self.is_closed = True
-        self.vk = Functions(lambda _: self.check_open())
+        self.vk = Functions(lambda _: self.check())
 
-    def check_open(self) -> None:
+    def check(self) -> None:
+        if forks.has_inherited_driver:
+            forks.check()
         if self.is_closed:
             raise DeviceError("the device has been closed")
+        if self.loss is not None:
+            raise DeviceLostError(self.loss)

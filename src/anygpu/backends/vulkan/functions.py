@@ -45,6 +45,7 @@ _SIGNATURES = {
     "CmdBindPipeline": "void ptr u32 u64",
     "CmdBindDescriptorSets": "void ptr u32 u64 u32 u32 ptr u32 ptr",
     "CmdDispatch": "void ptr u32 u32 u32",
+    "CmdDispatchBase": "void ptr u32 u32 u32 u32 u32 u32",
     "CmdCopyBuffer": "void ptr u64 u64 u32 ptr",
     "CmdCopyImageToBuffer": "void ptr u64 u32 u64 u32 ptr",
     "CmdCopyBufferToImage": "void ptr u64 u64 u32 u32 ptr",
@@ -66,20 +67,30 @@ _LOADERS = {
 }
 
 
-def check(name: str, result: int) -> int:
-    if result >= 0:
-        return result
+def _error(name: str, result: int) -> DeviceError:
     message = f"vk{name} failed: {c.ERROR_NAMES.get(result, f'error {result}')}"
     if result in (c.ERROR_OUT_OF_HOST_MEMORY, c.ERROR_OUT_OF_DEVICE_MEMORY):
-        raise OutOfMemoryError(f"out of memory ({message})")
-    raise (DeviceLostError if result == c.ERROR_DEVICE_LOST else DeviceError)(message)
+        return OutOfMemoryError(f"out of memory ({message})")
+    if result == c.ERROR_DEVICE_LOST:
+        return DeviceLostError(f"the device was lost ({message})")
+    return DeviceError(message)
 
 
 class Functions:
     """The functions of one instance or device, as attributes without the `vk`."""
 
-    def __init__(self, look_up: Callable[[bytes], int | None]) -> None:
-        self._look_up = look_up
+    def __init__(
+        self,
+        look_up: Callable[[bytes], int | None],
+        on_error: Callable[[DeviceError], None] = lambda _: None,
+    ) -> None:
+        self._look_up, self._on_error = look_up, on_error
+
+    def _check(self, name: str, result: int) -> int:
+        if result < 0:
+            self._on_error(_error(name, result))
+            raise _error(name, result)  # a variable would tie it and the callers' memory in a cycle
+        return result
 
     def __getattr__(self, name: str) -> Any:
         signature = _SIGNATURES.get(name) or (_DESTROY if name.startswith("Destroy") else _CREATE)
@@ -90,7 +101,7 @@ class Functions:
         returns = {**TYPES, "void": None, "result": ctypes.c_int32}[result]
         function = ctypes.CFUNCTYPE(returns, *(TYPES[kind] for kind in parameters))(address)
         if result == "result":
-            function.errcheck = lambda code, *_: check(name, code)  # type: ignore[assignment]
+            function.errcheck = lambda code, *_: self._check(name, code)  # type: ignore[assignment]
         setattr(self, name, function)
         return function
 

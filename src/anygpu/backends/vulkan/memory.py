@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from anygpu.backends import gaps
 from anygpu.backends.base import ALIGNMENT, PARAMETER_BYTES, Feature, Memory
+from anygpu.backends.limit import MemoryLimit
 from anygpu.backends.vulkan import constants as c
 from anygpu.backends.vulkan import structures as s
 from anygpu.backends.vulkan.device import LogicalDevice
@@ -113,8 +114,9 @@ class VulkanBuffer:
 
 
 class Allocator:
-    def __init__(self, device: LogicalDevice) -> None:
-        self._device = device
+    def __init__(self, device: LogicalDevice, limit: MemoryLimit) -> None:
+        self._device, self._limit = device, limit
+        self._largest = device.adapter.property("maxMemoryAllocationSize") - PARAMETER_BYTES
         self._blocks: dict[Memory, list[Block]] = {memory: [] for memory in Memory}
         self._mapped: weakref.WeakSet[VulkanBuffer] = weakref.WeakSet()  # of an adopted device
         self._lock = threading.Lock()
@@ -126,37 +128,52 @@ class Allocator:
         for buffer in self._mapped:
             buffer.mapped = None
 
+    def _held(self) -> int:
+        return sum(block.size for blocks in self._blocks.values() for block in blocks)
+
     def allocated(self) -> int:
         self._device.collect()
         with self._lock:
-            return sum(block.size for blocks in self._blocks.values() for block in blocks)
+            return self._held()
 
-    def allocate(self, size: int, memory: Memory) -> VulkanBuffer:
-        limit = self._device.adapter.property("maxMemoryAllocationSize") - PARAMETER_BYTES
-        if size > limit:
+    def allocate(self, size: int, memory: Memory, exact: bool = False) -> VulkanBuffer:
+        """With `exact`, a new block has no room to spare."""
+        self._device.check()
+        if size > self._largest:
             raise OutOfMemoryError(
-                f"out of memory: {size:,} bytes are needed at once, and the device allows {limit:,}"
+                f"out of memory: {size:,} bytes are needed at once, and the device allows "
+                f"{self._largest:,}"
             )
-        self._device.check_open()
         self._device.collect()
         size = gaps.aligned(size)
         with self._lock:
-            block, offset = self._find(size, memory)
+            block, offset = self._find(size, memory, exact)
         buffer = VulkanBuffer(block, offset, size)
         self._device.when_unused(buffer, lambda: self._free(memory, block, offset, size))
         if self._device.adapter.adopted and buffer.mapped is not None:
             self._mapped.add(buffer)
         return buffer
 
-    def _find(self, size: int, memory: Memory) -> tuple[Block, int]:
+    def _find(self, size: int, memory: Memory, exact: bool) -> tuple[Block, int]:
         blocks = self._blocks[memory]
         for block in blocks:
             if (offset := block.take(size)) is not None:
                 return block, offset
-        held = sum(block.size for block in blocks)
-        blocks.append(Block(self._device, gaps.block_size(size, held), memory))
+        alike = sum(block.size for block in blocks)
+        block_size = self._limit.block_size(size, alike, self._held(), exact=exact)
+        blocks.append(Block(self._device, block_size, memory))
         blocks[-1].take(size)
         return blocks[-1], 0
+
+    def trim(self, blocking: bool = False) -> None:
+        """Free the spare blocks too. A finaliser cannot block: its own thread may have the lock."""
+        if blocking or not self._lock.locked():
+            self._device.collect(blocking)
+            with self._lock:
+                for blocks in self._blocks.values():
+                    for block in [block for block in blocks if block.is_unused()]:
+                        blocks.remove(block)
+                        block.destroy()
 
     def _free(self, memory: Memory, block: Block, offset: int, size: int) -> None:
         with self._lock:

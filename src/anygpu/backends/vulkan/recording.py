@@ -1,9 +1,12 @@
-"""Encodes commands into a command buffer that can be submitted again and again."""
+"""Encodes commands into command buffers that can be submitted again and again."""
 
 import ctypes
-from collections.abc import Sequence
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
+from anygpu.backends import pacing
 from anygpu.backends.base import PARAMETER_BYTES, Barrier, Command, Copy, Dispatch, Span, Timestamp
 from anygpu.backends.vulkan import constants as c
 from anygpu.backends.vulkan import structures as s
@@ -67,8 +70,23 @@ def _near_copy(commands: Sequence[Command], position: int) -> bool:
     return False
 
 
+def _for_slices(commands: list[Command], pipelines: Pipelines) -> list[Command]:
+    """A slice needs a pipeline that adds its base, which the others are spared."""
+
+    def ready(command: Command) -> Command:
+        if not isinstance(command, Dispatch) or command.base is None:
+            return command
+        shader = dataclasses.replace(cast(VulkanPipeline, command.pipeline).shader, is_sliced=True)
+        return command._replace(pipeline=pipelines.get([shader])[0])
+
+    return [ready(command) for command in commands]
+
+
 class VulkanRecording:
-    """It has pools of its own, so that recording needs no lock."""
+    """It has pools of its own, so that recording needs no lock.
+
+    `handles` has a command buffer for each submission. A secondary recording has only one.
+    """
 
     def __init__(
         self,
@@ -77,6 +95,7 @@ class VulkanRecording:
         commands: Sequence[Command],
         secondary: bool = False,
     ) -> None:
+        device.check()
         self.pace = Pace()
         is_adopted = device.adapter.adopted is not None
         if is_adopted and pipelines.slots:
@@ -84,31 +103,32 @@ class VulkanRecording:
             # independent commands for a race.
             apart = (x for x in commands if not isinstance(x, Barrier))
             commands = [each for command in apart for each in (Barrier(), command)][1:]
+        parts = [list(commands)] if secondary else pacing.submissions(commands, slices=True)
+        if len(parts) > 1:
+            parts = [_for_slices(part, pipelines) for part in parts]
         self._device, self._pipelines = device, pipelines
-        self._commands = commands  # keeps their buffers and pipelines alive
+        self._commands = [x for part in parts for x in part]  # keeps buffers and pipelines alive
         self._timestamps = sum(isinstance(command, Timestamp) for command in commands)
-
-        pool_info = s.CommandPoolCreateInfo(queueFamilyIndex=device.adapter.queue_family)
-        info = s.CommandBufferAllocateInfo(
-            commandPool=self._own("CommandPool", pool_info),
-            level=c.COMMAND_BUFFER_LEVEL_SECONDARY * secondary,
-            commandBufferCount=1,
-        )
-        handle = ctypes.c_void_p()
-        device.vk.AllocateCommandBuffers(device.handle, ctypes.byref(info), ctypes.byref(handle))
-        self.handle = handle.value or 0
+        self._sets = self._descriptor_sets([x for x in commands if isinstance(x, Dispatch)])
+        self.handles = self._command_buffers(len(parts), secondary)
 
         begin = s.CommandBufferBeginInfo(
             flags=c.COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT * secondary,
             pInheritanceInfo=s.CommandBufferInheritanceInfo() if secondary else None,
         )
-        device.vk.BeginCommandBuffer(self.handle, ctypes.byref(begin))
-        self._barrier(_THEIRS if is_adopted else _ANY, _ANY)  # earlier work may share its memory
-        self._encode(commands)
-        if is_adopted:
-            self._barrier(_ANY, _THEIRS)
-        self._barrier(_ANY, _HOST)
-        device.vk.EndCommandBuffer(self.handle)
+        positions, queries = iter(range(len(self._commands))), itertools.count()
+        for handle, part in zip(self.handles, parts, strict=True):
+            device.vk.BeginCommandBuffer(handle, ctypes.byref(begin))
+            if handle == self.handles[0]:
+                self._barrier(handle, _THEIRS if is_adopted else _ANY, _ANY)  # memory is reused
+                self._reset_queries(handle)
+            for position in itertools.islice(positions, len(part)):
+                self._encode(handle, position, queries)
+            if handle == self.handles[-1]:
+                if is_adopted:
+                    self._barrier(handle, _ANY, _THEIRS)
+                self._barrier(handle, _ANY, _HOST)
+            device.vk.EndCommandBuffer(handle)
 
     def _own(self, kind: str, info: Any) -> int:
         device = self._device
@@ -116,9 +136,19 @@ class VulkanRecording:
         device.when_unused(self, lambda: device.destroy(kind, handle))
         return handle
 
-    def _encode(self, commands: Sequence[Command]) -> None:
-        vk = self._device.vk
-        sets = self._descriptor_sets([x for x in commands if isinstance(x, Dispatch)])
+    def _command_buffers(self, count: int, secondary: bool) -> list[int]:
+        device = self._device
+        pool_info = s.CommandPoolCreateInfo(queueFamilyIndex=device.adapter.queue_family)
+        info = s.CommandBufferAllocateInfo(
+            commandPool=self._own("CommandPool", pool_info),
+            level=c.COMMAND_BUFFER_LEVEL_SECONDARY * secondary,
+            commandBufferCount=count,
+        )
+        handles = (ctypes.c_size_t * count)()
+        device.vk.AllocateCommandBuffers(device.handle, ctypes.byref(info), handles)
+        return list(handles)
+
+    def _reset_queries(self, handle: int) -> None:
         if self._timestamps:
             if not self._device.adapter.timestamp_bits:
                 raise UnsupportedError("this device has no timestamps")
@@ -126,28 +156,27 @@ class VulkanRecording:
                 queryType=c.QUERY_TYPE_TIMESTAMP, queryCount=self._timestamps
             )
             self._queries = self._own("QueryPool", info)
-            vk.CmdResetQueryPool(self.handle, self._queries, 0, self._timestamps)
+            self._device.vk.CmdResetQueryPool(handle, self._queries, 0, self._timestamps)
 
-        query = 0
-        for position, command in enumerate(commands):
-            if isinstance(command, Dispatch):
-                self._dispatch(command, sets)
-            elif isinstance(command, Copy):
-                (source, start), (target, offset) = place(command.source), place(command.target)
-                region = s.BufferCopy(srcOffset=start, dstOffset=offset, size=command.source.size)
-                vk.CmdCopyBuffer(self.handle, source.handle, target.handle, 1, ctypes.byref(region))
-            elif isinstance(command, Barrier):
-                scope = _ANY if _near_copy(commands, position) else _SHADER
-                self._barrier(scope, scope)
-            else:
-                stage = c.PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
-                vk.CmdWriteTimestamp(self.handle, stage, self._queries, query)
-                query += 1
+    def _encode(self, handle: int, position: int, queries: Iterator[int]) -> None:
+        vk, command = self._device.vk, self._commands[position]
+        if isinstance(command, Dispatch):
+            self._dispatch(handle, command)
+        elif isinstance(command, Copy):
+            (source, start), (target, offset) = place(command.source), place(command.target)
+            region = s.BufferCopy(srcOffset=start, dstOffset=offset, size=command.source.size)
+            vk.CmdCopyBuffer(handle, source.handle, target.handle, 1, ctypes.byref(region))
+        elif isinstance(command, Barrier):
+            scope = _ANY if _near_copy(self._commands, position) else _SHADER
+            self._barrier(handle, scope, scope)
+        else:
+            stage = c.PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
+            vk.CmdWriteTimestamp(handle, stage, self._queries, next(queries))
 
-    def _barrier(self, before: _Scope, after: _Scope) -> None:
+    def _barrier(self, handle: int, before: _Scope, after: _Scope) -> None:
         memory = s.MemoryBarrier(srcAccessMask=before.writes, dstAccessMask=after.accesses)
         self._device.vk.CmdPipelineBarrier(
-            self.handle, before.stages, after.stages, 0, 1, ctypes.byref(memory), 0, None, 0, None
+            handle, before.stages, after.stages, 0, 1, ctypes.byref(memory), 0, None, 0, None
         )
 
     @staticmethod
@@ -195,20 +224,23 @@ class VulkanRecording:
         device.vk.UpdateDescriptorSets(device.handle, len(writes), array(writes), 0, None)
         return {key: array([handle], "u64") for key, handle in zip(distinct, handles, strict=True)}
 
-    def _dispatch(self, dispatch: Dispatch, sets: dict[tuple[Window, ...], Any]) -> None:
+    def _dispatch(self, handle: int, dispatch: Dispatch) -> None:
         vk, instance = self._device.vk, self._device.adapter.instance
         compute, layout = c.PIPELINE_BIND_POINT_COMPUTE, self._pipelines.layout
         labelled = dispatch.label and instance.has_labels
         if labelled:
             label = s.DebugUtilsLabelEXT(pLabelName=text(dispatch.label))
-            instance.vk.CmdBeginDebugUtilsLabelEXT(self.handle, ctypes.byref(label))
+            instance.vk.CmdBeginDebugUtilsLabelEXT(handle, ctypes.byref(label))
         offset = ctypes.byref(ctypes.c_uint32(place(dispatch.parameters)[1]))
-        descriptors = sets[self._windows(dispatch)]
-        vk.CmdBindPipeline(self.handle, compute, cast(VulkanPipeline, dispatch.pipeline).handle)
-        vk.CmdBindDescriptorSets(self.handle, compute, layout, 0, 1, descriptors, 1, offset)
-        vk.CmdDispatch(self.handle, *dispatch.grid)
+        descriptors = self._sets[self._windows(dispatch)]
+        vk.CmdBindPipeline(handle, compute, cast(VulkanPipeline, dispatch.pipeline).handle)
+        vk.CmdBindDescriptorSets(handle, compute, layout, 0, 1, descriptors, 1, offset)
+        if dispatch.base is None:
+            vk.CmdDispatch(handle, *dispatch.grid)
+        else:
+            vk.CmdDispatchBase(handle, *dispatch.base, *dispatch.grid)
         if labelled:
-            instance.vk.CmdEndDebugUtilsLabelEXT(self.handle)
+            instance.vk.CmdEndDebugUtilsLabelEXT(handle)
 
     def timestamps(self) -> list[float]:
         device, ticks = self._device, array([0] * self._timestamps, "u64")
