@@ -1,12 +1,14 @@
 """Evaluates a graph with the NumPy definition of each operation."""
 
+import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from anygpu.errors import InputError
+from anygpu import limits
+from anygpu.errors import InputError, OutOfMemoryError
 from anygpu.ir import sizes
 from anygpu.ir.dtypes import Array, widened
 from anygpu.ir.graph import Value, walk
@@ -17,6 +19,16 @@ def _concrete(thing: Any, bindings: Bindings) -> Any:
     if isinstance(thing, tuple):
         return tuple(_concrete(item, bindings) for item in thing)
     return sizes.evaluate(thing, bindings) if isinstance(thing, Expr) else thing
+
+
+def _check_sizes(values: Iterable[Value], bindings: Bindings) -> None:
+    """Before any is computed, since a system may grant memory that it does not have."""
+    for shape, value in {value.shape: value for value in values}.items():
+        if (count := math.prod(_concrete(shape, bindings))) > limits.MOST_HOST_ELEMENTS:
+            raise OutOfMemoryError(
+                f"{describe(value)}: a tensor of {count:,} elements is too large for the CPU: "
+                f"the limit is {limits.MOST_HOST_ELEMENTS:,}"
+            )
 
 
 def interpret(
@@ -34,6 +46,7 @@ def interpret(
     order = walk(outputs, stop=given.__contains__)
     uses = Counter(x for value in order if value not in given for x in value.inputs)
     uses.update(outputs)
+    _check_sizes((value for value in order if value not in given), bindings)
     arrays: dict[Value, Array] = {}
 
     with np.errstate(all="ignore"):
@@ -44,9 +57,11 @@ def interpret(
             attrs = {name: _concrete(attr, bindings) for name, attr in value.attrs.items()}
             try:
                 result = value.op.numpy(*(arrays[x] for x in value.inputs), **attrs)
+                arrays[value] = np.asarray(result).astype(widened(value.dtype), copy=False)
             except IndexError as error:
                 raise InputError(f"{describe(value)}: {error}") from None
-            arrays[value] = np.asarray(result).astype(widened(value.dtype), copy=False)
+            except MemoryError as error:
+                raise OutOfMemoryError(f"{describe(value)} is out of memory: {error}") from None
             for x in value.inputs:
                 uses[x] -= 1
                 if not uses[x]:

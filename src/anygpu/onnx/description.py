@@ -45,12 +45,21 @@ class TensorInfo:
     description: str = ""
 
 
+def text(string: str | bytes) -> str:
+    """Protocol Buffers gives bytes for a string that is not UTF-8."""
+    return string.decode(errors="backslashreplace") if isinstance(string, bytes) else string
+
+
 def model_info(proto: onnx.ModelProto, opsets: Mapping[str, int]) -> ModelInfo:
-    producer = f"{proto.producer_name} {proto.producer_version}".strip()
-    description = proto.doc_string or proto.graph.doc_string
+    producer = f"{text(proto.producer_name)} {text(proto.producer_version)}".strip()
+    name, description = text(proto.graph.name), text(proto.doc_string or proto.graph.doc_string)
     return ModelInfo(
-        proto.graph.name, description, producer, proto.domain, proto.model_version, dict(opsets)
+        name, description, producer, text(proto.domain), proto.model_version, dict(opsets)
     )
+
+
+def metadata_of(proto: onnx.ModelProto) -> dict[str, str]:
+    return {text(entry.key): text(entry.value) for entry in proto.metadata_props}
 
 
 def _element(number: int) -> str:
@@ -91,10 +100,10 @@ def declared_info(
     info = tensor_info(value)
     shape = info.shape and tuple(fixed.get(x, x) if isinstance(x, str) else x for x in info.shape)
     kind = _KINDS.get(declared.type.WhichOneof("value"), "tensor")
-    if kind == "tensor" and declared.type.denotation.upper() == "IMAGE":
+    if kind == "tensor" and text(declared.type.denotation).upper() == "IMAGE":
         kind = "image"
     return TensorInfo(
-        info.name, info.dtype, shape, kind, type_text(declared.type), declared.doc_string
+        info.name, info.dtype, shape, kind, type_text(declared.type), text(declared.doc_string)
     )
 
 

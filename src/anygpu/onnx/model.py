@@ -8,46 +8,22 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx_ir
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx_ir.passes.common import InlinePass
 
 from anygpu.errors import InputError, ModelError
 from anygpu.ir.dtypes import Array
-from anygpu.onnx import description, hub
+from anygpu.onnx import description, hub, reading, validity
+from anygpu.onnx.external import ExternalWeights
 
 Source = str | os.PathLike[str] | bytes | onnx.ModelProto
-
-_LFS_POINTER = b"version https://git-lfs"
 
 
 def weight_array(value: onnx_ir.Value) -> Array:
     assert value.const_value is not None
     try:
         return np.asarray(value.const_value.numpy())
-    except (OSError, ValueError, TypeError) as error:
-        raise ModelError(f"the weights {value.name!r} are damaged or missing: {error}") from None
-
-
-def _parse(data: bytes, label: str) -> onnx.ModelProto:
-    if not data:
-        raise ModelError(f"{label} is empty")
-    if data.startswith(_LFS_POINTER):
-        raise ModelError(f"{label} is a Git LFS pointer, not a model; fetch it with `git lfs pull`")
-    proto = onnx.ModelProto()
-    try:
-        proto.ParseFromString(data)
-        return proto
-    except DecodeError:
-        raise ModelError(f"{label} is not an ONNX model, or is truncated or damaged") from None
-
-
-def _read(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except FileNotFoundError:
-        raise ModelError(f"the model {path} does not exist") from None
-    except OSError as error:
-        raise ModelError(f"cannot read the model {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise ModelError(f"the weights {value.name!r} are damaged: {error}") from None
 
 
 def _to_ir(proto: onnx.ModelProto) -> onnx_ir.Model:
@@ -82,8 +58,25 @@ def _since(operator: str, opset: int, domain: str) -> int | None:
     return onnx.defs.get_schema(operator, opset, domain).since_version if known else None
 
 
+def flattened(proto: onnx.ModelProto) -> onnx_ir.Model:
+    """With its functions inlined, and its nodes named and sorted."""
+    model = _to_ir(proto)
+    if model.functions:
+        _align_opsets(model)
+        InlinePass()(model)
+    computed: set[onnx_ir.Node | None] = {None}
+    ordered = True
+    for number, node in enumerate(model.graph.all_nodes()):
+        node.name = description.text(node.name or f"{node.op_type}_{number}")
+        ordered = ordered and all(x is None or x.producer() in computed for x in node.inputs)
+        computed.add(node)
+    if not ordered:
+        model.graph.sort()
+    return model
+
+
 class Model:
-    """A model with its functions inlined, its nodes named and sorted, and its weights found."""
+    """A model that has been checked and flattened, with its weights found."""
 
     def __init__(
         self, source: Source, sizes: Mapping[str, int] | None = None, batch: int | None = None
@@ -94,18 +87,16 @@ class Model:
         if self._remote is not None:
             self.path, self.label = self._remote.download(), f"the model {source!s}"
         if self.path is not None:
-            self.proto = _parse(_read(self.path), self.label)
+            self.proto = reading.parse(reading.read(self.path, self.label), self.label)
         elif isinstance(source, bytes | bytearray | memoryview):
-            self.proto = _parse(bytes(source), self.label)
+            self.proto = reading.parse(bytes(source), self.label)
         elif isinstance(source, onnx.ModelProto):
             self.proto = source
+            reading.check_complete(source, self.label)
         else:
             kind = type(source).__name__
             raise InputError(f"a model is a path, bytes or an onnx.ModelProto, but got {kind}")
-        if not self.proto.graph.output or not self.proto.opset_import:
-            raise ModelError(
-                f"{self.label} has no outputs or no opset, so it is truncated or not ONNX"
-            )
+        validity.check(self.proto, self.label)
 
         fixed: dict[str, int] = {}
         if sizes is not None or batch is not None:
@@ -114,21 +105,21 @@ class Model:
         self.edited = bool(sizes) or batch is not None
 
         try:
-            self.ir = _to_ir(self.proto)
-            if self.ir.functions:
-                _align_opsets(self.ir)
-                InlinePass()(self.ir)
-            self._put_in_order()
-        except (ValueError, RuntimeError, TypeError, KeyError) as error:
+            self.ir = flattened(self.proto)
+        except MemoryError:
+            raise
+        except Exception as error:  # onnx-ir reports damage with errors of many types
             cause: BaseException = error
             while cause.__cause__ is not None:
                 cause = cause.__cause__
             raise ModelError(f"{self.label} is not valid: {cause}") from None
-        self._find_weights()
+        weights = ExternalWeights(self.path, self.label, self._remote)
+        weights.attach(self.ir)
+        self.weight_files = sorted(weights.files)
 
         graph = self.ir.graph
         self.opsets = {"" if k == "ai.onnx" else k: v for k, v in graph.opset_imports.items()}
-        self.metadata = dict(self.ir.metadata_props)
+        self.metadata = description.metadata_of(self.proto)
         self.info = description.model_info(self.proto, self.opsets)
         declared = (*self.proto.graph.output, *self.proto.graph.input)
         self.infos = {
@@ -137,45 +128,3 @@ class Model:
         }
         self.inputs = tuple(self.infos[x] for x in graph.inputs if x.const_value is None)
         self.outputs = tuple(self.infos[x] for x in graph.outputs)
-
-    def _put_in_order(self) -> None:
-        graphs = list(self.ir.graphs())
-        seen: set[onnx_ir.Value | None] = {None}
-        seen.update(x for graph in graphs for x in (*graph.inputs, *graph.initializers.values()))
-        ordered = True
-        for number, node in enumerate(self.ir.graph.all_nodes()):
-            if not node.name:
-                node.name = f"{node.op_type}_{number}"
-            for x in node.inputs:
-                if x is not None and x not in seen and x.producer() is None:
-                    raise ValueError(f"node {node.name!r} reads {x.name!r}, which nothing computes")
-                ordered = ordered and x in seen
-            seen.update(node.outputs)
-        for output in (x for graph in graphs for x in graph.outputs):
-            if output not in seen:
-                raise ValueError(f"nothing computes the output {output.name!r}")
-        if not ordered:
-            self.ir.graph.sort()
-
-    def _find_weights(self) -> None:
-        tensors = [x.const_value for graph in self.ir.graphs() for x in graph.initializers.values()]
-        attributes = (a for node in self.ir.graph.all_nodes() for a in node.attributes.values())
-        tensors += [a.value for a in attributes if a.type is onnx_ir.AttributeType.TENSOR]
-        for tensor in tensors:
-            if not isinstance(tensor, onnx_ir.ExternalTensor):
-                continue
-            place = f"{self.label} keeps weights in {str(tensor.location)!r}"
-            if self.path is None:
-                raise ModelError(f"{place}, so it must be loaded by its path")
-            # Not resolved, since the caches of model hubs link each file to another folder.
-            folder = os.path.abspath(self.path.parent)
-            file = Path(os.path.abspath(os.path.join(folder, tensor.location)))
-            if not file.is_relative_to(folder):
-                raise ModelError(f"{place}, which is outside its folder")
-            if self._remote is not None and not file.is_file():
-                self._remote.download_beside(self.path, file)
-            if not file.is_file():
-                raise ModelError(f"{place}, which does not exist")
-            if file.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
-                raise ModelError(f"{place}, which is truncated")
-            tensor.base_dir = folder

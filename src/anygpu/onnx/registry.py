@@ -11,7 +11,8 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar, get_args
+from types import UnionType
+from typing import Any, TypeVar, Union, get_args, get_origin
 
 import numpy as np
 import onnx_ir
@@ -24,6 +25,14 @@ from anygpu.ir.sizes import Size
 K = TypeVar("K")
 T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., "Value | Sequence[Value | None]"])
+
+_ATTRIBUTE_TYPES: dict[Any, tuple[str, ...]] = {
+    int: ("INT",),
+    float: ("FLOAT", "INT"),
+    str: ("STRING",),
+    np.ndarray: ("TENSOR",),
+    onnx_ir.Graph: ("GRAPH",),
+}
 
 
 @dataclass(frozen=True)
@@ -136,10 +145,35 @@ def attribute_obstacle(signature: inspect.Signature, names: Iterable[str]) -> st
     return None
 
 
-def attributes_of(node: onnx_ir.Node, signature: inspect.Signature) -> dict[str, Any]:
-    """The node's attributes, each of which the function must take."""
+@functools.cache
+def _attribute_types(annotation: Any) -> tuple[str, ...]:
+    """The names of ONNX's types that a parameter takes, the proper one first. Empty for any."""
+    origin, inner = get_origin(annotation), get_args(annotation)
+    if origin in (Union, UnionType):
+        each = [_attribute_types(x) for x in inner if x is not type(None)]
+        return tuple(name for names in each for name in names) if all(each) else ()
+    if origin in (tuple, Sequence) and inner:
+        return tuple(f"{name}S" for name in _attribute_types(inner[0]))
+    return _ATTRIBUTE_TYPES.get(origin or annotation, ())
+
+
+def _check_attribute_types(node: onnx_ir.Node, signature: inspect.Signature) -> None:
+    for name, attribute in node.attributes.items():
+        allowed = _attribute_types(signature.parameters[name].annotation)
+        if allowed and attribute.type.name not in allowed:
+            raise ModelError(
+                f"its attribute {name!r} must be of type {allowed[0]}, but is {attribute.type.name}"
+            )
+
+
+def attributes_of(
+    node: onnx_ir.Node, signature: inspect.Signature, *, typed: bool = True
+) -> dict[str, Any]:
+    """The node's attributes, each of which the function must take, and if `typed` as annotated."""
     if reason := attribute_obstacle(signature, node.attributes):
         raise UnsupportedError(reason)
+    if typed:
+        _check_attribute_types(node, signature)
     return {name: _attribute(attribute) for name, attribute in node.attributes.items()}
 
 
@@ -164,15 +198,19 @@ def import_node(
     """The values of the node's outputs. Raises UnsupportedError for what we cannot express."""
     if node.domain not in opsets:
         raise ModelError(f"the model imports no opset for the domain {node.domain!r}")
+    if not node.outputs:
+        raise ModelError("it has no outputs")
     opset = opsets[node.domain]
     key = (node.domain, node.op_type)
-    entry = custom[key] if custom and key in custom else entry_of(key, opset)
+    own = custom.get(key) if custom else None
+    entry = own or entry_of(key, opset)
     if entry is None:
         raise UnsupportedError(
             f"the operator is not implemented{f' in opset {opset}' * (key in OPERATORS)}"
         )
 
-    parameters, keywords = entry.signature.parameters, attributes_of(node, entry.signature)
+    parameters = entry.signature.parameters
+    keywords = attributes_of(node, entry.signature, typed=own is None)
     if "context" in parameters:
         declared = [x.dtype for x in node.outputs]
         keywords["context"] = Context(
@@ -194,7 +232,7 @@ def import_node(
         result = entry.function(*arguments, **keywords)
     except Error:
         raise
-    except (IndexError, TypeError, ValueError, ZeroDivisionError) as error:
+    except (LookupError, TypeError, ValueError, ArithmeticError) as error:
         # A rank or an attribute that the specification forbids, and that has no check of its own.
         shapes = [None if x is None else list(x.shape) for x in arguments]
         raise ModelError(f"inputs of shapes {shapes} do not fit its attributes: {error}") from error

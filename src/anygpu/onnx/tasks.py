@@ -46,4 +46,4 @@ def renames(sources: Sequence[onnx_ir.Value], targets: Iterable[onnx_ir.Value]) 
 
 
 def describe(node: onnx_ir.Node) -> str:
-    return f"node {node.name!r} ({node.op_type})"
+    return f"node {node.name!r} ({repr(node.op_type)[1:-1]})"  # with its escape sequences spelt out

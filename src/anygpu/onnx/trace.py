@@ -20,6 +20,7 @@ from anygpu.ir.graph import Graph, Source, Value, walk
 from anygpu.ir.sizes import Size, Symbol
 from anygpu.onnx import formatting, host
 from anygpu.onnx.batching import batched_scan
+from anygpu.onnx.bounds import Bounds, check_rank
 from anygpu.onnx.formatting import Formatter
 from anygpu.onnx.registry import OPERATORS, Custom, import_node
 from anygpu.onnx.scores import winner_of
@@ -100,6 +101,7 @@ class Tracer:
         self._labels: set[Key] = set()  # integer labels that it looks up for the device
 
         self.graph = Graph()
+        self._bounds = Bounds(self.graph.guards)
         self.values: dict[Key, Value] = {}
         self.inputs: dict[Value, Key] = {}
         self.known: list[Known] = []
@@ -200,6 +202,7 @@ class Tracer:
                     self.graph.guards.examples[symbols[position]] = item
                 items.append(symbols.get(position, item))
         self.known.append(Known(key, array, symbols))
+        self._bounds.distrust(symbols.values())
         if symbols:
             return self.graph.size_tensor(items, array.shape, array.dtype)
         return self.graph.constant(array)
@@ -301,6 +304,10 @@ class Tracer:
         fresh = [
             x for x in walk(results, stop=self._checked.__contains__) if x not in self._checked
         ]
+        for value in results:
+            check_rank(value.rank)
+        for value in fresh:
+            self._bounds.check(value)
         for value in fresh:
             if value.source is Source.INPUTS and value.inputs and (reason := self._obstacle(value)):
                 raise UnsupportedError(reason)

@@ -64,17 +64,16 @@ class Subject:
 
         values = [x for node in self.all_nodes for x in (*node.inputs, *node.outputs) if x]
         attributes = [x for node in self.all_nodes for x in node.attributes.values()]
-        self._tensors = [x.const_value for x in values if x.const_value is not None]
-        self._tensors += [x.value for x in attributes if x.type is onnx_ir.AttributeType.TENSOR]
-        types = [x.dtype for x in values] + [x.dtype for x in self._tensors]
+        tensors = [x.const_value for x in values if x.const_value is not None]
+        tensors += [x.value for x in attributes if x.type is onnx_ir.AttributeType.TENSOR]
+        types = [x.dtype for x in values] + [x.dtype for x in tensors]
         types += [x.value for x in attributes if x.name in ("to", "dtype")]
         self.half = any(x in _HALVES for x in types)
         self.names = {x.name or "" for x in values} | {x.name or "" for x in self.all_nodes}
 
     @property
     def files(self) -> list[Path]:
-        external = (x for x in self._tensors if isinstance(x, onnx_ir.ExternalTensor))
-        return [self.path, *sorted({self.path.parent / x.location for x in external})]
+        return [self.path, *self.model.weight_files]
 
     def info(self) -> ModelInfo:
         digest = hashlib.sha256()

@@ -1,5 +1,6 @@
 """Runs models and single nodes on ONNX Runtime, if that is installed."""
 
+import copy
 import functools
 import importlib
 import re
@@ -15,7 +16,8 @@ from onnx import helper
 
 from anygpu import activity
 from anygpu.errors import InputError, OutOfMemoryError, UnsupportedError
-from anygpu.onnx.model import Model
+from anygpu.onnx import external, iterations
+from anygpu.onnx.model import Model, flattened
 
 _LOG_ONLY_FATAL = 4  # its errors come to us as exceptions
 _POLL_SECONDS = 0.02
@@ -87,11 +89,18 @@ class Provider:
         with raising(UnsupportedError, "ONNX Runtime cannot load it"):
             self._session = runtime.InferenceSession(model, options, configure(options))
         self._session.disable_fallback()  # or a provider's failure would move it to the CPU
+        self.refusals: Mapping[str, str] = {}  # what the failure of a node of ours means
         self.output_types: dict[str, str] = {x.name: x.type for x in self._session.get_outputs()}
 
     def run(self, feeds: Mapping[str, Any]) -> list[Any]:
-        with _cancellable() as options, raising(InputError, "ONNX Runtime failed"):
-            return list(self._session.run(None, dict(feeds), options))
+        try:
+            with _cancellable() as options, raising(InputError, "ONNX Runtime failed"):
+                return list(self._session.run(None, dict(feeds), options))
+        except InputError as error:
+            for name, refusal in self.refusals.items():
+                if name in str(error):
+                    raise InputError(refusal) from None
+            raise
 
     def providers(self) -> list[str]:
         return list(self._session.get_providers())
@@ -102,17 +111,34 @@ class Provider:
         return [(x.name, x.op_type) for p in parts if p.ep_name == provider for x in p.get_nodes()]
 
 
+def _with_limited_loops(original: onnx.ModelProto) -> tuple[onnx.ModelProto, Mapping[str, str]]:
+    refusals = iterations.Tripwires((model := flattened(original)).graph).refusals
+    proto = onnx_ir.to_proto(model)
+    for side in ("input", "output"):  # with the types of maps, which onnx-ir cannot hold
+        proto.graph.ClearField(side)
+        getattr(proto.graph, side).extend(getattr(original.graph, side))
+    return proto, refusals
+
+
 def for_model(model: Model, configure: Configure = _for_cpu) -> Provider:
-    path = model.path
-    if path is not None and not model.edited:
+    path, proto, refusals = model.path, model.proto, None
+    if configure is _for_cpu and any(map(iterations.is_loop, model.ir.graph.all_nodes())):
+        with raising(UnsupportedError, "its loops cannot be limited"):
+            proto, refusals = _with_limited_loops(proto)
+    if path is not None and not model.edited and not refusals:
         return Provider(str(path), configure)
+    folder = None
+    if path is not None and model.weight_files:
+        folder = external.without_links(proto := copy.deepcopy(proto), path.parent.absolute())
 
     def with_weights(options: Any) -> list[Any] | None:
-        if path is not None:
-            options.add_session_config_entry(_WEIGHTS_FOLDER, str(path.parent.absolute()))
+        if folder is not None:
+            options.add_session_config_entry(_WEIGHTS_FOLDER, str(folder))
         return configure(options)
 
-    return Provider(model.proto.SerializeToString(), with_weights)
+    provider = Provider(proto.SerializeToString(), with_weights)
+    provider.refusals = refusals or {}
+    return provider
 
 
 def _parse_type(text: str) -> onnx.TypeProto:

@@ -1,0 +1,14 @@
+"""The limits beyond which a model or a run is refused. Each lies well above real use."""
+
+MOST_FILE_BYTES = 2**31 - 1  # Protocol Buffers' own; larger models keep their weights beside
+MOST_NODES = 1_000_000  # once every call of a function has been replaced by its body
+MOST_NESTING = 30  # subgraphs within subgraphs; a file can hold few more
+MOST_CALL_DEPTH = 100  # functions that call functions
+MOST_RANK = 32
+
+# Far more than memory holds, since a value that is fused, like attention's scores, is never stored.
+MOST_ELEMENTS = 2**42
+MOST_HOST_ELEMENTS = 2**34  # NumPy stores or at least visits them all
+
+MOST_COUNTED_ITERATIONS = 10_000_000  # of a Loop, times those of the counted Loops around it
+MOST_OPEN_ITERATIONS = 1_000_000  # of a Loop that a condition may end
