@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from anygpu import ending as _ending  # noqa: F401  # it acts at exit
 from anygpu.errors import (
     AssumptionWarning,
     CancelledError,

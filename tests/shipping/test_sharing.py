@@ -9,15 +9,9 @@ import anygpu
 from anygpu.backends.vulkan.pipelines import Pipelines
 from anygpu.session import flow
 from tests.images.models import PHOTO, UPSCALER, assert_within, copier, parse
+from tests.processes.models import COUNTING
 
 TILES = {"fit": "tile", "size": (64, 64), "overlap": 4}
-COUNTING = parse(
-    "(int64 turns, float[4] x) => (float[4] y)",
-    """go = Constant<value = bool {1}>()
-    y = Loop(turns, go, x) <body = b (int64 i, bool c, float[4] v) => (bool d, float[4] w) {
-        d = Identity(c)  one = Constant<value_float = 1.0>()  w = Add(v, one)
-    }>""",
-)
 everywhere = pytest.mark.parametrize("where", ["vulkan", "cpu"])
 
 

@@ -13,6 +13,7 @@ import functools
 import os
 import secrets
 import signal
+import socket
 import sys
 import threading
 import time
@@ -26,6 +27,14 @@ from anygpu.version import __version__
 
 _MEMORY_SECONDS = 7 * 24 * 3600
 _FIRST_TRY, _SECOND_TRY = b"first try\n", b"second try\n"
+_CAUGHT = b"caught\n"
+# How a file starts if it counts. Any other may be damaged, and must not cost the GPU.
+_EVIDENCE = (
+    _SECOND_TRY,
+    _CAUGHT,
+    _FIRST_TRY + b"Fatal Python error",
+    _FIRST_TRY + b"Windows fatal exception",
+)
 
 
 class Avoided(DeviceError):
@@ -72,11 +81,12 @@ def _deaths(key: str) -> dict[Path, bytes]:
 
 
 def _key(identity: object) -> str:
-    return cache.key_of(identity, __version__)
+    """Machines that share a home folder need not see each other's locks."""
+    return cache.key_of(identity, socket.gethostname(), __version__)
 
 
 def reason_to_avoid(name: str, identity: object) -> str | None:
-    if all(content == _FIRST_TRY for content in _deaths(_key(identity)).values()):
+    if not any(content.startswith(_EVIDENCE) for content in _deaths(_key(identity)).values()):
         return None
     return (
         f"{name} ended the process when it was last opened (it is tried again after a week or an "
@@ -94,9 +104,13 @@ def _has_crash_handler() -> bool:
     return faulthandler.is_enabled()
 
 
+def _new_path(key: str) -> Path:
+    return _folder() / f"{key}-{secrets.token_hex(8)}"
+
+
 def _mark(key: str, content: bytes) -> IO[bytes]:
     _folder().mkdir(parents=True, exist_ok=True)
-    path = _folder() / f"{key}-{secrets.token_hex(8)}"
+    path = _new_path(key)
     _held.append((path, file := path.open("xb", buffering=0)))
     _take_lock(file)
     file.write(content)
@@ -130,7 +144,8 @@ def watching(identity: object) -> Iterator[None]:
         earlier, listens = _deaths(key := _key(identity)), False
         try:
             with contextlib.suppress(OSError):
-                file = _mark(key, _SECOND_TRY if earlier else _FIRST_TRY)
+                is_second = any(x.startswith((_FIRST_TRY, *_EVIDENCE)) for x in earlier.values())
+                file = _mark(key, _SECOND_TRY if is_second else _FIRST_TRY)
                 if listens := not _has_crash_handler():
                     faulthandler.enable(file, all_threads=False)
             yield
@@ -138,7 +153,7 @@ def watching(identity: object) -> Iterator[None]:
             if not _is_native_fault(error):
                 raise
             with contextlib.suppress(OSError):
-                (_folder() / f"{key}-{secrets.token_hex(8)}").write_bytes(ascii(error).encode())
+                _new_path(key).write_bytes(_CAUGHT + ascii(error).encode())
             raise Avoided(f"a driver has crashed ({error})") from None
         finally:
             if listens:

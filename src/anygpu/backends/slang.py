@@ -13,6 +13,7 @@ from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import Literal, TypeAlias
 
+from anygpu import activity
 from anygpu.backends import cache
 from anygpu.backends.base import Feature, Shader
 from anygpu.errors import CompileError, MissingShader
@@ -161,6 +162,7 @@ def to_spirv(source: str) -> bytes:
     code = cache.load("shaders", key)
     if code is None:
         with _lock:
+            activity.check()  # each thread in the line would otherwise compile before Ctrl-C comes
             code = cache.load("shaders", key)  # another thread may have been first
             if code is None:
                 code = translate([source], Format.SPIRV)

@@ -4,7 +4,6 @@ No exception may cross into its C++, also not one that a signal raises before a 
 line. ctypes cannot catch that one, so the callbacks are cffi's.
 """
 
-import atexit
 import ctypes
 import functools
 import inspect
@@ -18,13 +17,13 @@ from typing import Any
 
 import cffi  # type: ignore[import-untyped]
 
+from anygpu import ending
 from anygpu.errors import CancelledError, Error, InputError
 from anygpu.ort import library, termination
 from anygpu.ort.api import VERSION, api, put
 
 _FAIL, _INVALID_ARGUMENT = 1, 2  # not EP_FAIL, which would move the session to the CPU for good
 _SLOTS = 64  # far more than any version has, so that those we do not know are null
-_PATIENCE_AT_EXIT = 10.0  # seconds
 
 # The members of each structure after its version, as far as we fill them.
 _MEMBERS = {
@@ -174,20 +173,15 @@ def _is_in_callback(frame: FrameType | None) -> bool:
     return any(x.f_code.co_filename == __file__ for x, _ in traceback.walk_stack(frame))
 
 
-class _LastToExit:
-    """`atexit` drops its arguments after it has called every function, the application's too."""
-
-    def __del__(self) -> None:
-        global _exiting_thread
-        _exiting_thread = threading.get_ident()
-        for structures in _structures:
-            structures.outlive_python()
-        deadline, quiet = time.monotonic() + _PATIENCE_AT_EXIT, 0
-        while threading.active_count() > 1 and quiet < 5 and time.monotonic() < deadline:
-            time.sleep(0.01)  # a thread between two callbacks reaches the next
-            frames = sys._current_frames()
-            others = frames.keys() - _parked - {_exiting_thread}
-            quiet = 0 if any(_is_in_callback(frames[each]) for each in others) else quiet + 1
-
-
-atexit.register(id, _LastToExit())
+@ending.at_last
+def _leave_python() -> None:
+    global _exiting_thread
+    _exiting_thread = threading.get_ident()
+    for structures in _structures:
+        structures.outlive_python()
+    deadline, quiet = time.monotonic() + ending.PATIENCE, 0
+    while threading.active_count() > 1 and quiet < 5 and time.monotonic() < deadline:
+        time.sleep(0.01)  # a thread between two callbacks reaches the next
+        frames = sys._current_frames()
+        others = frames.keys() - _parked - {_exiting_thread}
+        quiet = 0 if any(_is_in_callback(frames[each]) for each in others) else quiet + 1

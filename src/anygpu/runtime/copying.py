@@ -2,7 +2,7 @@
 
 import functools
 import os
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 
 import numpy as np
 
@@ -13,9 +13,9 @@ _THREADS = min(os.cpu_count() or 1, 3)
 
 
 @functools.cache
-def _helpers(process: int) -> ThreadPoolExecutor:
+def _helpers(process: int) -> futures.Executor:
     """A forked process has none of its parent's threads."""
-    return ThreadPoolExecutor(_THREADS - 1, "anygpu-copy")
+    return futures.ThreadPoolExecutor(_THREADS - 1, "anygpu-copy")
 
 
 def copy_into(target: Array, source: Array) -> None:
@@ -34,12 +34,12 @@ def copy_into(target: Array, source: Array) -> None:
         for start in range(0, target.size, share)
     )
     try:
-        futures = [_helpers(os.getpid()).submit(np.copyto, *pair) for pair in others]
+        copies = [_helpers(os.getpid()).submit(np.copyto, *pair) for pair in others]
     except RuntimeError:  # the interpreter is shutting down, or allows no more threads
-        own, futures = (target, source), []
+        own, copies = (target, source), []
     np.copyto(*own)
-    for future in futures:
-        future.result()
+    for copy in copies:
+        copy.result()
 
 
 def copy_of(source: Array) -> Array:

@@ -2,9 +2,9 @@
 
 import collections
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from anygpu import threads
 from anygpu.compiler.work import work_of
 from anygpu.runtime.rehearsal import Rehearsal, Take
 
@@ -28,8 +28,8 @@ class DispatchTime:
 def profile(rehearsal: Rehearsal) -> list[DispatchTime]:
     take = Take(rehearsal, rehearsal.queue.tuned.known)
     shaders = {step.launch.shader for step in take.steps}
-    with ThreadPoolExecutor() as pool:  # the driver compiles each again
-        found = pool.map(rehearsal.queue.backend.statistics, shaders)
+    # The driver compiles each again.
+    with threads.in_parallel(rehearsal.queue.backend.statistics, shaders) as found:
         statistics = dict(zip(shaders, found, strict=True))
 
     take.warm_up()

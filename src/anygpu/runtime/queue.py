@@ -3,15 +3,14 @@
 import contextlib
 import gc
 import hashlib
-import os
 import threading
 import weakref
 from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 import numpy as np
 
+from anygpu import threads
 from anygpu.backends.base import ALIGNMENT, Backend, Buffer, Command, Copy, Feature, Memory, Span
 from anygpu.compiler.plan import Weight
 from anygpu.errors import DeviceError, OutOfMemoryError, TooLarge
@@ -167,8 +166,8 @@ class Queue:
         buffers: dict[Weight, Buffer] = {}
         fresh: dict[bytes, Buffer] = {}
         pending: list[tuple[Array, Span]] = []
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-            for weight, (data, digest) in zip(weights, pool.map(packed, weights), strict=True):
+        with threads.in_parallel(packed, weights, most=8) as results:
+            for weight, (data, digest) in zip(weights, results, strict=True):
                 buffer = fresh.get(digest) or self._weights.get(digest)
                 if buffer is None:
                     buffer = fresh[digest] = self.backend.allocate(data.size, Memory.DEVICE)

@@ -1,13 +1,13 @@
-"""Runs that are prepared now and made later: bindings, and runs in the background."""
+"""Runs that are prepared now and made later."""
 
 import threading
-from collections.abc import Callable, Generator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from anygpu.activity import Callback
+from anygpu.background import Pending
 from anygpu.images.decoding import is_pillow
 from anygpu.images.picture import picture_of
 from anygpu.images.video import VideoFrame
@@ -21,36 +21,6 @@ if TYPE_CHECKING:
     from anygpu.session.session import Session
 
 Outputs = dict[str, Any]
-T = TypeVar("T")
-
-
-class Pending(Future[T]):
-    """A future that a coroutine can also await."""
-
-    def __await__(self) -> Generator[Any, None, T]:
-        import asyncio  # slow to import, and already there for whoever awaits
-
-        return asyncio.wrap_future(self).__await__()
-
-
-class Background:
-    """A thread that makes runs in the order in which they were asked for."""
-
-    def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(1, "anygpu-run")  # it starts with its first task
-
-    def start(self, run: Callable[[], T]) -> Pending[T]:
-        future = Pending[T]()
-
-        def work() -> None:
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(run())
-                except BaseException as error:
-                    future.set_exception(error)
-
-        self._pool.submit(work)
-        return future
 
 
 def snapshot(given: Any) -> Any:

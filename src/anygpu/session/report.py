@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from anygpu.session.stage import Stage
 
 _NODES_IN_A_WARNING = 3
+_MOST_PLANS = 256
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,23 @@ class Log:
     stage: "Stage | None" = None  # if one made up the whole run
     # Called before each program's outputs are passed on, with its inputs and further sizes.
     watch: Callable[[Program, Mapping[str, Data], Bindings], None] | None = None
+
+
+class ShaderCount:
+    """The distinct shaders of many runs. It lets their sources go, which new sizes can pile up."""
+
+    def __init__(self) -> None:
+        self._hashes: set[int] = set()
+        self._counted: set[frozenset[Shader]] = set()
+
+    def add(self, log: Log) -> None:
+        if not log.shaders <= self._counted:
+            self._hashes.update([hash(shader) for plan in log.shaders for shader in plan])
+            kept = self._counted if len(self._counted) < _MOST_PLANS else set()
+            self._counted = kept | log.shaders
+
+    def __len__(self) -> int:
+        return len(self._hashes)
 
 
 def explain(fallbacks: list[Fallback]) -> str:

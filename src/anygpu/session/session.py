@@ -9,8 +9,8 @@ from typing import Any
 
 from anygpu import activity
 from anygpu.activity import Callback, Progress
-from anygpu.backends.base import Shader
 from anygpu.backends.precompiled import Location
+from anygpu.background import Background, Pending
 from anygpu.errors import AssumptionWarning, FallbackWarning, InputError, UnsupportedError
 from anygpu.images.picture import size_of
 from anygpu.images.placement import Placement, place
@@ -31,7 +31,7 @@ from anygpu.runtime.program import Data, Mismatch, Program
 from anygpu.runtime.rehearsal import Rehearsal
 from anygpu.runtime.tune import tune
 from anygpu.session import executors, npu, samples
-from anygpu.session.binding import Background, Binding, Outputs, Pending, snapshot
+from anygpu.session.binding import Binding, Outputs, snapshot
 from anygpu.session.caches import Cache
 from anygpu.session.destinations import NOWHERE, Destinations, as_tensor, destinations_of
 from anygpu.session.executors import Executor, Job
@@ -39,7 +39,7 @@ from anygpu.session.feeds import Feeds
 from anygpu.session.flow import Settings
 from anygpu.session.image_inputs import Pictures
 from anygpu.session.imaging import Formats, Imaging
-from anygpu.session.report import Fallback, Log, Report, explain
+from anygpu.session.report import Fallback, Log, Report, ShaderCount, explain
 from anygpu.session.state import Held, Shortcut, State, copied
 from anygpu.session.steady import Steady, is_steady
 
@@ -124,7 +124,7 @@ class Session:
         self._feeds = Feeds(self._model, self._imaging.inputs)
         self._results = {x.name or "": x for x in self._model.ir.graph.outputs}
         self._background = Background()
-        self._shaders: set[frozenset[Shader]] = set()
+        self._shaders = ShaderCount()
         self._log = Log(self._where)
         self._warned = False
         self._assumed: set[str] = set()
@@ -184,7 +184,7 @@ class Session:
             finally:
                 state._lock.release()
         self._log = log
-        self._shaders |= log.shaders
+        self._shaders.add(log)
         if log.fallbacks and not self._warned:
             self._warn(f"{explain(list(log.fallbacks))}. Session.report() has the details.")
         if log.assumptions:
@@ -233,7 +233,7 @@ class Session:
         with _cancelled_by(cancel or threading.Event()), activity.counting_pipelines(counter):
             for inputs in rounds:
                 with contextlib.suppress(FailedCheck):  # the values are made up
-                    self._shaders |= self._run(self._feeds(inputs()), {}, wanted)[1].shaders
+                    self._shaders.add(self._run(self._feeds(inputs()), {}, wanted)[1])
                 counter.step()
 
     def prepare_async(
@@ -397,8 +397,7 @@ class Session:
         """What the last run did."""
         log = self._log
         dispatches = [dispatch for stage in log.dispatches for dispatch in stage]
-        shaders = frozenset[Shader]().union(*list(self._shaders))
-        return Report(log.device, list(log.fallbacks), dispatches, len(shaders))
+        return Report(log.device, list(log.fallbacks), dispatches, len(self._shaders))
 
     def profile(self, inputs: Mapping[str, Any], state: State | None = None) -> list[DispatchTime]:
         """The time and the work of each dispatch of a run. `state` is left as it was."""

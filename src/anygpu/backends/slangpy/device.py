@@ -1,5 +1,6 @@
 """A SlangPy device, ours or an application's, and the conditions for calling it."""
 
+import atexit
 import contextlib
 import re
 import threading
@@ -8,13 +9,18 @@ from pathlib import Path
 
 import slangpy as spy
 
-from anygpu.backends import cache, forks
+from anygpu import ending
+from anygpu.backends import forks
 from anygpu.backends.slang import Target
+from anygpu.backends.slangpy.shader_cache import MOST_BYTES, ShaderCache
 from anygpu.errors import DeviceError, DeviceLostError, OutOfMemoryError
 
-_SHADER_CACHE_BYTES = 256 << 20
 _PLACE = re.compile(r"^.*\.cpp:\d+ in function .*$", re.MULTILINE)
 _LOST = ("DEVICE_LOST", "DEVICE_REMOVED", "DEVICE_HUNG", "DEVICE_RESET", "ILLEGAL_ADDRESS")
+
+_shader_caches: dict[spy.Device, ShaderCache] = {}  # of the devices that we have created
+
+atexit.register(ending.stop_threads)  # so it comes before SlangPy's, which closes every device
 
 
 def reason(error: Exception) -> str:
@@ -39,7 +45,7 @@ def _create(target: Target, luid: bytes, shader_cache: Path | None) -> spy.Devic
         spy.DeviceType[target],
         adapter_luid=list(luid.ljust(16, b"\0")),
         shader_cache_path=shader_cache,
-        shader_cache_size=_SHADER_CACHE_BYTES,
+        shader_cache_size=MOST_BYTES,
         enable_rhi_validation=False,
         enable_hot_reload=False,
         enable_ray_tracing=False,
@@ -50,14 +56,34 @@ def _create(target: Target, luid: bytes, shader_cache: Path | None) -> spy.Devic
 
 
 def create(target: Target, luid: bytes, identity: object) -> spy.Device:
-    """SlangPy's keys leave out the driver, so each `identity` has a cache of its own."""
-    folder = cache.directory().absolute() / "slangpy" / cache.key_of(identity)
-    with contextlib.suppress(RuntimeError):  # the cache may be read-only or damaged
-        return _create(target, luid, folder)
+    """`identity` stands for the GPU and its driver."""
+    shaders, device = ShaderCache(identity), None
+    try:
+        if folder := shaders.unpack():
+            with contextlib.suppress(RuntimeError):  # LMDB does not work on every file system
+                device = _create(target, luid, folder)
+    finally:
+        shaders.hide(is_used=device is not None)
+    if device is not None:
+        _shader_caches[device] = shaders
+        device.register_device_close_callback(_close_shader_cache)
+        return device
     try:
         return _create(target, luid, None)
     except RuntimeError as error:
         raise DeviceError(f"SlangPy cannot open the device: {reason(error)}") from None
+
+
+def keep_shaders(device: spy.Device) -> None:
+    if (shaders := _shader_caches.get(device)) and device.shader_cache_stats.miss_count:
+        shaders.save_if_due()
+
+
+def _close_shader_cache(device: spy.Device) -> None:
+    shaders = _shader_caches.pop(device)
+    if device.shader_cache_stats.miss_count:
+        shaders.save()
+    shaders.close()
 
 
 class Access:

@@ -8,7 +8,7 @@ import slangpy as spy
 from anygpu import activity
 from anygpu.backends import cache, slang, spirv
 from anygpu.backends.base import Capabilities, Shader
-from anygpu.backends.slangpy.device import Access, only_errors, reason
+from anygpu.backends.slangpy.device import Access, keep_shaders, only_errors, reason
 from anygpu.errors import CompileError
 
 
@@ -47,6 +47,9 @@ class Pipelines:
                     self._live[shader] = pipeline
             found[shader] = pipeline
             progress.step()
+        if session is not None:
+            with self._access() as device:
+                keep_shaders(device)
         return [found[shader] for shader in shaders]
 
     def _session(self, device: spy.Device) -> spy.SlangSession:

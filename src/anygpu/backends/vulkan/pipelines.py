@@ -1,14 +1,13 @@
 """Compute pipelines, which all share one layout, and their disk cache."""
 
 import ctypes
-import os
+import hashlib
 import struct
 import threading
 import weakref
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
-from anygpu import activity
+from anygpu import activity, threads
 from anygpu.backends import cache, slang
 from anygpu.backends.base import Capabilities, Feature, Shader
 from anygpu.backends.precompiled import Folder
@@ -85,14 +84,11 @@ class Pipelines:
     def _load_all(self, shaders: Sequence[Shader]) -> dict[Shader, VulkanPipeline]:
         loaded, progress = {}, activity.pipeline_progress()
         progress.expect(len(shaders))
-        pool = ThreadPoolExecutor(min(len(shaders), os.cpu_count() or 1))
-        try:
-            for shader, pipeline in zip(shaders, pool.map(self._load, shaders), strict=True):
+        with threads.in_parallel(self._load, shaders) as pipelines:
+            for shader, pipeline in zip(shaders, pipelines, strict=True):
                 loaded[shader] = pipeline
                 progress.step()
                 activity.check()
-        finally:
-            pool.shutdown(cancel_futures=True)
         return loaded
 
     def statistics(self, shader: Shader) -> dict[str, float]:
@@ -120,12 +116,13 @@ class Pipelines:
         """Each pipeline has a cache file of its own, so a start reads only what it needs."""
         device, adapter = self._device, self._device.adapter
         shader, code = self._compiled(shader)
+        activity.check()
         driver = (
             bytes(adapter.property("pipelineCacheUUID")),
             adapter.info.uuid,
             adapter.info.driver,
         )
-        key = cache.key_of(driver, adapter.pins_subgroups, shader)
+        key = cache.key_of(driver, adapter.pins_subgroups, shader, hashlib.sha256(code).digest())
         stored = cache.load("pipelines", key) or b""
         info = s.PipelineCacheCreateInfo(
             initialDataSize=len(stored), pInitialData=ctypes.create_string_buffer(stored)

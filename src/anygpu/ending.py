@@ -1,0 +1,67 @@
+"""Brings daemon threads out of native code before the process ends.
+
+Python does not wait for them. One that is still in a driver or a compiler crashes when that
+library is torn down, and one that comes back from C++ during the exit aborts the process.
+"""
+
+import atexit
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+
+PATIENCE = 10.0  # seconds
+_POLL_SECONDS, _REPEAT_SECONDS = 0.005, 0.5
+_CALLING_NATIVE_CODE = ("anygpu.backends", "anygpu.runtime", "anygpu.session", "anygpu.threads")
+
+_last: list[Callable[[], None]] = []
+
+
+def _is_busy(frame: FrameType | None) -> bool:
+    while frame is not None:
+        if str(frame.f_globals.get("__name__")).startswith(_CALLING_NATIVE_CODE):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _busy_threads() -> list[int]:
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    return [thread for thread, frame in frames.items() if _is_busy(frame)]
+
+
+def stop_threads() -> None:
+    """Raise SystemExit in each other thread that is in our code, and wait until it has left.
+
+    To that code it is like Ctrl-C, and a thread that it ends prints nothing.
+    """
+    deadline = time.monotonic() + PATIENCE
+    told: dict[int, float] = {}
+    while (busy := _busy_threads()) and (now := time.monotonic()) < deadline:
+        import ctypes
+
+        for thread in busy:
+            if thread not in told or now > told[thread] + _REPEAT_SECONDS:  # it may be swallowed
+                told[thread] = now
+                arguments = ctypes.c_ulong(thread), ctypes.py_object(SystemExit)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(*arguments)
+        time.sleep(_POLL_SECONDS)
+
+
+def at_last(function: Callable[[], None]) -> None:
+    """Call it after every function of `atexit`, so that the application's can still run models."""
+    _last.append(function)
+
+
+class _Trigger:
+    """`atexit` drops its arguments after it has called every function."""
+
+    def __del__(self) -> None:
+        for function in _last:
+            function()
+        stop_threads()
+
+
+atexit.register(id, _Trigger())
