@@ -1,0 +1,1 @@
+"""Generated graphs, run in several ways and compared with the NumPy definitions."""
