@@ -12,6 +12,7 @@ import numpy as np
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import Kind, walk
 from anygpu.ir.interpret import interpret
+from anygpu.kernels.problem import base_of
 from anygpu.ops import attend, norms
 from tests.differential.rounding import TINY, ULP, Ball, pointwise, spread, stored, unless
 
@@ -202,6 +203,16 @@ def _radius(op, centre, operands, attrs, storage):
     raise NotImplementedError(f"no bound is known for {op}")
 
 
+def _operands(value, balls):
+    """A product may skip a cast that rounds its operand, as in attention or after dequantising."""
+    for x in value.inputs:
+        centre, radius = balls[x]
+        is_rounded = base_of(x).op.name == "cast" and dtypes.widened(x.dtype) != x.dtype
+        if value.op.name in ("matmul", "conv") and is_rounded:
+            radius = radius + _rounding(np.nan_to_num(centre), x.dtype)
+        yield Ball(centre, radius)
+
+
 def _concrete(attr, bindings):
     if isinstance(attr, tuple):
         return tuple(_concrete(item, bindings) for item in attr)
@@ -217,7 +228,7 @@ def bounds(outputs, given, bindings, precision="model"):
             narrowed = precision == "fp16" and value.dtype == dtypes.float32
             storage = dtypes.float16 if narrowed else value.dtype
             attrs = {name: _concrete(attr, bindings) for name, attr in value.attrs.items()}
-            radius = _radius(value.op, centre, [balls[x] for x in value.inputs], attrs, storage)
+            radius = _radius(value.op, centre, [*_operands(value, balls)], attrs, storage)
             ball = Ball(centre, np.broadcast_to(radius, centre.shape))
             if storage in dtypes.FLOATS and value.op.kind is not Kind.VIEW:
                 ball = Ball(centre, stored(ball, storage))

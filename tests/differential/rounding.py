@@ -95,12 +95,13 @@ def _inexact(*operands):
 
 
 # Where the values at the corners of the operands' ranges do not bound the others. The sign of a
-# zero is not promised, and a driver may take 0 * x and x - x for 0 whatever x is.
+# zero is not promised, and algebra may take 0 * x and x - x for 0 whatever x is.
 _UNBOUNDED = {
     "divide": lambda a, b: _may_be_zero(b) | (abs(b.wide) > 1 / TINY) & np.isfinite(b.wide),
     "multiply": lambda a, b: (
         _may_be_zero(a) & ~np.isfinite(b.wide) | _may_be_zero(b) & ~np.isfinite(a.wide)
     ),
+    "add": lambda a, b: np.isinf(a.wide) & (a.wide == -b.wide),
     "subtract": lambda a, b: ~np.isfinite(a.wide) & (distance(a.wide, b.wide) == 0),
     "power": lambda a, b: _may_be_zero(a) | (a.wide < 0) & _inexact(b),
     "fmod": _inexact,
