@@ -36,6 +36,20 @@ def test_element_wise(case, device):
 
 
 @each(
+    Case("Affine", X, opset=7, alpha=2.0, beta=-0.5),
+    Case("Scale", X, opset=7, scale=0.25),
+    Case("ScaledTanh", X, opset=7, alpha=1.7, beta=0.6),
+    Case("ParametricSoftplus", WIDE, opset=9, alpha=0.5, beta=3.0),
+    Case("ImageScaler", IMAGE, opset=8, scale=0.5, bias=[1.0, -2.0, 0.0, 3.0]),
+    Case("Crop", IMAGE, opset=7, border=[1, 2, 3, 0]),
+    Case("Crop", IMAGE, opset=7, border=[1, 2, 0, 0], scale=[3, 5]),
+    Case("DynamicSlice", X, [1, -4], [END, -1], [1, 2], opset=9),
+)
+def test_experimental(case, device):
+    case.check(device)
+
+
+@each(
     Case("Reshape", X, [0, -1]),
     Case("Reshape", X, np.array([5, 0, 2])),
     Case("Squeeze", normal(1, 3, 1), opset=11),
