@@ -1,6 +1,7 @@
 """Convolutions, and the padding rules that pooling shares with them."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TypedDict
 
 from anygpu import ops
@@ -9,7 +10,7 @@ from anygpu.ir import sizes
 from anygpu.ir.graph import Value
 from anygpu.ir.sizes import Size
 from anygpu.onnx import host
-from anygpu.onnx.registry import choose, operator
+from anygpu.onnx.registry import choose, grouped, operator
 from anygpu.ops.convolution import per_axis
 
 Ints = tuple[int, ...]
@@ -37,19 +38,34 @@ def _spans(x: Value, kernel: Sequence[Size], dilations: Ints) -> list[Size]:
     return [(k - 1) * gap + 1 for k, gap in zip(kernel, gaps, strict=True)]
 
 
-def padding_of(
-    x: Value, kernel: Sequence[Size], auto_pad: str, pads: Ints, strides: Ints, dilations: Ints
-) -> Widths:
-    spans = _spans(x, kernel, dilations)
-    if not choose("auto_pad", auto_pad, _IS_SAME):
-        return explicit_padding(() if auto_pad == "VALID" else pads, len(spans))
-    widths = []
-    steps = per_axis("strides", strides or 1, len(spans))
-    for size, span, step in zip(x.shape[2:], spans, steps, strict=True):
-        total = (sizes.ceil_divide(size, step) - 1) * step + span - size
-        may_be_negative = not sizes.is_nonnegative(span - step)
-        widths.append(_halves(sizes.maximum(total, 0) if may_be_negative else total, auto_pad))
-    return widths
+@dataclass(frozen=True, kw_only=True)
+class Sliding:
+    """The attributes that move a window over the spatial axes."""
+
+    auto_pad: str = "NOTSET"
+    dilations: Ints = ()
+    pads: Ints = ()
+    strides: Ints = ()
+
+    @property
+    def is_same(self) -> bool:
+        return choose("auto_pad", self.auto_pad, _IS_SAME)
+
+    def stated_padding(self, count: int) -> Widths:
+        return explicit_padding(() if self.auto_pad == "VALID" else self.pads, count)
+
+    def padding(self, x: Value, kernel: Sequence[Size]) -> Widths:
+        spans = _spans(x, kernel, self.dilations)
+        if not self.is_same:
+            return self.stated_padding(len(spans))
+        widths = []
+        steps = per_axis("strides", self.strides or 1, len(spans))
+        for size, span, step in zip(x.shape[2:], spans, steps, strict=True):
+            total = (sizes.ceil_divide(size, step) - 1) * step + span - size
+            if not sizes.is_nonnegative(span - step):
+                total = sizes.maximum(total, 0)
+            widths.append(_halves(total, self.auto_pad))
+        return widths
 
 
 def with_kernel(w: Value, kernel_shape: Ints) -> Value:
@@ -69,57 +85,57 @@ class Geometry(TypedDict):
     groups: int
 
 
-def geometry_of(
-    x: Value, w: Value, auto_pad: str, pads: Ints, strides: Ints, dilations: Ints, group: int
-) -> Geometry:
-    padding = padding_of(x, w.shape[2:], auto_pad, pads, strides, dilations)
-    return Geometry(stride=strides or 1, padding=padding, dilation=dilations or 1, groups=group)
+@dataclass(frozen=True, kw_only=True)
+class Convolving(Sliding):
+    """The attributes of every kind of convolution."""
+
+    group: int = 1
+    kernel_shape: Ints = ()
+
+    def fit(self, x: Value, w: Value) -> tuple[Value, Geometry]:
+        """The weights with their declared sizes, and the options for `ops.conv`."""
+        w = with_kernel(w, self.kernel_shape)
+        return w, Geometry(
+            stride=self.strides or 1,
+            padding=self.padding(x, w.shape[2:]),
+            dilation=self.dilations or 1,
+            groups=self.group,
+        )
+
+    def convolve(self, x: Value, w: Value, bias: Value | None) -> Value:
+        w, geometry = self.fit(x, w)
+        return ops.conv(x, w, bias, **geometry)
 
 
 @operator("Conv")
-def conv(
-    x: Value,
-    w: Value,
-    bias: Value | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Value:
-    w = with_kernel(w, kernel_shape)
-    return ops.conv(x, w, bias, **geometry_of(x, w, auto_pad, pads, strides, dilations, group))
+@grouped
+def conv(x: Value, w: Value, bias: Value | None = None, *, how: Convolving) -> Value:
+    return how.convolve(x, w, bias)
 
 
 @operator("ConvTranspose")
+@grouped
 def conv_transpose(
     x: Value,
     w: Value,
     bias: Value | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
+    how: Convolving,
     output_padding: Ints = (),
     output_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
 ) -> Value:
-    w, n = with_kernel(w, kernel_shape), x.rank - 2
-    spans, steps = _spans(x, w.shape[2:], dilations), per_axis("strides", strides or 1, n)
+    w, n = with_kernel(w, how.kernel_shape), x.rank - 2
+    spans, steps = _spans(x, w.shape[2:], how.dilations), per_axis("strides", how.strides or 1, n)
     extra = per_axis("output_padding", output_padding or 0, n)
-    padding = explicit_padding(() if auto_pad == "VALID" else pads, n)
-    if choose("auto_pad", auto_pad, _IS_SAME) or output_shape:
+    padding = how.stated_padding(n)
+    if how.is_same or output_shape:
         for i, size in enumerate(x.shape[2:]):
             wanted = per_axis("output_shape", output_shape[-n:], n)[i] if output_shape else None
             full = (size - 1) * steps[i] + extra[i] + spans[i]
             total = full - (size * steps[i] if wanted is None else wanted)
             # An output longer than the weights reach grows at its end.
             padding[i] = (
-                _halves(total, auto_pad) if x.graph.guards.at_most(0, total) else (0, total)
+                _halves(total, how.auto_pad) if x.graph.guards.at_most(0, total) else (0, total)
             )
     return ops.conv_transpose(
         x,
@@ -128,8 +144,8 @@ def conv_transpose(
         stride=steps,
         padding=padding,
         output_padding=extra,
-        dilation=dilations or 1,
-        groups=group,
+        dilation=how.dilations or 1,
+        groups=how.group,
     )
 
 

@@ -6,9 +6,9 @@ from anygpu import ops
 from anygpu.errors import InputError, UnsupportedError
 from anygpu.ir import dtypes
 from anygpu.ir.graph import Value
-from anygpu.onnx.operators import activations, convolution, matrix
-from anygpu.onnx.operators.convolution import Ints
-from anygpu.onnx.registry import choose, operator
+from anygpu.onnx.operators import activations, matrix
+from anygpu.onnx.operators.convolution import Convolving
+from anygpu.onnx.registry import choose, grouped, operator
 from anygpu.ops.norms import moments
 
 MICROSOFT = "com.microsoft"
@@ -199,6 +199,7 @@ def fused_gemm(
 
 
 @operator("FusedConv", domain=MICROSOFT)
+@grouped
 def fused_conv(
     x: Value,
     w: Value,
@@ -207,50 +208,14 @@ def fused_conv(
     *,
     activation: str = "",
     activation_params: Sequence[float] = (),
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    how: Convolving,
 ) -> Value:
-    y = convolution.conv(
-        x,
-        w,
-        bias,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
-    return _activate(plus(y, residual), activation, activation_params)
+    return _activate(plus(how.convolve(x, w, bias), residual), activation, activation_params)
 
 
 @operator("NhwcConv", domain=MICROSOFT)
-def channels_last_conv(
-    x: Value,
-    w: Value,
-    bias: Value | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Value:
+@grouped
+def channels_last_conv(x: Value, w: Value, bias: Value | None = None, *, how: Convolving) -> Value:
     """The weights have their input channels last too, though the schema's text denies it."""
-    y = convolution.conv(
-        ops.move_axis(x, -1, 1),
-        ops.move_axis(w, -1, 1),
-        bias,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    y = how.convolve(ops.move_axis(x, -1, 1), ops.move_axis(w, -1, 1), bias)
     return ops.move_axis(y, 1, -1)

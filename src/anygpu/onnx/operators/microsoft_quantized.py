@@ -1,16 +1,15 @@
 """The operators of the domain com.microsoft on tensors that are quantised to 8 bits."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from anygpu import ops
 from anygpu.errors import ModelError
 from anygpu.ir.graph import Value
 from anygpu.onnx.operators import activations, matrix, pooling, recurrent
-from anygpu.onnx.operators.convolution import Ints
 from anygpu.onnx.operators.microsoft import MICROSOFT, plus
 from anygpu.onnx.operators.microsoft_attention import attend_projected
 from anygpu.onnx.operators.quantization import matmul_integer
-from anygpu.onnx.registry import operator
+from anygpu.onnx.registry import grouped, operator
 from anygpu.ops.matrix import swap_last
 from anygpu.ops.quantized import requantize
 
@@ -105,6 +104,7 @@ def global_average_pool(
 
 
 @operator("QLinearAveragePool", domain=MICROSOFT)
+@grouped
 def average_pool(
     x: Value,
     x_scale: Value,
@@ -112,24 +112,13 @@ def average_pool(
     y_scale: Value,
     y_zero: Value | None = None,
     *,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
+    how: pooling.Pooling,
     channels_last: int = 0,
     count_include_pad: int = 0,
-    pads: Ints = (),
-    strides: Ints = (),
 ) -> Value:
     axis = -1 if channels_last else 1
-    y = pooling.average_pool(
-        ops.move_axis(_real(x, x_scale, x_zero), axis, 1),
-        kernel_shape=kernel_shape,
-        auto_pad=auto_pad,
-        ceil_mode=ceil_mode,
-        count_include_pad=count_include_pad,
-        pads=pads,
-        strides=strides,
-    )
+    real = ops.move_axis(_real(x, x_scale, x_zero), axis, 1)
+    y = pooling.average_pool(real, count_include_pad=count_include_pad, **vars(how))
     return ops.quantize(ops.move_axis(y, 1, axis), *_scalars(y_scale, y_zero), x.dtype)
 
 
@@ -203,6 +192,7 @@ def dynamic_matmul(
 
 
 @operator("DynamicQuantizeLSTM", domain=MICROSOFT)
+@grouped
 def dynamic_lstm(
     x: Value,
     w: Value,
@@ -217,12 +207,7 @@ def dynamic_lstm(
     r_scale: Value,
     r_zero: Value,
     *,
-    activation_alpha: recurrent.Floats = (),
-    activation_beta: recurrent.Floats = (),
-    activations: Sequence[str] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
+    how: recurrent.Recurring,
     input_forget: int = 0,
 ) -> list[Value]:
     """The state stays in floats, where ONNX Runtime rounds it to 8 bits for each product."""
@@ -240,13 +225,8 @@ def dynamic_lstm(
         initial_h,
         initial_c,
         peepholes,
-        activation_alpha=activation_alpha,
-        activation_beta=activation_beta,
-        activations=activations,
-        clip=clip,
-        direction=direction,
-        hidden_size=hidden_size,
         input_forget=input_forget,
+        **vars(how),
     )
 
 

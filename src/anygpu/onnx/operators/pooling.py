@@ -1,30 +1,40 @@
 """Pooling."""
 
+from dataclasses import dataclass
 from typing import TypedDict
 
 from anygpu import ops
 from anygpu.ir import sizes
 from anygpu.ir.graph import Value
 from anygpu.onnx import host
-from anygpu.onnx.operators.convolution import Ints, Widths, explicit_padding, padding_of
-from anygpu.onnx.registry import Context, operator
+from anygpu.onnx.operators.convolution import Ints, Sliding, Widths, explicit_padding
+from anygpu.onnx.registry import Context, grouped, operator
 from anygpu.ops.convolution import per_axis
 
 
 class _Window(TypedDict):
+    kernel: Ints
     stride: Ints | int
     padding: Widths
     dilation: Ints | int
     ceil_mode: bool
 
 
-def _window(
-    x: Value, kernel: Ints, auto_pad: str, pads: Ints, strides: Ints, dilations: Ints, ceil: int
-) -> _Window:
-    padding = padding_of(x, kernel, auto_pad, pads, strides, dilations)
-    return _Window(
-        stride=strides or 1, padding=padding, dilation=dilations or 1, ceil_mode=bool(ceil)
-    )
+@dataclass(frozen=True, kw_only=True)
+class Pooling(Sliding):
+    """The attributes of every kind of pool."""
+
+    kernel_shape: Ints
+    ceil_mode: int = 0
+
+    def window(self, x: Value) -> _Window:
+        return _Window(
+            kernel=self.kernel_shape,
+            stride=self.strides or 1,
+            padding=self.padding(x, self.kernel_shape),
+            dilation=self.dilations or 1,
+            ceil_mode=bool(self.ceil_mode),
+        )
 
 
 def _column_major(index: Value, x: Value) -> Value:
@@ -37,56 +47,26 @@ def _column_major(index: Value, x: Value) -> Value:
 
 
 @operator("MaxPool")
-def max_pool(
-    x: Value,
-    *,
-    context: Context,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints = (),
-    pads: Ints = (),
-    storage_order: int = 0,
-    strides: Ints = (),
-) -> list[Value]:
-    window = _window(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
-    y = ops.max_pool(x, kernel_shape, **window)
+@grouped
+def max_pool(x: Value, *, context: Context, how: Pooling, storage_order: int = 0) -> list[Value]:
+    window = how.window(x)
+    y = ops.max_pool(x, **window)
     if context.outputs == 1:
         return [y]
-    index = ops.max_pool_indices(x, kernel_shape, **window)
+    index = ops.max_pool_indices(x, **window)
     return [y, _column_major(index, x) if storage_order else index]
 
 
 @operator("AveragePool")
-def average_pool(
-    x: Value,
-    *,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Value:
-    window = _window(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
-    return ops.average_pool(x, kernel_shape, count_padding=bool(count_include_pad), **window)
+@grouped
+def average_pool(x: Value, *, how: Pooling, count_include_pad: int = 0) -> Value:
+    return ops.average_pool(x, count_padding=bool(count_include_pad), **how.window(x))
 
 
 @operator("LpPool", since=2)
-def lp_pool(
-    x: Value,
-    *,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints = (),
-    p: int = 2,
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Value:
-    window = _window(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
-    return ops.lp_pool(x, kernel_shape, p, **window)
+@grouped
+def lp_pool(x: Value, *, how: Pooling, p: int = 2) -> Value:
+    return ops.lp_pool(x, p=p, **how.window(x))
 
 
 @operator("GlobalAveragePool")

@@ -7,8 +7,8 @@ from anygpu.errors import InputError
 from anygpu.ir import dtypes
 from anygpu.ir.graph import Value
 from anygpu.onnx import host
-from anygpu.onnx.operators.convolution import Ints, geometry_of, with_kernel
-from anygpu.onnx.registry import operator
+from anygpu.onnx.operators.convolution import Convolving
+from anygpu.onnx.registry import grouped, operator
 from anygpu.ops._checks import axis_of
 
 
@@ -91,26 +91,17 @@ def quantized_matmul(
 
 
 @operator("ConvInteger")
+@grouped
 def conv_integer(
-    x: Value,
-    w: Value,
-    x_zero: Value | None = None,
-    w_zero: Value | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, *, how: Convolving
 ) -> Value:
-    w = with_kernel(w, kernel_shape)
-    geometry = geometry_of(x, w, auto_pad, pads, strides, dilations, group)
+    w, geometry = how.fit(x, w)
     return ops.conv_integer(x, w, x_zero, w_zero, **geometry)
 
 
 @operator("QLinearConv")
 @operator("QLinearConv", domain="com.microsoft")
+@grouped
 def quantized_conv(
     x: Value,
     x_scale: Value,
@@ -122,16 +113,11 @@ def quantized_conv(
     y_zero: Value,
     bias: Value | None = None,
     *,
-    auto_pad: str = "NOTSET",
+    how: Convolving,
     channels_last: int = 0,
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
 ) -> Value:
-    x, w = ops.move_axis(x, -1, 1) if channels_last else x, with_kernel(w, kernel_shape)
+    x = ops.move_axis(x, -1, 1) if channels_last else x
+    w, geometry = how.fit(x, w)
     operands = ops.Quantized(x, x_scale, x_zero), ops.Quantized(w, w_scale, w_zero)
-    geometry = geometry_of(x, w, auto_pad, pads, strides, dilations, group)
     y = ops.quantized_conv(*operands, y_scale, y_zero, bias, **geometry)
     return ops.move_axis(y, 1, -1) if channels_last else y

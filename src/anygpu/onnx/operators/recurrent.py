@@ -1,10 +1,12 @@
 """RNN, GRU and LSTM."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from anygpu import ops
 from anygpu.ir.graph import Value
-from anygpu.onnx.registry import choose, operator
+from anygpu.onnx.registry import choose, grouped, operator
 from anygpu.ops.recurrent_layers import Function
 
 Floats = tuple[float, ...]
@@ -30,26 +32,56 @@ def _functions(names: Sequence[str], alphas: Floats, betas: Floats) -> list[Func
     return functions
 
 
-def _check_width(r: Value, hidden_size: int | None) -> None:
-    if hidden_size and r.rank:
-        message = f"hidden_size does not fit {list(r.shape)}"
-        r.graph.guards.require_equal(r.shape[-1], hidden_size, message)
+@dataclass(frozen=True, kw_only=True)
+class Recurring:
+    """The attributes of every kind of recurrent layer."""
 
+    activation_alpha: Floats = ()
+    activation_beta: Floats = ()
+    activations: Sequence[str] = ()
+    clip: float | None = None
+    direction: str = "forward"
+    hidden_size: int | None = None
+    layout: int = 0
 
-def _time_first(x: Value, layout: int) -> Value:
-    return ops.move_axis(x, 0, 1) if layout else x
+    def time_first(self, x: Value) -> Value:
+        return ops.move_axis(x, 0, 1) if self.layout else x
 
+    def state(self, x: Value | None) -> Value | None:
+        return None if x is None else self.time_first(x)
 
-def _state(x: Value | None, layout: int) -> Value | None:
-    return None if x is None else _time_first(x, layout)
-
-
-def _outputs(outputs: Sequence[Value], layout: int) -> list[Value]:
-    y, *states = outputs
-    return [ops.move_axis(y, 2, 0) if layout else y, *(_time_first(x, layout) for x in states)]
+    def run(
+        self,
+        layer: Callable[..., Sequence[Value]],
+        activations: Sequence[str],
+        x: Value,
+        w: Value,
+        r: Value,
+        bias: Value | None,
+        lengths: Value | None,
+        initial_h: Value | None,
+        **options: Any,
+    ) -> list[Value]:
+        if self.hidden_size and r.rank:
+            message = f"hidden_size does not fit {list(r.shape)}"
+            r.graph.guards.require_equal(r.shape[-1], self.hidden_size, message)
+        y, *states = layer(
+            self.time_first(x),
+            w,
+            r,
+            bias,
+            hidden=self.state(initial_h),
+            lengths=lengths,
+            direction=self.direction,
+            activations=_functions(activations, self.activation_alpha, self.activation_beta),
+            clip=self.clip,
+            **options,
+        )
+        return [ops.move_axis(y, 2, 0) if self.layout else y, *map(self.time_first, states)]
 
 
 @operator("RNN", since=7)
+@grouped
 def rnn(
     x: Value,
     w: Value,
@@ -58,31 +90,14 @@ def rnn(
     lengths: Value | None = None,
     initial_h: Value | None = None,
     *,
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
-    activations: Sequence[str] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
-    layout: int = 0,
+    how: Recurring,
 ) -> list[Value]:
-    _check_width(r, hidden_size)
-    names = activations[: 2 if direction == "bidirectional" else 1] or ["Tanh"]
-    outputs = ops.rnn(
-        _time_first(x, layout),
-        w,
-        r,
-        bias,
-        hidden=_state(initial_h, layout),
-        lengths=lengths,
-        direction=direction,
-        activations=_functions(names, activation_alpha, activation_beta),
-        clip=clip,
-    )
-    return _outputs(outputs, layout)
+    names = how.activations[: 2 if how.direction == "bidirectional" else 1] or ["Tanh"]
+    return how.run(ops.rnn, names, x, w, r, bias, lengths, initial_h)
 
 
 @operator("GRU", since=7)
+@grouped
 def gru(
     x: Value,
     w: Value,
@@ -91,33 +106,15 @@ def gru(
     lengths: Value | None = None,
     initial_h: Value | None = None,
     *,
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
-    activations: Sequence[str] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
-    layout: int = 0,
+    how: Recurring,
     linear_before_reset: int = 0,
 ) -> list[Value]:
-    _check_width(r, hidden_size)
-    names = activations or ["Sigmoid", "Tanh"]
-    outputs = ops.gru(
-        _time_first(x, layout),
-        w,
-        r,
-        bias,
-        hidden=_state(initial_h, layout),
-        lengths=lengths,
-        direction=direction,
-        activations=_functions(names, activation_alpha, activation_beta),
-        clip=clip,
-        linear_before_reset=bool(linear_before_reset),
-    )
-    return _outputs(outputs, layout)
+    names, before = how.activations or ["Sigmoid", "Tanh"], bool(linear_before_reset)
+    return how.run(ops.gru, names, x, w, r, bias, lengths, initial_h, linear_before_reset=before)
 
 
 @operator("LSTM", since=7)
+@grouped
 def lstm(
     x: Value,
     w: Value,
@@ -128,29 +125,9 @@ def lstm(
     initial_c: Value | None = None,
     peepholes: Value | None = None,
     *,
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
-    activations: Sequence[str] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
+    how: Recurring,
     input_forget: int = 0,
-    layout: int = 0,
 ) -> list[Value]:
-    _check_width(r, hidden_size)
-    names = activations or ["Sigmoid", "Tanh", "Tanh"]
-    outputs = ops.lstm(
-        _time_first(x, layout),
-        w,
-        r,
-        bias,
-        hidden=_state(initial_h, layout),
-        lengths=lengths,
-        direction=direction,
-        activations=_functions(names, activation_alpha, activation_beta),
-        clip=clip,
-        cell=_state(initial_c, layout),
-        peepholes=peepholes,
-        coupled=bool(input_forget),
-    )
-    return _outputs(outputs, layout)
+    names = how.activations or ["Sigmoid", "Tanh", "Tanh"]
+    own = {"cell": how.state(initial_c), "peepholes": peepholes, "coupled": bool(input_forget)}
+    return how.run(ops.lstm, names, x, w, r, bias, lengths, initial_h, **own)

@@ -105,13 +105,9 @@ def elu_backward(
     return wide(grad) * ops.where(x <= 0, below * input_scale, scale)
 
 
-def _softplus(x: Value) -> Value:
-    return ops.maximum(x, 0) + ops.log1p(ops.exp(-ops.absolute(x)))
-
-
 @pointwise(aten.softplus, types=floating, operands=1)
 def softplus(x: Value, beta: float = 1, linear_from: float = 20) -> Value:
-    return ops.where(x * beta > linear_from, x, _softplus(x * beta) / beta)
+    return ops.where(x * beta > linear_from, x, ops.softplus(x * beta) / beta)
 
 
 @pointwise(aten.softplus_backward, types=floating, operands=2)
@@ -122,7 +118,7 @@ def softplus_backward(grad: Value, x: Value, beta: float, linear_from: float) ->
 @pointwise(aten.log_sigmoid_forward, types=floating)
 def log_sigmoid_forward(x: Value) -> tuple[Value, Value]:
     """The second result is a buffer that only the CPU's gradient reads."""
-    return -_softplus(-x), filled(x, 0, [0])
+    return -ops.softplus(-x), filled(x, 0, [0])
 
 
 @pointwise(aten.log_sigmoid_backward, types=floating, operands=2)

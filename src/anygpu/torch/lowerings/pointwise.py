@@ -113,13 +113,9 @@ def _on_floats(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
     return lambda x: function(x) if x.dtype in dtypes.FLOATS else x
 
 
-def trunc(x: Value) -> Value:
-    return ops.where(x < 0, ops.ceil(x), ops.floor(x))
-
-
 pointwise(*same_names("floor"))(_on_floats(ops.floor))
 pointwise(*same_names("ceil"))(_on_floats(ops.ceil))
-pointwise(*same_names("trunc"))(_on_floats(trunc))
+pointwise(*same_names("trunc"))(_on_floats(ops.trunc))
 pointwise(aten.round.default, prims.round)(_on_floats(ops.rint))
 
 
@@ -137,7 +133,7 @@ def div(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Value:
         return floor_divide(x, y)
     if dtype not in dtypes.FLOATS:
         return x / y
-    return trunc(ops.elementwise.divide_exact(x, y)) if rounding_mode else x / y
+    return ops.trunc(ops.elementwise.divide_exact(x, y)) if rounding_mode else x / y
 
 
 pointwise(prims.div)(ops.divide)
@@ -275,7 +271,7 @@ def fmin(a: Value, b: Value) -> Value:
 
 @pointwise(aten.frac)
 def frac(x: Value) -> Value:
-    return x - trunc(x)
+    return x - ops.trunc(x)
 
 
 @pointwise(aten.angle, types=floating)
