@@ -1,7 +1,9 @@
-"""Describes the machine, and reads the GPU's clock where NVIDIA's `pynvml` is installed."""
+"""Describes the machine, and reads its memory and, where `pynvml` is installed, its GPU's clock."""
 
+import contextlib
 import os
 import platform
+import subprocess
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -39,6 +41,23 @@ def gpu_clock() -> int | None:
         lambda nvml, gpu: nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_SM)
     )
     return clock
+
+
+def resident_memory() -> int | None:
+    """Return this process's, in bytes. Only Linux tells it."""
+    with contextlib.suppress(OSError):
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return None
+
+
+def gpu_memory() -> int | None:
+    """Return the bytes that all processes use of the first NVIDIA GPU, if they can be read."""
+    used: int | None = _query(lambda nvml, gpu: nvml.nvmlDeviceGetMemoryInfo(gpu).used)
+    if used is None:
+        command = ["nvidia-smi", "-i", "0", "--query-gpu=memory.used", "--format=csv,noheader"]
+        with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
+            used = int(subprocess.check_output(command, timeout=10).partition(b" ")[0]) << 20
+    return used
 
 
 def _query(question: Callable[[Any, Any], Any]) -> Any:
