@@ -21,7 +21,8 @@ import onnxruntime
 
 import anygpu
 from benchmarks import hardware
-from benchmarks.soak_models import SUBJECTS, Inputs, Subject
+from benchmarks.models import Inputs
+from benchmarks.soak_models import SUBJECTS, Subject
 
 TOLERANCE = 1e-4  # of the largest element
 WARM_UP = 0.4  # of the runs
@@ -124,7 +125,7 @@ def memory_of(device: anygpu.Device) -> dict[str, int]:
 def soak(
     device: anygpu.Device, names: Sequence[str], runs: int, threads: int, seconds: float
 ) -> tuple[list[Tally], list[Sample]]:
-    """The last sample is from after the end, when the threads' own sessions have gone."""
+    """The last sample is from after the end, when some sessions have gone."""
     work, tallies, samples = Soak(device, names, runs), [Tally() for _ in range(threads)], []
     start = time.perf_counter()
     with ThreadPoolExecutor(threads) as pool:

@@ -7,15 +7,13 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx
 
-from benchmarks.models import Array
+from benchmarks.models import Array, Inputs
 
 WIDTH, HEADS, WORDS = 64, 2, 500
 DEPTH = WIDTH // HEADS
 
 _NOISE = np.random.default_rng(0).standard_normal(1 << 18, np.float32)
 _TOKENS = np.random.default_rng(1).integers(0, WORDS, 1 << 14)
-
-Inputs = dict[str, Array]
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ def test_cancelling_stops_at_the_next_tile_and_spoils_nothing(where, tmp_path):
 def test_another_thread_cancels_a_loop_that_would_not_end(where):
     session, cancel, x = anygpu.Session(COUNTING, where), threading.Event(), np.zeros(4, np.float32)
     assert session.run({"turns": 2, "x": x})["y"][0] == 2
-    endless = session.run_async({"turns": 2**31 - 2, "x": x}, cancel=cancel)
+    endless = session.run_async({"turns": 9_000_000, "x": x}, cancel=cancel)
     following = session.run_async({"turns": 3, "x": x})
     threading.Timer(0.2, cancel.set).start()
     with pytest.raises(anygpu.CancelledError):
