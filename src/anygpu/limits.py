@@ -9,6 +9,9 @@ MOST_RANK = 32
 # Far more than memory holds, since a value that is fused, like attention's scores, is never stored.
 MOST_ELEMENTS = 2**42
 MOST_HOST_ELEMENTS = 2**34  # NumPy stores or at least visits them all
+MOST_TABLE_ELEMENTS = 2**28  # of what an operator computes from its settings, such as mel filters
+MOST_TARGETS = 1_000_000  # of an ensemble of trees
+MOST_UNROLLED = 2**17  # steps or parts of one operator, each of which becomes nodes of its own
 
 MOST_COUNTED_ITERATIONS = 10_000_000  # of a Loop, times those of the counted Loops around it
 MOST_OPEN_ITERATIONS = 1_000_000  # of a Loop that a condition may end

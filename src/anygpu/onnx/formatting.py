@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir
 
+from anygpu import limits
 from anygpu.errors import InputError, ModelError, UnsupportedError
 from anygpu.ir import dtypes
 from anygpu.ir.dtypes import Array
 from anygpu.ir.graph import Graph
 from anygpu.onnx import host
+from anygpu.onnx.bounds import check_elements
 from anygpu.onnx.operators.convolution import Ints
 from anygpu.onnx.operators.encoders import UNKNOWN_CATEGORY, Encoding
 from anygpu.onnx.registry import attributes_of, choose, grouped, import_node
@@ -155,6 +157,7 @@ def _cast_map(
     types = {"TO_FLOAT": dtypes.float32, "TO_INT64": dtypes.int64}
     dtype = choose("cast_to", cast_to, types)
     dense = choose("map_form", map_form, {"DENSE": True, "SPARSE": False})
+    check_elements([max_map], limits.MOST_TABLE_ELEMENTS)
     return Formatter(lambda x: _row(x, sorted(x) if dense else range(max_map), dtype), numeric=True)
 
 

@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from anygpu import limits
 from anygpu.errors import ModelError
 from anygpu.ir.dtypes import Array
+from anygpu.onnx.bounds import check_elements
 from anygpu.ops.forests import COMBINE, IDENTITY, Forest, Outcome
 
 # In the order in which TreeEnsemble numbers them. NaN is unequal to everything.
@@ -121,6 +123,9 @@ def forest_of(
         raise ModelError("it has no trees")
     levels = _levels(branches.children)
     only = _only_targets(branches.children, levels, roots, votes, leaves)
+    if targets > limits.MOST_TARGETS:
+        raise ModelError(f"it has {targets:,} targets, but the limit is {limits.MOST_TARGETS:,}")
+    check_elements([leaves if only is None else roots.size, targets], limits.MOST_TABLE_ELEMENTS)
     weights = np.full((leaves + 1, targets if only is None else 1), IDENTITY[how])
     places = votes.leaves * targets + votes.targets if only is None else votes.leaves
     COMBINE[how].at(weights.reshape(-1), places, votes.weights)

@@ -8,8 +8,10 @@ from anygpu.ir.graph import Operand, Value
 from anygpu.ir.sizes import Size
 from anygpu.ops import creation, views
 from anygpu.ops.attend import attention
-from anygpu.ops.elementwise import cast
+from anygpu.ops.elementwise import cast, clip
 from anygpu.ops.indexing import update_rows
+
+_LONGEST = 2**30
 
 
 def split_heads(x: Value, heads: Size) -> Value:
@@ -28,6 +30,8 @@ def merge_heads(x: Value) -> Value:
 
 def per_batch(lengths: Value) -> Value:
     """One integer a sequence, shaped to broadcast against the scores."""
+    if lengths.dtype.itemsize > 4:  # a cast alone would turn a huge length into a small one
+        lengths = clip(lengths, max(dtypes.lowest(lengths.dtype), -_LONGEST), _LONGEST)
     return views.reshape(cast(lengths, dtypes.int32), (lengths.size, 1, 1, 1))
 
 

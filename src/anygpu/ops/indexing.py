@@ -14,8 +14,8 @@ from anygpu.ops import creation, elementwise, views
 from anygpu.ops._checks import axis_of, common_type
 
 
-def _wrap_index(indices: Array, size: int, fault: str | None) -> Array:
-    bad = indices[(indices < -size) | (indices >= size)]
+def _wrap_index(indices: Array, size: int, fault: str | None, from_end: bool) -> Array:
+    bad = indices[(indices < (-size if from_end else 0)) | (indices >= size)]
     if bad.size:
         raise IndexError(fault or f"index {bad[0]} is out of range for an axis of size {size}")
     indices = indices.astype(np.int64)
@@ -40,13 +40,31 @@ TAKE_ALONG = Op("take_along", Kind.VIEW, _take_along)
 UPDATE_SLICE = Op("update_slice", Kind.VIEW, _update_slice)
 
 
-def wrap_index(indices: Value, size: Size, fault: str | None = None) -> Value:
+def wrap_index(
+    indices: Value, size: Size, fault: str | None = None, *, from_end: bool = True
+) -> Value:
     """int32 indices in `range(size)`. Negative ones count from the end; bad ones fail the run.
 
     `fault` says what a bad one means, if the user knows of no index.
     """
     common_type("indexing", [indices], dtypes.INTEGERS)
-    return elementwise.apply(WRAP_INDEX, dtypes.int32, [indices], size=size, fault=fault)
+    attrs = {"size": size, "fault": fault, "from_end": from_end}
+    return elementwise.apply(WRAP_INDEX, dtypes.int32, [indices], **attrs)
+
+
+def checked_index(indices: Value, size: Size, fault: str | None = None) -> Value:
+    """`wrap_index` for what is never negative, such as a position or the number of an image."""
+    return wrap_index(indices, size, fault, from_end=False)
+
+
+def checked_length(lengths: Value, most: Size) -> Value:
+    """As int32. One that is negative or more than `most` fails the run."""
+    return checked_index(lengths, most + 1, "a sequence's length is out of range")
+
+
+def rows_at(table: Value, indices: Value) -> Value:
+    """`gather` along the first axis, where a negative index fails the run."""
+    return take(table, checked_index(indices, table.shape[axis_of(0, table.rank)]), 0)
 
 
 def take(x: Value, indices: Value, axis: int) -> Value:
@@ -127,7 +145,9 @@ def update_rows(x: Value, update: Value, starts: Value, axis: int, *, wrap: bool
         return x
     update = views.broadcast_to(update, (*x.shape[:axis], length, *x.shape[axis + 1 :]))
     starts = views.reshape(starts, (starts.size, *(1,) * (x.rank - 1)))
-    starts = wrap_index(starts % size, size) if wrap else wrap_index(starts, size - length + 1)
+    starts = (
+        checked_index(starts % size, size) if wrap else checked_index(starts, size - length + 1)
+    )
     at = (creation.positions(x, axis) - starts) % size
     written = take_along(update, elementwise.minimum(at, length - 1), axis)
     return elementwise.where(at < length, written, x)
@@ -139,7 +159,7 @@ def reverse_sequence(x: Value, lengths: Value, *, time_axis: int = 0, batch_axis
     `lengths` is a vector along `batch_axis`, or has the rank of `x` and broadcasts against it.
     """
     time_axis = axis_of(time_axis, x.rank)
-    time, lengths = creation.positions(x, time_axis), wrap_index(lengths, x.shape[time_axis] + 1)
+    time, lengths = creation.positions(x, time_axis), checked_length(lengths, x.shape[time_axis])
     if lengths.rank != x.rank:
         lengths = views.reshape(lengths, creation.positions(x, axis_of(batch_axis, x.rank)).shape)
     return take_along(x, elementwise.where(time < lengths, lengths - 1 - time, time), time_axis)

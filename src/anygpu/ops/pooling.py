@@ -109,7 +109,7 @@ def max_pool_indices(
 def max_unpool(x: Value, indices: Value, shape: Sequence[Size]) -> Value:
     """Zeros of `shape`, with `x` at the flat `indices` that `max_pool_indices` gives."""
     zeros = creation.full(x.graph, shape, 0, x.dtype)
-    places = indexing.wrap_index(views.reshape(indices, x.shape), zeros.size)
+    places = indexing.checked_index(views.reshape(indices, x.shape), zeros.size)
     return scattering.scatter_flat(zeros, places, x)
 
 

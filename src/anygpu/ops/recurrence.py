@@ -12,7 +12,7 @@ from anygpu.ir.graph import Graph, Kind, Op, Value
 from anygpu.ir.interpret import interpret
 from anygpu.ops import activations, creation, elementwise, views
 from anygpu.ops._checks import common_type
-from anygpu.ops.indexing import reverse_sequence, wrap_index
+from anygpu.ops.indexing import checked_length, reverse_sequence
 
 GATES = {"rnn": 1, "gru": 3, "gru_reset_after": 3, "lstm": 4, "lstm_coupled": 4}
 
@@ -120,7 +120,7 @@ def recurrent(
     steps, batch, _ = inputs.shape
     depth, width = GATES[cell] * hidden, hidden * (2 if cell.startswith("lstm") else 1)
     if lengths is not None:
-        lengths = views.reshape(wrap_index(lengths, steps + 1), [batch])
+        lengths = views.reshape(checked_length(lengths, steps), [batch])
 
     def ordered(x: Value) -> Value:
         if not reverse:

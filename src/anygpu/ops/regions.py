@@ -20,7 +20,7 @@ from anygpu.ops.activations import hardmax
 from anygpu.ops.arithmetic import round_half_away
 from anygpu.ops.convolution import PerAxis, per_axis
 from anygpu.ops.elementwise import cast, ceil, clip, divide_exact, equal, floor, maximum, where
-from anygpu.ops.indexing import gather, wrap_index
+from anygpu.ops.indexing import checked_index, rows_at
 from anygpu.ops.reductions import reduce_max, reduce_sum
 from anygpu.ops.scattering import scatter_flat
 
@@ -98,7 +98,7 @@ class Grid:
     ) -> None:
         self.x, self.lines = x, lines
         self.mode = one_of("interpolation", mode, ("linear", "nearest"))
-        self.image = views.expand_dims(wrap_index(images, x.shape[0]), (1, 2, 3, 4))
+        self.image = views.expand_dims(checked_index(images, x.shape[0]), (1, 2, 3, 4))
         self.places = [line.at if mode == "linear" else ceil(line.at - 0.5) for line in lines]
         down, across = (
             (line.at >= -1) & (line.at <= size)
@@ -234,7 +234,7 @@ def roi_pool(x: Value, boxes: Value, images: Value, size: PerAxis, *, scale: Sca
     An empty bin is 0.
     """
     check_boxes(x, boxes, images)
-    y = gather(x, images)
+    y = rows_at(x, images)
     for edges, bins in zip(_edges(x, boxes, scale), per_axis("size", size, 2), strict=True):
         start, end = (cast(round_half_away(edge), dtypes.int32)[:, None, None] for edge in edges)
         length = maximum(end - start + 1, 1)

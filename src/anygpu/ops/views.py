@@ -365,6 +365,7 @@ def windows(
         )
     positions = []
     for size, k, step, gap in zip(x.shape[-n:], kernel, stride, dilation, strict=True):
+        x.graph.guards.require_at_most(0, k, f"a window of {list(kernel)} has a negative size")
         span = (k - 1) * gap + 1
         message = f"a window of {list(kernel)} does not fit the padded size {list(x.shape[-n:])}"
         x.graph.guards.require_at_most(span, size, message)

@@ -192,9 +192,8 @@ def _wrap_index(reader: Reader, value: Value, index: Shape, mask: Mask) -> Term:
         reader.read(value.inputs[0], index, mask),
         reader.builder.size(value.attrs["size"]),
     )
-    at = reader.let(
-        kind, f"{given.code} + select({given.code} < 0, {kind}({size}), {kind}(0))", given
-    )
+    shift = f" + select({given.code} < 0, {kind}({size}), {kind}(0))" * value.attrs["from_end"]
+    at = reader.let(kind, given.code + shift, given)
     valid = reader.let("bool", f"and({at.code} >= 0, {at.code} < {kind}({size}))", at, *mask)
     fault = f"an index is out of range for an axis of size {value.attrs['size']}"
     check = Check(f"{describe(value)}: {value.attrs['fault'] or fault}")

@@ -5,7 +5,7 @@ import math
 
 import onnx_ir
 
-from anygpu import ops
+from anygpu import limits, ops
 from anygpu.errors import ModelError
 from anygpu.ir import dtypes
 from anygpu.ir.graph import Operand, Value
@@ -14,6 +14,7 @@ from anygpu.onnx import host
 from anygpu.onnx.registry import Context, choose, import_graph, operator
 from anygpu.ops import attend
 from anygpu.ops.heads import merge_heads, per_batch, split_heads
+from anygpu.ops.indexing import checked_length, rows_at
 
 
 def band_mask(q: Value, k: Value, offset: Operand, left: int, right: int) -> list[Value]:
@@ -64,8 +65,9 @@ def attention(
             mask = ops.pad(mask, [(0, k.shape[2] - mask.shape[-1])], hidden)
         masks.append(mask if mask.dtype not in dtypes.INTEGERS else ops.cast(mask, q.dtype))
     if lengths is not None:
-        masks.append(ops.iota(q.graph, k.shape[2]) < per_batch(lengths))
-        offset = per_batch(lengths) - q.shape[2] if past_key is None else offset
+        lengths = per_batch(checked_length(lengths, k.shape[2]))
+        masks.append(ops.iota(q.graph, k.shape[2]) < lengths)
+        offset = lengths - q.shape[2] if past_key is None else offset
     masks += band_mask(q, k, offset, left_window_size, 0 if is_causal else right_window_size)
 
     y = ops.attention(q, k, ops.cast(v, q.dtype), *masks, scale=scale, softcap=softcap)
@@ -94,7 +96,7 @@ def rotary_embedding(
     heads = split_heads(x, num_heads)
     half = (rotary_embedding_dim or heads.shape[-1]) // 2
     if positions is not None:
-        cos, sin = ops.gather(cos, positions), ops.gather(sin, positions)
+        cos, sin = rows_at(cos, positions), rows_at(sin, positions)
     cos, sin = (ops.narrow(table, -1, 0, half)[:, None] for table in (cos, sin))
     y = ops.rotary_embedding(heads, cos, sin, interleaved=bool(interleaved))
     return merge_heads(y) if x.rank == 3 else y
@@ -145,6 +147,9 @@ def linear_attention(
     if choose("update_rule", update_rule, rules) != (decay is not None, beta is not None):
         raise ModelError(f"its inputs decay and beta do not fit the rule {update_rule!r}")
     guards, (batch, length, _), heads = query.graph.guards, query.shape, v_num_heads or kv_num_heads
+    guards.require_at_most(
+        length, limits.MOST_UNROLLED, f"it has over {limits.MOST_UNROLLED:,} tokens"
+    )
     steps = next(2**n for n in range(32) if guards.at_most(length, 2**n))
 
     def prepare(x: Value, own: Size, wanted: Size) -> Value:

@@ -85,10 +85,11 @@ def feature_vectorizer(*inputs: Value, inputdimensions: Ints) -> Value:
 def _occurrences(x: Value, grams: Value, n: int, skips: int) -> Iterator[Value]:
     """For each gap between the items, how often each row of `grams` occurs in each row of `x`."""
     for gap in range(1, 2 + (skips if n > 1 else 0)):
-        if x.graph.guards.at_most((n - 1) * gap + 1, x.shape[-1]):
-            same = ops.equal(views.windows(x, [n], [1], [gap])[..., None, :], grams)
-            found = functools.reduce(ops.bitwise_and, (same[..., i] for i in range(n)))
-            yield ops.reduce_sum(ops.cast(found, dtypes.float32), -2)
+        if not x.graph.guards.at_most((n - 1) * gap + 1, x.shape[-1]):
+            return
+        same = ops.equal(views.windows(x, [n], [1], [gap])[..., None, :], grams)
+        found = functools.reduce(ops.bitwise_and, (same[..., i] for i in range(n)))
+        yield ops.reduce_sum(ops.cast(found, dtypes.float32), -2)
 
 
 @operator("TfIdfVectorizer")

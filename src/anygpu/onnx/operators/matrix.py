@@ -3,6 +3,7 @@
 from anygpu import ops
 from anygpu.ir.graph import Value
 from anygpu.onnx.registry import operator
+from anygpu.ops.indexing import rows_at
 from anygpu.ops.matrix import swap_last
 
 
@@ -38,8 +39,8 @@ def einsum(*operands: Value, equation: str) -> Value:
 def grouped_matmul(
     x: Value, weights: Value, groups: Value, bias: Value | None = None, *, transB: int = 0
 ) -> Value:
-    y = ops.squeeze(x[:, None, None] @ ops.gather(transposed(weights, transB), groups), 2)
-    return y if bias is None else y + ops.gather(bias, groups)
+    y = ops.squeeze(x[:, None, None] @ rows_at(transposed(weights, transB), groups), 2)
+    return y if bias is None else y + rows_at(bias, groups)
 
 
 @operator("Det")

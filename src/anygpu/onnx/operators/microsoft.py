@@ -9,6 +9,7 @@ from anygpu.ir.graph import Value
 from anygpu.onnx.operators import activations, matrix
 from anygpu.onnx.operators.convolution import Convolving
 from anygpu.onnx.registry import choose, grouped, operator
+from anygpu.ops.indexing import rows_at
 from anygpu.ops.norms import moments
 
 MICROSOFT = "com.microsoft"
@@ -92,13 +93,13 @@ def embed_layer_norm(
 ) -> list[Value]:
     if tokens.rank != 2:
         raise InputError(f"expected (batch, length), but got {list(tokens.shape)}")
-    total = ops.gather(words, tokens)
+    total = rows_at(words, tokens)
     if positions is None:
         total = total + ops.narrow(position_table, 0, 0, tokens.shape[1])
     else:
-        total = total + ops.gather(position_table, positions)
+        total = total + rows_at(position_table, positions)
     if segments is not None and segment_table is not None:
-        total = total + ops.gather(segment_table, segments)
+        total = total + rows_at(segment_table, segments)
     mask = ops.full(tokens.graph, tokens.shape, 0, dtypes.int32) if mask is None else mask
     lengths = ops.reduce_sum(ops.cast(ops.equal(mask, 1), dtypes.int32), 1)
     return [ops.layer_norm(total, gamma, beta, epsilon=epsilon), lengths, total]

@@ -222,7 +222,10 @@ def group_query_attention(
         at = starts[:, 0, 0] + ops.iota(graph, q.shape[2]) if positions is None else positions
         q, k = (rotary_embedding(x, at, cos, sin, interleaved=rotary_interleaved) for x in (q, k))
     total = host.size_of(total_length)
-    present = [_appended(past_key, k, starts, total), _appended(past_value, v, starts, total)]
+    # Checked where the cache is written, which spares attention's inner loop the test.
+    room = total if past_key is None else sizes.maximum(total, past_key.shape[2])
+    rows = ops.maximum(per_batch(indexing.checked_length(last, room)) + 1 - q.shape[2], 0)
+    present = [_appended(past_key, k, rows, total), _appended(past_value, v, rows, total)]
     k, v = (ops.narrow(each, 2, 0, total) for each in present)
 
     left = local_window_size - 1 if local_window_size > 0 else -1

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from anygpu import ops
-from anygpu.errors import InputError
+from anygpu import limits, ops
+from anygpu.errors import InputError, ModelError
 from anygpu.ir import sizes
 from anygpu.ir.graph import Value
 from anygpu.ir.sizes import Size
@@ -103,6 +103,8 @@ def split_by_attribute(
 def split(
     x: Value, lengths: Value | None = None, *, context: Context, axis: int = 0, num_outputs: int = 0
 ) -> list[Value]:
+    if num_outputs > limits.MOST_UNROLLED:
+        raise ModelError(f"its num_outputs is {num_outputs:,}, but it has {context.outputs}")
     listed = () if lengths is None else host.sizes_of(lengths)
     return _split(x, listed, axis, num_outputs or context.outputs)
 

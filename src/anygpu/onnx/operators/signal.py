@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from anygpu import ops
+from anygpu import limits, ops
 from anygpu.errors import InputError
 from anygpu.ir import sizes
 from anygpu.ir.graph import Value
 from anygpu.onnx import host
+from anygpu.onnx.bounds import check_elements
 from anygpu.onnx.registry import Context, operator
 from anygpu.ops import views
 
@@ -93,6 +94,7 @@ def mel_weight_matrix(
 ) -> Value:
     """Its inputs are all settings. The triangles' corners fall on whole frequency bins."""
     count, n = host.int_of(bands), host.int_of(length)
+    check_elements([n // 2 + 1, count], limits.MOST_TABLE_ELEMENTS)
     first, last = (
         2595 * math.log10(1 + host.array_of(hertz).item() / 700) for hertz in (low, high)
     )

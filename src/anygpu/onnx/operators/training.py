@@ -6,6 +6,7 @@ from anygpu import ops
 from anygpu.errors import ModelError
 from anygpu.ir.graph import Value
 from anygpu.onnx.registry import choose, operator
+from anygpu.ops.indexing import checked_index
 
 TRAINING = "ai.onnx.preview.training"
 
@@ -22,7 +23,7 @@ def negative_log_likelihood(
     counted = ops.full(x.graph, target.shape, True, bool)
     if ignore_index is not None:
         counted = ops.not_equal(target, ignore_index)
-    target = ops.where(counted, target, 0)
+    target = checked_index(ops.where(counted, target, 0), x.shape[1], "a class is out of range")
     loss = -ops.squeeze(ops.gather_elements(x, ops.expand_dims(target, 1), 1), 1)
     weight = ops.cast(counted, x.dtype)
     if weights is not None:

@@ -102,7 +102,7 @@ def checked_index(index: Value, size: Size) -> Value:
     if index.graph.guards.equal(size, 0):
         index.graph.guards.require_equal(index.size, 0, "an empty axis has no index")
     index = index if index.dtype.itemsize >= 4 else ops.cast(index, dtypes.int32)
-    return ops.indexing.wrap_index(ops.where(index < 0, size, index), size)
+    return ops.indexing.checked_index(index, size)
 
 
 def demand(holds: bool, fault: str) -> None:
