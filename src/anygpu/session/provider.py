@@ -6,7 +6,7 @@ import importlib
 import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from onnx import helper
 
 from anygpu import activity
 from anygpu.errors import InputError, OutOfMemoryError, UnsupportedError
-from anygpu.onnx import external, iterations
+from anygpu.onnx import external, tripwires
 from anygpu.onnx.model import Model, flattened
 
 _LOG_ONLY_FATAL = 4  # its errors come to us as exceptions
@@ -111,34 +111,38 @@ class Provider:
         return [(x.name, x.op_type) for p in parts if p.ep_name == provider for x in p.get_nodes()]
 
 
-def _with_limited_loops(original: onnx.ModelProto) -> tuple[onnx.ModelProto, Mapping[str, str]]:
-    refusals = iterations.Tripwires((model := flattened(original)).graph).refusals
-    proto = onnx_ir.to_proto(model)
-    for side in ("input", "output"):  # with the types of maps, which onnx-ir cannot hold
-        proto.graph.ClearField(side)
-        getattr(proto.graph, side).extend(getattr(original.graph, side))
-    return proto, refusals
-
-
-def for_model(model: Model, configure: Configure = _for_cpu) -> Provider:
-    path, proto, refusals = model.path, model.proto, None
-    if configure is _for_cpu and any(map(iterations.is_loop, model.ir.graph.all_nodes())):
-        with raising(UnsupportedError, "its loops cannot be limited"):
-            proto, refusals = _with_limited_loops(proto)
-    if path is not None and not model.edited and not refusals:
-        return Provider(str(path), configure)
+def _from_proto(model: Model, proto: onnx.ModelProto, configure: Configure) -> Provider:
     folder = None
-    if path is not None and model.weight_files:
-        folder = external.without_links(proto := copy.deepcopy(proto), path.parent.absolute())
+    if model.path is not None and model.weight_files:
+        folder = external.without_links(proto := copy.deepcopy(proto), model.path.parent.absolute())
 
     def with_weights(options: Any) -> list[Any] | None:
         if folder is not None:
             options.add_session_config_entry(_WEIGHTS_FOLDER, str(folder))
         return configure(options)
 
-    provider = Provider(proto.SerializeToString(), with_weights)
-    provider.refusals = refusals or {}
+    return Provider(proto.SerializeToString(), with_weights)
+
+
+def _with_tripwires(model: Model) -> Provider:
+    with raising(UnsupportedError, "its nodes are not valid"):
+        wires = tripwires.Tripwires((wired := flattened(model.proto)).graph)
+        proto = onnx_ir.to_proto(wired)
+    for side in ("input", "output"):  # with the types of maps, which onnx-ir cannot hold
+        proto.graph.ClearField(side)
+        getattr(proto.graph, side).extend(getattr(model.proto.graph, side))
+    provider = _from_proto(model, proto, _for_cpu)
+    provider.refusals = wires.refusals
     return provider
+
+
+def for_model(model: Model, configure: Configure = _for_cpu) -> Provider:
+    if configure is _for_cpu and any(map(tripwires.is_needed, model.ir.graph.all_nodes())):
+        with suppress(UnsupportedError):  # the model as it is may yet load, or has a better error
+            return _with_tripwires(model)
+    if model.path is not None and not model.edited:
+        return Provider(str(model.path), configure)
+    return _from_proto(model, model.proto, configure)
 
 
 def _parse_type(text: str) -> onnx.TypeProto:
