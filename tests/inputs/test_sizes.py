@@ -7,13 +7,12 @@ import numpy as np
 import pytest
 
 import anygpu
+from anygpu.session import provider
 from tests.inputs.models import parse
 from tests.onnx.cases import Case, normal
 
 HUGE = 2**50
 ONE, PICTURE = np.ones((1, 1), np.float32), normal(1, 1, 2, 2)
-REFUSED = (anygpu.InputError, anygpu.OutOfMemoryError)
-TOO_LARGE = "too large|out of memory"
 
 BOMBS = {
     "ConstantOfShape": ([[HUGE]], {}),
@@ -42,7 +41,9 @@ def test_a_node_that_would_make_an_absurd_tensor(where, op, fed):
         arrays = (x if x is None else np.asarray(x) for x in inputs)
         inputs = [x.astype("f") if x is not None and x.dtype == float else x for x in arrays]
     model, feeds = named(Case(op, *inputs, **attributes))
-    with pytest.raises(REFUSED, match=f"'culprit'.*({TOO_LARGE})|out of memory.*'culprit'"):
+    # ONNX Runtime has limits and words of its own.
+    message = "'culprit'" if where == "cpu" and provider.onnxruntime() else "'culprit'.*too large"
+    with pytest.raises((anygpu.InputError, anygpu.OutOfMemoryError), match=message):
         anygpu.Session(model, where).run(feeds)
 
 

@@ -17,6 +17,9 @@ from anygpu.ops.elementwise import constant_number
 # A result is folded if it has at most this many elements, or is not far larger than its operands.
 _ALWAYS_FOLDED = 4096
 _MOST_GROWTH = 4
+# The same for the values on the way to it, which the host would store and a kernel need not.
+_LARGEST_STEP = 2**24
+_MOST_STEP_GROWTH = 64
 
 
 def _constant(value: Value) -> Value | None:
@@ -30,10 +33,11 @@ def _constant(value: Value) -> Value | None:
     if any(x.op is PACK for x in parts):  # that is folded as it is uploaded, and must stay as it is
         return None
     size = value.graph.guards.fix(value.size)
-    if size > _ALWAYS_FOLDED:
-        held = sum(x.attrs["array"].size for x in parts if x.op is CONSTANT)
-        if size > _MOST_GROWTH * held:
-            return None
+    held = sum(x.attrs["array"].size for x in parts if x.op is CONSTANT)
+    if size > max(_ALWAYS_FOLDED, _MOST_GROWTH * held):
+        return None
+    if any(x.graph.guards.fix(x.size) > _LARGEST_STEP + _MOST_STEP_GROWTH * held for x in parts):
+        return None
 
     if value.op in PLAIN_VIEWS and value.inputs[0].op is CONSTANT:  # often with no copy
         array = value.op.numpy(value.inputs[0].attrs["array"], **value.attrs)

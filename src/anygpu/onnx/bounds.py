@@ -44,6 +44,9 @@ class Bounds:
         if shape in self._seen:
             return
         check_rank(len(shape), _MOST_NUMPY_AXES)  # operators add axes of their own on the way
+        for size in shape:
+            if not sizes.is_nonnegative(size):
+                self._guards.require_at_most(0, size, f"the size {size} is negative")
         check_elements([self._guards.example(size) or 0 for size in shape])
         chosen = frozenset[Symbol]().union(*map(sizes.symbols_of, shape)) & self._chosen
         if chosen and chosen not in self._guarded:  # once, since each guard costs new sizes time
