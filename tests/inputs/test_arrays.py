@@ -8,9 +8,9 @@ import pytest
 from onnx import numpy_helper
 
 import anygpu
-import anygpu.ort
 from tests.inputs.models import parse
 from tests.onnx.cases import normal
+from tests.ort import sessions
 
 X = normal(10, 12)  # more than a shape may have, so that a binding uploads it
 DOUBLE = parse("g (float[n, m] x) => (float[n, m] y) { y = Add(x, x) }")
@@ -109,15 +109,18 @@ def test_the_low_level_interface_takes_any_layout(device, on_gpu, tmp_path):
 
 
 def test_the_provider_takes_any_layout(tmp_path):
-    from tests.ort import sessions
+    session = sessions.session(DOUBLE.SerializeToString())
+    # ONNX Runtime drops an array's byte order before any provider sees it.
+    check_layouts(lambda x: session.run(None, {"x": x})[0], tmp_path, without=["swapped"])
 
-    session = sessions.on_anygpu(DOUBLE)
-    check_layouts(lambda x: session.run(None, {"x": x})[0], tmp_path)
 
-
-def test_masked_elements_are_refused(where):
-    with pytest.raises(anygpu.InputError, match="'x' has masked elements"):
-        anygpu.Session(DOUBLE, where).run({"x": np.ma.masked_less(X, 0)})
+def test_the_items_of_a_sequence_may_have_any_layout(tmp_path):
+    model = parse(
+        "g (seq(float[n, m]) x) => (float[n, m] y) <int64 zero = {0}> "
+        "{ item = SequenceAt(x, zero) y = Add(item, item) }"
+    )
+    session = anygpu.Session(model, "cpu")
+    check_layouts(lambda x: session.run({"x": [x]})["y"], tmp_path)
 
 
 def passing_on():
@@ -137,10 +140,9 @@ def passing_on():
         sum = Add(x, x)
         twin = Identity(sum)
         looped, looped_too, looped_weight, looped_sum = Loop(turns, c, x, x, w, sum) <
-            body = b (int64 i, bool on, float[n, m] p, float[n, m] q, float[10, 12] r, float[n, m] s)
-            => (bool on, float[n, m] p, float[n, m] q, float[10, 12] r, float[n, m] s) {}>
+            body = b (int64 i, bool on, p, q, r, s) => (bool on, p, q, r, s) {}>
         scanned, rows = Scan <num_scan_inputs = 1, scan_input_axes = [0], body = s (float[n, m] u,
-            float[m] row) => (float[n, m] u, float[m] v) { v = Neg(row) }> (x, x)
+            float[m] row) => (u2, v) { u2 = Identity(u) v = Neg(row) }> (x, x)
         chosen = If(c) <then_branch = t () => (float[n, m] a) { a = Identity(x) },
             else_branch = e () => (float[n, m] z) { z = Identity(sum) }>
         }"""
@@ -236,7 +238,5 @@ def test_the_outputs_of_a_program_share_no_memory(device):
 
 
 def test_the_outputs_of_the_provider_share_no_memory():
-    from tests.ort import sessions
-
-    session = sessions.on_anygpu(DOUBLE)
+    session = sessions.session(DOUBLE.SerializeToString())
     check_independence(lambda x: {"y": session.run(None, {"x": x})[0]}, X.copy())

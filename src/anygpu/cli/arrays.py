@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from anygpu.cli import console
 from anygpu.errors import InputError
+from anygpu.ir.dtypes import native
 
 _USER_DEFINED = 2  # What dtype.isbuiltin gives for ml_dtypes' types.
 
@@ -47,8 +48,7 @@ def write_npz(file: IO[bytes], arrays: Mapping[str, NDArray[Any]]) -> None:
 
 
 def _read_array(file: IO[bytes]) -> NDArray[Any]:
-    array: NDArray[Any] = np.lib.format.read_array(file, allow_pickle=False)
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
+    return native(np.lib.format.read_array(file, allow_pickle=False))
 
 
 @contextmanager

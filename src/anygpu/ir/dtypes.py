@@ -4,7 +4,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from anygpu.errors import InputError, UnsupportedError
 
@@ -41,6 +41,12 @@ def as_dtype(dtype: DTypeLike) -> DType:
     if result not in ALL:
         raise UnsupportedError(f"tensors of type {result} are not supported")
     return result
+
+
+def native(data: ArrayLike, dtype: DTypeLike | None = None) -> Array:
+    """As a plain array in this machine's byte order."""
+    array = np.asarray(data, dtype)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def widened(dtype: DType) -> DType:

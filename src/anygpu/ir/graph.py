@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from anygpu.errors import InputError
 from anygpu.ir import sizes
-from anygpu.ir.dtypes import Array, DType, as_dtype
+from anygpu.ir.dtypes import Array, DType, as_dtype, native
 from anygpu.ir.guards import Guards
 from anygpu.ir.sizes import Expr, Shape, Size, Symbol
 
@@ -163,7 +163,7 @@ class Graph:
 
     def constant(self, array: ArrayLike, dtype: DTypeLike | None = None) -> Value:
         """A tensor that never changes. It is not copied until the graph is compiled."""
-        data = np.asarray(array, dtype)
+        data = native(array, dtype)
         return self.unrounded(data, as_dtype(data.dtype))
 
     def unrounded(self, data: Array, dtype: DType) -> Value:

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from anygpu.backends.base import DeviceInfo, Span
@@ -15,7 +14,7 @@ from anygpu.backends.vulkan.backend import VulkanBackend
 from anygpu.compiler.optimise import Options
 from anygpu.compiler.plan import DispatchInfo
 from anygpu.errors import FallbackWarning, InputError, UnsupportedError
-from anygpu.ir.dtypes import as_dtype
+from anygpu.ir.dtypes import as_dtype, native
 from anygpu.ir.graph import Graph, Value, walk
 from anygpu.kernels import support
 from anygpu.kernels.custom.call import call_of
@@ -127,7 +126,7 @@ class Device:
 
     def tensor(self, array: ArrayLike, memory: MemoryName = "device") -> Tensor:
         """A copy of `array`, in a buffer of its own."""
-        data = np.asarray(array)
+        data = native(array)
         result = self.empty(data.shape, data.dtype, memory)
         result._fill(data)
         return result

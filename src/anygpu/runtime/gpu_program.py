@@ -8,14 +8,12 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from anygpu.backends.base import ALIGNMENT, Barrier, Command, Span, Timestamp
 from anygpu.compiler.lower import Layouts, Lowering, weights_of
 from anygpu.compiler.optimise import Options, optimise
 from anygpu.compiler.plan import Area
 from anygpu.ir import sizes
-from anygpu.ir.dtypes import Array, DType
+from anygpu.ir.dtypes import Array, DType, native
 from anygpu.ir.graph import Graph, Value
 from anygpu.ir.guards import Guards
 from anygpu.ir.sizes import Bindings, Shape, Size, Symbol
@@ -326,7 +324,7 @@ class GpuProgram(Program):
         arrange: Callable[[list[Command]], list[Command]],
     ) -> list[float]:
         """Run once, then run the dispatches as `arrange` has them, and read its timestamps."""
-        given = {k: x if isinstance(x, Tensor) else np.asarray(x) for k, x in inputs.items()}
+        given = {k: x if isinstance(x, Tensor) else native(x) for k, x in inputs.items()}
         kept = [name for name in self._outputs if name not in self._aliases]
         call, shapes, _ = self._prepare(given, {}, kept, known)
         tensors = {

@@ -11,7 +11,7 @@ from anygpu.backends.base import Shader, stores_singly
 from anygpu.compiler.plan import DispatchInfo
 from anygpu.errors import DeviceLostError, InputError, UnsupportedError
 from anygpu.ir import sizes
-from anygpu.ir.dtypes import Array
+from anygpu.ir.dtypes import Array, native
 from anygpu.ir.graph import Graph, Value
 from anygpu.ir.interpret import interpret
 from anygpu.ir.sizes import Bindings, Symbol
@@ -82,7 +82,7 @@ class Program(abc.ABC):
         self, inputs: Mapping[str, Any], outputs: Mapping[str, Tensor] | None = None
     ) -> dict[str, Data]:
         """Run once, on arrays or tensors. `outputs` are tensors to write to, in place of arrays."""
-        given = {k: x if isinstance(x, Tensor) else np.asarray(x) for k, x in inputs.items()}
+        given = {k: x if isinstance(x, Tensor) else native(x) for k, x in inputs.items()}
         return self.execute(given, outputs or {}, (), {}).outputs
 
     def output_shapes(

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from anygpu.backends.base import Buffer, Memory, Span
 from anygpu.errors import InputError
-from anygpu.ir.dtypes import Array, DType
+from anygpu.ir.dtypes import Array, DType, native
 from anygpu.runtime.queue import Queue, as_bytes, mapped, timeline_of
 
 MemoryName: TypeAlias = Literal["device", "upload", "readback"]
@@ -162,7 +162,7 @@ class Tensor:
 
     def write(self, array: ArrayLike) -> None:
         """Set the elements from an array of the same type and shape, after all submitted work."""
-        data = np.asarray(array)
+        data = native(array)
         if (data.dtype, data.shape) != (self.dtype, self.shape):
             raise InputError(f"cannot write {data.dtype}{list(data.shape)} to {self}")
         if self._repeats_elements():

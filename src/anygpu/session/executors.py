@@ -11,9 +11,11 @@ from anygpu.onnx.model import Model
 from anygpu.onnx.tasks import Key, Task
 from anygpu.onnx.trace import Dimensions, Surroundings, as_array
 from anygpu.runtime.device import Device
+from anygpu.runtime.tensor import Tensor
 from anygpu.session import provider
 from anygpu.session.conversion import Conversion
 from anygpu.session.flow import Data, Flow, Settings
+from anygpu.session.ownership import Owners
 from anygpu.session.report import Fallback, Log
 
 
@@ -22,6 +24,17 @@ class Job(NamedTuple):
     carried: Mapping[Key, Key]  # the input that each output becomes in the next run
     before: tuple[Conversion, ...] = ()
     after: tuple[Conversion, ...] = ()
+
+
+def _owned(outputs: Data, job: Job, log: Log) -> Data:
+    """A tensor that is carried, or that was asked for in this place, stays where it is."""
+    owners = Owners([*job.data.values(), *log.targets.values()])
+    return {
+        key: x
+        if isinstance(x, Tensor) and (key in job.carried or x is log.targets.get(key))
+        else owners.own(x)
+        for key, x in outputs.items()
+    }
 
 
 class Executor(abc.ABC):
@@ -59,7 +72,8 @@ class Flows(Executor):
         data = dict(job.data)
         values = flow.finish(first := flow.start(data, log), data, log)
         log.stage = None if first.steps or first.rest else first.stage
-        return dict(zip(results, values, strict=True))
+        outputs = dict(zip(results, values, strict=True))
+        return outputs if log.stage else _owned(outputs, job, log)
 
     def _new_flow(self, job: Job) -> tuple[Flow, list[Key]]:
         graph, infos, settings = self._model.ir.graph, self._model.infos, self._settings

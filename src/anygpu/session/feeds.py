@@ -9,6 +9,7 @@ import numpy as np
 
 from anygpu.errors import InputError
 from anygpu.images.picture import KINDS
+from anygpu.ir.dtypes import native
 from anygpu.onnx.description import TensorInfo
 from anygpu.onnx.model import Model
 from anygpu.onnx.tasks import Key
@@ -34,10 +35,17 @@ def _from_python(info: TensorInfo, given: Any) -> Any:
     return converted if exact else array
 
 
+def _plain(given: Any) -> Any:
+    """ONNX Runtime would misread the arrays of a sequence in the other byte order."""
+    if isinstance(given, list):
+        return [_plain(item) for item in given]
+    return native(given) if isinstance(given, np.ndarray) else given
+
+
 def _checked(info: TensorInfo, given: Any, is_image: bool) -> Any:
     if info.dtype is None:
-        return given
-    data = given if isinstance(given, np.ndarray | Tensor) else _from_python(info, given)
+        return _plain(given)
+    data = given if isinstance(given, Tensor) else _from_python(info, given)
     if data.dtype != info.dtype:
         if info.dtype.kind == "O" and data.dtype.kind in "US":
             data = np.asarray(data, object)

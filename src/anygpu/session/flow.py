@@ -60,9 +60,9 @@ def _fetch(key: Key, data: Data, around: Surroundings) -> Any:
     if key in data:
         return data[key]
     if key in around.constants:
-        return around.constants[key]
+        return around.constants[key].view()  # which shows that its memory is another's
     assert isinstance(key, onnx_ir.Value)
-    return decoded(weight_array(key))
+    return decoded(weight_array(key)).view()
 
 
 class Flow:

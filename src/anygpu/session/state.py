@@ -108,4 +108,6 @@ class State:
 def copied(value: Any) -> Any:
     if isinstance(value, Tensor):
         return as_array(value)
-    return value.copy() if isinstance(value, np.ndarray | list) else value
+    if isinstance(value, list):
+        return [copied(item) for item in value]
+    return value.copy() if isinstance(value, np.ndarray | dict) else value
