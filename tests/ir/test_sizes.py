@@ -8,6 +8,7 @@ import pytest
 
 from anygpu.errors import InputError
 from anygpu.ir import sizes
+from anygpu.ir.evaluator import evaluator
 from anygpu.ir.guards import Guards
 from anygpu.ir.sizes import Index, Symbol
 
@@ -38,7 +39,7 @@ def test_random_expressions_keep_their_values():
 
     for _ in range(1500):
         expression, direct = grow(4)
-        fast = sizes.evaluator([expression])
+        fast = evaluator([expression])
         for n, h, at in itertools.product((0, 5), (1, 7), (0, 3, 7)):
             bindings = {N: n, H: h, lane: at, row: at % h}
             assert (sizes.evaluate(expression, bindings),) == fast(bindings) == (direct(bindings),)

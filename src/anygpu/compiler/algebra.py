@@ -73,7 +73,10 @@ def is_widening(value: Value) -> bool:
 
 def with_base(value: Value, base: Value) -> Value:
     """The same chain of plain views on another tensor of the same shape."""
-    if value.op not in PLAIN_VIEWS:
-        return base
-    inner = with_base(value.inputs[0], base)
-    return value.graph.add(value.op, [inner], base.dtype, value.shape, **value.attrs)
+    chain = []
+    while value.op in PLAIN_VIEWS:
+        chain.append(value)
+        value = value.inputs[0]
+    for view in reversed(chain):
+        base = view.graph.add(view.op, [base], base.dtype, view.shape, **view.attrs)
+    return base

@@ -5,8 +5,9 @@ lie in the output's memory. An output that aliases an input overwrites it, so th
 must come first; where they cannot, the copy stays and runs after them.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 from anygpu.compiler.fuse import Group, Path
 from anygpu.compiler.orders import Orders, same_layout
@@ -19,19 +20,45 @@ from anygpu.ops import indexing, views
 class Placement:
     groups: list[Group]
     after: dict[Group, set[Group]]  # the kernels that each must wait for
-    outputs: dict[Value, str] = field(default_factory=dict)  # the values that lie in an output
+    outputs: dict[Value, str]  # the values that lie in an output
 
 
 def updates_in_place(value: Value, target: Value | None) -> bool:
     return value.op is indexing.UPDATE_SLICE and value.inputs[0] is target
 
 
-def _ancestors(after: Mapping[Group, set[Group]], groups: set[Group]) -> set[Group]:
-    seen: set[Group] = set()
-    while groups:
-        groups = {earlier for group in groups for earlier in after[group]} - seen
-        seen |= groups
-    return seen
+def _reached(edges: Mapping[Group, set[Group]], starts: set[Group]) -> Iterator[Group]:
+    seen, stack = set(starts), list(starts)
+    while stack:
+        yield (group := stack.pop())
+        for other in edges[group]:
+            if other not in seen:
+                seen.add(other)
+                stack.append(other)
+
+
+class _Precedence:
+    """Which kernels wait for which."""
+
+    def __init__(self, groups: list[Group], by_root: Mapping[Value, Group]) -> None:
+        self.after: dict[Group, set[Group]] = {group: set() for group in groups}
+        self._before: dict[Group, set[Group]] = {group: set() for group in groups}
+        for group in groups:
+            self.wait(group, {by_root[x] for x in group.reads if x in by_root})
+
+    def wait(self, group: Group, earlier: set[Group]) -> None:
+        self.after[group] |= earlier
+        for other in earlier:
+            self._before[other].add(group)
+
+    def drop(self, group: Group) -> None:
+        for other in self.after.pop(group):
+            self._before[other].remove(group)
+
+    def precedes(self, group: Group, others: set[Group]) -> bool:
+        """Whether any of the others waits for it. The search from either end would show that."""
+        searches = _reached(self.after, others), _reached(self._before, {group})
+        return any(a is group or b in others for a, b in zip(*searches, strict=False))
 
 
 def _moves_nothing(path: Path) -> bool:
@@ -44,15 +71,12 @@ def _moves_nothing(path: Path) -> bool:
     return axes == start
 
 
-def _can_overwrite(group: Group, target: Value, readers: set[Group], placement: Placement) -> bool:
-    # A thread may read only the element that it writes.
+def _can_overwrite(group: Group, target: Value) -> bool:
+    """A thread may read only the element that it writes."""
     paths = group.reads.get(target, set())
     if updates_in_place(group.root, target):
-        if not paths <= {((group.root, 0),)}:
-            return False
-    elif not all(map(_moves_nothing, paths)):
-        return False
-    return group not in _ancestors(placement.after, readers - {group})
+        return paths <= {((group.root, 0),)}
+    return all(map(_moves_nothing, paths))
 
 
 def place_outputs(
@@ -63,26 +87,30 @@ def place_outputs(
     storage: Mapping[Value, DType],
 ) -> Placement:
     by_root = {group.root: group for group in groups}
-    after = {group: {by_root[x] for x in group.reads if x in by_root} for group in groups}
-    placement = Placement(list(groups), after)
+    precedence, placed = _Precedence(groups, by_root), dict[Value, str]()
+    readers: dict[Value | None, set[Group]] = defaultdict(set)
+    for group in groups:
+        for value in group.reads:
+            readers[value].add(group)
 
     for name, copy in outputs.items():
         value, target = copy.inputs[0], aliases.get(name)
-        readers = {group for group in placement.groups if target in group.reads}
-        direct = (
-            value in by_root
-            and value not in placement.outputs
+        source = by_root.get(value)
+        if (
+            source is not None
+            and value not in placed
             and value not in storage
             and (
                 updates_in_place(value, target)
                 or same_layout(value.shape, orders[value], orders[copy])
             )
-            and (target is None or _can_overwrite(by_root[value], target, readers, placement))
-        )
-        if direct:
-            placement.groups.remove(by_root[copy])
-            del after[by_root[copy]]
-        writer = by_root[value if direct else copy]
-        placement.outputs[writer.root] = name
-        after[writer] |= readers - {writer}
-    return placement
+            and (target is None or _can_overwrite(source, target))
+            and not precedence.precedes(source, readers[target] - {source})
+        ):
+            writer = source
+            precedence.drop(by_root[copy])
+        else:
+            writer = by_root[copy]
+        placed[writer.root] = name
+        precedence.wait(writer, readers[target] - {writer})
+    return Placement(list(precedence.after), precedence.after, placed)

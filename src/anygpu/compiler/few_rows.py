@@ -68,7 +68,8 @@ class _Merger:
     def dissolve(self, group: Group) -> None:
         earlier, readers = self.after.pop(group), self.before.pop(group)
         for other in earlier:
-            self.before[other] = self.before[other] - {group} | readers
+            self.before[other].discard(group)
+            self.before[other] |= readers
         for reader in readers:
             self.after[reader] = self.after[reader] - {group} | earlier
             reader.members = reader.members | group.members

@@ -12,10 +12,13 @@ from anygpu.ir.graph import Source, Value
 from anygpu.ir.rewrite import rebuild, users
 from anygpu.ops import convolution, views
 
+_MOST_SCALES = 16  # each copies the names of all the nodes before it
+
 
 class _Affine(NamedTuple):
     conv: Value
     bias: Value | None
+    scales: int = 0  # that have been folded in
 
 
 def _per_channel(value: Value) -> Value | None:
@@ -29,7 +32,7 @@ def _scaled(affine: _Affine, scale: Value) -> _Affine:
     weights = weights * views.reshape(scale, (-1, *[1] * (weights.rank - 1)))
     with conv.graph.origin(conv.origin + conv.graph.current_origin):
         conv = conv.graph.add(conv.op, [x, weights], conv.dtype, conv.shape, **conv.attrs)
-    return _Affine(conv, None if affine.bias is None else affine.bias * scale)
+    return _Affine(conv, None if affine.bias is None else affine.bias * scale, affine.scales + 1)
 
 
 def fold_affine(outputs: Sequence[Value]) -> list[Value]:
@@ -46,12 +49,14 @@ def fold_affine(outputs: Sequence[Value]) -> list[Value]:
         for x, other in zip(old.inputs, reversed(new.inputs), strict=True):
             constant = _per_channel(other)
             if x in chains and len(readers[x]) == 1 and constant is not None:
-                conv, bias = chains[x]
+                conv, bias, scales = chains[x]
+                if scales == _MOST_SCALES:
+                    return None
                 if new.op is MULTIPLY:
-                    conv, bias = _scaled(chains[x], constant)
+                    conv, bias, scales = _scaled(chains[x], constant)
                 else:
                     bias = constant if bias is None else bias + constant
-                chains[old] = _Affine(conv, bias)
+                chains[old] = _Affine(conv, bias, scales)
                 return conv if bias is None else conv + bias
         return None
 

@@ -15,16 +15,19 @@ from anygpu.compiler.precision import matrix_operands
 from anygpu.ir import dtypes
 from anygpu.ir.graph import CONSTANT, INPUT, Kind, Source, Value, walk
 from anygpu.ir.rewrite import users
-from anygpu.kernels.problem import PACK, PLAIN_VIEWS, base_of
+from anygpu.kernels.problem import PACK, PLAIN_VIEWS
 from anygpu.kernels.registry import implementations
 from anygpu.ops import attend, coupling, elementwise, forests, indexing, views
 
 _MOST_OPERATIONS = 96  # in one kernel, which bounds its compile time
+_MOST_VIEWS = 16  # in a row, and between a kernel's root and an operation; each deepens the indices
 _MOST_REPEATED = 6  # operations that are cheaper to repeat than to store
 _MOST_DEQUANTISING = 24
 _LONGEST_INLINED_TABLE = 8  # integers, such as the shifts that unpack a word
 _RESERVED_BUFFERS = 2  # the result and the status word
 _SCRATCH_BUFFERS = 2  # in which a kernel without an epilogue hands on between its passes
+
+_EXPANDING = (views.BROADCAST, views.WINDOWS, indexing.TAKE, indexing.TAKE_ALONG)
 
 # The views between a kernel's root and a value, each with the number of the input that leads on.
 Path = tuple[tuple[Value, int], ...]
@@ -49,8 +52,7 @@ class _Use(NamedTuple):
 
     @property
     def repeats(self) -> bool:
-        expanding = (views.BROADCAST, views.WINDOWS, indexing.TAKE, indexing.TAKE_ALONG)
-        return any(view.op in expanding for view, _ in self.path)
+        return any(view.op in _EXPANDING for view, _ in self.path)
 
     @property
     def is_epilogue(self) -> bool:
@@ -71,11 +73,6 @@ def _is_given(value: Value) -> bool:
     return value.op is INPUT or is_weight(value)
 
 
-def _needs_buffer(value: Value) -> bool:
-    base = base_of(value)
-    return base.op.kind is not Kind.LEAF or _is_given(base)
-
-
 def _only_widens(value: Value) -> bool:
     """Loading 16-bit floats widens them anyway, and storing the result would double their bytes."""
     is_cast = value.op is elementwise.CAST and value.inputs[0].dtype.itemsize == 2
@@ -89,6 +86,8 @@ class _Fuser:
         self.buffers = buffers - _RESERVED_BUFFERS
         self.uses: dict[Value, set[_Use]] = defaultdict(set)
         self.groups: list[Group] = []
+        self.free: set[Value] = set()  # views of numbers and positions, which need no buffer
+        self.cut_chains()
 
         readers = users(outputs)
         self.cost: dict[Value, float] = {}  # operations, to compute it from the graph's leaves
@@ -99,7 +98,7 @@ class _Fuser:
                 continue
             costly = value.op.kind is Kind.KERNEL or value.op is PACK
             own = math.inf if costly else bool(value.inputs) and value.op not in PLAIN_VIEWS
-            self.cost[value] = own + sum(self.cost[x] for x in value.inputs)
+            self.cost[value] = float(own) + sum(self.cost[x] for x in value.inputs)
             follows = value.op.kind is Kind.POINTWISE or value.op in (
                 views.RESHAPE,
                 views.TRANSPOSE,
@@ -110,8 +109,23 @@ class _Fuser:
             ):
                 self.ends_epilogue.add(value)
 
+    def cut_chains(self) -> None:
+        """Store a view in each long chain of them, if possible one that repeats no element."""
+        lengths: dict[Value, int] = {}
+        for value in self.order:
+            if value.op.kind is Kind.LEAF and not _is_given(value):
+                self.free.add(value)
+            elif value.op in PLAIN_VIEWS:
+                length = lengths.get(value.inputs[0], 0) + 1
+                if length > _MOST_VIEWS * (2 if value.op in _EXPANDING else 1):
+                    self.forced.add(value)
+                    continue
+                lengths[value] = length
+                if value.inputs[0] in self.free:
+                    self.free.add(value)
+
     def has_room(self, group: Group, value: Value) -> bool:
-        needed = (group.open - {value}) | set(filter(_needs_buffer, value.inputs))
+        needed = (group.open - {value}) | (set(value.inputs) - self.free)
         has_passes = group.root.op.kind is Kind.KERNEL and not takes_epilogue(group.root)
         buffers = self.buffers - _SCRATCH_BUFFERS * has_passes
         return len(needed) <= buffers and len(group.members) < _MOST_OPERATIONS
@@ -121,7 +135,7 @@ class _Fuser:
             return False
         if value.op in PLAIN_VIEWS or value.op.kind is Kind.LEAF:
             return True
-        if not all(self.has_room(use.group, value) for use in uses):
+        if not all(self.has_room(x.group, value) and len(x.path) <= _MOST_VIEWS for x in uses):
             return False
         if value.source is Source.CONSTANTS and self.cost[value] <= _MOST_DEQUANTISING:
             return True  # it was not folded, since it is larger than what it is computed from
@@ -140,7 +154,7 @@ class _Fuser:
         group = use.group
         group.members.add(value)
         group.open.discard(value)
-        group.open.update(filter(_needs_buffer, value.inputs))
+        group.open.update(x for x in value.inputs if x not in self.free)
         if value.op.kind is Kind.KERNEL:
             group.anchor, group.path = value, tuple(view for view, _ in reversed(use.path))
         for number, x in enumerate(value.inputs):

@@ -41,7 +41,7 @@ def _compact(value: Value, axes: Collection[int]) -> Value | None:
     while x.op.index is not None:
         index, x = x.op.index(x, index), x.inputs[0]
     used = frozenset().union(
-        *(sizes.symbols_of(i) for i, n in zip(index, x.shape, strict=True) if n != 1)
+        *(sizes.variables_of(i) for i, n in zip(index, x.shape, strict=True) if n != 1)
     )
     kept = [size if at in used else 1 for at, size in zip(own, value.shape, strict=True)]
     if any(size != 1 and axis not in axes for axis, size in enumerate(kept)):

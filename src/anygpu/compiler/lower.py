@@ -226,7 +226,8 @@ class Lowering:
                 if others or target not in slots or uses.get(target, [-1])[0] != level:
                     continue
                 for old in self._overwritable(number):
-                    if old in slots and [x for x in uses.get(old, []) if x >= level] == [level]:
+                    last_two = uses.get(old, [])[-2:]
+                    if old in slots and [x for x in last_two if x >= level] == [level]:
                         lives[old].tensors.append(target)
                         lives[old].last, lives[target] = lives[target].last, lives[old]
                         break

@@ -20,6 +20,7 @@ from anygpu.kernels.codegen.tiles import HALF_RUN
 from anygpu.ops import creation, matrix, views
 
 _FEWEST = 3
+_MOST_STEPS = 128  # in computing one's weights, which joining recurses through
 
 _Parts = tuple[Value, ...]
 
@@ -51,7 +52,7 @@ def _source_axes(view: Value, axis: int) -> list[int] | None:
     index = tuple(Index(f"i{number}", size) for number, size in enumerate(view.shape))
     assert view.op.index is not None
     source, shape = view.op.index(view, index), view.inputs[0].shape
-    axes = [a for a, at in enumerate(source) if index[axis] in sizes.symbols_of(at)]
+    axes = [a for a, at in enumerate(source) if index[axis] in sizes.variables_of(at)]
     whole = all((source[a], shape[a]) == (index[axis], view.shape[axis]) for a in axes)
     return axes if whole and len(axes) <= 1 else None
 
@@ -100,7 +101,8 @@ def merge_products(outputs: Sequence[Value]) -> list[Value]:
     for value in walk(outputs):
         if value.op is matrix.MATMUL and value.rank == 2:
             a, b = value.inputs
-            if b.source is Source.CONSTANTS and b.shape[1] % HALF_RUN == 0 and not value.attrs:
+            is_constant = b.source is Source.CONSTANTS and len(walk([b])) <= _MOST_STEPS
+            if is_constant and b.shape[1] % HALF_RUN == 0 and not value.attrs:
                 siblings[a].append(_projection(value, readers))
     parts: dict[Value, Value] = {}
 
@@ -111,14 +113,15 @@ def merge_products(outputs: Sequence[Value]) -> list[Value]:
     def rule(old: Value, new: Value) -> Value | None:
         everyone = siblings.get(old, [])
         plain = [p for p in everyone if p.product.inputs[1].op is CONSTANT]
-        for group in (plain, [p for p in everyone if p not in plain]):
+        computed = [p for p in everyone if p.product.inputs[1].op is not CONSTANT]
+        for group in (plain, computed):
             operands = tuple(p.product.inputs[1] for p in group)
             if len(group) < _FEWEST or (weights := joined(operands, 1)) is None:
                 continue
             names = [name for p in group for name in p.product.origin + p.result.origin]
+            bias = views.concat([p.bias for p in group])
             with new.graph.origin(names):
-                source = parts.get(old, new)
-                merged = matrix.matmul(source, weights) + views.concat([p.bias for p in group])
+                merged = matrix.matmul(parts.get(old, new), weights) + bias
             pieces = views.split(merged, [p.product.shape[1] for p in group], 1)
             for projection, piece in zip(group, pieces, strict=True):
                 parts[projection.result] = views.reshape(piece, projection.result.shape)

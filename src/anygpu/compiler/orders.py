@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 
 from anygpu.ir import sizes
 from anygpu.ir.graph import Kind, Source, Value, walk
-from anygpu.ir.sizes import Shape, Size
+from anygpu.ir.sizes import Bindings, Expr, Shape, Size
 from anygpu.kernels.problem import PACK, Order
 from anygpu.ops import attend, convolution, indexing, norms, reductions, views
 
@@ -35,28 +35,12 @@ def same_layout(shape: Shape, a: Order, b: Order) -> bool:
     return [axis for axis in a if shape[axis] != 1] == [axis for axis in b if shape[axis] != 1]
 
 
-def _typical(size: Size) -> int:
-    return max(sizes.evaluate(size, collections.defaultdict(lambda: _TYPICAL_SIZE)), 1)
-
-
-def _reshaped(value: Value, order: Order) -> Order:
-    """Sort the new axes by how far one step along each moves in memory."""
-    source = tuple(map(_typical, value.inputs[0].shape))
-    strides = sizes.dense_strides(source, order)
-
-    def distance(axis: int) -> float:
-        step = sizes.unravel(sizes.product(map(_typical, value.shape[axis + 1 :])), source)
-        moved = _typical(sizes.total(i * stride for i, stride in zip(step, strides, strict=True)))
-        return float("inf") if value.shape[axis] == 1 else moved
-
-    return tuple(sorted(range(value.rank), key=distance, reverse=True))
-
-
 class Orders(Mapping[Value, Order]):
     """Computed on demand, so it also answers for values that are made later."""
 
     def __init__(self) -> None:
         self._known: dict[Value, Order] = {}
+        self._evaluated: dict[Expr, int] = {}
 
     def __getitem__(self, value: Value) -> Order:
         if value not in self._known:
@@ -74,6 +58,22 @@ class Orders(Mapping[Value, Order]):
     def _is_row_major(self, value: Value) -> bool:
         return same_layout(value.shape, self._known[value], row_major(value.rank))
 
+    def _typical(self, size: Size) -> int:
+        bindings: Bindings = collections.defaultdict(lambda: _TYPICAL_SIZE)
+        return max(sizes.evaluate(size, bindings, self._evaluated), 1)
+
+    def _reshaped(self, value: Value, order: Order) -> Order:
+        """Sort the new axes by how far one step along each moves in memory."""
+        source, target = (tuple(map(self._typical, x.shape)) for x in (value.inputs[0], value))
+        strides = sizes.dense_strides(source, order)
+
+        def distance(axis: int) -> float:
+            step = sizes.unravel(sizes.product(target[axis + 1 :]), source)
+            moved = sizes.total(i * stride for i, stride in zip(step, strides, strict=True))
+            return float("inf") if value.shape[axis] == 1 else self._typical(moved)
+
+        return tuple(sorted(range(value.rank), key=distance, reverse=True))
+
     def _choose(self, value: Value) -> Order:
         op, rank = value.op, value.rank
         first = self._known[value.inputs[0]] if value.inputs else ()
@@ -86,7 +86,7 @@ class Orders(Mapping[Value, Order]):
         if op is views.TRANSPOSE:
             return tuple(value.attrs["order"].index(axis) for axis in first)
         if op is views.RESHAPE and not self._is_row_major(value.inputs[0]):
-            return _reshaped(value, first)
+            return self._reshaped(value, first)
         if op is views.WINDOWS:
             return (*range(len(first), rank), *first)
         if op is indexing.TAKE and rank == len(first):

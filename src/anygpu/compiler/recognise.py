@@ -112,7 +112,8 @@ def _gelu(value: Value) -> Value | None:
         if x in parts.above and math.isclose(argument.coefficient**2, 0.5, rel_tol=_TOLERANCE):
             if x is None or argument.coefficient < 0:
                 continue
-            with value.graph.origin(origins(value, [x])):
+            others = [y for y in (*parts.above, *parts.below) if y is not factor]
+            with value.graph.origin(origins(value, others)):
                 parts.above[position] = activations.gelu(x)
             parts.above.remove(x)
             parts.coefficient *= 2

@@ -11,6 +11,7 @@ from anygpu.graphics import pictures
 from anygpu.graphics.texture import Texture
 from anygpu.ir.graph import Value
 from anygpu.ir.sizes import Size
+from anygpu.onnx.agenda import Agenda
 from anygpu.onnx.formatting import Formatter
 from anygpu.onnx.tasks import Key, Task, describe, tasks_of
 from anygpu.onnx.trace import Surroundings, Tracer
@@ -87,12 +88,12 @@ class _Builder:
         return value
 
     def trace(self, tasks: list[Task]) -> None:
-        self._tracer.trace(tasks)
+        self._tracer.trace(Agenda.of(tasks))
         if self._tracer.outside:
             raise _refusal(*self._tracer.outside[0])
-        if self._tracer.deferred:
+        for task in self._tracer.round.deferred.values():
             reason = "the host would have to read back a value that decides its sizes or its branch"
-            raise _refusal(self._tracer.deferred[0], reason)
+            raise _refusal(task, reason)
 
     def result(self, key: onnx_ir.Value, target: Tensor | Texture | None = None) -> Value:
         x, what = self._tracer.value(key), f"output {key.name!r}"

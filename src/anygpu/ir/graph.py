@@ -142,6 +142,8 @@ class Graph:
         self.guards = Guards()
         self._symbols: dict[str, Symbol] = {}
         self.current_origin: tuple[str, ...] = ()
+        # The elements of small values, as far as `ops.known` has worked them out.
+        self.folded: weakref.WeakKeyDictionary[Value, Shape] = weakref.WeakKeyDictionary()
         self._values: weakref.WeakValueDictionary[object, Value] = weakref.WeakValueDictionary()
 
     def input(self, name: str, shape: Sequence[Size | str], dtype: DTypeLike = "float32") -> Value:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from anygpu.errors import InputError
 from anygpu.ir import sizes
-from anygpu.ir.sizes import Bindings, Size, Symbol
+from anygpu.ir.evaluator import evaluator
+from anygpu.ir.sizes import Bindings, Expr, Size, Symbol
 
 _SMALLEST_BUCKET = 256
 
@@ -42,11 +43,12 @@ class Guards:
     def __init__(self, examples: Bindings | None = None) -> None:
         self.examples: dict[Symbol, int] = dict(examples or {})
         self.conditions: dict[Condition, None] = {}
+        self._evaluated: dict[Expr, int] = {}
 
     def example(self, size: Size) -> int | None:
         """The example value, which is a hint: nothing that must be right may rest on it."""
         try:
-            return sizes.evaluate(size, self.examples)
+            return sizes.evaluate(size, self.examples, self._evaluated)
         except KeyError:
             return None
 
@@ -106,7 +108,7 @@ class Guards:
     def checker(self) -> Callable[[Bindings], Condition | None]:
         """A function that gives the first condition that some bindings break."""
         conditions = list(self.conditions)
-        differences = sizes.evaluator([condition.difference for condition in conditions])
+        differences = evaluator([condition.difference for condition in conditions])
 
         def first_broken(bindings: Bindings) -> Condition | None:
             for condition, difference in zip(conditions, differences(bindings), strict=True):

@@ -15,16 +15,16 @@ from anygpu.ir.graph import Value, walk
 from anygpu.ir.sizes import Bindings, Expr
 
 
-def _concrete(thing: Any, bindings: Bindings) -> Any:
+def _concrete(thing: Any, bindings: Bindings, known: dict[Expr, int]) -> Any:
     if isinstance(thing, tuple):
-        return tuple(_concrete(item, bindings) for item in thing)
-    return sizes.evaluate(thing, bindings) if isinstance(thing, Expr) else thing
+        return tuple(_concrete(item, bindings, known) for item in thing)
+    return sizes.evaluate(thing, bindings, known) if isinstance(thing, Expr) else thing
 
 
-def _check_sizes(values: Iterable[Value], bindings: Bindings) -> None:
+def _check_sizes(values: Iterable[Value], bindings: Bindings, known: dict[Expr, int]) -> None:
     """Before any is computed, since a system may grant memory that it does not have."""
     for shape, value in {value.shape: value for value in values}.items():
-        if (count := math.prod(_concrete(shape, bindings))) > limits.MOST_HOST_ELEMENTS:
+        if (count := math.prod(_concrete(shape, bindings, known))) > limits.MOST_HOST_ELEMENTS:
             raise OutOfMemoryError(
                 f"{describe(value)}: a tensor of {count:,} elements is too large for the CPU: "
                 f"the limit is {limits.MOST_HOST_ELEMENTS:,}"
@@ -46,7 +46,8 @@ def interpret(
     order = walk(outputs, stop=given.__contains__)
     uses = Counter(x for value in order if value not in given for x in value.inputs)
     uses.update(outputs)
-    _check_sizes((value for value in order if value not in given), bindings)
+    known: dict[Expr, int] = {}
+    _check_sizes((value for value in order if value not in given), bindings, known)
     arrays: dict[Value, Array] = {}
 
     with np.errstate(all="ignore"):
@@ -54,7 +55,7 @@ def interpret(
             if value in given:
                 arrays[value] = np.asarray(given[value], widened(value.dtype))
                 continue
-            attrs = {name: _concrete(attr, bindings) for name, attr in value.attrs.items()}
+            attrs = {name: _concrete(attr, bindings, known) for name, attr in value.attrs.items()}
             try:
                 result = value.op.numpy(*(arrays[x] for x in value.inputs), **attrs)
                 arrays[value] = np.asarray(result).astype(widened(value.dtype), copy=False)

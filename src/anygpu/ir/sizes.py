@@ -10,22 +10,40 @@ next one puts together cancel with no rule of its own.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+import weakref
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 _serials = itertools.count()
+
+# An expression is light if it has fewer parts than this when written out. Others may be thousands
+# deep and share their parts, so nothing recurses into them.
+_HEAVY = 100
 
 
 class Expr:
     """An integer that is not known while the graph is built."""
 
     terms: Terms
-    symbols: frozenset[Symbol]
-    indexed: bool  # whether it varies between the threads of a kernel
+    parts: Sequence[Expr] = ()  # what it is computed from
+    weight = 1  # its parts when it is written out, up to _HEAVY
+    variables: frozenset[Index] = frozenset()
+    indexed = False  # whether it has any, and so varies between the threads of a kernel
     order: int  # a digest that sorts atoms alike in every process, so that shaders stay cached
+    _symbols: frozenset[Symbol]  # once they have been asked for
+
+    def _consist_of(self, parts: Sequence[Expr]) -> None:
+        weight, variables = 1, self.variables
+        for part in parts:
+            weight += part.weight
+            if part.indexed:
+                variables |= part.variables
+        self.parts, self.weight = parts, min(weight, _HEAVY)
+        self.variables, self.indexed = variables, bool(variables)
 
     def __add__(self, other: Size) -> Size:
         if not isinstance(other, int | Expr):
@@ -83,8 +101,6 @@ class Symbol(Atom):
         self.serial = next(_serials)
         self.order = zlib.crc32(name.encode(errors="replace"))
         self.terms = {(self,): 1}
-        self.symbols = frozenset({self})
-        self.indexed = False
 
     def __repr__(self) -> str:
         return self.name
@@ -96,7 +112,14 @@ class Index(Symbol):
     def __init__(self, name: str, limit: Size | None = None) -> None:
         super().__init__(name)
         self.limit = limit
-        self.indexed = True
+        self.variables, self.indexed = frozenset({self}), True
+
+
+class _Identity:
+    """Equal heavy expressions share one, so comparing them takes one step."""
+
+
+_identities: weakref.WeakValueDictionary[object, _Identity] = weakref.WeakValueDictionary()
 
 
 class Apply(Atom):
@@ -108,18 +131,26 @@ class Apply(Atom):
         self.nonnegative = nonnegative
         self.order = hash((zlib.crc32(function.__name__.encode()), *map(_order, args)))
         self.terms = {(self,): 1}
-        self.symbols = frozenset().union(*map(symbols_of, args))
-        self.indexed = any(symbol.indexed for symbol in self.symbols)
+        self._consist_of([arg for arg in args if isinstance(arg, Expr)])
+        is_heavy = self.weight == _HEAVY
+        self._identity = _identities.setdefault((function, args), _Identity()) if is_heavy else None
+
+    @functools.cached_property
+    def largest(self) -> Size | None:
+        numerator = _largest(self.args[0]) if self.function is quotient else None
+        return None if numerator is None else numerator // self.args[1]
 
     def __hash__(self) -> int:
         return self.order
 
     def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, Apply) and self.function is other.function and self.args == other.args
-        )
+        if not isinstance(other, Apply) or self._identity is not other._identity:
+            return False
+        return bool(self._identity) or (self.function is other.function and self.args == other.args)
 
     def __repr__(self) -> str:
+        if self._identity:
+            return f"{self.function.__name__}(...)"
         if self.function is quotient:
             a, b = (f"({arg})" if isinstance(arg, Sum) else arg for arg in self.args)
             return f"({a} // {b})"
@@ -131,8 +162,7 @@ class Sum(Expr):
 
     def __init__(self, terms: Terms) -> None:
         self.terms = dict(sorted(terms.items(), key=lambda term: _monomial_order(term[0])))
-        self.symbols = frozenset().union(*(atom.symbols for atoms in terms for atom in atoms))
-        self.indexed = any(symbol.indexed for symbol in self.symbols)
+        self._consist_of([atom for atoms in terms for atom in atoms])
         self.order = hash(tuple((c, *map(_order, atoms)) for atoms, c in self.terms.items()))
 
     def __hash__(self) -> int:
@@ -174,8 +204,35 @@ def terms_of(size: Size) -> Terms:
     return size.terms
 
 
+def variables_of(size: Size) -> frozenset[Index]:
+    return frozenset() if isinstance(size, int) else size.variables
+
+
+def in_order(
+    sizes: Iterable[Size], is_done: Callable[[Expr], bool] = lambda _: False
+) -> Iterable[Expr]:
+    """The expressions and all their parts that are not done, each after its own parts."""
+    order: dict[Expr, None] = {}
+    stack = [(size, False) for size in sizes if isinstance(size, Expr)]
+    while stack:
+        size, expanded = stack.pop()
+        if expanded:
+            order[size] = None
+        elif size not in order and not is_done(size):
+            stack += [(size, True), *((part, False) for part in size.parts)]
+    return order
+
+
 def symbols_of(size: Size) -> frozenset[Symbol]:
-    return frozenset() if isinstance(size, int) else size.symbols
+    for whole in in_order([size], lambda part: hasattr(part, "_symbols")):
+        own = frozenset({whole} if isinstance(whole, Symbol) else ())
+        whole._symbols = own.union(*(part._symbols for part in whole.parts))
+    return frozenset() if isinstance(size, int) else size._symbols
+
+
+def as_atom(size: Size) -> Size:
+    """The same number as one term, so that what is built on it does not copy a long sum."""
+    return Apply(int, size, nonnegative=is_nonnegative(size))
 
 
 def from_terms(terms: Terms) -> Size:
@@ -262,6 +319,9 @@ def divide_exactly(a: Size, b: Size) -> Size | None:
     """The polynomial `a / b`, or None if there is a remainder."""
     if b == 0:
         return None
+    if isinstance(b, int):
+        exact = {atoms: c // b for atoms, c in terms_of(a).items() if c % b == 0}
+        return from_terms(exact) if len(exact) == len(terms_of(a)) else None
     lead, lead_coefficient = list(terms_of(b).items())[-1]
     result: Size = 0
     while a != 0:
@@ -317,6 +377,8 @@ def _divide_rest(a: Size, b: Size) -> Size:
     for cut in range(len(terms)):
         factor = math.gcd(*terms_of(b).values(), *(c for _, c in terms[cut:]))
         small = from_terms(dict(terms[:cut]))
+        if not isinstance(by_index(small).get((), 0), int):  # no number bounds a symbol
+            break
         constant = terms_of(small).get((), 0) // factor
         if factor > 1 and is_below(small - constant * factor, factor):
             large = from_terms({atoms: c // factor for atoms, c in terms[cut:]}) + constant
@@ -345,60 +407,40 @@ def _largest(size: Size) -> Size | None:
         for atom in varying:
             if isinstance(atom, Index) and atom.limit is not None:
                 term = term * (atom.limit - 1)
-            elif isinstance(atom, Apply) and atom.function is quotient:
-                numerator = _largest(atom.args[0])
-                if numerator is None:
-                    return None
-                term = term * (numerator // atom.args[1])
+            elif isinstance(atom, Apply) and atom.largest is not None:
+                term = term * atom.largest
             else:
                 return None
         bound = bound + term
     return bound
 
 
-def evaluate(size: Size, bindings: Bindings) -> int:
-    """The value of `size`. Raises KeyError for a symbol that is not bound."""
+def evaluate(size: Size, bindings: Bindings, known: dict[Expr, int] | None = None) -> int:
+    """The value of `size`. Raises KeyError for a symbol that is not bound.
+
+    `known` remembers the parts of heavy expressions, for further calls with the same bindings.
+    """
+    if isinstance(size, int):
+        return size
+    if size.weight < _HEAVY:
+        return _value(size, bindings, {})
+    known = {} if known is None else known
+    for part in in_order([size], known.__contains__):
+        known[part] = _value(part, bindings, known)
+    return known[size]
+
+
+def _value(size: Size, bindings: Bindings, known: Mapping[Expr, int]) -> int:
     if isinstance(size, int):
         return size
     if isinstance(size, Symbol):
         return bindings[size]
+    if known and size in known:
+        return known[size]
     if isinstance(size, Apply):
-        return size.function(*(evaluate(arg, bindings) for arg in size.args))
-    return sum(
-        c * math.prod(evaluate(atom, bindings) for atom in atoms) for atoms, c in size.terms.items()
-    )
-
-
-def evaluator(sizes: Sequence[Size]) -> Callable[[Bindings], tuple[int, ...]]:
-    """A function that evaluates many sizes at once, far faster than `evaluate` does."""
-    scope: dict[str, Any] = {}
-    names: dict[Expr, str] = {}
-    lines: list[str] = []
-
-    def name_of(size: Size) -> str:
-        if isinstance(size, int):
-            return str(size)
-        if size not in names:
-            if isinstance(size, Symbol):
-                code = f"bindings[{hold(size)}]"
-            elif isinstance(size, Apply):
-                code = f"{hold(size.function)}({', '.join(map(name_of, size.args))})"
-            else:
-                code = " + ".join(
-                    "*".join([str(c), *map(name_of, atoms)]) for atoms, c in size.terms.items()
-                )
-            names[size] = f"v{len(names)}"
-            lines.append(f"    {names[size]} = {code}\n")
-        return names[size]
-
-    def hold(thing: object) -> str:
-        scope[name := f"held{len(scope)}"] = thing
-        return name
-
-    results = "".join(f"{name_of(size)}, " for size in sizes)
-    exec(f"def run(bindings):\n{''.join(lines)}    return ({results})", scope)
-    run: Callable[[Bindings], tuple[int, ...]] = scope["run"]
-    return run
+        return size.function(*(_value(arg, bindings, known) for arg in size.args))
+    terms = size.terms.items()
+    return sum(c * math.prod(_value(atom, bindings, known) for atom in atoms) for atoms, c in terms)
 
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:

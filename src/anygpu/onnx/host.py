@@ -64,7 +64,7 @@ def ints_of(value: Value) -> tuple[int, ...]:
 def array_of(value: Value) -> Array:
     """The elements of any tensor. The graph is specialised on them."""
     value = _known(value)
-    symbols = sorted(symbols_in(walk([value])), key=lambda symbol: symbol.serial)
+    symbols = symbols_in(walk([value]))
     return interpret([value], {}, {symbol: value.graph.guards.fix(symbol) for symbol in symbols})[0]
 
 

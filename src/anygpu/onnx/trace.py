@@ -19,6 +19,7 @@ from anygpu.ir.dtypes import Array
 from anygpu.ir.graph import Graph, Source, Value, walk
 from anygpu.ir.sizes import Size, Symbol
 from anygpu.onnx import formatting, host
+from anygpu.onnx.agenda import Agenda, Round
 from anygpu.onnx.batching import batched_scan
 from anygpu.onnx.bounds import Bounds, check_rank
 from anygpu.onnx.formatting import Formatter
@@ -108,19 +109,23 @@ class Tracer:
         self.seed: Symbol | None = None
         # To run after the stage: how the host formats each, or why the device cannot take it.
         self.outside: list[tuple[Task, Formatter | str]] = []
-        self.deferred: list[Task] = []
+        self.round = Round(Agenda.of(()))
 
-    def trace(self, tasks: Sequence[Task]) -> None:
-        stack = list(reversed(tasks))
-        while stack:
-            task = stack.pop()
+    def rest(self) -> Agenda:
+        """What is left for later stages."""
+        following = dict.fromkeys(key for task, _ in self.outside for key in task.writes)
+        return self.round.rest([*self._data, *self.values], following)
+
+    def trace(self, agenda: Agenda) -> None:
+        self.round = Round(agenda)
+        for task in self.round:
             try:
                 if self._format(task):
                     continue
                 if all(map(self.has, task.reads)):
-                    stack += reversed(self._trace(task))
+                    self.round.replace(self._trace(task))
                 else:
-                    self.deferred.append(task)
+                    self.round.wait(task)
             except UnsupportedError as reason:
                 self.outside.append((task, str(reason)))
             except (InputError, ModelError) as error:
@@ -173,7 +178,8 @@ class Tracer:
         if not isinstance(data, np.ndarray | Tensor):
             raise UnsupportedError("it reads a sequence, a map or an optional value")
         name = f"{key.name}" if isinstance(key, onnx_ir.Value) else key[0].name or ""
-        name += "'" * sum(other.rstrip("'") == name for other in self.graph.inputs)
+        while name in self.graph.inputs:
+            name += "'"
 
         shape: list[Size] = []
         for axis, (size, label) in enumerate(
@@ -262,7 +268,7 @@ class Tracer:
             self._check([needed])
             self.values[node, question] = needed
             task = task._replace(reads=(*task.reads, (node, question)))
-        self.deferred.append(task)
+        self.round.repeat(task)
 
     def _import(self, node: onnx_ir.Node, inputs: list[Value | None]) -> list[Task]:
         if (node.domain, node.op_type) == _IF:

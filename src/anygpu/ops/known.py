@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,12 +11,10 @@ from anygpu.ir import dtypes, sizes
 from anygpu.ir.dtypes import Array
 from anygpu.ir.graph import SIZES, Kind, Op, Source, Value, walk
 from anygpu.ir.interpret import interpret
-from anygpu.ir.sizes import Apply, Expr, Size, Symbol
+from anygpu.ir.sizes import Apply, Expr, Shape, Size, Symbol
 from anygpu.ops import elementwise, indexing, reductions
 
 LARGEST = 64  # elements; anything larger is data, not a shape
-
-_folded: weakref.WeakKeyDictionary[Value, Array] = weakref.WeakKeyDictionary()
 
 
 class _Unknown(Exception):
@@ -95,63 +92,70 @@ def _by_rule(value: Value, inputs: list[Array]) -> Any:
     raise _Unknown
 
 
-def _symbols(thing: object) -> frozenset[Symbol]:
+def _expressions(thing: object) -> list[Expr]:
     if isinstance(thing, tuple):
-        return frozenset().union(*map(_symbols, thing))
-    return thing.symbols if isinstance(thing, Expr) else frozenset()
+        return [size for item in thing for size in _expressions(item)]
+    return [thing] if isinstance(thing, Expr) else []
 
 
-def symbols_in(values: Iterable[Value]) -> frozenset[Symbol]:
-    return _symbols(tuple((x.shape, *x.attrs.values()) for x in values))
+def symbols_in(values: Iterable[Value]) -> list[Symbol]:
+    """In the order in which they were made."""
+    expressions = _expressions(tuple((x.shape, *x.attrs.values()) for x in values))
+    found = frozenset[Symbol]().union(*map(sizes.symbols_of, expressions))
+    return sorted(found, key=lambda symbol: symbol.serial)
 
 
-def _by_host(value: Value) -> Array:
+def _fixed_shape(value: Value) -> tuple[int, ...]:
+    return tuple(map(value.graph.guards.fix, value.shape))
+
+
+def _elements(value: Value) -> Array:
+    return np.array(value.graph.folded[value], object).reshape(_fixed_shape(value))
+
+
+def _by_host(value: Value) -> Shape:
     """Sizes that run NumPy for each new binding: for arithmetic in floats, for example."""
 
-    def is_known(x: Value) -> bool:
-        return x is not value and x.source is Source.SIZES and is_foldable(x)
+    def is_known(x: Value) -> bool:  # NumPy would take a list with a large uint64 for floats
+        return x in value.graph.folded and (x.source is Source.SIZES or x.dtype != dtypes.uint64)
 
     # Starting from folded operands keeps arithmetic on a tensor's fixed sizes free of its symbols.
     order = walk([value], stop=is_known)
-    known = {x: _fold(x) for x in order if is_known(x)}
-    items = tuple(item for array in known.values() for item in array.flat)
-    needed = _symbols(items) | symbols_in(x for x in order if x not in known)
-    symbols = sorted(needed, key=lambda symbol: symbol.serial)
+    known = {x: value.graph.folded[x] for x in order if is_known(x)}
+    symbols = symbols_in(x for x in order if x not in known)
+    operands = list(dict.fromkeys([*symbols, *_expressions(tuple(known.values()))]))
 
     @functools.lru_cache(maxsize=64)
     def compute(*arguments: int) -> list[int]:
-        bindings = dict(zip(symbols, arguments, strict=True))
+        numbers: dict[Size, Any] = dict(zip(operands, arguments, strict=True))
         given = {
-            x: np.reshape([sizes.evaluate(item, bindings) for item in array.flat], array.shape)
-            for x, array in known.items()
+            x: np.reshape([numbers.get(n, n) for n in items], _fixed_shape(x))
+            for x, items in known.items()
         }
-        array = interpret([value], given, bindings)[0]
+        array = interpret([value], given, {symbol: numbers[symbol] for symbol in symbols})[0]
         return [int(item) for item in array.flat]
 
     def element(position: int) -> Size:
         def computed(*arguments: int) -> int:
             return compute(*arguments)[position]
 
-        return Apply(computed, *symbols, nonnegative=False) if symbols else computed()
+        return Apply(computed, *operands, nonnegative=False) if operands else computed()
 
-    shape = tuple(map(value.graph.guards.fix, value.shape))
-    return np.array([element(i) for i in range(int(np.prod(shape)))], object).reshape(shape)
+    return tuple(map(element, range(value.graph.guards.fix(value.size))))
 
 
 def _fold(value: Value) -> Array:
-    def is_leaf(x: Value) -> bool:
-        return x in _folded or x.source is Source.CONSTANTS or not all(map(is_foldable, x.inputs))
-
-    for x in walk([value], stop=is_leaf):
-        if x in _folded:
+    folded = value.graph.folded
+    for x in walk([value], stop=lambda x: x in folded or x.source is Source.CONSTANTS):
+        if x in folded or not is_foldable(x):
             continue
         try:
-            if is_leaf(x):
+            if x.source is Source.CONSTANTS or not all(map(is_foldable, x.inputs)):
                 raise _Unknown
-            _folded[x] = np.asarray(_by_rule(x, [_folded[source] for source in x.inputs]), object)
+            folded[x] = tuple(np.asarray(_by_rule(x, [*map(_elements, x.inputs)]), object).flat)
         except _Unknown:
-            _folded[x] = _by_host(x)
-    return _folded[value]
+            folded[x] = _by_host(x)
+    return _elements(value)
 
 
 def known_sizes(value: Value) -> Array | None:

@@ -1,5 +1,6 @@
 """Operations that move elements. They cost nothing: the kernel that reads them does the moving."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -301,7 +302,8 @@ def split(x: Value, lengths: Sequence[Size], axis: int = 0) -> list[Value]:
     """Cut an axis into parts of these lengths."""
     message = f"cannot split axis {axis} of {list(x.shape)} into {list(lengths)}"
     x.graph.guards.require_equal(sizes.total(lengths), x.shape[axis_of(axis, x.rank)], message)
-    return [narrow(x, axis, sizes.total(lengths[:i]), length) for i, length in enumerate(lengths)]
+    starts = itertools.accumulate(lengths, initial=0)
+    return [narrow(x, axis, start, length) for start, length in zip(starts, lengths, strict=False)]
 
 
 def concat(parts: Sequence[Value], axis: int = 0) -> Value:

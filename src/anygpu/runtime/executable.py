@@ -17,6 +17,7 @@ from anygpu.compiler.plan import Area, Plan, Region, Step
 from anygpu.errors import TooLarge, UnsupportedError
 from anygpu.ir import sizes
 from anygpu.ir.dtypes import Array
+from anygpu.ir.evaluator import evaluator
 from anygpu.ir.sizes import Bindings, Size
 from anygpu.kernels.codegen.builder import GRID_WIDTH
 from anygpu.kernels.problem import Check
@@ -76,7 +77,7 @@ def _numbered(things: Iterable[T], start: int = 0) -> dict[T, int]:
 
 def _evaluator(*parts: Sequence[Size]) -> Callable[[Bindings], list[tuple[int, ...]]]:
     """Evaluates several lists of sizes in one go, so that what they share is computed once."""
-    evaluate = sizes.evaluator([size for part in parts for size in part])
+    evaluate = evaluator([size for part in parts for size in part])
     ends = list(itertools.accumulate(map(len, parts), initial=0))
     slices = list(itertools.starmap(slice, itertools.pairwise(ends)))
     return lambda bindings: [*map(evaluate(bindings).__getitem__, slices)]
@@ -255,7 +256,8 @@ class Executable:
         """The dispatches of a run, which expect their parameters at `place`."""
         bound = dict([*table.bindings[0], *table.bindings[1]])
         levels: dict[int, list[Dispatch]] = {}
-        shares = {x: sizes.evaluate(x, numbers.bindings) / self._budget for x in self._costs}
+        known: dict[sizes.Expr, int] = {}
+        shares = {x: sizes.evaluate(x, numbers.bindings, known) / self._budget for x in self._costs}
         for step, pipeline, level, offset, size, entries in self.steps:
             if (grid := self.grid(step, numbers))[0]:
                 # A slot without a binding of its own lies in scratch, which is bound as a whole.

@@ -1,6 +1,7 @@
 """What every compiled graph does with its arguments, and the program that runs on NumPy."""
 
 import abc
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from anygpu.ir.graph import Graph, Value
 from anygpu.ir.interpret import interpret
 from anygpu.ir.sizes import Bindings, Symbol
 from anygpu.runtime.queue import Queue
-from anygpu.runtime.tensor import HostBuffer, Tensor, layout, meet
+from anygpu.runtime.tensor import HostBuffer, Tensor, layout
 
 Data = Array | Tensor
 
@@ -32,8 +33,19 @@ class Mismatch(InputError):
     """The inputs are not what the graph was built for."""
 
 
-def _overlap(a: Tensor, b: Tensor) -> bool:
-    return meet(a._range(), b._range())
+def _overlapping(tensors: Sequence[Tensor]) -> set[int]:
+    """The ids of those that share memory with another in the list."""
+    found: set[int] = set()
+    if len({id(x._buffer) for x in tensors}) == len(tensors):
+        return found
+    ranges = ((id(x._buffer), *x._range()[1:], id(x)) for x in tensors)
+    end, furthest = (0, 0), 0
+    for buffer, start, size, tensor in sorted(ranges):
+        if size and (buffer, start) < end:
+            found |= {tensor, furthest}
+        if (buffer, start + size) > end:
+            end, furthest = (buffer, start + size), tensor
+    return found
 
 
 def _can_store(queue: Queue | None, itemsize: int) -> bool:
@@ -59,11 +71,12 @@ class Program(abc.ABC):
         for name, value in outputs.items():
             if not isinstance(value, Value) or value.graph is not graph:
                 raise InputError(f"output {name!r} is not a value of this graph")
+        overwrites = Counter(aliases.values())
         for name, source in aliases.items():
             if name not in outputs or source not in graph.inputs:
                 raise InputError(f"the alias {name!r}: {source!r} must name an output and an input")
             y, x = outputs[name], graph.inputs[source]
-            if (y.dtype, y.shape) != (x.dtype, x.shape) or list(aliases.values()).count(source) > 1:
+            if (y.dtype, y.shape) != (x.dtype, x.shape) or overwrites[source] > 1:
                 raise InputError(
                     f"output {name!r} {y} cannot take the place of input {source!r} {x}"
                 )
@@ -183,9 +196,10 @@ class Program(abc.ABC):
             *outputs.items(),
             *((source, inputs[source]) for source in self._aliases.values()),
         ]
+        shared = _overlapping([x for _, x in tensors]) if written else ()
         for name, target in written:
             assert isinstance(target, Tensor)
-            if sum(x._buffer is target._buffer and _overlap(x, target) for _, x in tensors) > 1:
+            if id(target) in shared:
                 raise InputError(
                     f"{name!r} is written, so it cannot share memory with another argument"
                 )
@@ -203,7 +217,8 @@ class Program(abc.ABC):
             if not isinstance(data, Tensor):
                 raise InputError(f"input {name!r} must be a Tensor, not {type(data).__name__}")
         self._bind(inputs, outputs, {})
-        if missing := [name for name in self._outputs if name not in {*outputs, *self._aliases}]:
+        given = {*outputs, *self._aliases}
+        if missing := [name for name in self._outputs if name not in given]:
             raise InputError(f"the outputs {missing} have no tensor")
         self._check_tensors(inputs, outputs)
 

@@ -14,6 +14,7 @@ import onnx_ir
 
 from anygpu import activity
 from anygpu.errors import InputError, ModelError, UnsupportedError
+from anygpu.onnx.agenda import Agenda
 from anygpu.onnx.formatting import Formatter
 from anygpu.onnx.model import weight_array
 from anygpu.onnx.registry import Custom, decoded
@@ -71,13 +72,14 @@ class Flow:
     def __init__(
         self,
         settings: Settings,
-        tasks: Sequence[Task],
+        tasks: Sequence[Task] | Agenda,
         results: Sequence[Key],
         on_host: Collection[Key],
         around: Surroundings,
         state: Mapping[Key, Key] | None = None,
     ) -> None:
-        self._settings, self._tasks, self._around = settings.for_tasks(tasks), tasks, around
+        self._agenda = tasks if isinstance(tasks, Agenda) else Agenda.of(tasks)
+        self._settings, self._around = settings.for_tasks([*self._agenda.due.values()]), around
         self._results, self._on_host, self._state = results, on_host, state or {}
         self._seen: dict[Key, Dimensions] = {}
         self._branches: list[Branch] = []
@@ -144,25 +146,23 @@ class Flow:
         dimensions = {key: self._dimensions(key, shape) for key, shape in shaped.items()}
         around = replace(self._around, dimensions=dimensions)
         tracer = Tracer(data, around, settings.opsets, device._obstacle, settings.operators)
-        tracer.trace(self._tasks)
-        if (
-            not tracer.outside
-            and len(tracer.deferred) == len(self._tasks) > 0
-            and not tracer.values
-        ):
+        tracer.trace(self._agenda)
+        left = tracer.rest()
+        if not (left.is_empty or tracer.outside or tracer.values or tracer.round.finished):
             raise ModelError("the model's nodes wait for each other")
 
         makers = [self._maker(task, reason) for task, reason in tracer.outside]
         on_host = {*self._on_host}
         for task, _ in tracer.outside:
             on_host.update(() if _is_loop(task) else task.reads)
-        stage = Stage(tracer, around, self._results, on_host, self._state, device, settings.options)
+        given = (self._results, left.needed(), on_host, self._state)
+        stage = Stage(tracer, around, *given, device, settings.options)
         stage.carried += [key for task, _ in tracer.outside for key in task.writes]
         steps = [make(stage.after) for make in makers]
-        if not tracer.deferred:
+        if left.is_empty:
             return Branch(stage, steps, None)
         results = self._results, self._on_host
-        rest = Flow(settings, tracer.deferred, *results, stage.after, self._state)
+        rest = Flow(settings, left, *results, stage.after, self._state)
         return Branch(stage, steps, rest)
 
     def _maker(self, task: Task, reason: Formatter | str) -> Callable[[Surroundings], Step]:

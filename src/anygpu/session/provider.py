@@ -5,6 +5,7 @@ import functools
 import importlib
 import re
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -20,6 +21,7 @@ from anygpu.onnx import external, tripwires
 from anygpu.onnx.model import Model, flattened
 
 _LOG_ONLY_FATAL = 4  # its errors come to us as exceptions
+_MOST_THREAD_POOLS = 256
 _POLL_SECONDS = 0.02
 _SAFE_IR_VERSION = 10
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -172,6 +174,17 @@ def _type_of(value: onnx_ir.Value, data: Any) -> onnx.TypeProto:
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(data.dtype), None)
 
 
+_of_nodes: weakref.WeakSet[Provider] = weakref.WeakSet()
+
+
+def _for_one_node(options: Any) -> list[Any]:
+    """Each session has threads of its own, and a model may have thousands of such nodes."""
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if len(_of_nodes) >= _MOST_THREAD_POOLS:
+        options.intra_op_num_threads = 1
+    return _for_cpu(options)
+
+
 def for_node(
     node: onnx_ir.Node, inputs: Mapping[onnx_ir.Value, Any], opsets: Mapping[str, int]
 ) -> tuple[Provider, Sequence[onnx_ir.Value]]:
@@ -185,7 +198,8 @@ def for_node(
     )
     imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
     proto = helper.make_model(graph, opset_imports=imports, ir_version=_SAFE_IR_VERSION)
-    provider = Provider(proto.SerializeToString())
+    provider = Provider(proto.SerializeToString(), _for_one_node)
+    _of_nodes.add(provider)
     for x in outputs:  # an empty sequence does not show its type to the node that reads it
         x.meta["type"] = provider.output_types[x.name or ""]
     return provider, outputs

@@ -9,6 +9,7 @@ from typing import Any
 import onnx_ir
 
 from anygpu.compiler.append import MISPLACED, Growth, append_in_place
+from anygpu.ir.dtypes import Array
 from anygpu.ir.graph import Graph, Source, Value
 from anygpu.ir.sizes import Bindings, Symbol, evaluate
 from anygpu.onnx import host
@@ -39,38 +40,42 @@ class Stage:
         tracer: Tracer,
         around: Surroundings,
         results: Sequence[Key],
+        needed: Sequence[Key],
         on_host: Collection[Key],
         state: Mapping[Key, Key],
         device: Device,
         options: Mapping[str, Any],
     ) -> None:
-        """`results` are what the model gives, and `on_host` what the host is sure to read.
+        """`results` are what the model gives, and `needed` what later stages read.
 
-        `state` has the input that each carried result becomes in the next run.
+        `on_host` is what the host is sure to read. `state` has the input that each carried
+        result becomes in the next run.
         """
-        tasks = [*(task for task, _ in tracer.outside), *tracer.deferred]
-        self.carried = list(dict.fromkeys([*results, *(k for task in tasks for k in task.reads)]))
+        read = (key for task, _ in tracer.outside for key in task.reads)
+        self.carried, given = list(dict.fromkeys([*results, *read, *needed])), set(results)
 
-        constants = dict(around.constants)
+        found: dict[Key, Array] = {}
         dimensions: dict[Key, Dimensions] = dict(around.dimensions)
-        sizes = set(around.sizes)
+        sizes = {key for key in self.carried if key in around.sizes}
         computed: dict[Key, Value] = {}
         for key in self.carried:
             value = tracer.values.get(key)
             if value is None or tracer.inputs.get(value) is key:
                 continue
-            if value.source is Source.CONSTANTS and key not in results:
-                constants[key] = host.array_of(value)
+            if value.source is Source.CONSTANTS and key not in given:
+                if key not in around.constants:
+                    found[key] = host.array_of(value)
                 continue
             computed[key], dimensions[key] = value, value.shape
             if value.source is Source.SIZES and is_foldable(value):
                 sizes.add(key)
+        constants = {**around.constants, **found} if found else around.constants
         self.after = Surroundings(constants, dimensions, sizes)
 
         self.inputs = {value.attrs["name"]: key for value, key in tracer.inputs.items()}
         # A program's errors quote these names. Those of a graph's results differ from each other.
         self.outputs = {
-            f"{key.name}" if isinstance(key, onnx_ir.Value) and key in results else f"#{n}": key
+            f"{key.name}" if isinstance(key, onnx_ir.Value) and key in given else f"#{n}": key
             for n, key in enumerate(computed)
         }
         self.known, self.seed, self._device = tracer.known, tracer.seed, device

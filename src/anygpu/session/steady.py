@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from anygpu.ir import sizes
+from anygpu.ir.evaluator import evaluator
 from anygpu.ir.sizes import Symbol
 from anygpu.onnx.tasks import Key
 from anygpu.runtime import tensor
@@ -68,7 +68,7 @@ class Steady:
         alike = {x.growth.capacity: x for x in self._caches.values()}
         self._capacities = list(alike)
         self._before = [x.growth.before for x in alike.values()]
-        self._after = sizes.evaluator([x.growth.after for x in alike.values()])
+        self._after = evaluator([x.growth.after for x in alike.values()])
         # The turn and the lengths change together, or not at all.
         self._now = 0, tuple(x.shape[x.growth.axis] for x in alike.values())
 

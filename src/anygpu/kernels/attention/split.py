@@ -142,7 +142,7 @@ def _heads_sharing(problem: Problem) -> int:
         index += (Index("key", value.shape[-2]), Index("column", value.shape[-1]))
         while problem.source(value) is None and value.op.index is not None:
             index, value = value.op.index(value, index), value.inputs[0]
-        return all(symbol.name != "head" for at in index for symbol in sizes.symbols_of(at))
+        return all(symbol.name != "head" for at in index for symbol in sizes.variables_of(at))
 
     _, k, v = problem.anchor.inputs[:3]
     heads = k.shape[-3] if k.rank > 2 and isinstance(k.shape[-3], int) else 1

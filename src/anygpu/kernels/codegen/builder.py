@@ -34,6 +34,12 @@ def template(path: str) -> str:
     return f'#line 1 "{path}"\n' + re.sub(r'^#include "(.+)"$', included, text, flags=re.MULTILINE)
 
 
+@functools.lru_cache(maxsize=256)
+def _shared(source: str) -> str:
+    """An equal string from before, so that a thousand like layers hold their source once."""
+    return source
+
+
 class Builder:
     """Collects what generated code refers to.
 
@@ -139,7 +145,7 @@ class Builder:
             template(path),
         ]
         return Launch(
-            Shader("\n".join(lines), tuple(self._constants), subgroup),
+            Shader(_shared("\n".join(lines)), tuple(self._constants), subgroup),
             tuple(Slot(tensor, tensor in self._written) for tensor, _ in self._slots),
             tuple(self._parameters),
             groups,

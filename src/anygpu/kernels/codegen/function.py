@@ -39,7 +39,7 @@ class Function:
         self.before: list[str] = []
         self.loop: list[str] = []
         self.after: list[str] = []
-        self._varying = set(sizes.symbols_of(self.lane))
+        self._varying = set(sizes.variables_of(self.lane))
         self._integers: dict[Size, Term] = {}
         self._names = 0
 
@@ -63,7 +63,7 @@ class Function:
         return index
 
     def varies(self, size: Size) -> bool:
-        return not self._varying.isdisjoint(sizes.symbols_of(size))
+        return not self._varying.isdisjoint(sizes.variables_of(size))
 
     def run_start(self, position: Size, multiple: int) -> Size | None:
         """Lane 0's position, if the lanes are neighbours that start at such a multiple."""
@@ -128,7 +128,7 @@ def _form(atoms: Monomial) -> list[tuple[str, int, int]]:
     """Sorts terms by their form and not their sizes, so that like layers get the same source."""
 
     def form(atom: Atom) -> tuple[str, int, int]:
-        names = " ".join(sorted(symbol.name for symbol in atom.symbols if symbol.indexed))
+        names = " ".join(sorted(variable.name for variable in atom.variables))
         divisor = atom.args[1:] if isinstance(atom, Apply) else ()
         terms = [term for size in divisor for term in sizes.terms_of(size).items()]
         return names, sum(len(atoms) for atoms, _ in terms), sum(c for _, c in terms)

@@ -61,7 +61,7 @@ class Prefetcher(Reader):
         """The first position of the lanes and how many there are, if they leave no gap."""
         terms = sizes.terms_of(position).items()
         offset = sizes.from_terms({atoms: c for atoms, c in terms if any(map(self.varies, atoms))})
-        digits = [digit for digit in self._limits if digit in sizes.symbols_of(offset)]
+        digits = [digit for digit in self._limits if digit in sizes.variables_of(offset)]
         if sizes.symbols_of(offset).difference(digits):
             return None
         lanes = itertools.product(*(range(self._limits[digit]) for digit in digits))
@@ -73,7 +73,7 @@ class Prefetcher(Reader):
     def _load(self, tensor: Stored, position: Size) -> Term | None:
         self.stretches.setdefault(tensor, 0)
         stretch = self._stretch(position)
-        if stretch is None or not self._from_data.isdisjoint(sizes.symbols_of(position)):
+        if stretch is None or not self._from_data.isdisjoint(sizes.variables_of(position)):
             return None
         (start, count), dtype = stretch, tensor.dtype
         parts = max(_WORD // dtype.itemsize, 1)
