@@ -62,7 +62,7 @@ def small_caches(monkeypatch):
 
 def compare(session, carried, first, feeds, tolerance=None, reference=None):
     """Runs with a state, and yields it each time it agrees with runs that pass arrays along."""
-    reference = reference or anygpu.Session(session._model.proto, "cpu")
+    reference = reference or anygpu.Session(session._loaded.model.proto, "cpu")
     state, arrays = anygpu.State(carried), first
     for feed in feeds:
         outputs = session.run(feed | (first if arrays is first else {}), state)

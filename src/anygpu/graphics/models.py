@@ -43,7 +43,8 @@ def _refusal(task: Task, reason: Formatter | str) -> UnsupportedError:
 
 class _Builder:
     def __init__(self, session: Session) -> None:
-        self._session, settings = session, session._settings
+        self._session, self._settings = session, session._supervisor.runner().settings
+        settings = self._settings
         self._constants: dict[Key, Any] = {}
         around = Surroundings(self._constants, {}, ())
         obstacle = session.device._obstacle
@@ -73,7 +74,7 @@ class _Builder:
             self._constants[key] = data.copy()
 
     def _converted(self, key: Key, texels: Value, texture: Texture) -> Value:
-        image = self._session._imaging.inputs[key]
+        image = self._session._loaded.imaging.inputs[key]
         info, what = image.info, f"input {image.info.name!r}"
         if texture.shape[-1] == 2:
             convention = pictures.pair_convention(what, info.dtype, info.shape)
@@ -103,7 +104,7 @@ class _Builder:
             shape = [*map(self._graph.guards.fix, x.shape)]
             convention = pictures.pair_convention(what, x.dtype, shape)
         else:
-            x, convention = self._session._imaging.outputs[key].as_images(x)
+            x, convention = self._session._loaded.imaging.outputs[key].as_images(x)
         self.log.assumptions += convention.assumptions
         capabilities = self._session.device.capabilities
         assert capabilities is not None
@@ -111,7 +112,7 @@ class _Builder:
         return pictures.to_texels(what, x, target, convention, may_skip_alpha)
 
     def compile(self, tasks: list[Task], results: dict[str, Value], aliases: Any) -> Program:
-        options = self._session._settings.for_tasks(tasks).options
+        options = self._settings.for_tasks(tasks).options
         return self._session.device.compile(self._graph, results, aliases=aliases, **options)
 
 
@@ -123,15 +124,15 @@ def whole(
 ) -> Whole:
     """Arrays become constants. Only what `outputs` and `carried` need is computed."""
     session._feeds.check_names(inputs)
-    State(carried)._keys(session._model)  # refuses wrong names and types
-    known = session._results
+    State(carried)._keys(session._loaded.model)  # refuses wrong names and types
+    known = session._loaded.results
     if unknown := [name for name in outputs if name not in known]:
         raise InputError(f"there is no output {unknown[0]!r}; the outputs are {list(known)}")
 
     builder = _Builder(session)
     for name, given in inputs.items():
         builder.feed(name, given, name in carried.values())
-    tasks = tasks_of(session._model.ir.graph, [known[name] for name in (*outputs, *carried)])
+    tasks = tasks_of(session._loaded.model.ir.graph, [known[name] for name in (*outputs, *carried)])
     builder.trace(tasks)
 
     results = {name: builder.result(known[name], target) for name, target in outputs.items()}

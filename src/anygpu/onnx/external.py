@@ -2,7 +2,7 @@
 
 import mmap
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
@@ -41,9 +41,17 @@ class ExternalWeights:
     onnx-ir would keep a descriptor open for each tensor, and refuses the links in a hub's cache.
     """
 
-    def __init__(self, model: Path | None, label: str, remote: hub.Address | None) -> None:
+    def __init__(
+        self,
+        model: Path | None,
+        label: str,
+        remote: hub.Address | None,
+        brought: Mapping[str, bytes],
+    ) -> None:
         self._model, self._label, self._remote = model, label, remote
-        self._contents: dict[str, Array] = {}
+        self.contents: dict[str, Array] = {  # by location
+            location: np.frombuffer(data, np.uint8) for location, data in brought.items()
+        }
         self.files: set[Path] = set()
 
     def attach(self, model: onnx_ir.Model) -> None:
@@ -67,9 +75,9 @@ class ExternalWeights:
         if not isinstance(tensor, onnx_ir.ExternalTensor):
             return tensor
         location, start, size = os.fsdecode(tensor.location), tensor.offset or 0, tensor.nbytes
-        if location not in self._contents:
-            self._contents[location] = self._read(location)
-        contents, shape = self._contents[location], tensor.shape
+        if location not in self.contents:
+            self.contents[location] = self._read(location)
+        contents, shape = self.contents[location], tensor.shape
         if tensor.length and tensor.length != size:
             needs = f"{tensor.dtype}{shape} needs {size:,}"
             raise self._fault(

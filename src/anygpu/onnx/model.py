@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -16,6 +17,13 @@ from anygpu.onnx import description, hub, reading, validity
 from anygpu.onnx.external import ExternalWeights
 
 Source = str | os.PathLike[str] | bytes | onnx.ModelProto
+
+
+class Packed(NamedTuple):
+    """A model's file, with the files of weights that it names."""
+
+    model: bytes
+    weights: Mapping[str, bytes]
 
 
 def weight_array(value: onnx_ir.Value) -> Array:
@@ -79,8 +87,12 @@ class Model:
     """A model that has been checked and flattened, with its weights found."""
 
     def __init__(
-        self, source: Source, sizes: Mapping[str, int] | None = None, batch: int | None = None
+        self,
+        source: Source | Packed,
+        sizes: Mapping[str, int] | None = None,
+        batch: int | None = None,
     ) -> None:
+        source, brought = source if isinstance(source, Packed) else (source, {})
         self.path = Path(source) if isinstance(source, str | os.PathLike) else None
         self.label = f"the model {self.path}" if self.path else "the model"
         self._remote = hub.Address.parse(source) if isinstance(source, str) else None
@@ -99,6 +111,7 @@ class Model:
         validity.check(self.proto, self.label)
 
         fixed: dict[str, int] = {}
+        self._declared_inputs = [copy.deepcopy(x) for x in self.proto.graph.input]
         if sizes is not None or batch is not None:
             self.proto = copy.deepcopy(self.proto) if self.proto is source else self.proto
             fixed = description.fix_sizes(self.proto.graph, sizes or {}, batch)
@@ -113,9 +126,9 @@ class Model:
             while cause.__cause__ is not None:
                 cause = cause.__cause__
             raise ModelError(f"{self.label} is not valid: {cause}") from None
-        weights = ExternalWeights(self.path, self.label, self._remote)
+        weights = ExternalWeights(self.path, self.label, self._remote, brought)
         weights.attach(self.ir)
-        self.weight_files = sorted(weights.files)
+        self.weight_files, self.weight_contents = sorted(weights.files), weights.contents
 
         graph = self.ir.graph
         self.opsets = {"" if k == "ai.onnx" else k: v for k, v in graph.opset_imports.items()}
@@ -128,3 +141,13 @@ class Model:
         }
         self.inputs = tuple(self.infos[x] for x in graph.inputs if x.const_value is None)
         self.outputs = tuple(self.infos[x] for x in graph.outputs)
+
+    def packed(self) -> Packed:
+        """As it was before any size was fixed."""
+        proto = self.proto
+        if self.edited:
+            proto = copy.deepcopy(proto)
+            del proto.graph.input[:]
+            proto.graph.input.extend(self._declared_inputs)
+        weights = {location: data.tobytes() for location, data in self.weight_contents.items()}
+        return Packed(proto.SerializeToString(), weights)

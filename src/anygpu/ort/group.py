@@ -16,7 +16,7 @@ from anygpu.ort.whole_run import WholeRun
 from anygpu.runtime.device import Device
 from anygpu.runtime.recent import Recent
 from anygpu.session.direct import Direct, direct
-from anygpu.session.session import Session
+from anygpu.session.session import Session, StrictSession
 
 _MOST_SHORTCUTS = 256
 
@@ -29,6 +29,7 @@ class Group:
     def __init__(
         self, graph: int, fused: int, device: Device, options: Options, runs: Runs
     ) -> None:
+        self._shortcuts: Recent[Direct] = Recent(_MOST_SHORTCUTS)  # by the inputs' shapes
         given, outputs = (api.get_all("Node", side, fused) for side in ("Inputs", "Outputs"))
         inputs = {n: x for n, x in enumerate(given) if x and not graphs.is_constant(x)}
         self._inputs = {graphs.name_of(value): number for number, value in inputs.items()}
@@ -36,13 +37,19 @@ class Group:
         self._device, self._options, self._runs = device, options, runs
         self._model = graphs.model_of(graph, inputs.values(), outputs, graphs.opsets_of(graph))
         self._session = self._open(self._model)
-        self._shortcuts: Recent[Direct] = Recent(_MOST_SHORTCUTS)  # by the inputs' shapes
+
+    def __del__(self) -> None:
+        """They must go before the session, which then gives its memory back."""
+        self._shortcuts.clear()
 
     def _open(self, model: onnx.ModelProto) -> Session:
         precision, metacommands = self._options.precision, self._options.metacommands
-        return Session(model, self._device, precision, metacommands=metacommands)
+        return StrictSession(model, self._device, precision, metacommands=metacommands)
 
     def compute(self, context: int) -> None:
+        if self._device.is_lost:  # the run that met the loss has failed, and this one starts anew
+            self._shortcuts.clear()
+            self._device = self._session.device
         run, found = whole_run.current.run, values.inputs_of(context, self._inputs.values())
         given = {} if run is None else run.inputs
         inputs: dict[str, Any] = {}
@@ -97,7 +104,8 @@ class Group:
             else:
                 memory.write(address, result, self._habits[name])
         TALLY.runs += 1
-        TALLY.dispatches += sum(map(len, self._session._log.dispatches))
+        if (log := self._session._last) is not None:
+            TALLY.dispatches += sum(map(len, log.dispatches))
 
     def _forget_wrong_shapes(self, inputs: dict[str, memory.Data]) -> bool:
         """The shapes within a model are hints, which exporters get wrong and nothing checks."""

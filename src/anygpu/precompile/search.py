@@ -12,7 +12,7 @@ from anygpu.precompile import uses
 from anygpu.precompile.planner import Planner
 from anygpu.precompile.uses import Use
 from anygpu.session.samples import Shapes
-from anygpu.session.session import Session
+from anygpu.session.session import StrictSession
 
 # Random sizes in a row that must need nothing new, for arrays and for each other form.
 _QUIET, _QUIET_FOR_PICTURES = 12, 3
@@ -41,7 +41,7 @@ class Found(NamedTuple):
 class _Search:
     def __init__(self, task: Task, planner: Planner) -> None:
         self._task, self._planner = task, planner
-        self._session = session = Session(task.model, planner, **task.options)
+        self._session = session = StrictSession(task.model, planner, **task.options)
         self._inputs, self._refusal = session.inputs, ""
         self._images = [x.name for x in session.outputs if x.kind == "image"]
         self._is_open = any(

@@ -14,7 +14,7 @@ from anygpu.qualify.matching import Rule, Values, worst
 from anygpu.qualify.memory import peak_bytes
 from anygpu.qualify.providers import ProviderRunner
 from anygpu.qualify.report import Contender, Fallback, Memory
-from anygpu.session.session import Session
+from anygpu.session.session import Session, StrictSession
 
 
 class Run(NamedTuple):
@@ -42,7 +42,7 @@ class Runner:
     def _open(self, path: Path, metacommands: bool = True) -> Session | ProviderRunner:
         if self._contender.runtime == "onnxruntime":
             return ProviderRunner(self._contender.id, path, self._precision == "fp16")
-        return Session(path, self._contender.id, self._precision, metacommands=metacommands)
+        return StrictSession(path, self._contender.id, self._precision, metacommands=metacommands)
 
     def start(self, path: Path, feeds: Values) -> tuple[float, Run, list[str]]:
         """The seconds from the file to the first result, that run, and what it warned of."""
@@ -75,8 +75,8 @@ class Runner:
         return timed
 
     def memory(self) -> Memory:
-        queue = self._session.device._queue if isinstance(self._session, Session) else None
-        return Memory(peak_bytes(), queue.backend.allocated() if queue else None)
+        used = self._session.device.memory_used if isinstance(self._session, Session) else 0
+        return Memory(peak_bytes(), used or None)
 
     def profiled_fallbacks(self, path: Path, prefix: Path) -> list[Fallback]:
         """In a session of its own, since profiling slows every run."""

@@ -1,5 +1,6 @@
 """Runs that are prepared now and made later."""
 
+import contextlib
 import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -8,11 +9,14 @@ import numpy as np
 
 from anygpu.activity import Callback
 from anygpu.background import Pending
+from anygpu.errors import DeviceLostError, OutOfMemoryError
 from anygpu.images.decoding import is_pillow
 from anygpu.images.picture import picture_of
 from anygpu.images.video import VideoFrame
 from anygpu.ir import dtypes
+from anygpu.ir.dtypes import Array
 from anygpu.ops.known import LARGEST
+from anygpu.runtime.device import Device
 from anygpu.runtime.tensor import Tensor
 from anygpu.session.image_inputs import Pictures
 from anygpu.session.state import State
@@ -36,6 +40,24 @@ def snapshot(given: Any) -> Any:
     return given.copy() if isinstance(given, dict) else given
 
 
+class Uploaded(Tensor):
+    """A bound array on the device. The host's copy outlives a loss of that."""
+
+    def __init__(self, device: Device, array: Array) -> None:
+        tensor = device.tensor(array)
+        super().__init__(tensor._queue, tensor._buffer, "device", array.dtype, array.shape)
+        self.array = array
+
+
+def _placed(device: Device, data: Any) -> Any:
+    # Small arrays are often shapes, which the host needs.
+    is_data = isinstance(data, np.ndarray) and data.size > LARGEST and data.dtype in dtypes.ALL
+    if is_data and device.capabilities is not None:
+        with contextlib.suppress(OutOfMemoryError, DeviceLostError):  # a run will meet it, too
+            return Uploaded(device, data)
+    return data
+
+
 class Binding:
     """Inputs, destinations and a state that many runs share. `Session.bind` makes one.
 
@@ -46,7 +68,7 @@ class Binding:
     def __init__(
         self, session: "Session", state: State | None, outputs: Mapping[str, Any] | None
     ) -> None:
-        self._session, self._state = session, state
+        self._session, self._state, self._device = session, state, session.device
         self._outputs = None if outputs is None else dict(outputs)
         self._inputs: dict[str, Any] = {}
 
@@ -54,11 +76,8 @@ class Binding:
 
     def __setitem__(self, name: str, value: Any) -> None:
         """Bind an input, in place of what it had."""
-        device, data = self._session.device, self._session._feeds.one(name, value)
-        # Small arrays are often shapes, which the host needs.
-        is_data = isinstance(data, np.ndarray) and data.size > LARGEST and data.dtype in dtypes.ALL
-        on_gpu = is_data and device.capabilities is not None
-        self._inputs = {**self._inputs, name: device.tensor(data) if on_gpu else snapshot(data)}
+        data = _placed(self._session.device, snapshot(self._session._feeds.one(name, value)))
+        self._inputs = {**self._inputs, name: data}
 
     def run(
         self,
@@ -84,6 +103,12 @@ class Binding:
         )
 
     def _with(self, inputs: Mapping[str, Any] | None) -> Mapping[str, Any]:
+        if self._device.is_lost:
+            self._device = device = self._session.device
+            self._inputs = {
+                name: _placed(device, x.array) if isinstance(x, Uploaded) else x
+                for name, x in self._inputs.items()
+            }
         if inputs is None:
             return self._inputs
         self._session._feeds.check_kind(inputs)

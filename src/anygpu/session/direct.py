@@ -18,7 +18,7 @@ class Direct(NamedTuple):
 
 def direct(session: Session, inputs: Mapping[str, Array]) -> Direct | None:
     """None unless the last run was one program that serves all inputs of these shapes."""
-    stage = session._log.stage
+    stage, results = session._supervisor.runner().stage, session._loaded.results
     if (
         stage is None
         or stage.known
@@ -28,11 +28,11 @@ def direct(session: Session, inputs: Mapping[str, Array]) -> Direct | None:
         return None
     given = {session._feeds.key(name): name for name in inputs}
     computed = {key: name for name, key in stage.outputs.items()}
-    if not all(key in computed for key in session._results.values()):
+    if not all(key in computed for key in results.values()):
         return None
     sources = {name: given[key] for name, key in stage.inputs.items()}
     try:
         launcher = Launcher(stage.program, {name: inputs[x] for name, x in sources.items()})
     except Mismatch:  # the last run was another thread's
         return None
-    return Direct(launcher, sources, [computed[key] for key in session._results.values()])
+    return Direct(launcher, sources, [computed[key] for key in results.values()])

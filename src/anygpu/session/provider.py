@@ -121,6 +121,10 @@ def _from_proto(model: Model, proto: onnx.ModelProto, configure: Configure) -> P
     def with_weights(options: Any) -> list[Any] | None:
         if folder is not None:
             options.add_session_config_entry(_WEIGHTS_FOLDER, str(folder))
+        elif contents := model.weight_contents:
+            options.add_external_initializers_from_files_in_memory(
+                list(contents), list(contents.values()), [x.size for x in contents.values()]
+            )
         return configure(options)
 
     return Provider(proto.SerializeToString(), with_weights)

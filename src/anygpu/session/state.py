@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anygpu.errors import InputError
+from anygpu.errors import DeviceLostError, InputError
 from anygpu.onnx.model import Model
 from anygpu.onnx.tasks import Key
 from anygpu.onnx.trace import as_array
@@ -16,9 +16,9 @@ from anygpu.session.steady import Steady
 
 
 class Shortcut(NamedTuple):
-    """How to repeat the last run, for the same session and the same names."""
+    """How to repeat the last run, for the same runner and the same names."""
 
-    session: object
+    runner: Callable[[], object]  # a weak reference
     inputs: frozenset[str]
     outputs: Mapping[str, Key]
     steady: Steady
@@ -72,6 +72,16 @@ class State:
         if not self._lock.acquire(blocking=False):
             raise InputError("the state is in use by another thread; give each its own State")
 
+    def _drop_shortcut(self, runner: object) -> None:
+        """Keep the values alone. A state that is in use is about to get another shortcut."""
+        if self._lock.acquire(blocking=False):
+            try:
+                device, values, shortcut = self._held
+                if shortcut is not None and shortcut.runner() in (runner, None):
+                    self._held = Held(device, dict(values()).copy)
+            finally:
+                self._lock.release()
+
     def _keys(self, model: Model) -> dict[Key, Key]:
         """The model's input for each of its carried outputs."""
         graph = model.ir.graph
@@ -97,7 +107,13 @@ class State:
         wanted = [name for name in self._carried.values() if name not in inputs]
         if wanted and owner is None:
             raise InputError(f"input {wanted[0]!r} is missing: the state needs its first value")
-        if wanted and owner is not None and owner._queue is not device._queue:
+        if owner is not None and owner.is_lost:
+            if lost := [name for name in wanted if isinstance(values[name], Tensor)]:
+                raise DeviceLostError(
+                    f"the device was lost, and with it the state's value for {lost[0]!r}; "
+                    "give the carried inputs to start again"
+                )
+        elif wanted and owner is not None and owner._queue is not device._queue:
             raise InputError(
                 f"the state's values are on {owner}, and the session runs on another device, "
                 f"{device}; to move them, pass `state[name]` for each carried input"

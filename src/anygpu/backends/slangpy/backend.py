@@ -88,7 +88,10 @@ class SlangPyBackend:
             )
         if memory is Memory.DEVICE:
             return self._allocator.allocate(size)
-        return HostBuffer(gaps.aligned(size))
+        host = HostBuffer(gaps.aligned(size))
+        if memory is Memory.READBACK:  # so that a caller that can do with less hears of a shortage
+            self._allocator.twin(host)
+        return host
 
     def allocated(self) -> int:
         return self._allocator.allocated()
