@@ -85,7 +85,10 @@ class _Subject:
         self.operands = Operands(examples)
         self.graph, values = self.operands.graph, build(self.operands)
         self.outputs = {f"y{number}": value for number, value in enumerate(values)}
-        self._device, self._aliases, self._precision = device, aliases, precision
+        self._device, self._precision = device, precision
+        self._aliases = {  # other examples may give an output another shape
+            y: x for y, x in aliases.items() if self.outputs[y].shape == self.graph.inputs[x].shape
+        }
         self._reference = anygpu.Device("cpu").compile(self.graph, self.outputs)
         self._programs = {}
 

@@ -91,3 +91,20 @@ def test_int4_weights_stay_packed(any_device, dtype):
     graph = anygpu.Graph()
     program = any_device.compile(graph, {"y": layer(graph.input("x", (9, 256), dtype))})
     assert program.persistent_size < 72 * 256
+
+
+@pytest.mark.parametrize("rows", [0, "rows"])
+def test_a_quantised_product_of_no_rows(device, rows):
+    graph = anygpu.Graph()
+    x = graph.input("x", (rows, 24), "uint8")
+    zero, weights = graph.constant(np.uint8(3)), graph.constant(codes(24, 8))
+    y = ops.matmul_integer(x, weights, zero, graph.constant(codes(8)))
+    program = device.compile(graph, {"y": y})
+    assert program(x=codes(0, 24))["y"].shape == (0, 8)
+
+
+def test_a_quantised_product_of_no_depth_is_zero(device):
+    def product(a, b):
+        return ops.matmul_integer(a, b, a.graph.constant(np.uint8(3)))
+
+    check(device, product, codes(5, 0), codes(0, 8))

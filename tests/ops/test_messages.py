@@ -2,9 +2,10 @@
 
 import re
 
+import numpy as np
 import pytest
 
-from anygpu import ops
+from anygpu import Device, ops
 from anygpu.errors import InputError
 from anygpu.ir.graph import Graph
 from anygpu.ir.interpret import interpret
@@ -14,6 +15,7 @@ MISTAKES = {
     "add needs operands of one type, but got float32 and int32": lambda x: x + ops.cast(x, "int32"),
     "sqrt is not defined for int32": lambda x: ops.sqrt(ops.cast(x, "int32")),
     "cannot reshape [2, 3, 4] to [5, -1]": lambda x: ops.reshape(x, (5, -1)),
+    "beside a 0, the -1 could be any size": lambda x: ops.reshape(x[:0], (-1, 0)),
     "axis 3 is out of range for a tensor of rank 3": lambda x: ops.softmax(x, 3),
     "cannot multiply [2, 3, 4] by [2, 3, 4]": lambda x: x @ x,
     "the equation 'ij->k' does not fit [[2, 3, 4]]": lambda x: ops.einsum("ij->k", x),
@@ -62,3 +64,12 @@ def test_a_scatter_out_of_range_fails_the_run():
 def test_a_primitive_counts_its_operands():
     with pytest.raises(TypeError, match=re.escape("add(a, b, /) got 1 operands")):
         ops.add(Graph().input("x", (2,)))
+
+
+def test_a_symbolic_size_must_fit_the_type_that_it_takes():
+    graph = Graph()
+    x = graph.input("x", ["n"], "int8")
+    program = Device("cpu").compile(graph, {"y": x + x.shape[0]})
+    assert program(x=np.zeros(127, "int8"))["y"][0] == 127
+    with pytest.raises(InputError, match="the size n is not a value of int8, with n = 128"):
+        program(x=np.zeros(128, "int8"))

@@ -16,7 +16,7 @@ from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import CONSTANT, Kind, Source, Value, walk
 from anygpu.ir.interpret import interpret
 from anygpu.ir.rewrite import rewrite
-from anygpu.ir.sizes import Index, Shape
+from anygpu.ir.sizes import Index, Shape, Size
 from anygpu.kernels.problem import base_of, pack
 from anygpu.ops import convolution, creation, elementwise, matrix, reductions, views
 from anygpu.ops.elementwise import CAST, cast
@@ -33,6 +33,10 @@ class _Operand(NamedTuple):
     scale: Value | None
 
 
+def _position(index: Shape, shape: Shape) -> Size:
+    return sizes.ravel(tuple(0 if n == 1 else i for i, n in zip(index, shape, strict=True)), shape)
+
+
 def _compact(value: Value, axes: Collection[int]) -> Value | None:
     """`value` with size 1 on all but `axes`, if it is constant along those others."""
     own = tuple(Index(f"i{axis}", size) for axis, size in enumerate(value.shape))
@@ -45,6 +49,11 @@ def _compact(value: Value, axes: Collection[int]) -> Value | None:
     )
     kept = [size if at in used else 1 for at, size in zip(own, value.shape, strict=True)]
     if any(size != 1 and axis not in axes for axis, size in enumerate(kept)):
+        return None
+    if x.size == sizes.product(kept) and _position(index, x.shape) == _position(own, tuple(kept)):
+        return views.reshape(x, kept)
+    dropped = (size for size, left in zip(value.shape, kept, strict=True) if size != left)
+    if not all(sizes.is_nonnegative(size - 1) for size in dropped):  # it may have no first element
         return None
     return views.strided(value, [0] * value.rank, [1] * value.rank, kept)
 

@@ -35,6 +35,10 @@ def as_value(graph: Graph, operand: Operand, dtype: DType) -> Value:
     if isinstance(operand, Value):
         return operand
     if isinstance(operand, Expr):
+        message = f"the size {operand} is not a value of {dtype}"
+        if dtype in dtypes.UNSIGNED or (dtype not in FLOATS and dtype.itemsize < 4):
+            graph.guards.require_at_most(int(dtypes.lowest(dtype)), operand, message)
+            graph.guards.require_at_most(operand, int(dtypes.highest(dtype)), message)
         return graph.size_tensor([operand], (), dtype)
     if isinstance(operand, np.generic):
         operand = operand.item()

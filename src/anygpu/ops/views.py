@@ -109,6 +109,8 @@ def reshape(x: Value, shape: Sequence[Size]) -> Value:
     if shape.count(-1) > 1 or any(isinstance(size, int) and size < -1 for size in shape):
         raise InputError(message)
     if -1 in shape:
+        if 0 in shape:
+            raise InputError(f"{message}: beside a 0, the -1 could be any size")
         rest = x.size // sizes.product(size for size in shape if size != -1)
         shape = tuple(rest if size == -1 else size for size in shape)
     x.graph.guards.require_equal(x.size, sizes.product(shape), message)
