@@ -1,4 +1,7 @@
-"""Export microsoft/resnet-50 to ONNX, with its labels in the metadata. Needs transformers."""
+"""Export microsoft/resnet-50 to ONNX, with its labels in the metadata.
+
+It needs torch and transformers, and downloads about 100 MB.
+"""
 
 import argparse
 import warnings

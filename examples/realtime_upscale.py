@@ -139,7 +139,12 @@ def parse(arguments):
 def main(arguments=None):
     options = parse(arguments)
     width, height = options.size
-    device = spy.Device(spy.DeviceType[options.api], enable_hot_reload=False)
+    try:
+        device = spy.Device(spy.DeviceType[options.api], enable_hot_reload=False)
+    except RuntimeError:
+        raise SystemExit(
+            "SlangPy cannot open a GPU. `anygpu devices` says what is there."
+        ) from None
     screen = Screen(device, width, height, options.headless)
     renderer = Renderer(device, width // 2, height // 2, screen.format)
 

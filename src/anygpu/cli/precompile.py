@@ -23,9 +23,9 @@ def _repeated(name: str, metavar: str, help: str) -> Any:
 
 
 def precompile(
-    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help="ONNX files.")],
+    models: Annotated[list[str], typer.Argument(metavar="MODEL", help="ONNX files.")],
     output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="FOLDER", help="It keeps what it has.")
+        Path, typer.Option("--output", "-o", metavar="FOLDER", help="Where to add the shaders.")
     ],
     precisions: Annotated[
         list[options.PrecisionName] | None,
@@ -36,11 +36,14 @@ def precompile(
         _repeated("--size", "NAME=SIZE", "Sizes that are sure to be used, as in length=128."),
     ] = None,
     fixed: Annotated[
-        list[str] | None, _repeated("--fix", "NAME=N", "What the sessions get as `sizes`.")
+        list[str] | None, _repeated("--fix", "NAME=N", "A size that the sessions fix.")
     ] = None,
-    batch: Annotated[int | None, typer.Option(help="What the sessions get as `batch`.")] = None,
+    batch: Annotated[int | None, typer.Option(help="The batch size that the sessions fix.")] = None,
     profiles: Annotated[
-        list[str] | None, _repeated("--profile", "NAME", "A class of GPU. By default, all.")
+        list[str] | None,
+        _repeated(
+            "--profile", "NAME", "A class of GPU, such as float16 or floor. By default, all."
+        ),
     ] = None,
     pictures: Annotated[
         bool, typer.Option(help="Also for pictures in and out, as well as for arrays.")

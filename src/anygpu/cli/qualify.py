@@ -138,7 +138,7 @@ def merge(
     reports: Annotated[
         list[str],
         typer.Argument(
-            metavar="REPORT=SHARE...",
+            metavar="REPORT=SHARE",
             help="Files of `qualify --json`, each with its percentage of the installed base. "
             "Without shares they count equally.",
         ),
