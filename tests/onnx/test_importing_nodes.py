@@ -12,7 +12,8 @@ from anygpu.errors import InputError, ModelError, UnsupportedError
 from anygpu.ir.graph import Graph
 from anygpu.ir.interpret import interpret
 from anygpu.onnx import operators
-from anygpu.onnx.registry import OPERATORS, import_node
+from anygpu.onnx.nodes import import_node
+from anygpu.onnx.registry import OPERATORS
 from tests.onnx.cases import Case, integers, normal
 
 X = normal(2, 3, 4)

@@ -11,7 +11,7 @@ from anygpu.errors import Error, UnsupportedError
 from anygpu.ir.graph import Kind, Op, Value, walk
 from anygpu.ir.rewrite import users
 from anygpu.onnx import host
-from anygpu.onnx.registry import import_body
+from anygpu.onnx.nodes import import_body
 from anygpu.ops import elementwise, reductions, views
 
 # Stands for what one iteration gets, and never reaches the compiler.

@@ -19,9 +19,10 @@ from anygpu.ir.dtypes import Array
 from anygpu.ir.graph import Graph
 from anygpu.onnx import host
 from anygpu.onnx.bounds import check_elements
+from anygpu.onnx.nodes import attributes_of, import_node
 from anygpu.onnx.operators.convolution import Ints
 from anygpu.onnx.operators.encoders import UNKNOWN_CATEGORY, Encoding
-from anygpu.onnx.registry import attributes_of, choose, grouped, import_node
+from anygpu.onnx.registry import choose, grouped
 from anygpu.onnx.scores import ML, Strings, class_count
 
 _CLASSIFIERS = {(ML, f"{kind}Classifier") for kind in ("Linear", "SVM", "TreeEnsemble")}

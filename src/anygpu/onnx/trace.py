@@ -23,7 +23,8 @@ from anygpu.onnx.agenda import Agenda, Round
 from anygpu.onnx.batching import batched_scan
 from anygpu.onnx.bounds import Bounds, check_rank
 from anygpu.onnx.formatting import Formatter
-from anygpu.onnx.registry import OPERATORS, Custom, import_node
+from anygpu.onnx.nodes import import_node
+from anygpu.onnx.registry import OPERATORS, Custom
 from anygpu.onnx.scores import winner_of
 from anygpu.onnx.tasks import Key, Task, describe, renames, tasks_of
 from anygpu.onnx.weights import weight_constant

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from onnx import TensorProto, helper
 
 from anygpu.ir import dtypes
-from anygpu.onnx.registry import attribute_obstacle, entry_of
+from anygpu.onnx.nodes import attribute_obstacle
+from anygpu.onnx.registry import entry_of
 from anygpu.onnx.trace import CONTROL_FLOW
 from anygpu.ort import graphs
 from anygpu.ort.api import api

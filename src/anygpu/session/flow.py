@@ -17,7 +17,8 @@ from anygpu.errors import InputError, ModelError, UnsupportedError
 from anygpu.onnx.agenda import Agenda
 from anygpu.onnx.formatting import Formatter
 from anygpu.onnx.model import weight_array
-from anygpu.onnx.registry import Custom, decoded
+from anygpu.onnx.nodes import decoded
+from anygpu.onnx.registry import Custom
 from anygpu.onnx.scores import needs_float32
 from anygpu.onnx.tasks import Key, Task, describe, tasks_of
 from anygpu.onnx.trace import LOOPS, Dimensions, Surroundings, Tracer, as_array

@@ -17,7 +17,7 @@ from anygpu.ir.guards import bucket
 from anygpu.ir.sizes import Index, Shape, Size
 from anygpu.kernels.attention.heads import adjusted
 from anygpu.kernels.codegen.function import Term
-from anygpu.kernels.codegen.passes import Pass
+from anygpu.kernels.codegen.passes import Pass, next_power_of_two
 from anygpu.kernels.codegen.prefetch import Prefetcher
 from anygpu.kernels.codegen.reader import widest_run
 from anygpu.kernels.codegen.tiles import HALF_RUN, NUMBER_RUN
@@ -43,10 +43,6 @@ _OPERATIONS_A_CYCLE = 100
 _THREADS_A_CORE = 512
 
 
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
-
-
 @dataclass(frozen=True)
 class Tiling:
     heads: int  # that a workgroup takes together, since they share their keys and values
@@ -70,7 +66,7 @@ class _Work:
     value_runs: int
 
     def value_lanes(self, strips: int) -> int:
-        return _power_of_two(-(-self.value_runs // strips))
+        return next_power_of_two(-(-self.value_runs // strips))
 
     def shared_memory(self, tiling: Tiling, subgroup: int) -> int:
         lanes = self.value_lanes(tiling.strips)
@@ -102,8 +98,8 @@ class _Work:
         allowed = max(Capabilities.threads, min(device.threads, _MOST_SUBGROUPS * device.subgroup))
         if not widest <= threads <= allowed or (strips - 1) * lanes >= self.value_runs:
             return None
-        keys = _power_of_two(max(-(-self.lengths[-1] // splits), 1))
-        most = _MOST_TURNS * (threads // max(self.lanes, lanes, 2 * _power_of_two(heads)))
+        keys = next_power_of_two(max(-(-self.lengths[-1] // splits), 1))
+        most = _MOST_TURNS * (threads // max(self.lanes, lanes, 2 * next_power_of_two(heads)))
         while keys:
             tiling = Tiling(heads, splits, strips, threads, keys)
             if keys <= most and self.shared_memory(tiling, device.subgroup) <= device.shared_memory:
@@ -198,7 +194,7 @@ def _build(problem: Problem, work: _Work, tiling: Tiling) -> list[Launch]:
         builder.stores(part=parts)
     builder.define(
         THREADS=tiling.threads,
-        TEAM=tiling.threads // _power_of_two(tiling.heads),
+        TEAM=tiling.threads // next_power_of_two(tiling.heads),
         HEADS=tiling.heads,
         STRIPS=tiling.strips,
         BLOCK_KEYS=tiling.keys,

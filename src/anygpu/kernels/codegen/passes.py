@@ -64,15 +64,15 @@ def in_registers(dtype: DType) -> DType:
     return dtypes.int32 if dtype in dtypes.SIGNED else dtypes.uint32
 
 
-def _power_of_two(n: int) -> int:
+def next_power_of_two(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
 def power_of_two(size: Size) -> Size:
     """The smallest one that is at least `size`."""
     if isinstance(size, int):
-        return _power_of_two(size)
-    return Apply(_power_of_two, size, nonnegative=True)
+        return next_power_of_two(size)
+    return Apply(next_power_of_two, size, nonnegative=True)
 
 
 def parameter(number: int) -> Size:

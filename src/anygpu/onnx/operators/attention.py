@@ -11,7 +11,8 @@ from anygpu.ir import dtypes
 from anygpu.ir.graph import Operand, Value
 from anygpu.ir.sizes import Size
 from anygpu.onnx import host
-from anygpu.onnx.registry import Context, choose, import_graph, operator
+from anygpu.onnx.nodes import import_graph
+from anygpu.onnx.registry import Context, choose, operator
 from anygpu.ops import attend
 from anygpu.ops.heads import merge_heads, per_batch, split_heads
 from anygpu.ops.indexing import checked_length, rows_at

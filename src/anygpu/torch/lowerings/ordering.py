@@ -1,4 +1,4 @@
-"""Order statistics, running extremes and binary search."""
+"""Sorting, order statistics, running extremes and binary search."""
 
 import functools
 import math
@@ -28,6 +28,28 @@ from anygpu.torch.lowerings.operands import (
 from anygpu.torch.lowerings.pointwise import logaddexp
 from anygpu.torch.lowerings.reductions import ordered
 from anygpu.torch.lowerings.registry import aten, lowering
+
+
+@lowering(aten.sort.stable)
+def stable_sort(
+    x: Value, *, stable: bool | None, dim: int = -1, descending: bool = False
+) -> tuple[Value, Value]:
+    rows = with_axis(x)
+    order = ops.argsort(ordered(rows), dim, descending=descending)
+    values = take_along(rows, ops.cast(order, dtypes.int32), dim % rows.rank)
+    return ops.reshape(values, x.shape), ops.reshape(order, x.shape)
+
+
+@lowering(aten.sort.default)
+def sort(x: Value, dim: int = -1, descending: bool = False) -> tuple[Value, Value]:
+    return stable_sort(x, stable=True, dim=dim, descending=descending)
+
+
+@lowering(aten.topk)
+def topk(
+    x: Value, k: Size, dim: int = -1, largest: bool = True, sort: bool = True
+) -> tuple[Value, Value]:
+    return ops.top_k(x, k, dim, largest=largest) if x.rank else stable_sort(x, stable=True)
 
 
 class _Sorted:

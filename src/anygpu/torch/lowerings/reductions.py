@@ -1,4 +1,4 @@
-"""Reductions, running sums and sorting."""
+"""Reductions and running sums."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from anygpu import ops
-from anygpu.ir import dtypes, sizes
+from anygpu.ir import dtypes
 from anygpu.ir.graph import Value
 from anygpu.torch.dtypes import ours
 from anygpu.torch.lowerings.operands import (
@@ -202,25 +202,3 @@ def _running(scan: Callable[..., Value]) -> Callable[..., Value]:
 
 lowering(aten.cumsum)(_running(ops.cumulative_sum))
 lowering(aten.cumprod)(_running(ops.cumulative_prod))
-
-
-@lowering(aten.sort.stable)
-def stable_sort(
-    x: Value, *, stable: bool | None, dim: int = -1, descending: bool = False
-) -> tuple[Value, Value]:
-    rows = with_axis(x)
-    order = ops.argsort(ordered(rows), dim, descending=descending)
-    values = ops.indexing.take_along(rows, ops.cast(order, dtypes.int32), dim % rows.rank)
-    return ops.reshape(values, x.shape), ops.reshape(order, x.shape)
-
-
-@lowering(aten.sort.default)
-def sort(x: Value, dim: int = -1, descending: bool = False) -> tuple[Value, Value]:
-    return stable_sort(x, stable=True, dim=dim, descending=descending)
-
-
-@lowering(aten.topk)
-def topk(
-    x: Value, k: sizes.Size, dim: int = -1, largest: bool = True, sort: bool = True
-) -> tuple[Value, Value]:
-    return ops.top_k(x, k, dim, largest=largest) if x.rank else stable_sort(x, stable=True)
