@@ -79,13 +79,13 @@ class Soak:
         self._device, self._runs, self._tickets = device, runs, itertools.count()
         self._subjects = {name: SUBJECTS[name]() for name in names}
         self._references = {name: reference_for(x) for name, x in self._subjects.items()}
-        self._shared = {name: self._session(name) for name in names}
+        self.shared = {name: self._session(name) for name in names}
         self.stop = threading.Event()
 
     def _session(self, name: str) -> anygpu.Session:
         return anygpu.Session(self._subjects[name].model, self._device, fallback=False)
 
-    def _visit(
+    def visit(
         self, name: str, session: anygpu.Session, dice: random.Random
     ) -> Iterator[tuple[Inputs, float]]:
         carried = self._subjects[name].carried
@@ -109,7 +109,7 @@ class Soak:
             # The model that has run least, since a decoder's visit is many runs.
             name = min(dice.sample(names, len(names)), key=tally.checked.__getitem__)
             is_own = name == own_name and dice.random() < OWN_SHARE * len(names)
-            for inputs, error in self._visit(name, own if is_own else self._shared[name], dice):
+            for inputs, error in self.visit(name, own if is_own else self.shared[name], dice):
                 tally.note(name, inputs, error)
 
 

@@ -1,6 +1,7 @@
 """Machine learning on whatever GPU the user has."""
 
 import importlib
+import threading
 from typing import TYPE_CHECKING, Any
 
 from anygpu import ending as _ending  # noqa: F401  # it acts at exit
@@ -112,6 +113,10 @@ _MODULES = {
     "devices": "runtime.choice",
 }
 
+# Python fails threads that enter a package at different modules, and so wait for each other.
+# Not for `ops`, which our own modules ask for while they are imported.
+_importing = threading.RLock()
+
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
@@ -119,7 +124,8 @@ if not TYPE_CHECKING:
             return importlib.import_module("anygpu.ops")
         if name not in _MODULES:
             raise AttributeError(f"module 'anygpu' has no attribute {name!r}")
-        globals()[name] = getattr(importlib.import_module(f"anygpu.{_MODULES[name]}"), name)
+        with _importing:
+            globals()[name] = getattr(importlib.import_module(f"anygpu.{_MODULES[name]}"), name)
         return globals()[name]
 
     def __dir__() -> list[str]:
