@@ -1,6 +1,7 @@
 """Ctrl-C comes soon, and leaves the session and the device usable."""
 
 import gc
+import inspect
 import itertools
 import signal
 import sys
@@ -24,7 +25,8 @@ def interrupted(work, moment):
 
     def count(frame, event, _):
         is_ours = frame.f_globals.get("__name__", "").startswith("anygpu")
-        if is_ours and event in ("call", "c_return") and next(moments) == moment:
+        begins = event == "call" and not frame.f_code.co_flags & inspect.CO_GENERATOR
+        if is_ours and (begins or event == "c_return") and next(moments) == moment:
             raise KeyboardInterrupt
 
     try:
@@ -169,4 +171,5 @@ def test_a_real_one_ends_each_kind_of_wait_while_another_thread_goes_on():
         assert process.stdout.readline() == "ready\n"
         process.send_signal(signal.SIGINT)
         assert process.stdout.readline() == "True\n"
-    assert programs.finish(process) == (0, "2.0\n", "")
+    assert process.stdout.readline() == "2.0\n"
+    assert programs.finish(process) == (0, "", "")

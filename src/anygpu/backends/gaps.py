@@ -19,6 +19,8 @@ def block_size(size: int, held: int) -> int:
 
 
 class Gaps:
+    """Each change is one assignment, so that Ctrl-C cannot lose a gap."""
+
     def __init__(self, size: int) -> None:
         self.size = size
         self._free = [(0, size)]  # (start, end), sorted
@@ -32,17 +34,15 @@ class Gaps:
         gaps = [(end - start, i) for i, (start, end) in enumerate(free) if end - start >= size]
         if not gaps:
             return None
-        start, end = free.pop(index := min(gaps)[1])
-        if start + size < end:
-            free.insert(index, (start + size, end))
+        start, end = free[index := min(gaps)[1]]
+        free[index : index + 1] = [(start + size, end)] if start + size < end else []
         return start
 
     def give_back(self, start: int, end: int) -> None:
         free = self._free
-        index = bisect.bisect(free, (start, end))
-        if index < len(free) and free[index][0] == end:
-            end = free.pop(index)[1]
-        if index and free[index - 1][1] == start:
-            index -= 1
-            start = free.pop(index)[0]
-        free.insert(index, (start, end))
+        first = last = bisect.bisect(free, (start, end))
+        if last < len(free) and free[last][0] == end:
+            end, last = free[last][1], last + 1
+        if first and free[first - 1][1] == start:
+            start, first = free[first - 1][0], first - 1
+        free[first:last] = [(start, end)]

@@ -124,16 +124,14 @@ class LogicalDevice:
 
     def collect(self, blocking: bool = False) -> None:
         """Without `blocking`, it leaves the work to a thread that is already at it."""
-        if (blocking or self._dead or self._released) and self._collect_lock.acquire(blocking):
-            try:
+        if blocking or ((self._dead or self._released) and not self._collect_lock.locked()):
+            with self._collect_lock:  # Ctrl-C can come between an `acquire` and its `try`
                 while self._dead:
                     _, destroy = self._watched.pop(id(self._dead.popleft()))
                     self._released.append((self._submitted.value, destroy))
                 ended = self._ended()
                 while self._released and self._released[0][0] <= ended:
                     self._released.popleft()[1]()
-            finally:
-                self._collect_lock.release()
 
     def destroy_all(self) -> None:
         """Act as if every owner had become garbage. All work must have ended."""
