@@ -79,10 +79,10 @@ class Soak:
         self._device, self._runs, self._tickets = device, runs, itertools.count()
         self._subjects = {name: SUBJECTS[name]() for name in names}
         self._references = {name: reference_for(x) for name, x in self._subjects.items()}
-        self.shared = {name: self._session(name) for name in names}
+        self.shared = {name: self.session(name) for name in names}
         self.stop = threading.Event()
 
-    def _session(self, name: str) -> anygpu.Session:
+    def session(self, name: str) -> anygpu.Session:
         return anygpu.Session(self._subjects[name].model, self._device, fallback=False)
 
     def visit(
@@ -104,7 +104,7 @@ class Soak:
         own_name, own, renewal = names[number % len(names)], None, 0
         while not self.stop.is_set():
             if tally.runs >= renewal:
-                own, renewal = self._session(own_name), tally.runs + RUNS_OF_A_SESSION
+                own, renewal = self.session(own_name), tally.runs + RUNS_OF_A_SESSION
                 tally.sessions += 1
             # The model that has run least, since a decoder's visit is many runs.
             name = min(dice.sample(names, len(names)), key=tally.checked.__getitem__)

@@ -20,6 +20,7 @@ MODEL = ROOT / "examples/upscaler.onnx"
 NO_DRIVER = {"VK_DRIVER_FILES": "/nonexistent.json", "VK_ICD_FILENAMES": "/nonexistent.json"}
 # They are all installed, and something that anygpu imports names each of them.
 UNWANTED = {"torch", "transformers", "scipy", "pytest", "huggingface_hub", "rich", "onnx.backend"}
+UNWANTED |= {"ray", "pandas", "pyarrow"}
 PROFILE = "addresses"
 # The shaders of the other profiles, which would take minutes to compile, have about 3 MB.
 OTHER_PROFILES_BYTES = 5e6

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, NamedTuple
@@ -30,6 +31,7 @@ from anygpu.runtime.replay import Levels, Work
 from anygpu.runtime.tensor import Tensor
 
 _MOST_CALLS = 256
+_MOST_PLANS = 64  # a kernel may need one for each size
 _RUN = 8  # elements in the widest access that a kernel makes
 
 
@@ -96,7 +98,7 @@ class GpuProgram(Program):
     def _settle(self, layouts: Layouts) -> None:
         """Start what depends on the resident memory, and so is not shared with a pinned copy."""
         self._identity, self._pinned_layouts = object(), layouts
-        self._located: dict[Executable, Located] = {}
+        self._located = weakref.WeakKeyDictionary[Executable, Located]()
         self._usual = self._variants({})
 
     def pin(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> "GpuProgram":
@@ -178,6 +180,7 @@ class GpuProgram(Program):
         if executable is not variants[0]:  # the next sizes will probably be near these
             variants.remove(executable)
             variants.insert(0, executable)
+            del variants[_MOST_PLANS:]
         if executable not in self._located:
             self._located[executable] = executable.locate(self._resident)
         return executable
