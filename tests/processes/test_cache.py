@@ -6,11 +6,14 @@ import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
+import anygpu
 from anygpu.backends import cache, crashes
 from anygpu.backends.slangpy.shader_cache import ShaderCache
+from anygpu.ort import library
 from anygpu.runtime import tuned
 from anygpu.runtime.tuned import Tuned
 from tests.processes import programs
@@ -190,6 +193,17 @@ def test_a_machine_that_shares_the_cache_is_not_blamed_for_anothers_crash(monkey
     assert crashes.reason_to_avoid("it", "gpu") is None
 
 
+@pytest.mark.parametrize("damage", ["truncated", "flipped", "empty", "longer", "a folder"])
+def test_the_loader_is_never_given_a_damaged_library(damage):
+    image = b"machine code" * 99
+    DAMAGE[damage](path := Path(library._in_cache(image)))
+    if damage == "a folder":
+        with pytest.raises(anygpu.InputError):  # after which the next place is tried
+            library._in_cache(image)
+    else:
+        assert library._in_cache(image) == str(path) and path.read_bytes() == image
+
+
 def test_slangpys_copies_are_removed_once_their_processes_have_gone(folder):
     dead, opening = (ShaderCache("gpu").unpack() for _ in range(2))
     os.utime(dead, (time.time() - 3600,) * 2)
@@ -207,7 +221,9 @@ def full_disk(folder):
     return prefix
 
 
-@pytest.mark.parametrize("device", ["vulkan", "slangpy-vulkan"])
+@pytest.mark.parametrize(
+    "device", ["vulkan", pytest.param("slangpy-vulkan", marks=pytest.mark.slow)]
+)
 def test_a_full_disk(folder, device):
     folder.mkdir()
     work(device, prefix=full_disk(folder))

@@ -58,7 +58,7 @@ def _in_folder(folder: Path, image: bytes) -> str:
 
     def is_intact() -> bool:
         with suppress(OSError):
-            return path.read_bytes() == image
+            return path.is_file() and path.read_bytes() == image
         return False
 
     if not is_intact():

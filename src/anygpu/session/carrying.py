@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -19,12 +20,11 @@ from anygpu.session.steady import Steady, is_steady
 from anygpu.session.supervisor import Supervisor
 
 
-def acquire(state: State, feeds: Feeds, inputs: Mapping[str, Any]) -> None:
-    """The caller releases the state's lock."""
+def lock_of(state: State, feeds: Feeds, inputs: Mapping[str, Any]) -> threading.Lock:
     if not isinstance(state, State):
         raise InputError(f"state must be an anygpu.State, but is {type(state).__name__}")
     feeds.check_kind(inputs)
-    state._acquire()
+    return state._free_lock()
 
 
 def run(
@@ -34,13 +34,10 @@ def run(
     state: State,
     wanted: Destinations,
 ) -> Result:
-    acquire(state, feeds, inputs)
-    try:
+    with lock_of(state, feeds, inputs):
         is_plain = not wanted.tensors and not wanted.pictures
         again = _repeat(supervisor, feeds, inputs, state) if is_plain else None
         return again or _carry(supervisor, feeds, inputs, state, wanted)
-    finally:
-        state._lock.release()
 
 
 def _carry(

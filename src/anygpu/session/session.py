@@ -333,11 +333,8 @@ class Session:
     def _rehearsals(
         self, inputs: Mapping[str, Any], state: State | None
     ) -> Iterator[timing.Rehearsals]:
-        carrying.acquire(state := State({}) if state is None else state, self._feeds, inputs)
-        try:
+        with carrying.lock_of(state := State({}) if state is None else state, self._feeds, inputs):
             yield timing.rehearsals(self._supervisor.runner(), self._feeds, inputs, state)
-        finally:
-            state._lock.release()
 
     def _say_assumptions(self, log: Log) -> None:
         for message in log.assumptions:

@@ -59,18 +59,17 @@ class State:
         source = name if name in self._carried.values() else self._carried.get(name)
         if source is None:
             raise InputError(f"the state does not carry {name!r}; it carries {self._carried}")
-        self._acquire()
-        try:
+        with self._free_lock():
             values = self._held.values()
             if source not in values:
                 raise InputError(f"the state has no value for {name!r} before its first run")
             return copied(values[source])
-        finally:
-            self._lock.release()
 
-    def _acquire(self) -> None:
-        if not self._lock.acquire(blocking=False):
+    def _free_lock(self) -> threading.Lock:
+        """For `with`, since Ctrl-C can come between an `acquire` and its `try`."""
+        if self._lock.locked():
             raise InputError("the state is in use by another thread; give each its own State")
+        return self._lock
 
     def _drop_shortcut(self, runner: object) -> None:
         """Keep the values alone. A state that is in use is about to get another shortcut."""
