@@ -1,5 +1,6 @@
 """A driver that has no more memory, and a limit that the caller has set."""
 
+import gc
 import warnings
 
 import numpy as np
@@ -36,9 +37,10 @@ def test_any_call_may_fail_and_nothing_is_spoilt_or_leaked(own, name):
                 except anygpu.OutOfMemoryError as error:
                     assert f"vk{name} failed" in str(error)
             assert_close(session.run(INPUTS)["y"], RIGHT)
-        own._queue.run([])
-        own._queue.trim()
-        assert own.memory_used == 0
+    gc.collect()  # an error from another thread is in a cycle
+    own._queue.run([])
+    own._queue.trim()
+    assert own.memory_used == 0
 
 
 def test_the_run_finishes_on_the_cpu_and_the_next_is_on_the_gpu(own):

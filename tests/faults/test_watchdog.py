@@ -19,20 +19,22 @@ def test_parts_keep_the_order_and_the_budget():
     commands = [
         x for share in (0.6, 0.3, 0.2, 0.9, 0.05, 0.5) for x in (dispatch(share), Barrier())
     ]
-    parts = pacing.submissions(commands, slices=True)
+    parts = pacing.submissions(commands)
     assert [x for part in parts for x in part] == commands
     assert [len(part) for part in parts] == [4, 2, 4, 2]
-    assert len(pacing.submissions([dispatch(0)] * 50_000, slices=True)) > 1
-    assert pacing.submissions([], slices=True) == [[]]
+    assert len(pacing.submissions([dispatch(0)] * 50_000)) > 1
+    assert pacing.submissions([]) == [[]]
 
 
-@pytest.mark.parametrize("grid", [(1000, 1, 1), (3, 1, 1), (8, 70, 2)])
+@pytest.mark.parametrize("grid", [(1000, 1, 1), (3, 1, 1), (64, 70, 1), (64, 2, 1), (64, 11, 1)])
 def test_slices_cover_the_grid_once(grid):
-    parts = pacing.submissions([dispatch(7.5, grid)], slices=True)
-    started = np.zeros(grid, int)
-    for (x,) in parts:
-        started[tuple(slice(a, a + n) for a, n in zip(x.base, x.grid, strict=True))] += 1
-    assert (started == 1).all() and len(parts) == min(8, max(grid))
+    parts, numbers = pacing.submissions([dispatch(7.5, grid)]), []
+    for part in parts:
+        assert sum(x.share for x in part) <= 1 or [x.grid for x in part] == [(1, 1, 1)]
+        for x in part:
+            rows, columns = np.indices(x.grid[1::-1])
+            numbers += [*(x.first_group + rows * grid[0] + columns).flat]
+    assert numbers == list(range(np.prod(grid)))
 
 
 def test_a_small_integrated_gpu_takes_seconds_over_no_submission(device):
@@ -64,11 +66,9 @@ def test_results_are_the_same(any_device, tight):
 
 def test_through_slangpy(tight, monkeypatch):
     counts, cut = [], pacing.submissions
-    monkeypatch.setattr(
-        pacing, "submissions", lambda *x, **k: counts.append(len(y := cut(*x, **k))) or y
-    )
+    monkeypatch.setattr(pacing, "submissions", lambda x: counts.append(len(y := cut(x))) or y)
     check(anygpu.Device("slangpy-vulkan"), layers, random(300, 64), random(64, 64) / 30)
-    assert max(counts) >= 6
+    assert max(counts) >= 20
 
 
 def test_the_driver_sees_more_submissions_as_sizes_grow(own, monkeypatch):
@@ -76,12 +76,12 @@ def test_the_driver_sees_more_submissions_as_sizes_grow(own, monkeypatch):
     graph = anygpu.Graph()
     a, b = graph.input("a", [512, "k"], "float32"), graph.input("b", ["k", 512], "float32")
     program, seen = own.compile(graph, {"y": a @ b}, prefer="scalar_product *"), []
-    for depth in (8, 16, 64):  # the grid stays the same
+    for depth in (8, 16, 64, 8):  # the grid stays the same
         x, y = random(512, depth), random(depth, 512)
         with driver.counting(own, "QueueSubmit") as counts:
             assert_close(program(a=x, b=y)["y"], x @ y)
         seen.append(counts["QueueSubmit"])
-    assert 1 < seen[0] < seen[-1]
+    assert 1 < seen[0] == seen[3] < seen[2]
 
 
 def test_a_command_list_of_short_runs_is_cut_too(own, tight):

@@ -107,7 +107,6 @@ class Shader:
     constants: tuple[int, ...] = ()
     subgroup: int = 0  # the subgroup size that it relies on, if any
     custom: str | None = None  # the name of a user's kernel, which may exceed the device's limits
-    is_sliced: bool = False  # whether its dispatches start elsewhere than at the first workgroup
 
 
 class Precompiled(Protocol):
@@ -129,7 +128,8 @@ class Dispatch(NamedTuple):
     bindings: tuple[object, ...]  # from `Backend.locate`
     label: str = ""
     share: float = 0  # its estimated cost, where 1 fills a submission
-    base: tuple[int, int, int] | None = None  # its first workgroup, if it is a slice of a grid
+    # For a slice of a grid, what the last word of its parameters must be in place of 0.
+    first_group: int = 0
 
 
 class Copy(NamedTuple):

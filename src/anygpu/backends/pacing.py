@@ -32,27 +32,28 @@ def _share(command: Command) -> float:
 
 
 def _slices(dispatch: Command) -> Iterator[Command]:
-    """Workgroups are independent, so a long dispatch can start them a range at a time."""
-    if not isinstance(dispatch, Dispatch) or dispatch.share <= 1 or max(dispatch.grid) == 1:
+    """Workgroups are independent, so a long dispatch can start them a range at a time.
+
+    Kernels add a parameter to their number. Only Vulkan has a base for a dispatch, and an H100
+    gave wrong results with it.
+    """
+    if not isinstance(dispatch, Dispatch) or dispatch.share <= 1:
         yield dispatch
         return
-    length = max(dispatch.grid)
-    axis, count = dispatch.grid.index(length), min(math.ceil(dispatch.share), length)
-    for start, end in itertools.pairwise(length * i // count for i in range(count + 1)):
-        grid, base = list(dispatch.grid), [0, 0, 0]
-        grid[axis], base[axis] = end - start, start
-        yield dispatch._replace(
-            grid=(grid[0], grid[1], grid[2]),
-            base=(base[0], base[1], base[2]),
-            share=dispatch.share * (end - start) / length,
-        )
+    width, height, _ = dispatch.grid
+    each = math.ceil(width * height / math.ceil(dispatch.share))
+    rows, columns = max(each // width, 1), min(each, width)
+    for y, x in itertools.product(range(0, height, rows), range(0, width, columns)):
+        grid = min(columns, width - x), min(rows, height - y), 1
+        share = dispatch.share * math.prod(grid) / (width * height)
+        yield dispatch._replace(grid=grid, share=share, first_group=y * width + x)
 
 
-def submissions(commands: Sequence[Command], *, slices: bool) -> list[list[Command]]:
-    """There is always one. `slices` says whether the API can start a part of a grid."""
+def submissions(commands: Sequence[Command]) -> list[list[Command]]:
+    """There is always at least one."""
     parts: list[list[Command]] = [[]]
     filled = 0.0
-    for command in itertools.chain.from_iterable(map(_slices, commands)) if slices else commands:
+    for command in itertools.chain.from_iterable(map(_slices, commands)):
         share = _share(command)
         if share and filled and filled + share > 1:
             parts.append([])

@@ -264,7 +264,7 @@ class Executable:
                 found = (bound.get(entry, bound.get(-1)) for entry in entries)
                 bindings = tuple(binding for binding in found if binding is not None)
                 block = Span(place.buffer, place.offset + offset, size)
-                # A user's kernel may ask for the size of its grid, so it is never sliced.
+                # A user's kernel numbers its workgroups by itself, so it cannot be sliced.
                 share = min(shares[step.cost], 1 if step.launch.shader.custom else math.inf)
                 dispatch = Dispatch(pipeline, grid, block, bindings, step.info.kernel, share)
                 levels.setdefault(level, []).append(dispatch)

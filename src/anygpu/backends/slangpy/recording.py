@@ -26,6 +26,14 @@ class _Launch(NamedTuple):
     grid: spy.math.uint3
     cursor: spy.ShaderCursor
     parameters: NDArray[np.uint8]
+    first_group: int
+
+    def write_parameters(self) -> None:
+        data = self.parameters
+        if self.first_group:
+            data = data.copy()
+            data.view(np.int32)[-1] = self.first_group
+        self.cursor.set_data(data)
 
 
 # The dispatches of a compute pass, or another command.
@@ -92,6 +100,7 @@ class SlangPyRecording:
             spy.math.uint3(*dispatch.grid),
             cursor.get_field_by_index(0).dereference(),
             cast(HostBuffer, buffer).array[offset : offset + size],
+            dispatch.first_group,
         )
 
     def _passes(self, device: spy.Device, commands: Sequence[Command]) -> list[_Pass]:
@@ -111,7 +120,7 @@ class SlangPyRecording:
             if not device.has_feature(spy.Feature.timestamp_query):
                 raise UnsupportedError("this device has no timestamps")
             self._queries = device.create_query_pool(spy.QueryType.timestamp, self._timestamps)
-        return [self._passes(device, x) for x in pacing.submissions(self._commands, slices=False)]
+        return [self._passes(device, x) for x in pacing.submissions(self._commands)]
 
     def encode(
         self,
@@ -139,7 +148,7 @@ class SlangPyRecording:
             if isinstance(item, list):
                 compute = encoder.begin_compute_pass()
                 bind, dispatch = compute.bind_pipeline, compute.dispatch_compute
-                for pipeline, root, grid, _, _ in item:
+                for pipeline, root, grid, _, _, _ in item:
                     bind(pipeline, root)
                     dispatch(grid)
                 compute.end()
@@ -159,7 +168,7 @@ class SlangPyRecording:
         if now != self._written_parameters:
             self._written_parameters = None
             for launch in itertools.chain.from_iterable(passes):
-                launch.cursor.set_data(launch.parameters)
+                launch.write_parameters()
             self._written_parameters = now
 
     def _copy(self, encoder: spy.CommandEncoder, copy: Copy) -> spy.Buffer:

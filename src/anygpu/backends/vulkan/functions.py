@@ -45,7 +45,7 @@ _SIGNATURES = {
     "CmdBindPipeline": "void ptr u32 u64",
     "CmdBindDescriptorSets": "void ptr u32 u64 u32 u32 ptr u32 ptr",
     "CmdDispatch": "void ptr u32 u32 u32",
-    "CmdDispatchBase": "void ptr u32 u32 u32 u32 u32 u32",
+    "CmdFillBuffer": "void ptr u64 u64 u64 u32",
     "CmdCopyBuffer": "void ptr u64 u64 u32 ptr",
     "CmdCopyImageToBuffer": "void ptr u64 u32 u64 u32 ptr",
     "CmdCopyBufferToImage": "void ptr u64 u64 u32 u32 ptr",

@@ -23,8 +23,8 @@ _SPIRV_1_6 = struct.pack("<I", 1 << 16 | 6 << 8)
 
 
 class VulkanPipeline:
-    def __init__(self, device: LogicalDevice, handle: int, shader: Shader) -> None:
-        self.handle, self.shader = handle, shader
+    def __init__(self, device: LogicalDevice, handle: int) -> None:
+        self.handle = handle
         device.when_unused(self, lambda: device.destroy("Pipeline", handle))
 
 
@@ -173,7 +173,6 @@ class Pipelines:
             pName=text("main"),
             pSpecializationInfo=constants,
         )
-        flags |= c.PIPELINE_CREATE_DISPATCH_BASE_BIT * shader.is_sliced
         info = s.ComputePipelineCreateInfo(flags=flags, stage=stage, layout=self.layout)
         handle = ctypes.c_uint64()
         try:
@@ -182,4 +181,4 @@ class Pipelines:
             )
         finally:
             device.destroy("ShaderModule", module)
-        return VulkanPipeline(device, handle.value, shader)
+        return VulkanPipeline(device, handle.value)

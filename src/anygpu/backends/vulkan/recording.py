@@ -1,7 +1,6 @@
 """Encodes commands into command buffers that can be submitted again and again."""
 
 import ctypes
-import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, cast
@@ -16,6 +15,8 @@ from anygpu.backends.vulkan.memory import Block, ForeignBlock, VulkanBuffer
 from anygpu.backends.vulkan.pipelines import Pipelines, VulkanPipeline
 from anygpu.backends.waiting import Pace
 from anygpu.errors import UnsupportedError
+
+_WORD = 4
 
 
 class Window(NamedTuple):
@@ -70,18 +71,6 @@ def _near_copy(commands: Sequence[Command], position: int) -> bool:
     return False
 
 
-def _for_slices(commands: list[Command], pipelines: Pipelines) -> list[Command]:
-    """A slice needs a pipeline that adds its base, which the others are spared."""
-
-    def ready(command: Command) -> Command:
-        if not isinstance(command, Dispatch) or command.base is None:
-            return command
-        shader = dataclasses.replace(cast(VulkanPipeline, command.pipeline).shader, is_sliced=True)
-        return command._replace(pipeline=pipelines.get([shader])[0])
-
-    return [ready(command) for command in commands]
-
-
 class VulkanRecording:
     """It has pools of its own, so that recording needs no lock.
 
@@ -103,9 +92,7 @@ class VulkanRecording:
             # independent commands for a race.
             apart = (x for x in commands if not isinstance(x, Barrier))
             commands = [each for command in apart for each in (Barrier(), command)][1:]
-        parts = [list(commands)] if secondary else pacing.submissions(commands, slices=True)
-        if len(parts) > 1:
-            parts = [_for_slices(part, pipelines) for part in parts]
+        parts = [list(commands)] if secondary else pacing.submissions(commands)
         self._device, self._pipelines = device, pipelines
         self._commands = [x for part in parts for x in part]  # keeps buffers and pipelines alive
         self._timestamps = sum(isinstance(command, Timestamp) for command in commands)
@@ -160,7 +147,11 @@ class VulkanRecording:
 
     def _encode(self, handle: int, position: int, queries: Iterator[int]) -> None:
         vk, command = self._device.vk, self._commands[position]
-        if isinstance(command, Dispatch):
+        if isinstance(command, Dispatch) and command.first_group:
+            self._set_last_word(handle, command.parameters, command.first_group)
+            self._dispatch(handle, command)
+            self._set_last_word(handle, command.parameters, 0)
+        elif isinstance(command, Dispatch):
             self._dispatch(handle, command)
         elif isinstance(command, Copy):
             (source, start), (target, offset) = place(command.source), place(command.target)
@@ -172,6 +163,12 @@ class VulkanRecording:
         else:
             stage = c.PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
             vk.CmdWriteTimestamp(handle, stage, self._queries, next(queries))
+
+    def _set_last_word(self, handle: int, span: Span, word: int) -> None:
+        block, offset = place(span)
+        self._barrier(handle, _ANY, _ANY)
+        self._device.vk.CmdFillBuffer(handle, block.handle, offset + span.size - _WORD, _WORD, word)
+        self._barrier(handle, _ANY, _ANY)
 
     def _barrier(self, handle: int, before: _Scope, after: _Scope) -> None:
         memory = s.MemoryBarrier(srcAccessMask=before.writes, dstAccessMask=after.accesses)
@@ -235,10 +232,7 @@ class VulkanRecording:
         descriptors = self._sets[self._windows(dispatch)]
         vk.CmdBindPipeline(handle, compute, cast(VulkanPipeline, dispatch.pipeline).handle)
         vk.CmdBindDescriptorSets(handle, compute, layout, 0, 1, descriptors, 1, offset)
-        if dispatch.base is None:
-            vk.CmdDispatch(handle, *dispatch.grid)
-        else:
-            vk.CmdDispatchBase(handle, *dispatch.base, *dispatch.grid)
+        vk.CmdDispatch(handle, *dispatch.grid)
         if labelled:
             instance.vk.CmdEndDebugUtilsLabelEXT(handle)
 

@@ -45,7 +45,8 @@ Unit loaded_whole<Unit>(Unit unit) { return unit; }
         InterlockedOr(UNIT(uint, slot, word), ((bits) & ((1u << width) - 1)) << shift);      \
     }
 
-// Workgroups are numbered along one axis, which wraps because devices limit each axis.
+// Workgroups are numbered along one axis, which wraps because devices limit each axis. A long
+// dispatch is made in slices, each with a first group of its own.
 int group_number(uint3 id)
 {
     ANYGPU_KEEP_IEEE
@@ -55,7 +56,7 @@ int group_number(uint3 id)
 #define BOUNDED(threads) "#define run __launch_bounds__(" QUOTED(threads) ") run\n"
     __requirePrelude(BOUNDED(THREADS));
 #endif
-    return int(id.y * GRID_WIDTH + id.x);
+    return int(id.y * GRID_WIDTH + id.x) + parameters.first_group;
 }
 
 // A thread's number in its workgroup. Where subgroups are used, each has consecutive numbers.

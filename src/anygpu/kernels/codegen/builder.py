@@ -113,7 +113,7 @@ class Builder:
         self.sizes(GROUPS=groups)
         if len(self._slots) > capabilities.buffers and not self.has(Feature.DEVICE_ADDRESSES):
             raise UnsupportedError(f"a kernel needs {len(self._slots)} buffers, which is too many")
-        if 8 * len(self._slots) + 4 * len(self._parameters) > PARAMETER_BYTES:
+        if 8 * len(self._slots) + 4 * (len(self._parameters) + 1) > PARAMETER_BYTES:
             raise UnsupportedError("a kernel has too many symbolic sizes")
 
         subgroup = capabilities.subgroup if subgroups else 0
@@ -137,6 +137,7 @@ class Builder:
             "struct Parameters {",
             *(f"    SLOT_PARAMETER({slot});" for slot in slots),
             *(f"    int p{i};" for i in range(len(self._parameters))),
+            "    int first_group;",
             "};",
             "[[vk::binding(0)]] ConstantBuffer<Parameters> parameters;",
             *(f"SLOT_BINDING({slot}, {i})" for i, slot in enumerate(slots, 1)),
@@ -147,6 +148,6 @@ class Builder:
         return Launch(
             Shader(_shared("\n".join(lines)), tuple(self._constants), subgroup),
             tuple(Slot(tensor, tensor in self._written) for tensor, _ in self._slots),
-            tuple(self._parameters),
+            (*self._parameters, 0),
             groups,
         )
