@@ -29,7 +29,11 @@ SLANGPY_TESTS = [
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 TWO_WORKERS = ["-n", "2", "--dist", "worksteal"]
 QUICK = ["-m", "not models and not slow"]
-VALIDATED_TESTS = ["tests/kernels", "tests/runtime", "tests/graphics/test_vulkan.py"]
+VALIDATED_TESTS = [
+    *("tests/kernels", "tests/runtime", "tests/graphics/test_vulkan.py"),
+    "tests/faults/test_watchdog.py::test_results_are_the_same",
+    "tests/faults/test_out_of_memory.py::test_any_call_may_fail_and_nothing_is_spoilt_or_leaked",
+]
 PROVIDER_TESTS = ["tests/ort"]
 WINDOWS_TESTS = [
     *PROVIDER_TESTS,

@@ -1,13 +1,16 @@
 """A device that its driver has reset."""
 
 import ctypes
+import pickle
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import slangpy
 
 import anygpu
+from anygpu import graphics
 from anygpu.runtime import opening
 from anygpu.session import supervisor
 from tests.checking import assert_close, random
@@ -195,13 +198,14 @@ def test_onnx_runtime_reports_the_loss_and_then_goes_on(open_device, monkeypatch
             assert_close(session.run(None, INPUTS)[0], RIGHT)
 
 
+def removed(*_):
+    raise RuntimeError("submit failed with DXGI_ERROR_DEVICE_REMOVED")
+
+
 def test_through_slangpy(open_device, monkeypatch):
     own = open_device("slangpy-vulkan")
     session = anygpu.Session(LAYERS.model, own)
     session.run(INPUTS)
-
-    def removed(*_):
-        raise RuntimeError("submit failed with DXGI_ERROR_DEVICE_REMOVED")
 
     before = own._queue.backend.device
     monkeypatch.setattr(own._queue.backend._queue, "_flush", removed)
@@ -209,3 +213,15 @@ def test_through_slangpy(open_device, monkeypatch):
         assert_close(session.run(INPUTS)["y"], RIGHT)
     assert own.is_lost and session.device._queue.backend.device is not before
     assert session.report().dispatches
+
+
+def test_a_renderers_device_is_left_to_it():
+    device = slangpy.Device(slangpy.DeviceType.vulkan, enable_hot_reload=False)
+    with graphics.SlangPyDevice(device) as theirs:
+        session = anygpu.Session(LAYERS.model, theirs)
+        with pytest.raises(anygpu.InputError, match="belongs to an application"):
+            pickle.dumps(session)
+        lose(theirs)
+        with pytest.warns(anygpu.FallbackWarning, match="only the application can open it"):
+            assert_close(session.run(INPUTS)["y"], RIGHT)
+    device.close()
