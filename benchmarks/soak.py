@@ -6,13 +6,14 @@ and each also has one of its own, which it replaces now and then.
 
 import argparse
 import collections
+import functools
 import itertools
 import math
 import random
 import statistics
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
@@ -113,20 +114,20 @@ class Soak:
                 tally.note(name, inputs, error)
 
 
-def memory_of(device: anygpu.Device) -> dict[str, int]:
+def memory_of(device: anygpu.Device, asks_driver: bool) -> dict[str, int]:
     readings = {
         "Host, resident": hardware.resident_memory(),
         "Device, by anygpu": device.memory_used,
-        "Device, by the driver": hardware.gpu_memory() if "NVIDIA" in device.info.name else None,
+        "Device, by the driver": hardware.gpu_memory() if asks_driver else None,
     }
     return {name: size for name, size in readings.items() if size is not None}
 
 
 def soak(
-    device: anygpu.Device, names: Sequence[str], runs: int, threads: int, seconds: float
+    work: Soak, threads: int, seconds: float, memory: Callable[[], dict[str, int]]
 ) -> tuple[list[Tally], list[Sample]]:
     """The last sample is from after the end, when some sessions have gone."""
-    work, tallies, samples = Soak(device, names, runs), [Tally() for _ in range(threads)], []
+    tallies, samples = [Tally() for _ in range(threads)], []
     start = time.perf_counter()
     with ThreadPoolExecutor(threads) as pool:
         futures = [pool.submit(work.work, *each) for each in enumerate(tallies)]
@@ -134,7 +135,7 @@ def soak(
             while True:
                 ended, running = wait(futures, SAMPLE_SECONDS)
                 elapsed = time.perf_counter() - start
-                samples.append(Sample(sum(x.runs for x in tallies), elapsed, memory_of(device)))
+                samples.append(Sample(sum(x.runs for x in tallies), elapsed, memory()))
                 for future in ended:
                     future.result()
                 if not running:
@@ -195,12 +196,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--threads", type=int, default=8)
     parser.add_argument("--seconds", type=float, default=math.inf, help="stop early, and report")
     parser.add_argument("--models", nargs="+", choices=SUBJECTS, default=list(SUBJECTS))
+    parser.add_argument(
+        "--shared-gpu", action="store_true", help="ignore the driver's figure, which others move"
+    )
     options = parser.parse_args(arguments)
     device = anygpu.Device(options.device)
     if device.capabilities is None:
         parser.error("it needs a GPU")
     print(f"{device.info.name}, {device.info.driver}\n", flush=True)
-    tallies, samples = soak(device, options.models, options.runs, options.threads, options.seconds)
+    asks_driver = "NVIDIA" in device.info.name and not options.shared_gpu
+    work = Soak(device, options.models, options.runs)
+    memory = functools.partial(memory_of, device, asks_driver)
+    tallies, samples = soak(work, options.threads, options.seconds, memory)
     verdicts = report_results(tallies, samples[-1].seconds), report_memory(samples[:-1] or samples)
     print(f"\n{'Passed' if all(verdicts) else 'FAILED'}.")
     return 0 if all(verdicts) else 1

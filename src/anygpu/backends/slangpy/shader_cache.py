@@ -17,7 +17,7 @@ MOST_BYTES = 64 << 20
 _FOLDER, _FILE, _FORMAT = "slangpy", "rhi/data.mdb", 1
 _LENGTH_BYTES = 8
 _HEAD_BYTES = 128 << 10  # has the two pages that a commit writes last
-_OPENING_SECONDS = 600
+_OPENING_SECONDS = 30
 _SAVING_SHARE = 1 / 20  # of the time
 
 
