@@ -166,16 +166,18 @@ class Queue:
         buffers: dict[Weight, Buffer] = {}
         fresh: dict[bytes, Buffer] = {}
         pending: list[tuple[Array, Span]] = []
+        waiting = 0  # bytes
         with threads.in_parallel(packed, weights, most=8) as results:
             for weight, (data, digest) in zip(weights, results, strict=True):
                 buffer = fresh.get(digest) or self._weights.get(digest)
                 if buffer is None:
                     buffer = fresh[digest] = self.backend.allocate(data.size, Memory.DEVICE)
                     pending.append((data, Span(buffer, 0, data.size)))
+                    waiting += data.size
                 buffers[weight] = buffer
-                if sum(span.size for _, span in pending) >= _STAGING_BYTES:
+                if waiting >= _STAGING_BYTES:
                     self.upload(pending)
-                    pending = []
+                    pending, waiting = [], 0
         self.upload(pending)
         self._weights.update(fresh)  # only now may another thread rely on them
         return buffers
