@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 import anygpu
-from anygpu.runtime import executable
+from anygpu.runtime import counts
 from tests.images.models import NOISE, PHOTO, UPSCALER, assert_within, copier, parse
 
 PIXELS = np.asarray(PHOTO)
@@ -174,7 +174,7 @@ def test_scores_of_a_single_tile_are_not_cropped():
 
 
 def test_a_picture_too_large_for_the_device_is_tiled(device, whole, monkeypatch):
-    monkeypatch.setattr(executable, "MOST_ELEMENTS", 128 * 102 * 32)
+    monkeypatch.setattr(counts, "MOST_ELEMENTS", 128 * 102 * 32)
     with pytest.warns(anygpu.AssumptionWarning, match="tiles of 128"):
         assert_within(1, upscale(upscaler(device), PHOTO), bytes_of(whole))
 

@@ -58,6 +58,10 @@ class Stored:
         steps = zip(index, self.strides, self.shape, strict=True)
         return sizes.total([self.offset, *(i * stride for i, stride, size in steps if size != 1)])
 
+    def extent(self) -> Size:
+        """The position after its last element."""
+        return self.position(tuple(size - 1 for size in self.shape)) + 1
+
 
 # The word that a kernel writes a failed check's number to.
 STATUS = Stored.dense(dtypes.uint32, ())
@@ -82,6 +86,7 @@ class Launch:
     slots: tuple[Slot, ...]
     parameters: tuple[Size | Check, ...]
     groups: Size | tuple[Size, Size, Size]  # a number, of which more may be started, or a grid
+    counts: tuple[Size, ...] = ()  # what its 32-bit indices run up to, besides its slots' sizes
 
 
 @dataclass(frozen=True)

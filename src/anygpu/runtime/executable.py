@@ -21,12 +21,11 @@ from anygpu.ir.evaluator import evaluator
 from anygpu.ir.sizes import Bindings, Size
 from anygpu.kernels.codegen.builder import GRID_WIDTH
 from anygpu.kernels.problem import Check
+from anygpu.runtime.counts import Counts
 from anygpu.runtime.queue import with_headroom
 from anygpu.runtime.recent import Recent
 from anygpu.runtime.replay import Levels
 
-# Kernels index with 32-bit integers, and count a little past the end of a tensor.
-MOST_ELEMENTS = 2**31 - 2**16
 _MOST_GROUPS = 65535  # along an axis
 _WORD = 4
 _MOST_PATCHES = 32
@@ -92,16 +91,10 @@ def _exact_grid(groups: Sequence[int], kernel: str) -> Grid:
     return x, y, z
 
 
-def check_counts(counts: Iterable[int]) -> None:
-    if (largest := max(counts, default=0)) > MOST_ELEMENTS:
-        raise TooLarge(
-            f"a tensor of {largest:,} elements is too large: the limit is {MOST_ELEMENTS:,}"
-        )
-
-
 class Executable:
     def __init__(self, plan: Plan, backend: Backend) -> None:
         steps = [step for level in plan.levels for step in level]
+        self._counts = Counts(steps)
         self._backend, self._cores = backend, backend.capabilities.cores
         addressed = Feature.DEVICE_ADDRESSES in backend.capabilities.features
         self._reach = 2**63 if addressed else min(backend.capabilities.binding_range, 2**31)
@@ -135,7 +128,7 @@ class Executable:
             list(self._exact),
             [*self._parameters, *(region.offset for region in self._shelves)],
             [region.size for region in self._shelves],
-            list(dict.fromkeys(sizes.product(slot.tensor.shape) for slot, _ in slots)),
+            self._counts.symbolic,
         )
         self._lay_out(plan)
         self._patches: Recent[tuple[Array, Array]] = Recent(_MOST_PATCHES)
@@ -173,11 +166,11 @@ class Executable:
         """Spare workgroups leave at once, and they let one recording serve many sizes."""
         if 1 < groups <= self._cores:  # idle cores take the spare ones, so more cost nothing
             return min(1 << (groups - 1).bit_length(), with_headroom(self._cores))
-        return with_headroom(groups)
+        return min(with_headroom(groups), _MOST_GROUPS * GRID_WIDTH)
 
     def numbers(self, bindings: Bindings) -> Numbers:
         (scratch, cost), loose, exact, values, extents, counts = self._evaluate(bindings)
-        check_counts(counts)
+        self._counts.check(counts)
         if parameters := values[: len(self._parameters)]:
             for extreme in (min(parameters), max(parameters)):
                 if not -(2**31) <= extreme < 2**31:

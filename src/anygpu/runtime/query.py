@@ -15,7 +15,7 @@ from anygpu.errors import InputError
 from anygpu.ir.dtypes import Array
 from anygpu.ir.graph import Graph, Value
 from anygpu.kernels.registry import Implementation
-from anygpu.runtime.executable import check_counts
+from anygpu.runtime.counts import Counts
 
 Operand: TypeAlias = tuple[Sequence[int], DTypeLike] | Array
 
@@ -54,6 +54,5 @@ def dispatches(
     optimised = optimise(outputs, {}, capabilities, options, trusts)
     plan = Lowering(optimised, weights_of(optimised), capabilities, options, trusts, {}, {}).plan()
     steps = [step for level in plan.levels for step in level]
-    shapes = (slot.tensor.shape for step in steps for slot in step.launch.slots)
-    check_counts(int(np.prod(np.array(shape, object))) for shape in shapes)
+    Counts(steps)  # refuses what is too large
     return tuple(step.info for step in steps)

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Iterable
 from importlib import resources
 
 import numpy as np
@@ -58,6 +59,7 @@ class Builder:
         self._slots: dict[tuple[Stored, int], str] = {}
         self._written: set[Stored] = set()
         self._types: set[str] = set()
+        self._counts: dict[Size, None] = {}
 
     def has(self, feature: Feature) -> bool:
         return feature in self.problem.capabilities.features
@@ -69,8 +71,14 @@ class Builder:
     def sizes(self, **sizes: Size) -> None:
         """Sizes that the template refers to by name."""
         self.define(**{name: self.size(size) for name, size in sizes.items()})
+        self.counts(sizes.values())
+
+    def counts(self, counts: Iterable[Size]) -> None:
+        """Indices run up to these, so the kernel is refused for sizes at which they overflow."""
+        self._counts.update(dict.fromkeys(counts))
 
     def size(self, size: Size | Check) -> str:
+        """A fixed one wraps around, which changes no sum of products that fits in the end."""
         if isinstance(size, int):
             size = (size + 2**31) % 2**32 - 2**31
             if self.problem.specialised or len(self._parameters) >= _MOST_FIXED_PARAMETERS:
@@ -127,6 +135,8 @@ class Builder:
         for name in ("int", "uint", "int64_t", "uint64_t", "double"):
             self.define(**{f"USES_{name.upper()}": name in self._types})
         libraries = ["targets", "access", "math", "formats"]
+        if not self.has(Feature.INT64) and self._types & {"int64_t", "uint64_t"}:
+            libraries.insert(libraries.index("math"), "long")
         if any("op_threefry" in function for function in self.functions):
             libraries.append("random")
         slots = [f"{UNITS[unit]}, {name}" for (_, unit), name in self._slots.items()]
@@ -150,4 +160,5 @@ class Builder:
             tuple(Slot(tensor, tensor in self._written) for tensor, _ in self._slots),
             (*self._parameters, 0),
             groups,
+            tuple(self._counts),
         )

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from itertools import pairwise
 
 from anygpu.ir import dtypes, sizes
-from anygpu.ir.graph import CONSTANT, SIZES, Op, Value
+from anygpu.ir.graph import CONSTANT, SIZES, Kind, Op, Value
 from anygpu.ir.interpret import describe
 from anygpu.ir.sizes import Expr, Shape, Size
 from anygpu.kernels.codegen import memory, scalars
@@ -39,6 +39,8 @@ class Reader(Function):
             if self.varies(position) and not memory.is_run(self, tensor, position, mask):
                 self.scattered += 1
             return memory.load(self, tensor, position, mask)
+        if value.op.kind is not Kind.POINTWISE:
+            self.builder.counts(_counts(value))
         if value.op.index is not None:
             known = self._sources.get((value, index))
             at = value.op.index(value, index) if known is None else known
@@ -84,6 +86,16 @@ class Reader(Function):
 
     def write_lanes(self, results: str, term: Term) -> None:
         self.emit(f"{results}[{self.integer(self.lane).code}] = {term.code};", self.width > 1)
+
+
+def _counts(value: Value) -> Shape:
+    """A view is not stored, so it may have any number of elements. Only its indices must fit."""
+    if value.op is views.RESHAPE:
+        runs = views.reshaped_runs(value.shape, value.inputs[0].shape)
+        return tuple(sizes.product(value.shape[axes]) for axes, _ in runs)
+    if value.op is views.PAD:
+        return (*value.shape, *(x for shift in value.attrs["before"] for x in (shift, -shift)))
+    return value.shape
 
 
 def scattered(problem: Problem, width: int, generate: Callable[[Reader], object]) -> int:
