@@ -2,25 +2,20 @@
 
 import os
 import signal
+import zlib
 
 import pytest
 
 import anygpu
-from anygpu.backends.base import Feature
 from anygpu.backends.vulkan.instance import validation_messages
 from anygpu.runtime.frame import Frame
 from anygpu.runtime.queue import Queue
-from tests import tested
+from tests import masks, tested
 
 # A job in the background inherits an ignored Ctrl-C, and would hand that on to the tests' programs.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-# What each class of device lacks. The floor has only what every portable kernel may rely on.
-MASKS = {
-    "full": (),
-    "bound": (Feature.DEVICE_ADDRESSES, Feature.MAPPED_DEVICE_MEMORY),
-    "floor": tuple(Feature),
-}
+_SAMPLED_ONE_IN = 16
 
 
 def pytest_addoption(parser):
@@ -33,14 +28,20 @@ def pytest_configure(config):
         os.environ[tested.VARIABLE] = name
 
 
-def tested_masks():
-    """Other APIs bind their buffers in any case."""
-    return list(MASKS) if tested.is_native() else ["full", "floor"]
-
-
 def pytest_generate_tests(metafunc):
     if "any_device" in metafunc.fixturenames:
-        metafunc.parametrize("any_device", tested_masks(), indirect=True, scope="session")
+        is_of_kernels = metafunc.definition.path.parent.name == "kernels" and tested.is_native()
+        names = [*masks.names(), *(masks.SINGLE_MASKS if is_of_kernels else ())]
+        metafunc.parametrize("any_device", names, indirect=True, scope="session")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The floor lacks each of the single features too, so a sample serves unless all are asked."""
+    for item in items:
+        mask = item.callspec.params.get("any_device") if hasattr(item, "callspec") else None
+        if mask in masks.SINGLE_MASKS and zlib.crc32(item.name.encode()) % _SAMPLED_ONE_IN:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")
@@ -51,7 +52,7 @@ def device():
 @pytest.fixture(scope="session")
 def any_device(request):
     """The device as it is, with bound buffers in place of addresses, and masked to the floor."""
-    return anygpu.Device(tested.name(), without=MASKS[request.param])
+    return masks.opened(request.param)
 
 
 @pytest.fixture(autouse=True)

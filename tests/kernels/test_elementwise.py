@@ -13,8 +13,7 @@ SPECIAL = [np.inf, -np.inf, np.nan]
 
 
 def usable(device, dtype):
-    needs = {"float64": "float64", "int64": "int64", "uint64": "int64"}.get(np.dtype(dtype).name)
-    return needs is None or needs in device.info.features
+    return np.dtype(dtype) != np.float64 or "float64" in device.info.features
 
 
 def test_functions_of_one_float(any_device):

@@ -3,13 +3,12 @@
 import pytest
 
 import anygpu
-from tests import tested
-from tests.conftest import MASKS, tested_masks
+from tests import masks
 
 
-@pytest.fixture(scope="session", params=[*tested_masks(), "cpu"])
+@pytest.fixture(scope="session", params=[*masks.names(), "cpu"])
 def gpu_or_cpu(request):
     """Each of `any_device`, and the CPU."""
     if request.param == "cpu":
         return anygpu.Device("cpu")
-    return anygpu.Device(tested.name(), without=MASKS[request.param])
+    return masks.opened(request.param)

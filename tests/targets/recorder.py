@@ -4,6 +4,7 @@ Every device becomes one with the capabilities of ANYGPU_TEST_PROFILE. Its resul
 comparisons of arrays are switched off, and a test's verdict means nothing.
 """
 
+import dataclasses
 import functools
 import os
 import pickle
@@ -14,7 +15,7 @@ import pytest
 
 import anygpu
 from anygpu import runtime
-from anygpu.backends.base import DeviceInfo
+from anygpu.backends.base import DeviceInfo, Feature
 from anygpu.backends.idle import IdleBackend
 from anygpu.runtime.queue import Queue
 from tests import checking
@@ -42,8 +43,11 @@ class _Trusting:
     presumed = __call__
 
 
-def _open(device, spec="auto", **options):
+def _open(device, spec="auto", *, without=(), **options):
     capabilities = PROFILES[os.environ["ANYGPU_TEST_PROFILE"]]
+    if Feature.INT64 in without:  # so that the pairs of words reach every compiler
+        features = capabilities.features - {Feature.INT64, Feature.FLOAT64}
+        capabilities = dataclasses.replace(capabilities, features=features)
     device._attach(None if spec == "cpu" else (Queue(_Backend(capabilities)), _Trusting()))
 
 

@@ -1,13 +1,20 @@
 """Whether a device can compute a value at all."""
 
-from anygpu.backends.base import Capabilities
+from anygpu.backends.base import Capabilities, Feature
 from anygpu.ir import dtypes
 from anygpu.ir.graph import Kind, Value
 from anygpu.kernels.attention.heads import DEEPEST_HEAD
 from anygpu.kernels.codegen import scalars
 from anygpu.kernels.custom.call import call_of
 from anygpu.kernels.registry import implementations
-from anygpu.ops import attend, recurrence
+from anygpu.ops import attend, recurrence, reductions, scans, scattering, sorting
+
+_LONG = (dtypes.int64, dtypes.uint64)
+# The kernels that, like element-wise ones, take `long.slang` in place of 64-bit integers.
+_WITH_PAIRS_OF_WORDS = (
+    *(reductions.REDUCE, reductions.ARG_REDUCE, scans.CUMULATIVE),
+    *(scattering.SCATTER, sorting.ARGSORT),
+)
 
 
 def needs_decomposing(value: Value) -> bool:
@@ -26,10 +33,11 @@ def obstacle(value: Value, capabilities: Capabilities) -> str | None:
     if (call := call_of(value)) and (reason := call.obstacle(capabilities)):
         return reason
     types = {x.dtype for x in (value, *value.inputs)}
-    for dtype in types:
-        feature = scalars.needs(dtype)
-        if feature is not None and feature not in capabilities.features:
-            return f"the device has no {feature}"
+    if dtypes.float64 in types and Feature.FLOAT64 not in capabilities.features:
+        return f"the device has no {Feature.FLOAT64}"
+    has_words = value.op.kind is not Kind.KERNEL or value.op in _WITH_PAIRS_OF_WORDS
+    if not (types.isdisjoint(_LONG) or has_words or Feature.INT64 in capabilities.features):
+        return f"the device has no {Feature.INT64}"
     pointwise = value.op.kind is Kind.POINTWISE or value.op is recurrence.RECURRENT
     if pointwise and dtypes.float64 in types and value.op.name not in scalars.IN_FLOAT64:
         return f"shaders have no {value.op} in float64"

@@ -41,7 +41,7 @@ class Formatter(NamedTuple):
     numeric: bool = False  # whether that is for the device to go on with
 
 
-COPY = Formatter(lambda x: x.copy())
+_COPY = Formatter(lambda x: x.copy())
 
 
 def is_text(data: object) -> bool:
@@ -179,7 +179,7 @@ def _cast(text: bool, *, to: int, saturate: int = 1, round_mode: str = "up") -> 
 
 
 def _identity(text: bool) -> Formatter | None:
-    return COPY if text else None
+    return _COPY if text else None
 
 
 def _move(node: onnx_ir.Node, opsets: Mapping[str, int]) -> Formatter:
@@ -223,14 +223,6 @@ def formatter_of(node: onnx_ir.Node, text: bool, opsets: Mapping[str, int]) -> F
     signature = inspect.signature(_FORMATTERS[name])
     own = {"node": node} if "node" in signature.parameters else {}
     return _FORMATTERS[name](text, **attributes_of(node, signature) | own)
-
-
-def keeps_labels(node: onnx_ir.Node) -> bool:
-    """Whether the node leaves int64 as it is."""
-    if node.domain or len(node.inputs) != 1:
-        return False
-    to_int64 = node.op_type == "Cast" and node.attributes.get_int("to") == onnx_ir.DataType.INT64
-    return to_int64 or node.op_type == "Identity"
 
 
 def labels_of(node: onnx_ir.Node) -> Array | None:

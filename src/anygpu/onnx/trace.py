@@ -100,7 +100,6 @@ class Tracer:
         self._checked: set[Value] = set()
         self._answers: dict[Value, Value] = {}
         self._formatted: set[Key] = set()  # strings and maps that the host makes after the stage
-        self._labels: set[Key] = set()  # integer labels that it looks up for the device
 
         self.graph = Graph()
         self._bounds = Bounds(self.graph.guards)
@@ -145,10 +144,6 @@ class Tracer:
         node = task.node
         if node is None or (node.domain, node.op_type) in self._custom:
             return False
-        if formatting.keeps_labels(node) and task.reads[0] in self._labels:
-            self.outside.append((task, formatting.COPY))
-            self._labels.update(task.writes)
-            return True
         if not all(key in self._formatted or self.has(key) for key in task.reads):
             return False
         formatter = formatting.formatter_of(node, any(map(self._is_text, task.reads)), self._opsets)
@@ -278,7 +273,7 @@ class Tracer:
         values: dict[Key, Value] = {
             k: x for k, x in zip(node.outputs, results, strict=True) if x is not None
         }
-        labels = self._labels_for_host(node, values)
+        labels = self._labels_for_host(node)
         if labels is not None:
             values[node, _WINNER] = winner_of(values.pop(node.outputs[0]))
         self._check(list(values.values()))
@@ -286,15 +281,13 @@ class Tracer:
         if labels is not None:
             task = Task(node, ((node, _WINNER),), (node.outputs[0],))
             self.outside.append((task, Formatter(labels.take)))
-            (self._formatted if formatting.is_text(labels) else self._labels).update(task.writes)
+            self._formatted.update(task.writes)
         return []
 
-    def _labels_for_host(self, node: onnx_ir.Node, values: Mapping[Key, Value]) -> Array | None:
-        """A classifier's labels, if they are strings or the device has no 64-bit integers."""
+    def _labels_for_host(self, node: onnx_ir.Node) -> Array | None:
+        """A classifier's labels, if they are strings."""
         labels = None if (node.domain, node.op_type) in self._custom else formatting.labels_of(node)
-        if labels is None or formatting.is_text(labels) or self._obstacle(values[node.outputs[0]]):
-            return labels
-        return None
+        return labels if labels is not None and formatting.is_text(labels) else None
 
     def _branch(self, node: onnx_ir.Node, inputs: list[Value | None]) -> list[Task]:
         """Only the branch that is taken is imported, and the condition becomes a guard."""

@@ -19,6 +19,7 @@ _CAPABILITIES = {
     39: Feature.INT8,
     **dict.fromkeys((4433, 4434), Feature.INT16),  # 16-bit access
     **dict.fromkeys((4448, 4449), Feature.INT8),  # 8-bit access
+    **dict.fromkeys(range(6016, 6020), Feature.INTEGER_DOT_PRODUCT),
     5347: Feature.DEVICE_ADDRESSES,
     **dict.fromkeys((5345, 5346, 6022), Feature.COOPERATIVE_MATRIX),  # with its memory model
 }

@@ -187,10 +187,10 @@ DEFINE_INTEGER_OPS(uint64_t)
 #endif
 
 // Slang writes 64-bit literals as `long long`, and between two of those Metal has no `select`.
-#if defined(ANYGPU_METAL) && USES_INT64_T
+#if defined(ANYGPU_METAL) && !defined(ANYGPU_LONG_AS_WORDS) && USES_INT64_T
 int64_t select(bool condition, int64_t yes, int64_t no) { return condition ? yes : no; }
 #endif
-#if defined(ANYGPU_METAL) && USES_UINT64_T
+#if defined(ANYGPU_METAL) && !defined(ANYGPU_LONG_AS_WORDS) && USES_UINT64_T
 uint64_t select(bool condition, uint64_t yes, uint64_t no) { return condition ? yes : no; }
 #endif
 

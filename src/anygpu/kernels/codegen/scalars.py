@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from anygpu.backends.base import Feature
 from anygpu.ir import dtypes
 from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Op
@@ -40,13 +39,6 @@ IN_FLOAT64 = {
     *("cast", "bitcast", "divide", "minimum", "maximum", "rint", "sqrt"),
     *("exp", "expm1", "log", "log1p", "tanh"),
 }
-
-
-def needs(dtype: DType) -> Feature | None:
-    """What a device must have to compute in `dtype`. Narrow types need nothing."""
-    if dtype.itemsize < 8:
-        return None
-    return Feature.FLOAT64 if dtype == dtypes.float64 else Feature.INT64
 
 
 def type_name(dtype: DType) -> str:
