@@ -15,16 +15,17 @@ from tests.differential.search import Failure
 from tests.differential.tally import Tally
 from tests.differential.worker import work
 
+_CONTEXT = multiprocessing.get_context("spawn")
+_PLANNED_SHARE = 0.93  # of the time, in which to reach the number of graphs
 _SECONDS_BETWEEN_REPORTS = 30
 _MOST_IDLE_DEATHS = 3  # of processes that had not yet begun a graph
 
 
 class Worker:
-    def __init__(self, number, options, target):
-        context = multiprocessing.get_context("spawn")
-        self.connection, other = context.Pipe(duplex=False)
-        arguments = (other, f"{options.seed} {number}", options.siblings, options.shrink)
-        self.process = context.Process(target=target, args=arguments, daemon=True)
+    def __init__(self, target, seed, *others):
+        self.connection, other = _CONTEXT.Pipe(duplex=False)
+        arguments = (other, seed, *others)
+        self.process = _CONTEXT.Process(target=target, args=arguments, daemon=True)
         self.process.start()
         other.close()
         self.case, self._failure, self._heard = None, None, time.monotonic()
@@ -60,8 +61,10 @@ class Worker:
 
 
 def campaign(options, tally, target=work):
-    numbers, idle_deaths = itertools.count(), 0
-    workers = [Worker(next(numbers), options, target) for _ in range(options.jobs)]
+    seeds, idle_deaths = (f"{options.seed} {number}" for number in itertools.count()), 0
+    is_behind = _CONTEXT.RawValue("b", False)
+    arguments = (is_behind, options.siblings, options.shrink)
+    workers = [Worker(target, next(seeds), *arguments) for _ in range(options.jobs)]
     reported = start = time.monotonic()
     try:
         while len(tally.graphs["clean"]) < options.graphs and idle_deaths < _MOST_IDLE_DEATHS:
@@ -69,9 +72,11 @@ def campaign(options, tally, target=work):
             for place, worker in enumerate(workers):
                 if not worker.attend(tally, options.patience):
                     idle_deaths += worker.case is None
-                    workers[place] = Worker(next(numbers), options, target)
+                    workers[place] = Worker(target, next(seeds), *arguments)
             if (now := time.monotonic()) > start + options.seconds:
                 break
+            due = options.graphs * (now - start) / (options.seconds * _PLANNED_SHARE)
+            is_behind.value = options.hurry and len(tally.graphs["clean"]) < due
             if now > reported + _SECONDS_BETWEEN_REPORTS:
                 reported = now
                 tally.save()
@@ -92,7 +97,8 @@ def parse(arguments=None):
     add("--seed", type=int, default=0)
     add("--jobs", type=int, default=1)
     add("--device", default=tested.name())
-    add("--siblings", type=int, default=3, help="graphs from each recipe, which differ in sizes")
+    add("--siblings", type=int, default=1, help="graphs from each recipe, which differ in sizes")
+    add("--hurry", action="store_true", help="take more siblings while the graphs lag the time")
     add("--shrink", type=float, default=30, help="seconds to spend on shrinking each failure")
     add("--patience", type=float, default=180, help="seconds after which a graph counts as hung")
     add("--out", type=Path, default=Path(".cache/differential"), help="for summary and failures")
@@ -105,8 +111,7 @@ def main():
     for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         os.environ.setdefault(variable, "1")
     os.environ.setdefault("GALLIVM_PERF", "nopt")
-    heading = f"Seed {options.seed} on {options.device}, with {options.siblings} siblings a recipe"
-    tally = Tally(options.out, heading)
+    tally = Tally(options.out, " ".join(["python -m tests.differential", *sys.argv[1:]]))
     campaign(options, tally)
     return 1 if tally.failures else 0
 

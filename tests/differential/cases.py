@@ -7,7 +7,7 @@ from typing import NamedTuple
 from hypothesis import strategies as st
 
 from anygpu.ir.graph import walk
-from tests.differential import layers  # noqa: F401 (it registers its steps)
+from tests.differential import composites, layers  # noqa: F401 (they register their steps)
 from tests.differential.draft import Draft
 from tests.differential.steps import STEPS
 
@@ -26,16 +26,21 @@ def build(g):
 
 # Hypothesis favours small and repeated integers, but spreads bytes evenly.
 _CHOICES = st.binary(min_size=61, max_size=61)
-recipes = st.tuples(_CHOICES, st.lists(_CHOICES, min_size=1, max_size=7))
+recipes = st.tuples(_CHOICES, st.lists(_CHOICES, min_size=1, max_size=6))
 
 
 class Case(NamedTuple):
     source: str  # a program that checks one graph, and leaves what it found in `report`
+    sibling: int = 0
 
     def run(self):
         names = {}
         exec(compile(self.source, "<generated>", "exec"), names)
         return names["report"]
+
+    @property
+    def has_cheap_siblings(self):
+        return "pick=" in self.source
 
     def _digest(self, pattern):
         graph = self.source.partition("report =")[0]
@@ -66,7 +71,7 @@ def _settings(choices):
         "precision": "fp16" if d.chance(0.12) else "model",
         "hinted": len(runs) > 1 and d.chance(0.5),
         "layout": d.pick("shifted", "spaced", "transposed") if d.chance(0.12) else "dense",
-        "pick": d.below(256) if d.chance(0.25) else 0,
+        "pick": d.below(256) if d.chance(0.5) else 0,
     }
     return floats, runs, settings
 
@@ -94,7 +99,7 @@ def _aliases(d, outputs):
 
 def _program(lines, outputs, arguments):
     body = "".join(f"    {line}\n" for line in (*lines, f"return {outputs}"))
-    return Case(f"{_HEADER}{body}\n\nreport = check({', '.join(['build', *arguments])})\n")
+    return f"{_HEADER}{body}\n\nreport = check({', '.join(['build', *arguments])})\n"
 
 
 def case_of(recipe, sibling=0):
@@ -107,7 +112,7 @@ def case_of(recipe, sibling=0):
         for step in steps:
             d.take_step(_KINDS[int.from_bytes(step[:2]) % len(_KINDS)], step[2:])
     except Exception as error:
-        error.add_note(_program(d.lines, [], [f"{runs}", f"hinted={settings['hinted']}"]).source)
+        error.add_note(_program(d.lines, [], [f"{runs}", f"hinted={settings['hinted']}"]))
         raise
     if not d.results:
         return None
@@ -119,4 +124,4 @@ def case_of(recipe, sibling=0):
     runs = [{name: n for name, n in lengths.items() if name in used} for lengths in runs]
     usual = ("full", "model", "dense")
     arguments = [f"{k}={x!r}" for k, x in settings.items() if x and x not in usual]
-    return _program(d.lines, outputs, [f"{runs}"] * bool(runs[0]) + arguments)
+    return Case(_program(d.lines, outputs, [f"{runs}"] * bool(runs[0]) + arguments), sibling)

@@ -81,11 +81,11 @@ def _poison_scratch(program):
 class _Subject:
     """A graph, with a program for each variant that has been asked for."""
 
-    def __init__(self, build, examples, device, aliases, precision):
+    def __init__(self, build, examples, mask, aliases, precision):
         self.operands = Operands(examples)
         self.graph, values = self.operands.graph, build(self.operands)
         self.outputs = {f"y{number}": value for number, value in enumerate(values)}
-        self._device, self._precision = device, precision
+        self._mask, self._precision = mask, precision
         self._aliases = {  # other examples may give an output another shape
             y: x for y, x in aliases.items() if self.outputs[y].shape == self.graph.inputs[x].shape
         }
@@ -112,8 +112,9 @@ class _Subject:
         """Returns the dispatches."""
         with variant.in_force(covered):
             if variant not in self._programs:
+                device = opened(tested.name(), self._mask if variant.fused else "full")
                 self._programs[variant] = variant.compile(
-                    self._device, self.graph, self.outputs, self._aliases, self._precision
+                    device, self.graph, self.outputs, self._aliases, self._precision
                 )
             program = self._programs[variant]
             arena = Arena(program, self._arrays, layout)
@@ -128,8 +129,8 @@ class _Subject:
         return [step.info for step in steps]
 
 
-def _run_variants(subject, pick, layout, report):
-    queue = [Variant(pick=pick), Variant(fused=False, metacommands=pick % 2 == 0)]
+def _run_variants(subject, fused, layout, report):
+    queue = [fused, Variant(fused=False, pick=1)]
     for variant in queue:
         try:
             dispatches = subject.run(variant, layout if variant.fused else "dense", report.covered)
@@ -160,7 +161,7 @@ def check(
     first as examples, and again whenever a guard fails, as a session does.
     """
     report, subject = Report(), None
-    settings = (opened(tested.name(), mask), aliases or {}, precision)
+    settings = (mask, aliases or {}, precision)
     for number, lengths in enumerate(runs):
         try:
             subject = subject or _Subject(build, lengths if hinted else None, *settings)
@@ -175,7 +176,7 @@ def check(
         except anygpu.InputError:  # the graph is not valid for these sizes
             continue
         try:
-            if not _run_variants(subject, pick, layout, report):
+            if not _run_variants(subject, Variant(pick=pick), layout, report):
                 continue
         except anygpu.UnsupportedError as error:
             report.refusal = str(error)

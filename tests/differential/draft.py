@@ -26,7 +26,7 @@ _SIZES = (2, 3, 4, 8, 5, 1, 16, 7, 4, 8, 12, 1, 17, 24, 32, 3, 33, 64, 6, 16, 65
 _LONG_SIZES = (1000, 1025, 4100, 16500, 40000)
 _USUAL_ELEMENTS = 4096
 _MOST_ELEMENTS = 1 << 18
-_MOST_MULTIPLICATIONS = 1 << 23
+_MOST_MULTIPLICATIONS = 1 << 25
 
 
 class Unfit(Exception):
@@ -103,10 +103,12 @@ class Draft:
         return max(sizes.evaluate(size, bindings) for bindings in self._runs)
 
     def fixed(self, *options):
-        """A sibling's size has as many factors of 2, up to 8, and so mostly the same shaders."""
+        """A sibling's size has as many factors of 2, up to 16, and so mostly the same shaders."""
         size = self.pick(*options)
-        steps = random.Random(1000 * size + self._sibling).randrange(4) if self._sibling else 0
-        return size + steps * min(2 * (size & -size), 8) * (size > 1)
+        if size == 1 or not self._sibling:
+            return size
+        steps = random.Random(1000 * size + self._sibling).randrange(3 + self._sibling // 6)
+        return size + steps * min(2 * (size & -size), 16)
 
     def size(self, most=300):
         symbols = [x for x in self._runs[0] if self.largest(x) <= most]
@@ -184,7 +186,8 @@ class Draft:
 
     def number(self, dtype):
         if dtype in FLOATS:
-            return self.pick(2, 0.5, 1, 0, -1, 3, 0.1, -0.75, 1.5, 10)
+            other = self.pick(3, 0.1, -0.75, 1.5, 10) * (1 + self._sibling / 16)
+            return self.pick(2, 0.5, 1, 0, -1, *[other] * 5)
         if dtype == "bool":
             return self.pick(True, False)
         signed = np.dtype(dtype) in dtypes.SIGNED

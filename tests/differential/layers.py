@@ -36,6 +36,15 @@ def linear(d):
     return d.let(f"{y} + {x}") if y.shape == x.shape else y
 
 
+@step(1)
+def large_product(d):
+    """With several tiles, a depth worth splitting, or enough rows to pack the other operand for."""
+    sides = d.pick((257, 260, 264), (24, 4100, 40), (2050, 32, 48), (1, 2048, 96), (130, 512, 128))
+    rows, depth, columns = map(d.fixed, sides)
+    x = d.fresh((rows, depth), d.dtype(FLOATS), "grid")
+    return d.let(f"{x} @ {d.fresh((depth, columns), x.dtype, 'grid', constant=d.chance(0.5))}")
+
+
 @step(3)
 def product(d):
     x = d.operand(NUMBERS, range(1, 6))
@@ -65,7 +74,7 @@ def projections(d):
     return d.let(d.pick("{} * {} + {}", "ops.attention({}, {}, {})").format(*parts))
 
 
-def _image(d, allowed=FLOATS):
+def image(d, allowed=FLOATS):
     x = None if d.chance(0.3) else d.existing(lambda x: 3 <= x.rank <= 5)
     if x is not None:
         return x if x.dtype in allowed else d.cast(x, d.dtype(allowed))
@@ -73,7 +82,7 @@ def _image(d, allowed=FLOATS):
     return d.fresh([d.pick(1, 2), d.fixed(4, 3, 8, 1, 16, 6, 32), *spatial], d.dtype(allowed))
 
 
-def _window(d, x, *, dilated=True):
+def window(d, x, *, dilated=True):
     n = x.rank - 2
     kernel = [d.pick(3, 1, 2, 3) for _ in range(n)]
     stride, gap = d.pick(1, 2, 1, [1, 2, 3][:n]), d.pick(1, 1, 1, 2) if dilated else 1
@@ -95,8 +104,8 @@ def _filters(d, x):
 
 @step(5)
 def convolution(d):
-    x = _image(d, ("int32",) if d.chance(0.05) else FLOATS)
-    (groups, shape), (kernel, options) = _filters(d, x), _window(d, x)
+    x = image(d, ("int32",) if d.chance(0.05) else FLOATS)
+    (groups, shape), (kernel, options) = _filters(d, x), window(d, x)
     name = "conv_transpose" if d.chance(0.2) else "conv"
     own = shape if name == "conv" else [x.shape[1], shape[0] // groups]
     w = d.weights((*own, *kernel), x.dtype)
@@ -114,8 +123,8 @@ def convolution(d):
 @step(3)
 def pool(d):
     name = d.pick("max_pool", "average_pool", "lp_pool", *["max_pool_indices"] * d.has_int64)
-    x = _image(d, NUMBERS if name.startswith("max") else FLOATS)
-    kernel, options = _window(d, x)
+    x = image(d, NUMBERS if name.startswith("max") else FLOATS)
+    kernel, options = window(d, x)
     options += f", count_padding={d.chance(0.5)}" * (name == "average_pool")
     return d.let(f"ops.{name}({x}, {kernel}, {options}, ceil_mode={d.chance(0.3)})")
 
@@ -303,8 +312,8 @@ def quantised_product(d):
 
 @step(2)
 def quantised_convolution(d):
-    x = _requantised(d, _image(d))
-    (groups, shape), (kernel, options) = _filters(d, x), _window(d, x)
+    x = _requantised(d, image(d))
+    (groups, shape), (kernel, options) = _filters(d, x), window(d, x)
     per = d.pick((), (shape[0], *[1] * (x.rank - 1)))
     w = _dequantised(d, (*shape, *kernel), per, x.dtype)
     y = d.let(f"ops.conv({x}, {w}, {options}, groups={groups})")

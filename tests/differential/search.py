@@ -1,5 +1,6 @@
 """Has Hypothesis look for a failing graph, and shrink it."""
 
+import itertools
 import time
 import traceback
 from typing import NamedTuple
@@ -20,7 +21,7 @@ class Failure(NamedTuple):
         return f"{comment}\n{self.source}"
 
 
-class Stop(BaseException):
+class _Stop(BaseException):
     """Ends a search at once. Hypothesis would take an Exception for a failure."""
 
 
@@ -31,10 +32,11 @@ def _failure(error, case):
     return Failure(message, source, "".join(traceback.format_exception(error)))
 
 
-def search(seed, count, run, *, siblings=1, shrink_seconds=60.0, found=lambda failure: None):
+def search(seed, count, run, *, shrink_seconds=60.0, found=lambda failure: None):
     """Calls `run` on the cases of `count` recipes, and returns the smallest that fails, or None.
 
-    `run` is also told whether it is helping to shrink a failure, and may raise Stop.
+    `run` is also told whether it is helping to shrink a failure. It returns True to be given a
+    further sibling.
     """
     failures, shrinking = [], {}
 
@@ -51,12 +53,12 @@ def search(seed, count, run, *, siblings=1, shrink_seconds=60.0, found=lambda fa
     @hypothesis.given(recipes)
     def attempt(recipe):
         if shrinking and time.monotonic() > shrinking["end"]:
-            raise Stop
-        for sibling in [shrinking["sibling"]] if shrinking else range(siblings):
+            raise _Stop
+        for sibling in [shrinking["sibling"]] if shrinking else itertools.count():
             case = None
             try:
-                if case := case_of(recipe, sibling):
-                    run(case, bool(shrinking))
+                if not (case := case_of(recipe, sibling)) or not run(case, bool(shrinking)):
+                    return
             except Exception as error:
                 failures.append(_failure(error, case))
                 if not shrinking:
@@ -66,7 +68,7 @@ def search(seed, count, run, *, siblings=1, shrink_seconds=60.0, found=lambda fa
 
     try:
         attempt()
-    except Stop:
+    except _Stop:
         pass
     except Exception:
         if not failures:

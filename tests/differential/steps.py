@@ -141,7 +141,7 @@ def pad(d):
     widths = [(d.pick(*amounts), d.pick(*amounts)) for _ in range(1 + d.below(min(x.rank, 3)))]
     if inside:
         mode = d.pick("edge", "reflect", "wrap", "symmetric")
-        return d.let(f"ops.indexing.pad_from_inside({x}, {widths}, {mode!r})")
+        return d.let(f"ops.pad({x}, {widths}, mode={mode!r})")
     return d.let(f"ops.pad({x}, {widths}, {d.pick(0, 0, 1)})")
 
 

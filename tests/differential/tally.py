@@ -14,7 +14,7 @@ class Tally:
         self._structures, self._runs = set(), 0
         self._covered, self._refusals = collections.Counter(), collections.Counter()
         folder.mkdir(parents=True, exist_ok=True)
-        for old in folder.glob("failure-*.py"):
+        for old in (*folder.glob("failure-*.py"), *folder.glob("refusal-*.py")):
             old.unlink()
 
     def passed(self, case, report):
@@ -22,7 +22,9 @@ class Tally:
             return
         self.graphs[report.verdict].add(case.graph)
         if report.refusal:
-            self._refusals[re.sub(r"\d+\b", "N", report.refusal)] += 1
+            self._refusals[reason := re.sub(r"\d+\b", "N", report.refusal)] += 1
+            number = list(self._refusals).index(reason)
+            self._write(f"refusal-{number}.py", f"# {report.refusal}\n\n{case.source}")
         if report.verdict == "clean":
             self._structures.add(case.structure)
             self._runs += report.runs

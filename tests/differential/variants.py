@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import itertools
+import hashlib
 from typing import NamedTuple
 from unittest import mock
 
@@ -11,7 +11,10 @@ from anygpu.backends.base import Feature
 from anygpu.compiler import lower, optimise
 from anygpu.compiler.decompose import decompose
 from anygpu.compiler.fold import fold
-from anygpu.ir.graph import Source, walk
+from anygpu.compiler.orders import row_major
+from anygpu.ir.graph import Source
+from anygpu.ir.rewrite import rewrite
+from anygpu.kernels.problem import pack
 from anygpu.ops import views
 from anygpu.ops.elementwise import constant_number
 from anygpu.runtime.gpu_program import GpuProgram
@@ -21,11 +24,10 @@ MASKS = {
     "bound": (Feature.DEVICE_ADDRESSES, Feature.MAPPED_DEVICE_MEMORY),
     "floor": tuple(Feature),
 }
-_MOST_CANDIDATES = 64
 _ORIGINALS = {
     (owner, name): getattr(owner, name)
     for owner, names in (
-        (optimise, ("_PASSES", "fuse")),
+        (optimise, ("_PASSES",)),
         (lower, ("fuse_few_rows", "is_small")),
         (lower.Lowering, ("candidates",)),
     )
@@ -46,16 +48,16 @@ def _patched(patches):
         yield
 
 
-def _storing_everything(fuse):
-    def is_stored(value):
-        if value.source is Source.CONSTANTS:
-            return value.op is views.BROADCAST and constant_number(value) is None
-        return bool(value.inputs)
+def _stored(value):
+    if value.source is Source.CONSTANTS:
+        is_tensor = value.op is views.BROADCAST and constant_number(value) is None
+    else:
+        is_tensor = bool(value.inputs)
+    return pack(value, row_major(value.rank)) if is_tensor else None
 
-    def unfused(outputs, stored, *others):
-        return fuse(outputs, [*stored, *filter(is_stored, walk(outputs))], *others)
 
-    return unfused
+def _store_everything(outputs):
+    return rewrite(outputs, _stored)
 
 
 def _noting(function, notes):
@@ -78,13 +80,15 @@ def _noting_few_rows(function, notes):
     return noted
 
 
-def _starting_at(candidates, pick):
-    def rotated(lowering, problem):
-        choices = list(itertools.islice(candidates(lowering, problem), _MOST_CANDIDATES))
-        first = pick % max(len(choices), 1)
-        return iter(choices[first:] + choices[:first])
+def _shuffled(candidates, pick):
+    def shuffled(lowering, problem):
+        choices = list(candidates(lowering, problem))
+        own = [choice for choice in choices if choice[0] is choices[0][0]]
+        return iter(
+            sorted(own, key=lambda choice: hashlib.md5(f"{pick}{choice[1]}".encode()).digest())
+        )
 
-    return rotated
+    return shuffled
 
 
 class Variant(NamedTuple):
@@ -92,7 +96,9 @@ class Variant(NamedTuple):
 
     fused: bool = True
     metacommands: bool = True
-    pick: int = 0  # which of its candidates each kernel takes, as the tuner might
+    # Unless it is 0, this seeds each kernel's choice among the tuner's candidates, and fixed sizes
+    # are parameters. Graphs that differ only in their sizes then mostly share their pipelines.
+    pick: int = 0
 
     def __str__(self):
         fused, without = "fused" if self.fused else "unfused", "out" * (not self.metacommands)
@@ -100,16 +106,16 @@ class Variant(NamedTuple):
 
     def in_force(self, notes):
         """While a program is compiled or planned. `notes` gains the passes that do something."""
-        passes = optimise._PASSES if self.fused else (fold, decompose, fold)
-        patches = {(optimise, "_PASSES"): [_noting(x, notes) for x in passes]}
+        patches = {}
         if self.fused:
+            patches[optimise, "_PASSES"] = [_noting(x, notes) for x in optimise._PASSES]
             patches[lower, "fuse_few_rows"] = _noting_few_rows(lower.fuse_few_rows, notes)
         else:
-            patches[optimise, "fuse"] = _storing_everything(optimise.fuse)
+            patches[optimise, "_PASSES"] = fold, decompose, fold, _store_everything
             patches[lower, "fuse_few_rows"] = lambda placement, *_: placement
             patches[lower, "is_small"] = lambda _: False
         if self.pick:
-            candidates = _starting_at(lower.Lowering.candidates, self.pick)
+            candidates = _shuffled(lower.Lowering.candidates, self.pick)
             patches[lower.Lowering, "candidates"] = candidates
         return _patched(patches)
 
@@ -120,6 +126,5 @@ class Variant(NamedTuple):
             with _patched(_ORIGINALS):  # its verdict is kept on disk
                 return trust(metacommand)
 
-        # Without specialisation, the many small kernels of unfused graphs share their pipelines.
-        options = optimise.Options(precision, self.metacommands, specialised=self.fused)
+        options = optimise.Options(precision, self.metacommands, specialised=not self.pick)
         return GpuProgram(queue, graph, outputs, aliases, options, trusts)
