@@ -185,3 +185,15 @@ def test_a_transposed_output_is_stored_where_it_is_computed(device):
 def test_a_large_product_with_odd_rows_is_padded(device):
     a, b = random(256, 259, dtype="float16"), random(259, 261, dtype="float16")
     assert kernels(check(device, ops.matmul, a, b))[0] == "elementwise"
+
+
+def test_an_aliased_view_can_also_be_read_by_a_kernel_with_views_of_its_own(device):
+    graph = anygpu.Graph()
+    graph.input("old", (2, 20000))
+    rows = ops.reshape(graph.input("x", (40000,)), (2, 20000))
+    outputs = {"new": rows, "total": ops.reduce_sum(rows)}
+    x = random(40000, dtype="int8").astype("float32")
+    program = device.compile(graph, outputs, aliases={"new": "old"})
+    results = program(old=device.empty((2, 20000)), x=x)
+    np.testing.assert_array_equal(results["new"].numpy().ravel(), x)
+    assert results["total"] == x.sum()

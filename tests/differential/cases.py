@@ -7,6 +7,7 @@ from typing import NamedTuple
 from hypothesis import strategies as st
 
 from anygpu.ir.graph import walk
+from tests import masks
 from tests.differential import composites, layers  # noqa: F401 (they register their steps)
 from tests.differential.draft import Draft
 from tests.differential.steps import STEPS
@@ -14,6 +15,7 @@ from tests.differential.steps import STEPS
 _KINDS = [step for step, weight in STEPS.items() for _ in range(weight)]
 # On both sides of what changes a plan: 1 and 4 rows, and the buckets' ends at 256 and 1,024.
 _LENGTHS = (2, 3, 1, 4, 5, 8, 1, 17, 32, 33, 64, 100, 256, 257, 300, 1025, 0)
+_MASKS = ("full", "floor", "full", "bound") * 3 + tuple(masks.SINGLE_MASKS)
 _HEADER = """\
 from math import inf
 
@@ -58,7 +60,7 @@ class Case(NamedTuple):
 
 
 def _settings(choices):
-    d = Draft("float32", [{}], hinted=False, has_int64=True, sibling=0)
+    d = Draft("float32", [{}], hinted=False, sibling=0)
     d.choose_from(choices)
     runs = [{}]
     if d.chance(0.35):
@@ -67,7 +69,7 @@ def _settings(choices):
         runs += runs[: d.below(2)]
     floats = d.pick("float32", "float16", "float32", "float16", "float32", "bfloat16", "float32")
     settings = {
-        "mask": d.pick("full", "floor", "full", "bound"),
+        "mask": d.pick(*_MASKS),
         "precision": "fp16" if d.chance(0.12) else "model",
         "hinted": len(runs) > 1 and d.chance(0.5),
         "layout": d.pick("shifted", "spaced", "transposed") if d.chance(0.12) else "dense",
@@ -106,8 +108,7 @@ def case_of(recipe, sibling=0):
     """None if no step fits."""
     choices, steps = recipe
     floats, runs, settings = _settings(choices)
-    has_int64 = settings["mask"] != "floor"
-    d = Draft(floats, runs, hinted=settings["hinted"], has_int64=has_int64, sibling=sibling)
+    d = Draft(floats, runs, hinted=settings["hinted"], sibling=sibling)
     try:
         for step in steps:
             d.take_step(_KINDS[int.from_bytes(step[:2]) % len(_KINDS)], step[2:])

@@ -11,12 +11,12 @@ from anygpu.ir import dtypes
 from anygpu.ir.graph import Kind, walk
 from anygpu.runtime.fence import FailedCheck
 from anygpu.runtime.program import Mismatch
-from tests import tested
+from tests import masks
 from tests.differential.arena import Arena, poison
 from tests.differential.bounds import bounds
 from tests.differential.operands import Operands
 from tests.differential.rounding import distance
-from tests.differential.variants import Variant, opened
+from tests.differential.variants import Variant
 
 _TIGHT = 0.1  # of a typical element: a wider bound would let a wrong result pass
 # A device frees a pipeline with its last program, and building it again takes most of a check.
@@ -112,7 +112,7 @@ class _Subject:
         """Returns the dispatches."""
         with variant.in_force(covered):
             if variant not in self._programs:
-                device = opened(tested.name(), self._mask if variant.fused else "full")
+                device = masks.opened(self._mask if variant.fused else "full")
                 self._programs[variant] = variant.compile(
                     device, self.graph, self.outputs, self._aliases, self._precision
                 )

@@ -62,7 +62,7 @@ def miscellany(d):
     if x.dtype in FLOATS:
         forms += [f"ops.lp_normalize({x}, {d.axes(x)})", f"ops.gelu({x}, approximate=True)"]
         forms += [f"ops.local_response_norm({x}, 3, alpha=0.5)"]
-        forms += [f"ops.hardmax({x}, {d.axes(x)})"] * d.has_int64
+        forms += [f"ops.hardmax({x}, {d.axes(x)})"]
     elif x.dtype != "bool":
         forms += [f"ops.{name}({x}, {d.pick(4, 2)})" for name in ("pack_bits", "unpack_bits")]
         forms += [f"ops.bit_count({x})", f"ops.one_hot({x} % 5, 5, axis={d.pick(-1, 0)})"]

@@ -67,8 +67,8 @@ def _can_name(size):
 class Draft:
     """`sibling` picks one of the graphs that differ in their fixed sizes and their numbers."""
 
-    def __init__(self, floats, runs, *, hinted, has_int64, sibling):
-        self.floats, self.has_int64, self._sibling = floats, has_int64, sibling
+    def __init__(self, floats, runs, *, hinted, sibling):
+        self.floats, self._sibling = floats, sibling
         self._operands = Operands(runs[0] if hinted else None)
         self._runs = [self._operands.bindings(lengths) for lengths in runs]
         self._names = {"g": self._operands, "ops": ops, "inf": math.inf}
@@ -97,7 +97,7 @@ class Draft:
     def dtype(self, allowed=ALL):
         if self.floats in allowed and not self.chance(0.3):
             return self.floats
-        return self.pick(*(x for x in allowed if self.has_int64 or "64" not in x))
+        return self.pick(*allowed)
 
     def largest(self, size):
         return max(sizes.evaluate(size, bindings) for bindings in self._runs)

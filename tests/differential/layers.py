@@ -122,7 +122,7 @@ def convolution(d):
 
 @step(3)
 def pool(d):
-    name = d.pick("max_pool", "average_pool", "lp_pool", *["max_pool_indices"] * d.has_int64)
+    name = d.pick("max_pool", "average_pool", "lp_pool", "max_pool_indices")
     x = image(d, NUMBERS if name.startswith("max") else FLOATS)
     kernel, options = window(d, x)
     options += f", count_padding={d.chance(0.5)}" * (name == "average_pool")

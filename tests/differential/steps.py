@@ -206,11 +206,6 @@ def reduce(d):
 @step(2)
 def arg_reduce(d):
     x = d.operand(NUMBERS, AT_LEAST_ONE)
-    if not d.has_int64:  # the public form gives int64
-        axis = d.axis(x)
-        if not isinstance(x.shape[axis], int) or x.shape[axis] == 0:
-            raise Unfit
-        return d.let(f"ops.reductions.first_largest({x}, {axis})")
     options = f"keepdims={d.chance(0.5)}, last={d.chance(0.3)}"
     return d.let(f"ops.{d.pick('argmax', 'argmin')}({x}, {d.axes(x)}, {options})")
 
@@ -227,8 +222,6 @@ def scan(d):
 @step(2)
 def sort(d):
     x = d.operand(NUMBERS, AT_LEAST_ONE)
-    if not d.has_int64:
-        return d.let(f"ops.sorting.sort_order({x}, descending={d.chance(0.5)})")
     if d.chance(0.4):
         return d.let(f"ops.argsort({x}, {d.axis(x)}, descending={d.chance(0.5)})")
     call = f"ops.top_k({x}, {d.pick(2, 1, 3, 5)}, {d.axis(x)}, largest={not d.chance(0.3)})"

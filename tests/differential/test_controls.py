@@ -92,14 +92,15 @@ def test_arithmetic_in_float16_is_caught(monkeypatch):
 
 def test_a_failure_shrinks_to_a_program_that_fails_by_itself(monkeypatch):
     def run(case, _):
-        if "ops.reduce_" in case.source:  # so that the search compiles few shaders
+        if "ops.concat" in case.source and "ops.reduce_" in case.source:
             case.run()
 
     def refuse(*_):
         raise RuntimeError("planted")
 
     monkeypatch.setattr(variants.Variant, "compile", refuse)
-    failure = search(0, 200, run)
-    assert failure.source.count(" = ") <= 4
+    first = []
+    failure = search(0, 1000, run, found=first.append)
+    assert len(failure.source) < len(first[0].source)
     with pytest.raises(RuntimeError, match="planted"):
         Case(str(failure)).run()

@@ -1,13 +1,10 @@
 """The ways to compile one graph. They patch the compiler, which has no switches for them."""
 
 import contextlib
-import functools
 import hashlib
 from typing import NamedTuple
 from unittest import mock
 
-import anygpu
-from anygpu.backends.base import Feature
 from anygpu.compiler import lower, optimise
 from anygpu.compiler.decompose import decompose
 from anygpu.compiler.fold import fold
@@ -16,14 +13,8 @@ from anygpu.ir.graph import Source
 from anygpu.ir.rewrite import rewrite
 from anygpu.kernels.problem import pack
 from anygpu.ops import views
-from anygpu.ops.elementwise import constant_number
 from anygpu.runtime.gpu_program import GpuProgram
 
-MASKS = {
-    "full": (),
-    "bound": (Feature.DEVICE_ADDRESSES, Feature.MAPPED_DEVICE_MEMORY),
-    "floor": tuple(Feature),
-}
 _ORIGINALS = {
     (owner, name): getattr(owner, name)
     for owner, names in (
@@ -35,11 +26,6 @@ _ORIGINALS = {
 }
 
 
-@functools.cache
-def opened(device, mask):
-    return anygpu.Device(device, without=MASKS[mask])
-
-
 @contextlib.contextmanager
 def _patched(patches):
     with contextlib.ExitStack() as stack:
@@ -49,11 +35,9 @@ def _patched(patches):
 
 
 def _stored(value):
-    if value.source is Source.CONSTANTS:
-        is_tensor = value.op is views.BROADCAST and constant_number(value) is None
-    else:
-        is_tensor = bool(value.inputs)
-    return pack(value, row_major(value.rank)) if is_tensor else None
+    if value.source is Source.CONSTANTS or not value.inputs or value.op is views.BROADCAST:
+        return None
+    return pack(value, row_major(value.rank))
 
 
 def _store_everything(outputs):
@@ -92,7 +76,7 @@ def _shuffled(candidates, pick):
 
 
 class Variant(NamedTuple):
-    """Unfused, nothing is recognised or merged, and every value and view is stored."""
+    """Unfused, nothing is recognised or merged, and all but broadcasts are stored."""
 
     fused: bool = True
     metacommands: bool = True

@@ -23,7 +23,7 @@ from anygpu.ir.graph import Kind, Value, walk
 from anygpu.ir.interpret import describe
 from anygpu.kernels.matrix import fragment
 from anygpu.kernels.matrix.cooperative import half_shapes
-from anygpu.kernels.problem import Order, pack
+from anygpu.kernels.problem import PLAIN_VIEWS, Order, pack
 from anygpu.kernels.registry import Implementation, named
 from anygpu.kernels.support import obstacle
 from anygpu.ops import views
@@ -95,7 +95,8 @@ def optimise(
     for name, value in zip(outputs, values, strict=True):
         with value.graph.origin(value.origin):
             if name in aliases:  # it may have to wait in scratch memory for the input's readers
-                value = value if value.inputs else pack(value, row_major(value.rank), f"{name}'")
+                if not value.inputs or value.op in PLAIN_VIEWS:  # kernels look through views
+                    value = pack(value, row_major(value.rank), f"{name}'")
                 overwriting.append(value)
             order = row_major(value.rank)
             if value.op is views.TRANSPOSE and name not in aliases:
