@@ -98,7 +98,9 @@ class Pool:
 
     def _collect(self) -> None:
         while self._returned:
-            _, buffer = self._leased.pop(id(self._returned.popleft()))
+            if (leased := self._leased.pop(id(self._returned.popleft()), None)) is None:
+                continue  # Ctrl-C came before it was noted
+            _, buffer = leased
             self._idle[buffer.size].append(buffer)
             self._used -= buffer.size
 

@@ -167,7 +167,9 @@ class Allocator:
     def collect(self) -> None:
         """The caller has access."""
         while self._dead:
-            _, blocks, block, offset, size = self._watched.pop(id(self._dead.popleft()))
+            if (watched := self._watched.pop(id(self._dead.popleft()), None)) is None:
+                continue  # Ctrl-C came before it was noted
+            _, blocks, block, offset, size = watched
             block.give_back(offset, offset + size)
             spare = len(blocks) == 1 and block.size <= gaps.SMALLEST_BLOCK
             if block.is_unused() and not spare:

@@ -127,8 +127,9 @@ class LogicalDevice:
         if blocking or ((self._dead or self._released) and not self._collect_lock.locked()):
             with self._collect_lock:  # Ctrl-C can come between an `acquire` and its `try`
                 while self._dead:
-                    _, destroy = self._watched.pop(id(self._dead.popleft()))
-                    self._released.append((self._submitted.value, destroy))
+                    # Ctrl-C may have come before it was noted.
+                    if watched := self._watched.pop(id(self._dead.popleft()), None):
+                        self._released.append((self._submitted.value, watched[1]))
                 ended = self._ended()
                 while self._released and self._released[0][0] <= ended:
                     self._released.popleft()[1]()
