@@ -152,7 +152,7 @@ INVALID = [
     ("'body' .* must be of type GRAPH", parse(HEAD + "{ y = Loop <body = 1> (x) }")),
     (r"'w' has 7 bytes, but FLOAT\[2\] needs 8", with_weight(raw_data=bytes(7))),
     (r"'w' has 0 items, but FLOAT\[2\] needs 2", with_weight()),
-    ("'w' has 0 items", with_weight(int64_data=[1, 2])),
+    ("'w' is of type FLOAT, but has int64_data", with_weight(int64_data=[1, 2])),
     ("'w' has 1 bytes", with_weight(data_type=TensorProto.INT4, dims=[4], raw_data=b"1")),
     (r"'w' has the impossible shape \[-1\]", with_weight(dims=[-1], raw_data=bytes(8))),
     ("'w' has the impossible shape", with_weight(dims=[2**40, 2**40, 0])),

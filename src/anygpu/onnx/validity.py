@@ -21,6 +21,7 @@ Name = tuple[str, str, str]  # of a function: its domain, its name and its overl
 
 _NEWEST_OPSETS = {"": 29, "ai.onnx.ml": 5}  # that the operators were written for
 _SPARSE = (AttributeProto.SPARSE_TENSOR, AttributeProto.SPARSE_TENSORS)
+_ITEM_FIELDS = [f"{kind}_data" for kind in ("float", "double", "int32", "int64", "uint64", "string")]
 _LONGEST_CYCLE = 8  # nodes that a message lists
 # The operators that are not functions of the registry, which checks the attributes of the others.
 _CONTROL_FLOW = {"If", "Loop", "Scan"}
@@ -58,8 +59,10 @@ def _check_tensor(tensor: TensorProto, what: str) -> None:
     if is_raw:
         has, needs, unit = len(tensor.raw_data), -(-count * dtype.bitwidth // 8), "bytes"
     else:
-        has, needs = len(getattr(tensor, helper.tensor_dtype_to_field(kind))), count
-        unit = "items"
+        own = helper.tensor_dtype_to_field(kind)
+        if stray := [name for name in _ITEM_FIELDS if name != own and getattr(tensor, name)]:
+            raise ModelError(f"{what} is of type {dtype}, but has {stray[0]}")
+        has, needs, unit = len(getattr(tensor, own)), count, "items"
         if kind in (TensorProto.COMPLEX64, TensorProto.COMPLEX128):
             needs = 2 * count
         elif kind != TensorProto.STRING and dtype.bitwidth in (2, 4):

@@ -194,8 +194,10 @@ def for_node(
 ) -> tuple[Provider, Sequence[onnx_ir.Value]]:
     """A provider for one node, and the outputs that it gives."""
     outputs = [x for x in node.outputs if x.name]
+    with raising(UnsupportedError, "it cannot be written down for ONNX Runtime"):
+        written = onnx_ir.serde.serialize_node(node)
     graph = helper.make_graph(
-        [onnx_ir.serde.serialize_node(node)],
+        [written],
         "fallback",
         [helper.make_value_info(x.name or "", _type_of(x, data)) for x, data in inputs.items()],
         [onnx.ValueInfoProto(name=x.name) for x in outputs],
