@@ -1,5 +1,8 @@
 """The errors and warnings that anygpu raises."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class Error(Exception):
     """The base of every error that anygpu raises."""
@@ -35,6 +38,15 @@ class DeviceError(Error):
 
 class OutOfMemoryError(DeviceError):
     """The device, or the host on its behalf, is out of memory."""
+
+
+@contextmanager
+def host_memory() -> Iterator[None]:
+    """Turns Python's MemoryError into ours."""
+    try:
+        yield
+    except MemoryError as error:
+        raise OutOfMemoryError(f"out of memory on the host: {error}") from None
 
 
 class DeviceLostError(DeviceError):

@@ -5,11 +5,13 @@ MOST_NODES = 1_000_000  # once every call of a function has been replaced by its
 MOST_NESTING = 30  # subgraphs within subgraphs; a file can hold few more
 MOST_CALL_DEPTH = 100  # functions that call functions
 MOST_RANK = 32
+MOST_NUMPY_RANK = 64  # operators add axes of their own on the way
 
 # Far more than memory holds, since a value that is fused, like attention's scores, is never stored.
 MOST_ELEMENTS = 2**42
 MOST_HOST_ELEMENTS = 2**34  # NumPy stores or at least visits them all
 MOST_TABLE_ELEMENTS = 2**28  # of what an operator computes from its settings, such as mel filters
+MOST_PIXELS = 2**31  # of a picture once it is resized for a model
 MOST_TARGETS = 1_000_000  # of an ensemble of trees
 MOST_UNROLLED = 2**17  # steps or parts of one operator, each of which becomes nodes of its own
 

@@ -116,11 +116,13 @@ def test_the_options_for_pictures(run, inverter):
     [
         ("photos -o photos", "could overwrite its inputs"),
         ("photos -o model.onnx", "must be one too"),
+        ("photos --labels comma.json", "comma.json is not JSON: "),
         ("photos -o out --format txt", "--format must be"),
         ("empty -o out", "has no pictures"),
         ("photos/a.PNG --labels two.txt", "there are 2 labels, but no output has that many"),
         ("photos --labels latin.txt", "line 2 of latin.txt is not Unicode"),
         ("photos --labels word.json", "has no list of labels"),
+        ("photos --labels comma.json", "comma.json is not JSON: "),
         ("photos -o out --format ico", "--format must be"),
         ("photos --labels absent.txt", "cannot read absent.txt"),
         ("photos -o out --std 1,x", "--std must be like"),
@@ -129,6 +131,7 @@ def test_the_options_for_pictures(run, inverter):
 def test_mistakes(refused, classifier, arguments, message):
     Path("empty").mkdir()
     Path("word.json").write_text('"abc"')
+    Path("comma.json").write_text('["a", "b", "c",]')
     Path("two.txt").write_text("a\nb\n")
     Path("latin.txt").write_bytes("a\né\nc".encode("latin-1"))
     assert message in refused(classifier, *arguments.split())

@@ -1,6 +1,7 @@
 import pytest
 
 from anygpu.session import provider
+from tests.cli.conftest import cli  # noqa: F401 (a fixture)
 
 
 @pytest.fixture(params=["gpu", "onnxruntime", "numpy"])

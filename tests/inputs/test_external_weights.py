@@ -72,7 +72,6 @@ def folder(tmp_path):
 def check(path, where):
     session = anygpu.Session(path, where, fallback=where == "cpu")
     np.testing.assert_array_equal(session.run(FEEDS)["y"], 2 * W)
-    return session
 
 
 @pytest.mark.parametrize("place", PLACES)
@@ -94,7 +93,7 @@ def test_weights_outside_the_folder_are_refused(folder, place):
 
 
 @pytest.mark.parametrize("place", [_in_the_graph, _in_a_loop])
-def test_the_links_of_a_hubs_cache_are_followed(tmp_path, place, where):
+def test_the_links_of_a_hubs_cache_are_followed(tmp_path, place, where, monkeypatch):
     blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshots" / "c0ffee"
     for each in (blobs, snapshot):
         each.mkdir(parents=True)
@@ -102,9 +101,9 @@ def test_the_links_of_a_hubs_cache_are_followed(tmp_path, place, where):
     W.tofile(blobs / "2b")
     for name, blob in (("model.onnx", "1a"), ("w.bin", "2b")):
         (snapshot / name).symlink_to(os.path.join("..", "..", "blobs", blob))
-    session = check(snapshot / "model.onnx", where)
     if where == "cpu" and executors.provider.onnxruntime():
-        assert isinstance(session._cpu, executors.Whole)
+        monkeypatch.delattr(executors.Flows, "_new_flow")  # which would stand in for it
+    check(snapshot / "model.onnx", where)
 
 
 def test_a_hard_link_is_a_file_like_any_other(folder, device):

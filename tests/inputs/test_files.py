@@ -6,6 +6,7 @@ import os
 import pickle
 import tarfile
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -218,3 +219,15 @@ def test_a_node_that_is_unknown_or_wrong_is_named(where, node, error, message):
     session = anygpu.Session(parse(f"{HEAD} {{ [culprit] y = {node} }}"), where)
     with pytest.raises(error, match=f"'culprit'.*{message}"):
         session.run({"x": X})
+
+
+@pytest.mark.parametrize(
+    "command", ["run -o y.npy", "bench", "profile", "tune", "qualify", "precompile -o shaders"]
+)
+def test_each_command_names_a_file_that_is_no_model(cli, command):
+    Path("model.onnx").write_bytes(IMPOSTORS["a Git LFS pointer"])
+    result = cli(*command.split(), "model.onnx")
+    assert result.status == 1
+    assert result.err.startswith(
+        "error: the model model.onnx is not an ONNX model: it is a Git LFS"
+    )

@@ -5,6 +5,7 @@ import zlib
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import anygpu
 from anygpu.session import provider
@@ -88,7 +89,7 @@ def test_the_host_refuses_to_visit_a_vast_constant(device):
         "{ [culprit] all = Expand(one, n) m = ReduceMax(all) y = ConstantOfShape(m) }"
     )
     with pytest.raises(anygpu.OutOfMemoryError, match=r"'culprit'.*too large for the CPU"):
-        anygpu.Session(model, device).run({})
+        anygpu.Session(model, device, fallback=False).run({})
 
 
 @pytest.mark.parametrize(
@@ -121,3 +122,31 @@ def test_a_picture_that_claims_an_absurd_size(device, tmp_path):
     model = parse("g (float[1, 3, h, w] x) => (float[1, 3, h, w] y) { y = Neg(x) }")
     with pytest.raises(anygpu.InputError, match=r"bomb\.png.*10000000000 pixels.*limit"):
         anygpu.Session(model, device).run({"x": path})
+
+
+def test_a_model_that_declares_an_absurd_input(where):
+    model = parse("g (float[1, 3, 1000000, 1000000] x) => (float[1, 3, ?, ?] y) { y = Neg(x) }")
+    session = anygpu.Session(model, where)
+    with pytest.raises(anygpu.InputError, match=r"input 'x'.*too large"):
+        session.prepare()
+    with pytest.raises(anygpu.InputError, match="resized to 1000000×1000000"):
+        session.run({"x": Image.new("RGB", (8, 8))})
+
+
+def test_an_array_that_only_its_strides_keep_small(device):
+    session = anygpu.Session(parse("g (float[n] x) => (float[n] y) { y = Neg(x) }"), device)
+    feeds = {"x": np.broadcast_to(np.float32(1), [HUGE])}
+    with pytest.raises(anygpu.InputError, match="too large"):
+        session.run(feeds)
+    for copying in (session.run_async, session.bind):
+        with pytest.raises(anygpu.OutOfMemoryError):
+            copying(feeds)
+
+
+def test_absurd_tensors_of_the_low_level_interface(device):
+    for each in (device, anygpu.Device("cpu")):
+        for shape in ([HUGE], [HUGE, HUGE]):
+            with pytest.raises(anygpu.OutOfMemoryError):
+                each.empty(shape)
+        with pytest.raises(anygpu.InputError, match="at most 64 axes"):
+            each.empty([1] * 65)

@@ -1,10 +1,12 @@
 """Read and write NumPy's .npy and .npz files, never with pickles."""
 
+import re
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
+from urllib.parse import quote
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,11 +41,19 @@ def write_npy(file: IO[bytes], name: str, array: NDArray[Any]) -> None:
     np.save(file, array, allow_pickle=False)
 
 
+def _member(name: str) -> str:
+    """Whoever unpacks the archive takes its members' names for paths."""
+    if "\0" not in name and ".." not in re.split(r"[/\\]", name):
+        return name
+    console.note(f"saving {name!r} as {(quoted := quote(name, safe=''))!r}")
+    return quoted
+
+
 def write_npz(file: IO[bytes], arrays: Mapping[str, NDArray[Any]]) -> None:
     # np.savez takes names as keywords, so it cannot save an output that is called "file".
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+            with archive.open(f"{_member(name)}.npy", "w", force_zip64=True) as member:
                 write_npy(member, name, array)
 
 

@@ -41,13 +41,17 @@ def _text(path: Path) -> str:
 
 def _from_json(path: Path, text: str) -> list[str]:
     """A list, a map from numbers, or a Hugging Face configuration with such a map in it."""
-    with contextlib.suppress(ValueError, KeyError, TypeError, IndexError):
+    try:
         found = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not JSON: {error}") from None
+    with contextlib.suppress(KeyError, TypeError, IndexError):
         if isinstance(found, dict):
             names = found.get("id2label", found)
             found = [names[str(number)] for number in range(len(names))]
         if isinstance(found, list):
-            return [str(name[-1] if isinstance(name, list) else name) for name in found]
+            names = [name[-1] if isinstance(name, list) else name for name in found]
+            return ["" if name is None else str(name) for name in names]
     raise InputError(f"{path} has no list of labels, and no map to them from 0, 1, ...")
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from anygpu import limits
 from anygpu.errors import InputError
 from anygpu.images.convention import Convention
 
@@ -86,6 +87,11 @@ def place(size: Size, convention: Convention) -> Placement:
     scale = wide / width if wide else high / height if high else format.centre
     wide = wide or _rounded(width * scale, format.multiple, format.fit)
     high = high or _rounded(height * scale, format.multiple, format.fit)
+    if wide * high > limits.MOST_PIXELS:
+        raise InputError(
+            f"a picture would be resized to {wide}×{high}, "
+            f"but the limit is {limits.MOST_PIXELS:,} pixels"
+        )
 
     if format.fit == "crop":
         scale = max(wide / width, high / height)

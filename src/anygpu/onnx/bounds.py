@@ -10,8 +10,6 @@ from anygpu.ir.graph import Value
 from anygpu.ir.guards import Guards
 from anygpu.ir.sizes import Shape, Symbol
 
-_MOST_NUMPY_AXES = 64
-
 
 def check_rank(rank: int, most: int = limits.MOST_RANK) -> None:
     if rank > most:
@@ -43,7 +41,7 @@ class Bounds:
         shape = value.shape
         if shape in self._seen:
             return
-        check_rank(len(shape), _MOST_NUMPY_AXES)  # operators add axes of their own on the way
+        check_rank(len(shape), limits.MOST_NUMPY_RANK)
         for size in shape:
             if not sizes.is_nonnegative(size):
                 self._guards.require_at_most(0, size, f"the size {size} is negative")

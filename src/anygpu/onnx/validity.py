@@ -21,7 +21,9 @@ Name = tuple[str, str, str]  # of a function: its domain, its name and its overl
 
 _NEWEST_OPSETS = {"": 29, "ai.onnx.ml": 5}  # that the operators were written for
 _SPARSE = (AttributeProto.SPARSE_TENSOR, AttributeProto.SPARSE_TENSORS)
-_ITEM_FIELDS = [f"{kind}_data" for kind in ("float", "double", "int32", "int64", "uint64", "string")]
+_ITEM_FIELDS = [
+    f"{kind}_data" for kind in ("float", "double", "int32", "int64", "uint64", "string")
+]
 _LONGEST_CYCLE = 8  # nodes that a message lists
 # The operators that are not functions of the registry, which checks the attributes of the others.
 _CONTROL_FLOW = {"If", "Loop", "Scan"}

@@ -1,14 +1,16 @@
 """Tensors in a device's memory."""
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from anygpu import limits
 from anygpu.backends.base import Buffer, Memory, Span
-from anygpu.errors import InputError
+from anygpu.errors import InputError, OutOfMemoryError, host_memory
 from anygpu.ir.dtypes import Array, DType, native
 from anygpu.runtime.queue import Queue, as_bytes, mapped, timeline_of
 
@@ -24,8 +26,11 @@ class HostBuffer:
     """The memory of a tensor on the CPU device."""
 
     def __init__(self, size: int) -> None:
+        if size > sys.maxsize:
+            raise OutOfMemoryError(f"out of memory on the host: {size:,} bytes are needed at once")
         self.size = size
-        self.mapped: Array | None = np.empty(size, np.uint8)
+        with host_memory():
+            self.mapped: Array | None = np.empty(size, np.uint8)
 
 
 class _Mapping:
@@ -44,6 +49,8 @@ def layout(
     shape: Sequence[int], strides: Sequence[int] | None
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
     sizes = tuple(map(int, shape))
+    if len(sizes) > limits.MOST_NUMPY_RANK:
+        raise InputError(f"a tensor has at most {limits.MOST_NUMPY_RANK} axes, not {len(sizes)}")
     steps = dense_strides(sizes) if strides is None else tuple(map(int, strides))
     if min(sizes, default=0) < 0:
         raise InputError(f"{list(sizes)} is not a shape")

@@ -9,7 +9,7 @@ import numpy as np
 
 from anygpu.activity import Callback
 from anygpu.background import Pending
-from anygpu.errors import DeviceLostError, OutOfMemoryError
+from anygpu.errors import DeviceLostError, OutOfMemoryError, host_memory
 from anygpu.images.decoding import is_pillow
 from anygpu.images.picture import picture_of
 from anygpu.images.video import VideoFrame
@@ -36,7 +36,8 @@ def snapshot(given: Any) -> Any:
     if isinstance(given, list | tuple):
         return [snapshot(item) for item in given]
     if hasattr(given, "dtype") and not isinstance(given, Tensor):  # PyTorch's tensors too
-        return np.asarray(given).copy()
+        with host_memory():
+            return np.asarray(given).copy()
     return given.copy() if isinstance(given, dict) else given
 
 

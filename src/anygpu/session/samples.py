@@ -8,9 +8,11 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_ir
 
-from anygpu.errors import InputError
+from anygpu import limits
+from anygpu.errors import InputError, host_memory
 from anygpu.ir import dtypes
 from anygpu.ir.dtypes import Array
+from anygpu.onnx.bounds import check_elements
 from anygpu.onnx.description import TensorInfo
 from anygpu.session.destinations import NOWHERE, Destinations, destinations_of
 
@@ -52,9 +54,11 @@ def made_up(info: TensorInfo, shape: tuple[int, ...]) -> Array:
     if info.dtype is None or info.dtype.kind == "O":
         raise InputError(f"input {info.name!r} is no tensor of numbers, so it cannot be made up")
     try:
-        if info.dtype in dtypes.FLOATS:
-            return np.random.default_rng(0).random(shape, np.float32).astype(info.dtype)
-        return np.ones(shape, info.dtype)
+        check_elements(shape, limits.MOST_HOST_ELEMENTS)
+        with host_memory():
+            if info.dtype in dtypes.FLOATS:
+                return np.random.default_rng(0).random(shape, np.float32).astype(info.dtype)
+            return np.ones(shape, info.dtype)
     except ValueError as error:
         raise InputError(f"input {info.name!r} cannot have shape {list(shape)}: {error}") from None
 

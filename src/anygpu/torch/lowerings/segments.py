@@ -29,9 +29,11 @@ class _Segments:
             offsets = ops.pad(ops.cumulative_sum(lengths, -1), [(1, 0)])
         self.axis = axis % x.rank
         demand(offsets.shape[:-1] == x.shape[: self.axis], "its segments do not fit its data")
-        offsets, self.count = ops.cast(offsets, dtypes.int32), offsets.shape[-1] - 1
-        starts, ends, size = offsets[..., :-1], offsets[..., 1:], x.shape[axis]
-        ends = verified(ends, (starts <= ends) & (ends <= size), "a segment is out of range")
+        fault, self.count = "a segment is out of range", offsets.shape[-1] - 1
+        size = x.shape[axis]
+        offsets = ops.indexing.checked_index(offsets, size + 1, fault)
+        starts, ends = offsets[..., :-1], offsets[..., 1:]
+        ends = verified(ends, starts <= ends, fault)
         place = ops.broadcast_to(ops.iota(x.graph, size), x.shape[: self.axis + 1])
         own = ops.where(place < offsets[..., :1], self.count, search(ends, place, right=True))
         trailing = (..., *[None] * (x.rank - self.axis - 1))
