@@ -1,6 +1,7 @@
 """The host's memory does not grow with the sizes that were seen, or the sessions that are gone."""
 
 import collections
+import functools
 import gc
 import random
 import threading
@@ -16,10 +17,17 @@ from anygpu.session import flow, report
 from benchmarks import soak
 from tests.images.models import parse
 
+LRU_CACHE = type(functools.lru_cache(len))
+
 
 def census():
     """Our objects that are alive, by type. A fixed number of submissions is remembered."""
-    gc.collect()
+    for each in gc.get_objects():
+        is_ours = type(each) is LRU_CACHE and f"{each.__module__}".startswith("anygpu")
+        if is_ours and each.cache_info().maxsize is not None:
+            each.cache_clear()  # it is bounded, but would take long to fill
+    while gc.collect():  # a weak dictionary's keys go a round after its values
+        pass
     kinds = collections.Counter(map(type, gc.get_objects()))
     ours = {x: count for x, count in kinds.items() if f"{x.__module__}".startswith("anygpu")}
     return collections.Counter({x: n for x, n in ours.items() if "waiting" not in x.__module__})
