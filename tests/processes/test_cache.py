@@ -11,10 +11,12 @@ from pathlib import Path
 import pytest
 
 import anygpu
-from anygpu.backends import cache, crashes
+from anygpu.backends import cache, crashes, slang
+from anygpu.backends.base import Shader
 from anygpu.backends.slangpy.shader_cache import ShaderCache
+from anygpu.kernels import registry
 from anygpu.ort import library
-from anygpu.runtime import tuned
+from anygpu.runtime import trust, tuned
 from anygpu.runtime.tuned import Tuned
 from tests.processes import programs
 from tests.shipping import confinement
@@ -166,13 +168,32 @@ def test_the_entries_that_were_used_last_stay_within_the_limit(folder, monkeypat
 
 @pytest.mark.parametrize("change", ["driver", "kernels"])
 def test_what_was_measured_with_another_driver_or_version_is_not_used(device, monkeypatch, change):
-    Tuned(info := device.info).add({"a problem": "a kernel"})
-    assert Tuned(info).known == {"a problem": "a kernel"}
+    backend, metacommand = device._queue.backend, registry.named("cooperative_product")
+
+    def remembered():
+        return Tuned(backend.info).known, trust.Trust(device._queue).presumed(metacommand)
+
+    Tuned(backend.info).add({"a problem": "a kernel"})
+    cache.store("verdicts", trust.Trust(device._queue)._key(metacommand), b"wrong results")
+    assert remembered() == ({"a problem": "a kernel"}, False)
     if change == "driver":
-        info = dataclasses.replace(info, driver="newer")
+        monkeypatch.setattr(backend, "info", dataclasses.replace(backend.info, driver="newer"))
     else:
-        monkeypatch.setattr(tuned, "kernels_version", lambda: "newer")
-    assert Tuned(info).known == {}
+        for module in (tuned, trust):
+            monkeypatch.setattr(module, "kernels_version", lambda: "newer")
+    assert remembered() == ({}, True)
+
+
+def test_another_compiler_gets_shaders_and_pipelines_of_its_own(folder, monkeypatch):
+    pipelines, translate = anygpu.Device("vulkan")._queue.backend._pipelines, slang.translate
+    shader, before = Shader("[numthreads(1, 1, 1)] void run() {}"), set(entries(folder))
+    pipelines._load(shader)
+    monkeypatch.setattr(slang, "_compiler_identity", lambda: "newer")
+    other = shader.source.replace("(1,", "(2,")
+    monkeypatch.setattr(slang, "translate", lambda _, format: translate([other], format))
+    pipelines._load(shader)
+    kinds = sorted(path.parent.name for path in set(entries(folder)) - before)
+    assert kinds == ["pipelines", "pipelines", "shaders", "shaders"]
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
