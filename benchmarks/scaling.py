@@ -2,12 +2,14 @@
 
     python -m benchmarks.scaling [FAMILY ...] [--nodes 1000 3000 10000] [--fixed]
 
-Each figure comes from a new process, which has first run a small graph of the same family.
+Each figure comes from a new process with an empty cache, which has first run a small graph of the
+same family, and so has loaded the shader compiler.
 """
 
 import argparse
-import resource
+import os
 import sys
+import tempfile
 import time
 import warnings
 from collections.abc import Callable
@@ -20,7 +22,7 @@ from benchmarks import large_graphs
 from benchmarks.isolation import Failure, Worker
 from benchmarks.large_graphs import ROWS, WIDTH
 
-_WARM_UP_NODES = 200
+_WARM_UP_NODES = 100
 _NODES_PER_LAYER = 10
 
 
@@ -62,12 +64,15 @@ def first_run(device: anygpu.Device, family: str, nodes: int, symbolic: bool) ->
 
 
 def _peak_bytes() -> int:
+    import resource  # which Windows lacks
+
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else peak * 1024
 
 
-def measure(spec: str, family: str, nodes: int, symbolic: bool) -> tuple[float, int]:
+def measure(cache: str, spec: str, family: str, nodes: int, symbolic: bool) -> tuple[float, int]:
     """Seconds of CPU time in all threads, and the bytes by which peak resident memory rose."""
+    os.environ["ANYGPU_CACHE_DIR"] = cache
     device = anygpu.Device(spec)
     first_run(device, family, _WARM_UP_NODES, symbolic)()
     run = first_run(device, family, nodes, symbolic)
@@ -79,7 +84,8 @@ def measure(spec: str, family: str, nodes: int, symbolic: bool) -> tuple[float, 
 def _cell(spec: str, family: str, nodes: int, symbolic: bool) -> str:
     worker = Worker(torch=False)
     try:
-        seconds, size = worker.call(measure, spec, family, nodes, symbolic, timeout=None)
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
+            seconds, size = worker.call(measure, cache, spec, family, nodes, symbolic, timeout=None)
         return f"{seconds:.1f} s, {size / 1e6:.0f} MB"
     except Failure as failure:
         return str(failure)

@@ -4,6 +4,8 @@ import numpy as np
 import onnx
 import pytest
 
+import anygpu
+from tests import masks, tested
 from tests.models import samples, zoo
 from tests.models.matching import PRECISIONS, assert_matches, compared_outputs
 
@@ -39,6 +41,14 @@ def ocr_classifier_feeds():
 @each_precision
 def test_minilm(precision):
     assert_matches(zoo.minilm(), minilm_feeds(), precision)
+
+
+@pytest.mark.skipif(not tested.is_native(), reason="the same shaders have run on Vulkan")
+def test_minilm_needs_no_int64():
+    device, (feeds, *_) = masks.opened("floor"), minilm_feeds()
+    ours = anygpu.Session(zoo.minilm(), device, fallback=False).run(feeds)
+    for name, right in anygpu.Session(zoo.minilm(), "cpu").run(feeds).items():
+        np.testing.assert_allclose(ours[name], right, atol=1e-4)
 
 
 def test_int8_minilm():

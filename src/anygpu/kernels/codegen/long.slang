@@ -96,14 +96,14 @@ uint2 long_of_float(float x)
     void operator+=(inout T a, T b) { a = a + b; }                                              \
     void operator*=(inout T a, T b) { a = a * b; }                                              \
     void operator>>=(inout T a, int count) { a = a >> count; }                                  \
-    bool operator==(T a, T b) { return all(a.words == b.words); }                               \
-    bool operator!=(T a, T b) { return any(a.words != b.words); }                               \
+    bool operator==(T a, T b) { return a.words.x == b.words.x && a.words.y == b.words.y; }      \
+    bool operator!=(T a, T b) { return !(a == b); }                                             \
     bool operator<(T a, T b) { return long_less(a.rank(), b.rank()); }                          \
     bool operator>(T a, T b) { return b < a; }                                                  \
     bool operator<=(T a, T b) { return !(b < a); }                                              \
     bool operator>=(T a, T b) { return !(a < b); }                                              \
     T abs(T a) { return T(a.magnitude()); }                                                     \
-    T select(bool condition, T a, T b) { return T(select(condition, a.words, b.words)); }
+    T select(bool condition, T a, T b) { return T(condition ? a.words : b.words); }
 
 DEFINE_LONG(Long, true)
 DEFINE_LONG(UnsignedLong, false)
