@@ -22,7 +22,7 @@ def checkout(tmp_path):
 
 def follow(guide, checkout):
     """Add each block to the file that it names, and run the commands. Returns what they print."""
-    for block in blocks_of(guide, "python", "slang"):
+    for block in blocks_of(guide, "python", "slang", "text"):
         heading, _, code = block.partition("\n")
         with (checkout / heading.split()[1]).open("a", encoding="utf-8") as file:
             file.write(code)
@@ -44,7 +44,7 @@ def follow(guide, checkout):
 
 
 def test_adding_an_operator(checkout):
-    assert re.search(r"\b8 passed", follow("adding-an-operator.md", checkout))
+    assert re.search(r"\b13 passed", follow("adding-an-operator.md", checkout))
     assert "`sinc(x)`" in (checkout / "docs/ops.md").read_text(encoding="utf-8")
 
 

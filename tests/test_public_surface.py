@@ -67,9 +67,11 @@ def test_a_break_is_noticed(line):
 
 
 @pytest.mark.parametrize("package", ["", ".graphics", ".ops", ".ort", ".torch"])
-def test_all_that_is_exported_exists(package):
+def test_nothing_is_exported_by_accident(package):
     module = importlib.import_module(f"anygpu{package}")
-    assert not [name for name in module.__all__ if not hasattr(module, name)]
+    listed = {"anygpu.ops", *(line.partition("(")[0] for line in NAMES)}
+    unlisted = {f"{module.__name__}.{name}" for name in module.__all__} - listed
+    assert not unlisted, "list what is meant to be public in public_surface.txt"
 
 
 def test_commands_and_their_options():
