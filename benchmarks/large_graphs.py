@@ -217,6 +217,35 @@ def shape_arithmetic(net: Network) -> str:
     return net("Tile", x, net("Concat", size, [1], axis=0))
 
 
+@_family
+def polynomials(net: Network) -> str:
+    """Multiplied out, each size would have twice the degree of the one before."""
+
+    def step(n: str) -> str:
+        return net("Mod", net("Abs", net("Mul", n, net("Add", n, [1]))), [13], fmod=1)
+
+    x = net.input()
+    return net("Tile", x, net("Concat", net.chain(net("Shape", x, end=1), step), [1], axis=0))
+
+
+@_family
+def counters(net: Network) -> str:
+    """An unrolled loop, whose index is a constant that is computed from the one before."""
+    x, index = net.input(), net("Constant", value_ints=[0])
+    while net.is_short:
+        start, index = index, net("Mod", net("Add", index, [1]), [WIDTH])
+        x = net("Tanh", net("Add", x, net("Slice", x, start, net("Add", start, [1]), [1])))
+    return x
+
+
+@_family
+def computed_constants(net: Network) -> str:
+    """They are too much larger than what they are computed from to be folded."""
+    table = net("Add", net.weights(4096, 1), net.weights(WIDTH))
+    table = net.chain(table, lambda y: net("Abs", net("Sub", y, 0.25)))
+    return net("MatMul", net.input(), net("Transpose", table))
+
+
 def _either(net: Network, condition: str, x: str) -> str:
     def branch(op: str) -> onnx.GraphProto:
         nodes = [helper.make_node(op, [x], [name := f"{x}_{op}"])]

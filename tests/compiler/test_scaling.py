@@ -14,6 +14,7 @@ import anygpu
 from anygpu.backends.base import Capabilities, DeviceInfo, Feature
 from anygpu.backends.idle import IdleBackend
 from anygpu.runtime.queue import Queue
+from anygpu.session.flow import Flow
 from benchmarks import large_graphs
 from benchmarks.scaling import FAMILIES, first_run
 from tests.checking import assert_close
@@ -53,6 +54,13 @@ def test_no_function_is_called_much_more_often_for_each_node(family):
     assert {name: n for name, n in many.items() if n > 8 * few[name] + 20 * 200} == {}
 
 
+def test_a_stage_hands_on_only_what_is_still_needed(monkeypatch):
+    handed, start = [], Flow.start
+    monkeypatch.setattr(Flow, "start", lambda *x: handed.append(len(x[1])) or start(*x))
+    first_run(idle_device(), "fallbacks", 50, True)()
+    assert len(handed) > 10 and max(handed) <= 4
+
+
 @pytest.mark.parametrize("family", DEEP)
 def test_depth_grows_neither_the_stack_nor_the_shaders(family):
     device, limit = idle_device(), sys.getrecursionlimit()
@@ -72,6 +80,7 @@ def test_depth_grows_neither_the_stack_nor_the_shaders(family):
         ("views_and_arithmetic", 60),
         ("crops", 120),
         ("shape_arithmetic", 200),
+        ("polynomials", 60),
         ("skips", 150),
         ("branches_on_data", 30),
     ],

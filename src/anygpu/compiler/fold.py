@@ -20,14 +20,11 @@ _MOST_GROWTH = 4
 # The same for the values on the way to it, which the host would store and a kernel need not.
 _LARGEST_STEP = 2**24
 _MOST_STEP_GROWTH = 64
+_DEEPEST = 64  # steps that were not folded; each further one would look through them all again
 
 
 def _constant(value: Value) -> Value | None:
-    if value.source is not Source.CONSTANTS or value.op in (
-        CONSTANT,
-        views.BROADCAST,
-        views.WINDOWS,
-    ):
+    if value.op in (CONSTANT, views.BROADCAST, views.WINDOWS):
         return None
     parts = walk([value])
     if any(x.op is PACK for x in parts):  # that is folded as it is uploaded, and must stay as it is
@@ -103,6 +100,17 @@ def _broadcast_last(value: Value) -> Value | None:
 
 
 def fold(outputs: Sequence[Value]) -> list[Value]:
+    depths: dict[Value, int] = {}
+
+    def constant(value: Value) -> Value | None:
+        if value.source is not Source.CONSTANTS:
+            return None
+        depth = 1 + max((depths.get(x, 0) for x in value.inputs), default=0)
+        folded = _constant(value) if depth <= _DEEPEST else None
+        if folded is None:
+            depths[value] = depth
+        return folded
+
     return rewrite(
-        outputs, _view_of_number, _constant, _sizes, _identity, _scaled_twice, _broadcast_last
+        outputs, _view_of_number, constant, _sizes, _identity, _scaled_twice, _broadcast_last
     )

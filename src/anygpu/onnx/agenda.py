@@ -19,7 +19,7 @@ class Agenda(NamedTuple):
     tasks: Sequence[Task]  # also those that are done
     readers: Mapping[Key, Sequence[int]]
     due: Mapping[_Place, Task]  # those that the next stage starts from
-    unread: Mapping[Key, int]  # for each value at hand that is still needed, by how many tasks
+    unread: Mapping[Key, int]  # how many of them still read each value, if it may be at hand
     left: int  # of `tasks`
 
     @classmethod
@@ -29,7 +29,8 @@ class Agenda(NamedTuple):
             for key in task.reads:
                 readers[key].append(number)
         due: dict[_Place, Task] = {(number,): task for number, task in enumerate(tasks)}
-        return cls(tasks, dict(readers), due, {}, len(tasks))
+        unread = {key: len(numbers) for key, numbers in readers.items()}
+        return cls(tasks, dict(readers), due, unread, len(tasks))
 
     @property
     def is_empty(self) -> bool:
@@ -85,17 +86,15 @@ class Round:
         self.wait(task)
         self._repeated.add(self._place)
 
-    def rest(self, at_hand: Iterable[Key], following: Collection[Key]) -> Agenda:
-        """`following` are the values that are made between this stage and the next."""
+    def rest(self, given: Iterable[Key], made: Iterable[Key], following: Collection[Key]) -> Agenda:
+        """Given the values that the stage got and made, and those that are made right after it."""
         agenda = self._agenda
         due = {
             place: task
             for place, task in self.deferred.items()
             if len(place) > 1 or place in self._repeated or any(x in following for x in task.reads)
         }
-        counts = {
-            key: agenda.unread.get(key, len(agenda.readers.get(key, ()))) - self._read[key]
-            for key in (*at_hand, *following)
-        }
-        unread = {key: count for key, count in counts.items() if count > 0}
+        counts = {key: len(agenda.readers.get(key, ())) for key in (*made, *following)}
+        counts |= {key: agenda.unread.get(key, 0) for key in given}
+        unread = {key: n - self._read[key] for key, n in counts.items() if n > self._read[key]}
         return agenda._replace(due=due, unread=unread, left=agenda.left - self.finished)

@@ -114,7 +114,7 @@ class Tracer:
     def rest(self) -> Agenda:
         """What is left for later stages."""
         following = dict.fromkeys(key for task, _ in self.outside for key in task.writes)
-        return self.round.rest([*self._data, *self.values], following)
+        return self.round.rest(self._data, self.values, following)
 
     def trace(self, agenda: Agenda) -> None:
         self.round = Round(agenda)

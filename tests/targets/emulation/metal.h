@@ -54,6 +54,7 @@ FUNCTION(rint) FUNCTION(sin) FUNCTION(cos) FUNCTION(tanh)
 inline float abs(float x) { return __builtin_fabsf(x); }
 inline int abs(int x) { return x < 0 ? -x : x; }
 inline long abs(long x) { return x < 0 ? -x : x; }
+inline uint clz(uint x) { return x ? __builtin_clz(x) : 32; }
 inline float rsqrt(float x) { return 1 / sqrt(x); }
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 GENERIC fma(vec<T, N> a, vec<T, N> b, vec<T, N> c) EACH(T, fma(a[i], b[i], c[i]))
