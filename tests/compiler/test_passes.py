@@ -197,3 +197,25 @@ def test_an_aliased_view_can_also_be_read_by_a_kernel_with_views_of_its_own(devi
     results = program(old=device.empty((2, 20000)), x=x)
     np.testing.assert_array_equal(results["new"].numpy().ravel(), x)
     assert results["total"] == x.sum()
+
+
+def test_a_chain_of_views_may_be_cut_right_before_a_kernel_with_views_of_its_own(device):
+    def shuffled_sum(x):
+        for _ in range(8):
+            x = ops.reshape(ops.transpose(x), (2, 20000))
+        return ops.reduce_sum(ops.transpose(x))
+
+    check(device, shuffled_sum, random(2, 20000, dtype="int32"))
+
+
+@pytest.mark.parametrize("symbolic", [(), (1,)])
+@pytest.mark.parametrize("rows", [2, 3])
+def test_indices_stay_within_32_bits_through_transposes_and_reshapes(device, rows, symbolic):
+    """Simplified, these divided products of two positions."""
+
+    def shuffled(x):
+        for _ in range(3):
+            x = ops.reshape(ops.transpose(x), x.shape)
+        return x
+
+    check(device, shuffled, np.arange(rows * 100_000).reshape(rows, -1), symbolic=symbolic)

@@ -119,6 +119,17 @@ def transpose(d):
     return d.let(f"ops.transpose({x}, {[left.pop(-1 - d.below(len(left))) for _ in x.shape]})")
 
 
+@step(1)
+def shuffle(d):
+    """Views that mix all axes, on enough elements for a product of indices to overflow."""
+    long = d.fixed(30000, 41001, 50003)
+    x = d.operand(ranks=range(2, 8)) if d.chance(0.5) else d.fresh((d.size(3), long), d.dtype())
+    for _ in range(d.pick(2, 3, 4)):
+        x = d.let(f"ops.reshape(ops.transpose({x}), {x}.shape{d.pick('', '', '[::-1]')})")
+        x = d.let(f"{x}[::-1]") if d.chance(0.2) else x
+    return x
+
+
 @step(5)
 def cut(d):
     x = d.operand(ranks=AT_LEAST_ONE)

@@ -11,11 +11,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from anygpu.compiler.orders import Orders
 from anygpu.compiler.precision import matrix_operands
 from anygpu.ir import dtypes
 from anygpu.ir.graph import CONSTANT, INPUT, Kind, Source, Value, walk
-from anygpu.ir.rewrite import users
-from anygpu.kernels.problem import PACK, PLAIN_VIEWS
+from anygpu.ir.rewrite import rewrite, users
+from anygpu.kernels.problem import PACK, PLAIN_VIEWS, pack
 from anygpu.kernels.registry import implementations
 from anygpu.ops import attend, coupling, elementwise, forests, indexing, views
 
@@ -87,7 +88,10 @@ class _Fuser:
         self.uses: dict[Value, set[_Use]] = defaultdict(set)
         self.groups: list[Group] = []
         self.free: set[Value] = set()  # views of numbers and positions, which need no buffer
-        self.cut_chains()
+        for value in self.order:
+            is_free = value.op.kind is Kind.LEAF and not _is_given(value)
+            if is_free or (value.op in PLAIN_VIEWS and value.inputs[0] in self.free):
+                self.free.add(value)
 
         readers = users(outputs)
         self.cost: dict[Value, float] = {}  # operations, to compute it from the graph's leaves
@@ -108,21 +112,6 @@ class _Fuser:
                 and any(x in self.ends_epilogue and len(readers[x]) == 1 for x in value.inputs)
             ):
                 self.ends_epilogue.add(value)
-
-    def cut_chains(self) -> None:
-        """Store a view in each long chain of them, if possible one that repeats no element."""
-        lengths: dict[Value, int] = {}
-        for value in self.order:
-            if value.op.kind is Kind.LEAF and not _is_given(value):
-                self.free.add(value)
-            elif value.op in PLAIN_VIEWS:
-                length = lengths.get(value.inputs[0], 0) + 1
-                if length > _MOST_VIEWS * (2 if value.op in _EXPANDING else 1):
-                    self.forced.add(value)
-                    continue
-                lengths[value] = length
-                if value.inputs[0] in self.free:
-                    self.free.add(value)
 
     def has_room(self, group: Group, value: Value) -> bool:
         needed = (group.open - {value}) | (set(value.inputs) - self.free)
@@ -190,6 +179,24 @@ def _rereads(value: Value, number: int) -> bool:
     if value.op in (forests.FOREST, coupling.COUPLE):
         return True
     return number < len(matrix_operands(value))
+
+
+def cut_chains(outputs: Sequence[Value]) -> list[Value]:
+    """Copy a view in each long chain of them, if possible one that repeats no element.
+
+    The view itself cannot be what is stored, since a kernel's own views would merge with it.
+    """
+    lengths: dict[Value, int] = {}
+    orders = Orders()
+
+    def rule(value: Value) -> Value | None:
+        if value.op not in PLAIN_VIEWS:
+            return None
+        lengths[value] = lengths.get(value.inputs[0], 0) + 1
+        is_long = lengths[value] > _MOST_VIEWS * (2 if value.op in _EXPANDING else 1)
+        return pack(value, orders[value]) if is_long else None
+
+    return rewrite(outputs, rule)
 
 
 def fuse(outputs: Sequence[Value], stored: Collection[Value], buffers: int) -> list[Group]:

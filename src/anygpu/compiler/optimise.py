@@ -8,7 +8,7 @@ from anygpu.compiler.alias import Placement, place_outputs
 from anygpu.compiler.decompose import decompose
 from anygpu.compiler.fold import fold
 from anygpu.compiler.fold_affine import fold_affine
-from anygpu.compiler.fuse import fuse
+from anygpu.compiler.fuse import cut_chains, fuse
 from anygpu.compiler.integers import keep_quantised
 from anygpu.compiler.layout import lay_out
 from anygpu.compiler.merge_products import merge_products
@@ -86,6 +86,7 @@ def optimise(
         return offered and wanted and trusts(named("fragment_product"))
 
     values = fold(lay_out(fold(values), fp16, cooperative, fragments, options.hinted))
+    values = cut_chains(values)
 
     for value in walk(values):
         if value.op.kind is not Kind.LEAF and (reason := obstacle(value, capabilities)):

@@ -456,12 +456,14 @@ def ravel(index: Shape, shape: Shape) -> Size:
     return total(i * stride for i, stride in zip(index, dense_strides(shape), strict=True))
 
 
-def unravel(position: Size, shape: Shape) -> Shape:
+def unravel(
+    position: Size, shape: Shape, divide: Callable[[Size, Size], Size] = _floor_divide
+) -> Shape:
     """The index of the element at `position`, which must lie inside `shape`."""
     index: list[Size] = [0] * len(shape)
     axes = [axis for axis, size in enumerate(shape) if size != 1]
     for axis in reversed(axes[1:]):
-        outer = _floor_divide(position, shape[axis])
+        outer = divide(position, shape[axis])
         index[axis], position = position - outer * shape[axis], outer
     if axes:
         index[axes[0]] = position

@@ -9,6 +9,7 @@ from anygpu.ir import dtypes, sizes
 from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Kind, Op, Source, Value
 from anygpu.ir.guards import Guards
+from anygpu.ir.reshaping import reshape_index
 from anygpu.ir.sizes import Shape, Size
 from anygpu.ops import views
 
@@ -139,7 +140,7 @@ class Problem:
             if view.op is views.TRANSPOSE:
                 index = tuple(index[axis] for axis in view.attrs["order"])
             else:
-                index = views.reshape_index(index, view.inputs[0].shape, view.shape)
+                index = reshape_index(index, view.inputs[0].shape, view.shape)
             indices.append(index)
         return indices
 

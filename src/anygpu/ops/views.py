@@ -1,6 +1,5 @@
 """Operations that move elements. They cost nothing: the kernel that reads them does the moving."""
 
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -12,37 +11,12 @@ from anygpu.ir import dtypes, sizes
 from anygpu.ir.dtypes import Array
 from anygpu.ir.graph import OPERATORS, Kind, Op, Value
 from anygpu.ir.guards import Guards
+from anygpu.ir.reshaping import reshape_index
 from anygpu.ir.sizes import Expr, Shape, Size
 from anygpu.ops._checks import Axes, axes_of, axis_of, common_type
 
 # A wider concatenation is nested, so that no kernel needs more buffers than any device has.
 _WIDEST_CONCAT = 4
-
-
-@functools.lru_cache(maxsize=1024)
-def reshaped_runs(source: Shape, target: Shape) -> tuple[tuple[slice, slice], ...]:
-    """The runs of axes that hold the same elements in both shapes."""
-    runs = []
-    start = first = 0
-    for end in range(1, len(source)):
-        count = sizes.product(source[start:end])
-        for stop in range(first + 1, len(target)):
-            if sizes.product(target[first:stop]) == count:
-                runs.append((slice(start, end), slice(first, stop)))
-                start, first = end, stop
-                break
-    return (*runs, (slice(start, None), slice(first, None)))
-
-
-def reshape_index(index: Shape, source: Shape, target: Shape) -> Shape:
-    """Where the element at `index` of a tensor of shape `source` lies in one of shape `target`.
-
-    Runs of axes with equal products are mapped apart, which keeps the arithmetic short.
-    """
-    result: list[Size] = []
-    for own, other in reshaped_runs(source, target):
-        result += sizes.unravel(sizes.ravel(index[own], source[own]), target[other])
-    return tuple(result)
 
 
 def _transpose_index(view: Value, index: Shape) -> Shape:

@@ -41,6 +41,11 @@ def _shared(source: str) -> str:
     return source
 
 
+def wrapped(number: int) -> int:
+    """The int32 with the same low bits."""
+    return (number + 2**31) % 2**32 - 2**31
+
+
 class Builder:
     """Collects what generated code refers to.
 
@@ -80,7 +85,7 @@ class Builder:
     def size(self, size: Size | Check) -> str:
         """A fixed one wraps around, which changes no sum of products that fits in the end."""
         if isinstance(size, int):
-            size = (size + 2**31) % 2**32 - 2**31
+            size = wrapped(size)
             if self.problem.specialised or len(self._parameters) >= _MOST_FIXED_PARAMETERS:
                 self._constants.append(size)
                 return f"c{len(self._constants) - 1}"

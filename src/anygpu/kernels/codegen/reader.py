@@ -6,6 +6,7 @@ from itertools import pairwise
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import CONSTANT, SIZES, Kind, Op, Value
 from anygpu.ir.interpret import describe
+from anygpu.ir.reshaping import reshaped_runs
 from anygpu.ir.sizes import Expr, Shape, Size
 from anygpu.kernels.codegen import memory, scalars
 from anygpu.kernels.codegen.builder import Builder
@@ -91,7 +92,7 @@ class Reader(Function):
 def _counts(value: Value) -> Shape:
     """A view is not stored, so it may have any number of elements. Only its indices must fit."""
     if value.op is views.RESHAPE:
-        runs = views.reshaped_runs(value.shape, value.inputs[0].shape)
+        runs = reshaped_runs(value.shape, value.inputs[0].shape)
         return tuple(sizes.product(value.shape[axes]) for axes, _ in runs)
     if value.op is views.PAD:
         return (*value.shape, *(x for shift in value.attrs["before"] for x in (shift, -shift)))

@@ -14,6 +14,7 @@ from anygpu.backends.base import Capabilities
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import Kind, Value, walk
 from anygpu.ir.guards import Guards
+from anygpu.ir.reshaping import reshape_index
 from anygpu.ir.sizes import Index, Shape
 from anygpu.kernels.codegen.builder import Builder
 from anygpu.kernels.codegen.prefetch import Prefetcher
@@ -30,7 +31,7 @@ from anygpu.kernels.matrix.vector_weights import (
 )
 from anygpu.kernels.problem import Launch, Problem
 from anygpu.kernels.registry import Candidate, kernel
-from anygpu.ops import convolution, matrix, norms, views
+from anygpu.ops import convolution, matrix, norms
 
 MOST_ROWS = 4
 MOST_NORMALISED = 3072  # elements of all the rows, which wait in shared memory
@@ -205,7 +206,7 @@ def _generate_rows(builder: Builder, work: _Work, tiling: Tiling) -> None:
     reader, results = Prefetcher(builder, width), f"inout float values[{width}]"
     if norm is not None:
         source = Prefetcher(builder, width)
-        index = views.reshape_index(_row_index(source, a.shape), a.shape, norm.shape)
+        index = reshape_index(_row_index(source, a.shape), a.shape, norm.shape)
         source.write_lanes("values", source.read(norm.inputs[0], index))
         source.finish_halves("source", _PLACE, results)
         reader.give(norm, "values")
