@@ -207,7 +207,9 @@ def test_running_out_of_memory_says_so(monkeypatch):
     from anygpu.backends.vulkan.memory import Allocator
 
     real, ours = Allocator.allocate, session(DOUBLE)
-    monkeypatch.setattr(Allocator, "allocate", lambda self, _, kind: real(self, 1 << 50, kind))
+    monkeypatch.setattr(
+        Allocator, "allocate", lambda self, _, *rest, **named: real(self, 1 << 50, *rest, **named)
+    )
     with pytest.raises(onnxruntime.capi.onnxruntime_pybind11_state.Fail, match="out of memory"):
         ours.run(None, {"x": X})
 
