@@ -90,20 +90,25 @@ def _may_be_zero(x):
     return abs(x.wide) <= x.radius
 
 
+def _is_huge(array):
+    """Whether its reciprocal may be flushed to zero."""
+    return np.isfinite(array) & (abs(array) > 1 / TINY)
+
+
 def _inexact(*operands):
     return sum(x.radius for x in operands) > 0
 
 
 # Where the values at the corners of the operands' ranges do not bound the others. The sign of a
-# zero is not promised, and algebra may take 0 * x and x - x for 0 whatever x is.
+# zero is not promised, and algebra may take 0 * x, 0 / x and x - x for 0 whatever x is.
 _UNBOUNDED = {
-    "divide": lambda a, b: _may_be_zero(b) | (abs(b.wide) > 1 / TINY) & np.isfinite(b.wide),
+    "divide": lambda a, b: _may_be_zero(b) | _is_huge(b.wide) | _may_be_zero(a) & np.isnan(b.wide),
     "multiply": lambda a, b: (
         _may_be_zero(a) & ~np.isfinite(b.wide) | _may_be_zero(b) & ~np.isfinite(a.wide)
     ),
     "add": lambda a, b: np.isinf(a.wide) & (a.wide == -b.wide),
     "subtract": lambda a, b: ~np.isfinite(a.wide) & (distance(a.wide, b.wide) == 0),
-    "power": lambda a, b: _may_be_zero(a) | (a.wide < 0) & _inexact(b),
+    "power": lambda a, b: _may_be_zero(a) | (a.wide < 0) & _inexact(b) | _is_huge(a.wide**b.wide),
     "fmod": _inexact,
     "atan2": lambda a, b: _may_be_zero(a) & (b.wide <= b.radius) | _may_be_zero(b) & _inexact(a, b),
     "equal": lambda a, b: _inexact(a, b) & (abs(a.wide - b.wide) <= a.radius + b.radius),
