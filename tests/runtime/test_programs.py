@@ -238,7 +238,9 @@ def test_weights_and_scratch_are_shared_and_then_freed():
     assert 2 * table.nbytes <= one == allocated()
     programs.clear()
     gc.collect()
-    assert allocated() < table.nbytes
+    assert allocated() <= table.nbytes  # a spare block for each kind of memory
+    device._queue.trim()
+    assert allocated() == 0
 
 
 def test_timestamps_measure_the_device(device):
