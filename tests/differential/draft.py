@@ -107,7 +107,7 @@ class Draft:
         size = self.pick(*options)
         if size == 1 or not self._sibling:
             return size
-        steps = random.Random(1000 * size + self._sibling).randrange(3 + self._sibling // 6)
+        steps = random.Random(1000 * size + self._sibling).randrange(3 + self._sibling // 8)
         return size + steps * min(2 * (size & -size), 16)
 
     def size(self, most=300):

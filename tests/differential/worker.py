@@ -8,7 +8,7 @@ import warnings
 import anygpu
 from tests.differential.search import search
 
-_MOST_SIBLINGS = 48
+_MOST_SIBLINGS = 64
 _BATCH = 1000  # recipes in one search
 
 

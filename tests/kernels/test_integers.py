@@ -108,3 +108,19 @@ def test_a_quantised_product_of_no_depth_is_zero(device):
         return ops.matmul_integer(a, b, a.graph.constant(np.uint8(3)))
 
     check(device, product, codes(5, 0), codes(0, 8))
+
+
+NARROW_SUMS = {
+    "sum": lambda x: ops.reduce_sum(x, -1),
+    "product": lambda x: ops.reduce_prod(x | 1, -1),
+    "tiles": lambda x: x @ ops.transpose(x),
+    "one row": lambda x: x[:1] @ ops.transpose(x),
+    "depthwise": lambda x: ops.conv(x[None], x[:, None, :9], groups=x.shape[0]),
+}
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint16"])
+@pytest.mark.parametrize("name", NARROW_SUMS)
+def test_a_narrow_sum_wraps_before_its_epilogue(device, name, dtype):
+    x = np.random.default_rng(0).integers(0, 1 << 16, (12, 40)).astype(dtype)
+    check(device, lambda x: NARROW_SUMS[name](x) / 7, x)

@@ -84,3 +84,8 @@ def test_rows_along_any_axes_with_fused_neighbours(any_device, dtype):
 def test_tall_columns_are_summed_in_slices(device):
     dispatches = check(device, lambda x: ops.reduce_mean(x * x, 0), random(65_539, 16))
     assert len(dispatches) == 2 and "parts" in dispatches[0].kernel
+
+
+def test_a_loop_may_read_narrow_elements_backwards(device):
+    x = random(3, 33, 17, dtype="float16")
+    check(device, lambda x: ops.argmax(x, last=True), x, symbolic=(0, 1, 2), prefer="reduce team1")

@@ -1,6 +1,7 @@
 """Generated loads and stores. Neighbouring lanes move together, up to 16 bytes at a time."""
 
 from anygpu.backends.base import stores_singly
+from anygpu.ir import sizes
 from anygpu.ir.sizes import Size
 from anygpu.kernels.codegen import scalars
 from anygpu.kernels.codegen.builder import UNITS
@@ -74,7 +75,11 @@ def _load_one(function: Function, tensor: Stored, position: Size, mask: Mask) ->
     unit = builder.unit_bytes(tensor, max(_WORD, dtype.itemsize))
     per_unit, parts = unit // dtype.itemsize, max(_WORD // dtype.itemsize, 1)
     at = function.integer(position)
-    unit_number = _masked(mask, f"int(uint({at.code}) / {per_unit})")
+    # Mesa's software driver runs a loop's loads once more after its end. If they go backwards, a
+    # position just below 0 would be gigabytes away as an unsigned number.
+    may_descend = per_unit > 1 and not sizes.is_nonnegative(position)
+    shifted = f"({at.code} >> {per_unit.bit_length() - 1})"
+    unit_number = _masked(mask, shifted if may_descend else f"int(uint({at.code}) / {per_unit})")
     bits = function.let(
         UNITS[unit], f"LOAD({builder.slot(tensor, unit)}, {unit_number})", at, *mask
     )

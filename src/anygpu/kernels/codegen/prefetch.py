@@ -44,10 +44,6 @@ class Prefetcher(Reader):
             self._limits[digit] = limit
         return tuple(digits)
 
-    def give(self, value: Value, array: str) -> None:
-        """The template computes the lanes of `value`, and passes them in `array`."""
-        self._given[value] = self.lanes(array)
-
     def as_index(self, term: Term, limit: Size) -> Index:
         self._from_data.add(index := super().as_index(term, limit))
         return index

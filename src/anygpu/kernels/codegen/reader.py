@@ -73,9 +73,14 @@ class Reader(Function):
         lane = self.integer(self.lane)
         return Term(f"{array}[{lane.code}]", lane.varying)
 
+    def give(self, value: Value, array: str) -> None:
+        """The template computes the lanes of `value`, in 32 bits or more, and passes `array`."""
+        term = self.lanes(array)
+        self._given[value] = term._replace(code=scalars.narrowed(value.dtype, term.code))
+
     def read_epilogue(self, index: Shape, results: str) -> Term:
         """The root's element that the anchor's at `index`, in the array `results`, becomes."""
-        self._given[self.problem.anchor] = self.lanes(results)
+        self.give(self.problem.anchor, results)
         # Mapping an index forth and then back would not cancel, but grow with every view.
         indices = self.problem.path_indices(index)
         for view, (before, after) in zip(self.problem.path, pairwise(indices), strict=True):

@@ -87,7 +87,7 @@ def to_words(dtype: DType, elements: Sequence[str]) -> list[str]:
     return [f"pack_{name}({', '.join(items[i : i + count])})" for i in range(0, len(items), count)]
 
 
-def _wrapped(dtype: DType, code: str) -> str:
+def narrowed(dtype: DType, code: str) -> str:
     """A narrow integer overflows as it would in its own width."""
     if dtype in dtypes.INTEGERS and dtype.itemsize < 4:
         return from_words(dtype, [f"uint({code})"])
@@ -101,7 +101,7 @@ def cast(source: DType, target: DType, x: str) -> str:
         return from_words(target, [f"{target.name}_bits(float({x}))"])
     if source in dtypes.FLOATS and target in dtypes.INTEGERS and target.itemsize < 4:
         x = f"int({x})"
-    return _wrapped(target, f"{type_name(target)}({x})")
+    return narrowed(target, f"{type_name(target)}({x})")
 
 
 def pointwise(op: Op, source: DType, target: DType, operands: Sequence[str]) -> str:
@@ -115,4 +115,4 @@ def pointwise(op: Op, source: DType, target: DType, operands: Sequence[str]) -> 
     template = _OPERATORS.get(op.name, f"op_{op.name}({', '.join(['{}'] * len(operands))})")
     if source == dtypes.bool_:
         template = _LOGICAL_OPERATORS.get(op.name, template)
-    return _wrapped(target, template.format(*operands))
+    return narrowed(target, template.format(*operands))
