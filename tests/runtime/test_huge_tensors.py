@@ -1,4 +1,4 @@
-"""Tensors of up to 2³¹ elements and 8 GiB. They are made and judged on the device."""
+"""The largest tensors that a GPU takes. They are made and judged on the device."""
 
 import numpy as np
 import pytest
@@ -12,15 +12,23 @@ from tests.checking import assert_close, build
 pytestmark = pytest.mark.slow
 
 COLUMNS = 256
-ROWS = MOST_ELEMENTS // COLUMNS
-# Either side of 2 and 4 GiB in float32 and float16, and both ends.
-SAMPLED = np.array([0, *(2**n + i for n in (21, 22) for i in (-1, 0)), ROWS - 2, ROWS - 1])
 
 
 @pytest.fixture(autouse=True)
 def has_the_memory(device):
     if device.info.kind == "software" or device.info.memory < 40e9:
         pytest.skip("it needs a GPU with 40 GB")
+
+
+def most_rows(device, dtype):
+    allocation = device.capabilities.binding_range - 2**20
+    return min(MOST_ELEMENTS, allocation // np.dtype(dtype).itemsize) // COLUMNS
+
+
+def some_of(rows):
+    """Both ends, and either side of where the bytes reach a power of two."""
+    starts = [n * 2**20 for n in (1, 2, 4) if n * 2**20 < rows]
+    return np.array([0, *(start + i for start in starts for i in (-1, 0)), rows - 2, rows - 1])
 
 
 def pattern(rows, columns, dtype):
@@ -45,8 +53,8 @@ def filled(device, rows, dtype):
 
 def sampled(tensor):
     """By copies, whose offsets owe nothing to a kernel's."""
-    width = tensor.shape[1]
-    return np.stack([tensor.view((width,), offset=row * width).numpy() for row in SAMPLED.tolist()])
+    rows, width = tensor.shape
+    return np.stack([tensor.view((width,), offset=row * width).numpy() for row in some_of(rows)])
 
 
 def weights(x):
@@ -63,14 +71,20 @@ OPERATIONS = {
 }
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-@pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
-def test_every_part_of_the_largest_tensor_is_right(device, operation, dtype):
-    rows = pattern(SAMPLED, np.arange(COLUMNS), dtype)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        *((name, dtype) for name in OPERATIONS for dtype in ("float32", "float16")),
+        *((name, "uint8") for name in ("element-wise", "reduction")),
+    ],
+)
+def test_every_part_of_the_largest_tensor_is_right(device, name, dtype):
+    operation, count = OPERATIONS[name], most_rows(device, dtype)
+    rows = pattern(some_of(count), np.arange(COLUMNS), dtype)
     expected = anygpu.Device("cpu").compile(*build(operation, [rows]))(x0=rows)["y0"]
-    x = filled(device, ROWS, dtype)
+    x = filled(device, count, dtype)
     assert_close(sampled(x), rows)
-    y = run(device, operation, x, shape=(ROWS, expected.shape[1]), dtype=dtype)
+    y = run(device, operation, x, shape=(count, expected.shape[1]), dtype=dtype)
     assert_close(sampled(y), expected)
 
 
@@ -82,11 +96,12 @@ def test_indices_and_sums_reach_all_of_it(device, dtype):
             [total[None], ops.cast(ops.gather(ops.reshape(x, (-1,)), indices), "int64")]
         )
 
-    columns, x = np.arange(COLUMNS), filled(device, ROWS, dtype)
-    indices = device.tensor(SAMPLED * COLUMNS + COLUMNS - 1)
-    result = run(device, summary, x, indices, shape=(1 + len(SAMPLED),), dtype="int64").numpy()
-    total = pattern(np.arange(61), columns, "int64").sum(1)[np.arange(ROWS) % 61].sum()
-    assert result.tolist() == [total, *pattern(SAMPLED, columns, dtype)[:, -1].tolist()]
+    count, columns = most_rows(device, dtype), np.arange(COLUMNS)
+    x, rows = filled(device, count, dtype), some_of(count)
+    indices = device.tensor(rows * COLUMNS + COLUMNS - 1)
+    result = run(device, summary, x, indices, shape=(1 + len(rows),), dtype="int64").numpy()
+    total = pattern(np.arange(61), columns, "int64").sum(1)[np.arange(count) % 61].sum()
+    assert result.tolist() == [total, *pattern(rows, columns, dtype)[:, -1].tolist()]
 
 
 def test_a_view_has_more_elements(device):
@@ -100,7 +115,7 @@ def test_a_view_has_more_elements(device):
 
 def test_one_more_row_is_refused(device):
     with pytest.raises(anygpu.UnsupportedError, match="too large"):
-        filled(device, ROWS + 1, "uint8")
+        filled(device, MOST_ELEMENTS // COLUMNS + 1, "uint8")
 
 
 def test_bound_buffers_work_up_to_their_range():

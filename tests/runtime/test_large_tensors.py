@@ -52,6 +52,14 @@ def test_a_view_may_have_more_elements_than_the_limit(device, monkeypatch):
     check(device, lambda a, b: ops.reduce_max(a[:, None] * b, 1), random(900), random(800))
 
 
+def test_a_view_that_would_take_hours_is_refused(device):
+    with pytest.raises(anygpu.UnsupportedError, match="the limit is 4,398,046,511,104"):
+        graph, outputs = build(
+            lambda x: ops.reduce_sum(ops.broadcast_to(x, (2**25, 2**25)), 1)[:1], [x := random(1)]
+        )
+        device.compile(graph, outputs)(x0=x)
+
+
 def test_strides_count_towards_the_limit(device, monkeypatch):
     graph, outputs = build(ops.relu, [random(20, 20)])
     program, whole = device.compile(graph, outputs), device.tensor(random(20, 60))

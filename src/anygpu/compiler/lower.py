@@ -15,7 +15,7 @@ from anygpu.compiler.memory import Life, byte_size, plan_scratch
 from anygpu.compiler.optimise import Optimised, Options
 from anygpu.compiler.orders import row_major
 from anygpu.compiler.plan import Area, DispatchInfo, Plan, Region, Step, Weight
-from anygpu.compiler.work import cost_of, signature
+from anygpu.compiler.work import check_operands, cost_of, signature
 from anygpu.errors import UnsupportedError
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import INPUT, Value, walk
@@ -100,6 +100,8 @@ class Lowering:
         return tensor
 
     def _problem(self, group: Group) -> Problem:
+        if group.anchor is not None:
+            check_operands(group.anchor, self._guards)
         root, target = group.root, self._store(group.root)
         output = self.optimised.placement.outputs.get(root, "")
         if updates_in_place(root, self.optimised.aliases.get(output)):

@@ -3,11 +3,14 @@
 import hashlib
 from typing import NamedTuple
 
+from anygpu import limits
 from anygpu.compiler.fuse import Group
 from anygpu.compiler.precision import matrix_operands
+from anygpu.errors import TooLarge
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import Kind, Value
-from anygpu.ir.guards import bucket
+from anygpu.ir.guards import Guards, bucket
+from anygpu.ir.interpret import describe
 from anygpu.ir.sizes import Size
 from anygpu.kernels.matrix.vector import MOST_ROWS
 from anygpu.kernels.problem import PACK, Problem
@@ -45,6 +48,16 @@ def cost_of(group: Group, metacommand: bool) -> Size:
     if group.anchor is not None:
         moved += sizes.total(x.size for x in group.anchor.inputs)
     return operations + moved * _COST_OF_AN_ELEMENT
+
+
+def check_operands(anchor: Value, guards: Guards) -> None:
+    """A view takes no memory, so nothing else keeps a kernel from visiting one for hours."""
+    for x in anchor.inputs:
+        if (count := guards.example(x.size) or 0) > limits.MOST_ELEMENTS:
+            raise TooLarge(
+                f"{describe(anchor)}: an operand of {count:,} elements is too large: "
+                f"the limit is {limits.MOST_ELEMENTS:,}"
+            )
 
 
 def work_of(group: Group, problem: Problem) -> Work:
