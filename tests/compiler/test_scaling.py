@@ -81,6 +81,7 @@ def test_depth_grows_neither_the_stack_nor_the_shaders(family):
         ("crops", 120),
         ("shape_arithmetic", 200),
         ("polynomials", 60),
+        ("inputs", 40),
         ("skips", 150),
         ("branches_on_data", 30),
     ],

@@ -68,3 +68,18 @@ def test_guards_remember_their_answers():
     assert first_broken({N: 7, H: 8}) and first_broken({N: 11, H: 11})
     with pytest.raises(InputError, match="too short, with n = 4"):
         guards.require_at_most(5, N, "too short")
+
+
+@pytest.mark.parametrize("depth", [1100, 6000])
+def test_a_size_may_be_deeper_than_the_stack(depth):
+    n = sizes.Symbol("n")
+
+    def chain(size, larger):
+        for _ in range(depth):
+            size = larger(larger(size - 3, 0), 1 - size) + 2
+        return size
+
+    deep, right = chain(n, sizes.maximum), chain(10**6, max)
+    assert deep == chain(n, sizes.maximum) != chain(n + 1, sizes.maximum)
+    assert (sizes.evaluate(deep, {n: 10**6}), *evaluator([deep])({n: 10**6})) == (right, right)
+    assert sizes.symbols_of(deep) == {n} and len(repr(deep)) < 1000

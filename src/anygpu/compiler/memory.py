@@ -26,7 +26,6 @@ from anygpu.kernels.problem import Stored
 
 _MOST_SEARCHED = 48  # shelves. Further ones are reused only once their last tensor has died
 _MOST_NEIGHBOURS = 48  # tensors on a shelf, during the life of one more
-_MOST_TERMS = 16  # of an offset
 
 
 @dataclass
@@ -125,6 +124,5 @@ def plan_scratch(lives: Sequence[Life], guards: Guards) -> tuple[dict[Stored, Si
             offsets.update(dict.fromkeys(life.tensors, end + start * shelf.unit))
         distinct = dict.fromkeys(place.life.size for place in shelf.places)
         end = end + sizes.round_up(functools.reduce(sizes.maximum, distinct), ALIGNMENT)
-        if len(sizes.terms_of(end)) > _MOST_TERMS:
-            end = sizes.as_atom(end)
+        end = sizes.shortened(end)
     return offsets, end

@@ -1,15 +1,25 @@
 """Compiles sizes to one Python function, for the runs that bring new bindings."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from anygpu.ir.sizes import Apply, Bindings, Expr, Size, Symbol, in_order
+from anygpu.ir.sizes import Apply, Bindings, Expr, Size, Symbol, evaluate, in_order
 
 _LONGEST_SUM = 100  # Python's compiler recurses into each `+`
+_MOST_OPERANDS = 30_000  # and takes kilobytes for each
+
+
+def _one_by_one(sizes: Sequence[Size], bindings: Bindings) -> tuple[int, ...]:
+    known: dict[Expr, int] = {}
+    return tuple(evaluate(size, bindings, known) for size in sizes)
 
 
 def evaluator(sizes: Sequence[Size]) -> Callable[[Bindings], tuple[int, ...]]:
     """A function that evaluates many sizes at once, far faster than `sizes.evaluate` does."""
+    expressions = list(in_order(sizes))
+    if sum(len(size.parts) for size in expressions) > _MOST_OPERANDS:
+        return functools.partial(_one_by_one, sizes)
     scope: dict[str, Any] = {}
     names: dict[Expr, str] = {}
 
@@ -29,7 +39,7 @@ def evaluator(sizes: Sequence[Size]) -> Callable[[Bindings], tuple[int, ...]]:
         return " + ".join(terms) if len(terms) <= _LONGEST_SUM else f"sum([{', '.join(terms)}])"
 
     lines = []
-    for number, size in enumerate(in_order(sizes)):
+    for number, size in enumerate(expressions):
         lines.append(f"    v{number} = {code_of(size)}\n")
         names[size] = f"v{number}"
     results = "".join(f"{name_of(size)}, " for size in sizes)

@@ -23,6 +23,7 @@ _serials = itertools.count()
 # An expression is light if it has fewer parts than this when written out. Others may be thousands
 # deep and share their parts, so nothing recurses into them.
 _HEAVY = 100
+_MOST_FACTORS = 32  # in all the terms of a short sum
 
 
 class Expr:
@@ -230,9 +231,11 @@ def symbols_of(size: Size) -> frozenset[Symbol]:
     return frozenset() if isinstance(size, int) else size._symbols
 
 
-def as_atom(size: Size) -> Size:
-    """The same number as one term, so that what is built on it does not copy a long sum."""
-    return Apply(int, size, nonnegative=is_nonnegative(size))
+def shortened(size: Size) -> Size:
+    """The same number, as one term if it is a long sum that would be copied or multiplied out."""
+    if isinstance(size, Sum) and len(size.parts) > _MOST_FACTORS:
+        return Apply(int, size, nonnegative=is_nonnegative(size))
+    return size
 
 
 def from_terms(terms: Terms) -> Size:

@@ -15,7 +15,6 @@ from anygpu.ir.sizes import Apply, Expr, Shape, Size, Symbol
 from anygpu.ops import elementwise, indexing, reductions
 
 LARGEST = 64  # elements; anything larger is data, not a shape
-_MOST_FACTORS = 32  # in all the terms of one size
 
 
 class _Unknown(Exception):
@@ -69,12 +68,6 @@ def is_foldable(value: Value) -> bool:
     return small and value.source < Source.INPUTS and value.dtype not in dtypes.FLOATS
 
 
-def _short(size: Size) -> Size:
-    """Multiplied out, a chain of arithmetic could double its terms with each step."""
-    is_long = isinstance(size, Expr) and len(size.parts) > _MOST_FACTORS
-    return sizes.as_atom(size) if is_long else size
-
-
 def _by_rule(value: Value, inputs: list[Array]) -> Any:
     if value.op is SIZES:
         return np.array(value.attrs["items"], object).reshape(value.attrs["shape"])
@@ -95,7 +88,9 @@ def _by_rule(value: Value, inputs: list[Array]) -> Any:
         return getattr(np, value.attrs["how"])(inputs[0], value.attrs["axes"], keepdims=True)
     if value.op in _RULES and value.dtype in (dtypes.int32, dtypes.int64, dtypes.bool_):
         rule = _RULES[value.op]
-        return np.frompyfunc(lambda *items: _short(rule(*items) + 0), len(inputs), 1)(*inputs)
+        return np.frompyfunc(lambda *items: sizes.shortened(rule(*items) + 0), len(inputs), 1)(
+            *inputs
+        )
     raise _Unknown
 
 

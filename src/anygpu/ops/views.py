@@ -309,7 +309,7 @@ def concat(parts: Sequence[Value], axis: int = 0) -> Value:
     if len(parts) == 1:
         return parts[0]
     shape = list(first.shape)
-    shape[axis] = sizes.total(part.shape[axis] for part in parts)
+    shape[axis] = sizes.shortened(sizes.total(part.shape[axis] for part in parts))
     return first.graph.add(CONCAT, parts, dtype, tuple(shape), axis=axis)
 
 
