@@ -42,7 +42,7 @@ class Case(NamedTuple):
 
     @property
     def has_cheap_siblings(self):
-        return "pick=" in self.source
+        return "pick=" in self.source and "check(build, [" not in self.source
 
     def _digest(self, pattern):
         graph = self.source.partition("report =")[0]

@@ -8,28 +8,41 @@ import warnings
 import anygpu
 from tests.differential.search import search
 
-_MOST_SIBLINGS = 64
 _BATCH = 1000  # recipes in one search
+_MOST_SIBLINGS = 128
+# In a hurry, a recipe's siblings go on while they keep to this allowance, in CPU-seconds.
+_FOR_THEIR_SHADERS, _FOR_EACH_SIBLING = 2.0, 0.08
 
 
 def work(connection, seed, is_behind, siblings, shrink_seconds):
-    """While the run `is_behind` its time, it takes all the cheap siblings that a recipe has."""
+    """While the run `is_behind` its time, it takes only recipes with cheap siblings, and many."""
     faulthandler.enable()
     warnings.simplefilter("error", anygpu.FallbackWarning)
-    seen = set()
+    seen, allowance = set(), 0
+
+    def check(case):
+        connection.send(("started", case))
+        return case.run()
 
     def run(case, is_shrinking):
-        is_clean = False
-        if is_shrinking or case.graph not in seen:
+        nonlocal allowance
+        if is_shrinking:
+            check(case)
+            return False
+        is_first, hurries = case.sibling == 0, is_behind.value
+        if is_first and (case.graph in seen or (hurries and not case.has_cheap_siblings)):
+            return False
+        if case.graph not in seen:
             seen.add(case.graph)
-            connection.send(("started", case))
-            report = case.run()
-            is_clean = report.verdict == "clean"
-            if not is_shrinking:
-                connection.send(("passed", (report, time.process_time())))
-        hurried = _MOST_SIBLINGS if case.has_cheap_siblings else 1
-        wanted = hurried if is_behind.value else siblings
-        return (is_clean or case.sibling > 0) and case.sibling + 1 < wanted
+            report = check(case)
+            connection.send(("passed", (report, time.process_time())))
+            if is_first and report.verdict != "clean":
+                return False
+            allowance = time.process_time() + _FOR_THEIR_SHADERS if is_first else allowance
+            allowance += _FOR_EACH_SIBLING
+        if hurries and case.has_cheap_siblings:
+            return case.sibling + 1 < _MOST_SIBLINGS and time.process_time() < allowance
+        return case.sibling + 1 < siblings
 
     for batch in itertools.count():
         failure = search(
