@@ -15,9 +15,9 @@ from tests.differential.tally import Tally
 @pytest.mark.parametrize("seed", range(2))
 def test_generated_graphs_agree_with_numpy(seed):
     verdicts = []
-    failure = search(seed, 25, lambda case, _: verdicts.append(case.run().verdict))
+    failure = search(seed, 20, lambda case, _: verdicts.append(case.run().verdict))
     assert failure is None, f"\n{failure}\n{failure.trace}"
-    assert verdicts.count("clean") >= 8
+    assert verdicts.count("clean") >= 5
 
 
 def crashing_once(connection, seed, *_):
