@@ -19,6 +19,7 @@ from anygpu import activity
 from anygpu.errors import InputError, OutOfMemoryError, UnsupportedError
 from anygpu.onnx import external, tripwires
 from anygpu.onnx.model import Model, flattened
+from anygpu.session import ort_values
 
 _LOG_ONLY_FATAL = 4  # its errors come to us as exceptions
 _MOST_THREAD_POOLS = 256
@@ -93,16 +94,29 @@ class Provider:
         self._session.disable_fallback()  # or a provider's failure would move it to the CPU
         self.refusals: Mapping[str, str] = {}  # what the failure of a node of ours means
         self.output_types: dict[str, str] = {x.name: x.type for x in self._session.get_outputs()}
+        self._gives_values = any(map(_needs_a_value, self.output_types.values()))
 
     def run(self, feeds: Mapping[str, Any]) -> list[Any]:
         try:
             with _cancellable() as options, raising(InputError, "ONNX Runtime failed"):
-                return list(self._session.run(None, dict(feeds), options))
+                return self._run(feeds, options)
         except InputError as error:
             for name, refusal in self.refusals.items():
                 if name in str(error):
                     raise InputError(refusal) from None
             raise
+
+    def _run(self, feeds: Mapping[str, Any], options: Any) -> list[Any]:
+        given = {
+            name: ort_values.from_array(onnxruntime(), x)
+            if self._gives_values or ort_values.is_needed_for_array(x)
+            else x
+            for name, x in feeds.items()
+        }
+        if not self._gives_values:
+            return list(self._session.run(None, given, options))
+        values = self._session.run_with_ort_values(None, given, options)
+        return [ort_values.to_array(x) for x in values]
 
     def providers(self) -> list[str]:
         return list(self._session.get_providers())
@@ -164,6 +178,12 @@ def _parse_type(text: str) -> onnx.TypeProto:
             onnx.TensorProto.DataType.Value(key.upper()), _parse_type(value)
         )
     return helper.make_tensor_type_proto(onnx.TensorProto.DataType.Value(inner.upper()), None)
+
+
+def _needs_a_value(text: str) -> bool:
+    if not text.startswith("tensor("):
+        return False
+    return ort_values.is_needed_for_type(_parse_type(text).tensor_type.elem_type)
 
 
 def _type_of(value: onnx_ir.Value, data: Any) -> onnx.TypeProto:
