@@ -1,5 +1,6 @@
 """Fixtures for every test. Without a Vulkan driver the GPU tests fail; they never skip."""
 
+import gc
 import os
 import signal
 import zlib
@@ -53,6 +54,13 @@ def device():
 def any_device(request):
     """The device as it is, with bound buffers in place of addresses, and masked to the floor."""
     return masks.opened(request.param)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def earlier_objects_are_frozen():
+    """Millions outlive their tests, and would make each collection of garbage take seconds."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -187,7 +187,7 @@ def test_terminate_ends_a_loop_and_keeps_the_gpu(program):
         settings = rt.RunOptions()
         threading.Timer(0.5, setattr, (settings, "terminate", True)).start()
         try:
-            session.run(None, {"x": X, "n": np.array(2**62)}, settings)
+            session.run(None, {"x": X, "n": np.array(10**7)}, settings)
         except Exception as error:
             print(error)
         before = TALLY.runs
@@ -224,7 +224,7 @@ def test_running_out_of_memory_says_so(program):
         from anygpu.backends.vulkan.memory import Allocator
 
         session, allocate = open_with([DML]), Allocator.allocate
-        Allocator.allocate = lambda self, size, kind: allocate(self, 1 << 50, kind)
+        Allocator.allocate = lambda self, size, kind, **_: allocate(self, 1 << 50, kind)
         try:
             on_gpu(session)
         except Exception as error:

@@ -10,13 +10,14 @@ import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 import anygpu.ort
+from anygpu.limits import MOST_COUNTED_ITERATIONS
 from anygpu.ort import memory
 from anygpu.ort.tally import TALLY
 from anygpu.runtime.frame import Frame
 from tests.ort.sessions import CPU, OURS, model, session
 
 TERMINATED = "Exiting due to terminate flag being set to true"
-X, FOR_EVER = np.float32([[1, 2], [3, 5]]), np.array(2**62)
+X, FOR_AGES = np.float32([[1, 2], [3, 5]]), np.array(MOST_COUNTED_ITERATIONS)
 LOOP = """y = Loop(n, , start) <body = b (int64 i, bool c, float[2, 2] a) => (bool d, float[2, 2] e)
     { d = Identity(c) e = Neg(a) }>"""
 SIGNATURE = "g (float[2, 2] x, int64 n) => (float[2, 2] y, float z)"
@@ -53,7 +54,7 @@ def test_a_loop_ends_at_its_next_iteration(monkeypatch, source, mode):
     check_loop(ours, settings)
     submissions = at_submission(monkeypatch, 20, lambda: setattr(settings, "terminate", True))
     with pytest.raises(Fail, match=TERMINATED):
-        ours.run(None, {"x": X, "n": FOR_EVER}, settings)
+        ours.run(None, {"x": X, "n": FOR_AGES}, settings)
     assert next(submissions) == 21
     check_loop(ours)
     settings.terminate = False
@@ -102,7 +103,7 @@ def test_only_the_run_with_those_options_ends(monkeypatch):
     )
     at_submission(monkeypatch, 5, began.set)
     with ThreadPoolExecutor(1) as pool:
-        endless = pool.submit(ours.run, None, {"x": X, "n": FOR_EVER}, settings[0])
+        endless = pool.submit(ours.run, None, {"x": X, "n": FOR_AGES}, settings[0])
         try:
             assert began.wait(120)
             caller, start = threading.current_thread(), Frame.start
@@ -114,7 +115,7 @@ def test_only_the_run_with_those_options_ends(monkeypatch):
 
             monkeypatch.setattr(Frame, "start", terminating)
             with pytest.raises(Fail, match=TERMINATED):
-                ours.run(None, {"x": X, "n": FOR_EVER}, settings[1])
+                ours.run(None, {"x": X, "n": FOR_AGES}, settings[1])
             check_loop(ours)
             assert not endless.done()
         finally:

@@ -20,17 +20,48 @@ from tests.images.models import parse
 LRU_CACHE = type(functools.lru_cache(len))
 
 
-def census():
-    """Our objects that are alive, by type. A fixed number of submissions is remembered."""
-    for each in gc.get_objects():
-        is_ours = type(each) is LRU_CACHE and f"{each.__module__}".startswith("anygpu")
-        if is_ours and each.cache_info().maxsize is not None:
-            each.cache_clear()  # it is bounded, but would take long to fill
-    while gc.collect():  # a weak dictionary's keys go a round after its values
-        pass
+def bounded_caches():
+    return [
+        each
+        for each in gc.get_objects()
+        if type(each) is LRU_CACHE
+        and f"{each.__module__}".startswith("anygpu")
+        and each.cache_info().maxsize is not None
+    ]
+
+
+def alive():
+    """Our objects, by type. A fixed number of submissions is remembered."""
+    gc.collect()
     kinds = collections.Counter(map(type, gc.get_objects()))
     ours = {x: count for x, count in kinds.items() if f"{x.__module__}".startswith("anygpu")}
     return collections.Counter({x: n for x, n in ours.items() if "waiting" not in x.__module__})
+
+
+@pytest.fixture(scope="module")
+def growth():
+    """The objects that more steps leave behind."""
+    gc.unfreeze()
+    frozen_caches = bounded_caches()
+    gc.freeze()
+
+    def census():
+        for cache in (*frozen_caches, *bounded_caches()):
+            cache.cache_clear()  # it would take long to fill
+        counts = alive()
+        while counts - (later := alive()):  # a weak dictionary's keys go a round after its values
+            counts = later
+        return counts
+
+    def measure(step, steps):
+        for number in range(steps):
+            step(number)
+        before = census()
+        for number in range(steps, 2 * steps):
+            step(number)
+        return census() - before
+
+    return measure
 
 
 @pytest.fixture
@@ -43,17 +74,8 @@ def small_limits(monkeypatch):
     monkeypatch.setattr(report, "_MOST_PLANS", 3)
 
 
-def growth(step, steps):
-    for number in range(steps):
-        step(number)
-    before = census()
-    for number in range(steps, 2 * steps):
-        step(number)
-    return census() - before
-
-
 @pytest.mark.parametrize("anew", ["sizes", "plan", "import"])
-def test_sizes_that_never_repeat(device, small_limits, monkeypatch, anew):
+def test_sizes_that_never_repeat(device, growth, small_limits, monkeypatch, anew):
     def negative(x):
         if anew == "import":
             return -anygpu.ops.reshape(x, [x.graph.guards.fix(x.size)])
@@ -73,7 +95,7 @@ def test_sizes_that_never_repeat(device, small_limits, monkeypatch, anew):
 
 
 @pytest.mark.parametrize("name", ["decoder", "control"])
-def test_sessions_that_were_dropped(device, name):
+def test_sessions_that_were_dropped(device, growth, name):
     runs = soak.Soak(device, [name], 10**9)
     assert not growth(lambda _: list(runs.visit(name, runs.session(name), random.Random(1))), 2)
 
