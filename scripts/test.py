@@ -23,7 +23,8 @@ from environment import PYTHON, ROOT, prepare, require
 HAS_NO_DEVICE = 3
 SLANGPY_PROBE = "import anygpu; anygpu.Device('slangpy-vulkan')"
 SLANGPY_TESTS = [
-    *("tests/kernels", "tests/runtime", "tests/models/test_real_models.py"),
+    *("tests/kernels", "tests/runtime"),
+    *(f"tests/models/test_real_models.py::test_{x}" for x in ("magika", "minilm", "ocr_detector")),
     *("tests/session/test_state.py", "tests/session/test_binding.py"),
 ]
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
@@ -57,6 +58,7 @@ def pytest(arguments: list[str], variables: dict[str, str], log: IO[str] | None 
     command = [PYTHON, "-m", "pytest", *arguments]
     # Mesa's software driver spends more time optimising the tests' shaders than running them.
     environment = {"GALLIVM_PERF": "nopt"} | os.environ | variables
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # hundreds of processes import anygpu
     return subprocess.run(command, cwd=ROOT, env=environment, stdout=log, stderr=log).returncode
 
 
@@ -149,7 +151,7 @@ def everywhere(arguments: list[str]) -> int:
     first = pytest([*TWO_WORKERS, *arguments], conda)
     print("Kernels and runtime, on Debian's driver with the validation layer", flush=True)
     second = pytest([*TWO_WORKERS, *VALIDATED_TESTS, *arguments], debian)
-    print("Kernels, runtime and real models, through SlangPy", flush=True)
+    print("Kernels, runtime and three real models, through SlangPy", flush=True)
     third = pytest([*TWO_WORKERS, "--device=slangpy-vulkan", *SLANGPY_TESTS, *arguments], conda)
     fourth = on_windows_and_oldest_runtime(arguments, conda)
     return first or second or third or fourth

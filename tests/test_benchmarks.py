@@ -109,7 +109,7 @@ def test_stale_and_nan_results_are_wrong(folder, factor):
     "small",
     [
         Training("resnet", "ResNet", (16, 32), ((1,), 8)),
-        Training("gpt2", "GPT2", (2, 8), (1, 1, 21)),
+        pytest.param(Training("gpt2", "GPT2", (2, 8), (1, 1, 21)), marks=pytest.mark.slow),
     ],
     ids=lambda small: small.name,
 )

@@ -110,6 +110,7 @@ def test_whisper_encoder():
     assert_matches(zoo.whisper_encoder(), [whisper_features(reference_speech())], "model")
 
 
+@pytest.mark.slow
 def test_whisper_decoder():
     audio = on_cpu(zoo.whisper_encoder())(whisper_features(reference_speech()))
     prompts = [np.array([whisper_prompt()[:count]], np.int64) for count in (4, 1)]

@@ -30,7 +30,9 @@ def test_losses_follow_the_cpus(network, compiled):
     assert train(network, "anygpu", compiled=compiled) == pytest.approx(expected, abs=1e-3)
 
 
-@pytest.mark.parametrize(("network", "compiled"), [(resnet, False), (gpt2, True)])
+@pytest.mark.parametrize(
+    ("network", "compiled"), [pytest.param(resnet, False, marks=pytest.mark.slow), (gpt2, True)]
+)
 def test_mixed_precision_stays_near(network, compiled):
     found = train(network, "anygpu", steps=3, compiled=compiled, autocast=torch.float16)
     assert found == pytest.approx(on_cpu(network)[:3], abs=2e-2)

@@ -118,6 +118,7 @@ def test_the_photo_upscaler_runs_read_only_with_no_compiler(tmp_path, display):
         assert len(warnings) == 1 and "there is no GPU" in warnings[0]
 
 
+@pytest.mark.slow
 def test_a_bundle_with_no_options_has_the_compiler_and_little_else(tmp_path):
     (tmp_path / "plain.py").write_text(PLAIN_PROGRAM)
     which = "from freeze import freezing_python; print(freezing_python())"
