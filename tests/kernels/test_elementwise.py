@@ -39,6 +39,17 @@ def test_functions_of_two_floats(any_device):
     check(any_device, ops.power, a, b / 4)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_choice_by_comparison_is_no_extreme(any_device, dtype):
+    """A driver that may ignore NaN takes these for its own maximum and minimum."""
+    values = np.array([*SPECIAL, 0, -1, 2], dtype)
+
+    def choices(a, b):
+        return [ops.where(a < b, b, a), ops.where(a < b, a, b), ops.where(a < 0, 0, a)]
+
+    check(any_device, choices, values.repeat(len(values)), np.tile(values, len(values)))
+
+
 def test_extremes_keep_nan(any_device):
     a, b = (x.astype(np.float32) for x in np.meshgrid([1, *SPECIAL], [2, *SPECIAL]))
     check(any_device, lambda a, b: [ops.maximum(a, b), ops.minimum(a, b), ops.is_nan(a)], a, b)

@@ -1,15 +1,16 @@
-"""Reads what a kernel asks of a device from its SPIR-V, which can be made for any API's."""
+"""What a kernel asks of a device, as its SPIR-V says, which can be made for any API's."""
 
 import enum
 import math
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from anygpu.backends.base import Capabilities, Shader
 from anygpu.errors import CompileError, UnsupportedError
 
 
 class _Op(enum.IntEnum):
+    ENTRY_POINT = 15
     EXECUTION_MODE = 16
     CAPABILITY = 17
     TYPE_BOOL = 20
@@ -27,6 +28,8 @@ class _Op(enum.IntEnum):
 _HEADER_WORDS = 5
 _LOCAL_SIZE = 17
 _WORKGROUP = 4
+_FLOAT_WIDTHS = {1: 32, 9: 16, 10: 64}  # by the capabilities Shader, Float16 and Float64
+_IEEE_CAPABILITY, _IEEE_MODE = 4466, 4461  # both are called SignedZeroInfNanPreserve
 # Slang gathers plain globals into a buffer of this name, which nothing would be bound to.
 _IMPLICIT_UNIFORMS = b"globalParams"
 
@@ -62,6 +65,28 @@ def _shared_bytes(instructions: Sequence[tuple[int, Sequence[int]]]) -> int:
 
 def capabilities(code: bytes) -> list[int]:
     return [x[0] for op, x in _instructions(code) if op == _Op.CAPABILITY]
+
+
+def _encoded(op: _Op, *operands: int) -> bytes:
+    return struct.pack(f"<HH{len(operands)}I", op, 1 + len(operands), *operands)
+
+
+def keeping_ieee(code: bytes, widths: Collection[int]) -> bytes:
+    """Forbids a driver to assume that floats of these widths are never NaN, infinite or -0.
+
+    NVIDIA's, for one, would turn `a < b ? b : a` into a maximum that drops a NaN.
+    """
+    start = end = 4 * _HEADER_WORDS
+    used = []
+    for op, x in _instructions(code):
+        end += 4 * (1 + len(x))
+        if op == _Op.CAPABILITY and _FLOAT_WIDTHS.get(x[0], 0) in widths:
+            used.append(_FLOAT_WIDTHS[x[0]])
+        elif op == _Op.ENTRY_POINT and used:
+            modes = (_encoded(_Op.EXECUTION_MODE, x[1], _IEEE_MODE, width) for width in used)
+            capability = _encoded(_Op.CAPABILITY, _IEEE_CAPABILITY)
+            return b"".join([code[:start], capability, code[start:end], *modes, code[end:]])
+    return code
 
 
 def checked_group(

@@ -29,17 +29,16 @@ def reason(error: Exception) -> str:
 
 
 @contextlib.contextmanager
-def only_errors() -> Iterator[None]:
+def only_errors(least: spy.LogLevel = spy.LogLevel.error) -> Iterator[None]:
     """SlangPy would print Slang's warnings, and its own of what we never use, such as OptiX."""
     logger = spy.Logger.get()
-    level, logger.level = logger.level, spy.LogLevel.error
+    level, logger.level = logger.level, least
     try:
         yield
     finally:
         logger.level = level
 
 
-@only_errors()
 def _create(target: Target, luid: bytes, shader_cache: Path | None) -> spy.Device:
     device = spy.Device(
         spy.DeviceType[target],
@@ -60,7 +59,8 @@ def create(target: Target, luid: bytes, identity: object) -> spy.Device:
     shaders, device = ShaderCache(identity), None
     try:
         if folder := shaders.unpack():
-            with contextlib.suppress(RuntimeError):  # LMDB does not work on every file system
+            # LMDB does not work on every file system, nor with every path on Windows.
+            with contextlib.suppress(RuntimeError), only_errors(spy.LogLevel.fatal):
                 device = _create(target, luid, folder)
     finally:
         shaders.hide(is_used=device is not None)
@@ -69,7 +69,8 @@ def create(target: Target, luid: bytes, identity: object) -> spy.Device:
         device.register_device_close_callback(_close_shader_cache)
         return device
     try:
-        return _create(target, luid, None)
+        with only_errors():
+            return _create(target, luid, None)
     except RuntimeError as error:
         raise DeviceError(f"SlangPy cannot open the device: {reason(error)}") from None
 

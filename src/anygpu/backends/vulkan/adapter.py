@@ -63,7 +63,11 @@ class Adapter:
         self._extensions = {item.extensionName.decode() for item in offered}
 
         head = s.PhysicalDeviceProperties2()
-        links = [s.PhysicalDeviceVulkan11Properties(), s.PhysicalDeviceDriverProperties()]
+        links = [
+            s.PhysicalDeviceVulkan11Properties(),
+            s.PhysicalDeviceDriverProperties(),
+            s.PhysicalDeviceFloatControlsProperties(),
+        ]
         links += [kind() for name, kind in _PROPERTY_STRUCTURES.items() if name in self._extensions]
         vk.GetPhysicalDeviceProperties2(handle, ctypes.byref(chain(head, *links)))
         self._properties = [head.properties, head.properties.limits, *links]
@@ -79,6 +83,9 @@ class Adapter:
         self.queue_family, self.timestamp_bits = self._queue_family()
         self.has_statistics = self.has("pipelineExecutableInfo")
         self.pins_subgroups = all(map(self.has, FULL_SUBGROUPS))
+        self.ieee_widths = [
+            x for x in (16, 32, 64) if self.property(f"shaderSignedZeroInfNanPreserveFloat{x}")
+        ]
         self.info = self._describe(index)
 
     def _queue_family(self) -> tuple[int | None, int]:

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Sequence
 
 from anygpu import activity, threads
-from anygpu.backends import cache, slang
+from anygpu.backends import cache, slang, spirv
 from anygpu.backends.base import Capabilities, Feature, Shader
 from anygpu.backends.precompiled import Folder
 from anygpu.backends.vulkan import constants as c
@@ -108,9 +108,10 @@ class Pipelines:
 
     def _compiled(self, shader: Shader) -> tuple[Shader, bytes]:
         code = (self._folder and self._folder.load(shader.source)) or slang.to_spirv(shader.source)
-        if shader.custom is not None:
-            shader = fitted(shader, code, self._device.adapter, self._capabilities)
-        return shader, code
+        adapter = self._device.adapter
+        if shader.custom is None:
+            return shader, spirv.keeping_ieee(code, adapter.ieee_widths)
+        return fitted(shader, code, adapter, self._capabilities), code
 
     def _load(self, shader: Shader) -> VulkanPipeline:
         """Each pipeline has a cache file of its own, so a start reads only what it needs."""

@@ -60,6 +60,12 @@ PhysicalDeviceDriverProperties = structure(
     1000196000,
     "u32 driverID; char driverName[256] driverInfo[256]; u8 conformanceVersion[4]",
 )
+PhysicalDeviceFloatControlsProperties = structure(
+    "PhysicalDeviceFloatControlsProperties",
+    1000197000,
+    "u32 _independence[2] shaderSignedZeroInfNanPreserveFloat16 "
+    "shaderSignedZeroInfNanPreserveFloat32 shaderSignedZeroInfNanPreserveFloat64 _others[12]",
+)
 PhysicalDeviceSubgroupSizeControlProperties = structure(
     "PhysicalDeviceSubgroupSizeControlProperties",
     1000225000,
