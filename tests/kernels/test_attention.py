@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from anygpu import ops
-from tests.checking import check, kernels, random
+from tests.checking import assert_close, build, check, kernels, random
 
 
 def heads(queries, keys, depth, value_depth, dtype, key_heads=2):
@@ -48,3 +48,10 @@ def test_large_scores_and_rows_that_are_masked_whole(device, dtype):
 def test_deep_heads(device, depth, fused):
     dispatches = check(device, ops.attention, *heads(9, 37, depth, depth, "float32"))
     assert (kernels(dispatches) == ["portable_attention"]) == fused
+
+
+@pytest.mark.parametrize("keys", [0, 5])
+def test_heads_of_no_depth_weigh_all_keys_alike(device, keys):
+    q, k, v = heads(3, keys, 0, 4, "float32")
+    y = device.compile(*build(ops.attention, [q, k, v]))(x0=q, x1=k, x2=v)["y0"]
+    assert_close(y, v.sum(2, keepdims=True).repeat(3, 2) / max(keys, 1))

@@ -116,7 +116,7 @@ def score_steps(
     def number(value: float) -> Value:
         return creation.scalar(q.graph, value, dtypes.widened(q.dtype))
 
-    scale = 1 / math.sqrt(q.graph.guards.fix(q.shape[-1])) if scale is None else scale
+    scale = 1 / math.sqrt(q.graph.guards.fix(q.shape[-1]) or 1) if scale is None else scale
     multiply = Step(elementwise.multiply.op, 0, 1)
     steps, operands = [multiply], [number(scale / softcap if softcap else scale)]
     if softcap:
