@@ -11,7 +11,8 @@ from anygpu.compiler.fold import fold
 from anygpu.compiler.recognise import recognise
 from anygpu.ir.graph import walk
 from anygpu.ir.printer import format_graph
-from tests.checking import build, check, kernels, random
+from tests.checking import assert_close, build, check, kernels, random
+from tests.differential.variants import Variant
 
 
 def mean(x):
@@ -174,6 +175,19 @@ def test_squares_in_a_float16_model_do_not_overflow(device):
     check(device, spread, random(4, 300, dtype="float16") * 800)
 
 
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_the_scores_of_a_decomposed_attention_are_never_rounded(device, dtype, fused):
+    """Its products are 160,000 and 160,002, which float16 cannot hold nor bfloat16 tell apart."""
+    q, k, v = (np.zeros((1, rows, 264), dtype) for rows in (1, 2, 2))
+    q[..., :2], k[..., 0], k[0, 1, 1], v[0, 1] = (400, 1), 400, 2, 1
+    graph, outputs = build(lambda *qkv: ops.attention(*qkv, scale=1), [q, k, v])
+    variant = Variant(fused)
+    with variant.in_force(set()):
+        y = variant.compile(device, graph, outputs, {}, "model")(x0=q, x1=k, x2=v)["y0"]
+    assert_close(y, np.full(y.shape, 1 / (1 + np.exp(-2)), dtype))
+
+
 def test_a_transposed_output_is_stored_where_it_is_computed(device):
     def first_pixels(x, w):
         return ops.transpose(ops.conv(ops.transpose(x, (0, 3, 1, 2)), w), (0, 2, 3, 1))
@@ -208,14 +222,14 @@ def test_a_chain_of_views_may_be_cut_right_before_a_kernel_with_views_of_its_own
     check(device, shuffled_sum, random(2, 20000, dtype="int32"))
 
 
-@pytest.mark.parametrize("symbolic", [(), (1,)])
-@pytest.mark.parametrize("rows", [2, 3])
-def test_indices_stay_within_32_bits_through_transposes_and_reshapes(device, rows, symbolic):
-    """Simplified, these divided products of two positions."""
+@pytest.mark.parametrize("symbolic", [(), (0,), (1,), (0, 1)])
+@pytest.mark.parametrize(("rows", "step"), [(2, 1), (3, 1), (3, -1)])
+def test_indices_stay_within_32_bits_through_transposes_and_reshapes(device, rows, step, symbolic):
+    """Simplified, these divide products of two positions, and have factors beyond 64 bits."""
 
     def shuffled(x):
         for _ in range(3):
-            x = ops.reshape(ops.transpose(x), x.shape)
+            x = ops.reshape(ops.transpose(x), x.shape)[::step]
         return x
 
     check(device, shuffled, np.arange(rows * 100_000).reshape(rows, -1), symbolic=symbolic)

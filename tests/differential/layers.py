@@ -206,7 +206,7 @@ def _heads(d, *, grouped):
     if q is None:
         queries = d.size(130) if d.chance(0.6) else d.pick(1, 2, 4)
         batch = d.pick([2], [], [1, 4], [2, 2], [1, 1])
-        q = d.fresh([*batch, queries, d.pick(8, 16, 32, 64, 4, 5, 24, 80, 128)], dtype, kind)
+        q = d.fresh([*batch, queries, d.pick(8, 16, 32, 64, 4, 5, 24, 80, 128, 264)], dtype, kind)
     *batch, _, depth = q.shape
     if d.chance(0.15):
         return q, q, q

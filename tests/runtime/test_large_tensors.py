@@ -47,6 +47,15 @@ def test_a_size_that_grows_beyond_the_limit_is_refused(device, function):
         program(x=random(4), side=random(2**16))
 
 
+def test_a_size_that_is_read_as_data_never_wraps_around(device):
+    graph = anygpu.Graph()
+    x = graph.input("x", ("side",), np.int64)
+    program = device.compile(graph, {"y": x + x.shape[0] * x.shape[0]})
+    assert program(x=np.arange(3))["y"].tolist() == [9, 10, 11]
+    with pytest.raises(anygpu.UnsupportedError, match="4,294,967,296 does not fit in 32 bits"):
+        program(x=np.arange(2**16))
+
+
 def test_a_view_may_have_more_elements_than_the_limit(device, monkeypatch):
     monkeypatch.setattr(counts, "MOST_ELEMENTS", 1000)
     check(device, lambda a, b: ops.reduce_max(a[:, None] * b, 1), random(900), random(800))

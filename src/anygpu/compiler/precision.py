@@ -6,7 +6,7 @@ overflow-prone intermediates are stored in float32.
 """
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from anygpu.compiler.algebra import DIVIDE, MULTIPLY
 from anygpu.ir import dtypes
 from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import CONSTANT, SIZES, Source, Value, walk
-from anygpu.kernels.problem import base_of
+from anygpu.ir.rewrite import users
+from anygpu.kernels.problem import PACK, PLAIN_VIEWS, base_of
 from anygpu.ops import attend, convolution, creation, elementwise, matrix, norms, reductions
 
 _FLOAT16_LARGEST = 65504.0
@@ -76,6 +77,24 @@ def _nature(value: Value, operands: list[_Nature]) -> _Nature:
     return nature
 
 
+def _widened_products(outputs: Sequence[Value]) -> Iterator[Value]:
+    """The 16-bit products that only a cast to float32 reads, and their copies on the way there.
+
+    Such are attention's scores, which are written so in order never to be rounded.
+    """
+    readers = users(outputs)
+    for product in walk(outputs):
+        if product.op not in _PRODUCTS or dtypes.widened(product.dtype) == product.dtype:
+            continue
+        way = [product]
+        while len(readers[way[-1]]) == 1 and (reader := readers[way[-1]][0]) is not None:
+            if reader.op is elementwise.CAST and reader.dtype == dtypes.float32:
+                yield from way
+            if reader.op not in (*PLAIN_VIEWS, PACK):
+                break
+            way.append(reader)
+
+
 def storage_types(outputs: Sequence[Value], fp16: bool) -> dict[Value, DType]:
     """The values that are not stored in their own type, should they be stored at all."""
     natures: dict[Value, _Nature] = {}
@@ -87,7 +106,7 @@ def storage_types(outputs: Sequence[Value], fp16: bool) -> dict[Value, DType]:
             if nature is _Nature.ACTIVATION:
                 multiplied.update(map(base_of, matrix_operands(value)))
 
-    types: dict[Value, DType] = {}
+    types = dict.fromkeys(_widened_products(outputs), dtypes.float32)
     for value, nature in natures.items():
         table = value.op is CONSTANT and value.attrs["array"].size >= _SMALLEST_TABLE
         if value.dtype == dtypes.float16:

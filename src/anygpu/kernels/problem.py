@@ -88,6 +88,7 @@ class Launch:
     parameters: tuple[Size | Check, ...]
     groups: Size | tuple[Size, Size, Size]  # a number, of which more may be started, or a grid
     counts: tuple[Size, ...] = ()  # what its 32-bit indices run up to, besides its slots' sizes
+    wrapping: frozenset[Size] = frozenset()  # parameters of which only the low 32 bits matter
 
 
 @dataclass(frozen=True)

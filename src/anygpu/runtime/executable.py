@@ -19,7 +19,7 @@ from anygpu.ir import sizes
 from anygpu.ir.dtypes import Array
 from anygpu.ir.evaluator import evaluator
 from anygpu.ir.sizes import Bindings, Size
-from anygpu.kernels.codegen.builder import GRID_WIDTH
+from anygpu.kernels.codegen.builder import GRID_WIDTH, wrapped
 from anygpu.kernels.problem import Check
 from anygpu.runtime.counts import Counts
 from anygpu.runtime.queue import with_headroom
@@ -112,6 +112,9 @@ class Executable:
         slots = [x for step in steps for x in zip(step.launch.slots, step.regions, strict=True)]
         self.read: set[Key] = {(r.area, r.key) for slot, r in slots if not slot.written}
         self._parameters = _numbered(x for step in steps for x in self._parameters_of(step))
+        self._must_fit = {
+            x for step in steps for x in self._parameters_of(step) if x not in step.launch.wrapping
+        }
         first = len(self._parameters)
         self._shelves = _numbered((r for _, r in slots if r.area is Area.SCRATCH), first)
         self._scratch_entries = slice(first, first := first + len(self._shelves))
@@ -171,13 +174,18 @@ class Executable:
     def numbers(self, bindings: Bindings) -> Numbers:
         (scratch, cost), loose, exact, values, extents, counts = self._evaluate(bindings)
         self._counts.check(counts)
-        if parameters := values[: len(self._parameters)]:
-            for extreme in (min(parameters), max(parameters)):
-                if not -(2**31) <= extreme < 2**31:
-                    raise TooLarge(f"the size {extreme:,} does not fit in 32 bits")
+        parameters = values[: len(self._parameters)]
+        if parameters and (min(parameters) < -(2**31) or max(parameters) >= 2**31):
+            values = (*map(self._word, self._parameters, parameters), *values[len(parameters) :])
         groups = (*map(self._launched, loose), *exact)
         submissions = cost // self._budget and with_headroom(cost // self._budget)
         return Numbers(scratch, groups, np.array(values, np.int64), extents, submissions, bindings)
+
+    def _word(self, parameter: Size, value: int) -> int:
+        word = wrapped(value)
+        if word != value and parameter in self._must_fit:
+            raise TooLarge(f"the size {value:,} does not fit in 32 bits")
+        return word
 
     def grid(self, step: Step, numbers: Numbers) -> Grid:
         groups = step.launch.groups

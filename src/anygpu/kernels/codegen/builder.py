@@ -11,7 +11,7 @@ from anygpu.backends.base import PARAMETER_BYTES, Feature, Shader
 from anygpu.errors import UnsupportedError
 from anygpu.ir import dtypes
 from anygpu.ir.dtypes import DType
-from anygpu.ir.sizes import Size
+from anygpu.ir.sizes import Expr, Size
 from anygpu.kernels.codegen import scalars
 from anygpu.kernels.problem import Check, Launch, Problem, Slot, Stored
 
@@ -61,6 +61,7 @@ class Builder:
         self._defines: dict[str, object] = {}
         self._constants: list[int] = []
         self._parameters: list[Size | Check] = []
+        self._exact: set[Size | Check] = set()
         self._slots: dict[tuple[Stored, int], str] = {}
         self._written: set[Stored] = set()
         self._types: set[str] = set()
@@ -83,7 +84,12 @@ class Builder:
         self._counts.update(dict.fromkeys(counts))
 
     def size(self, size: Size | Check) -> str:
-        """A fixed one wraps around, which changes no sum of products that fits in the end."""
+        """A fixed one wraps around. A run is refused where a symbolic one would."""
+        self._exact.add(size)
+        return self.wrapping(size)
+
+    def wrapping(self, size: Size | Check) -> str:
+        """For a term of an index: wrapping changes no sum of products that ends in range."""
         if isinstance(size, int):
             size = wrapped(size)
             if self.problem.specialised or len(self._parameters) >= _MOST_FIXED_PARAMETERS:
@@ -166,4 +172,5 @@ class Builder:
             (*self._parameters, 0),
             groups,
             tuple(self._counts),
+            frozenset(x for x in self._parameters if isinstance(x, Expr) and x not in self._exact),
         )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from anygpu.ir import sizes
 from anygpu.ir.dtypes import DType
 from anygpu.ir.sizes import Apply, Atom, Index, Monomial, Size
-from anygpu.kernels.codegen.builder import Builder, wrapped
+from anygpu.kernels.codegen.builder import Builder
 
 
 class Raw(NamedTuple):
@@ -85,8 +85,10 @@ class Function:
     def _sum(self, size: Size) -> str:
         parts = []
         for atoms, coefficient in sorted(sizes.by_index(size).items(), key=lambda t: _form(t[0])):
-            factors = [*atoms, _as_factor(coefficient)] if coefficient != 1 or not atoms else atoms
-            parts.append(" * ".join(self.integer(factor).code for factor in factors))
+            factors = [self.integer(atom).code for atom in atoms]
+            if coefficient != 1:
+                factors.append(self.builder.wrapping(coefficient))
+            parts.append(" * ".join(factors) or "1")
         return " + ".join(parts)
 
     def _apply(self, atom: Apply) -> str:
@@ -114,12 +116,6 @@ class Function:
 
     def finish(self, signature: str) -> None:
         declare(self.builder, signature, self.statements())
-
-
-def _as_factor(coefficient: Size) -> Size:
-    """A power of a size may exceed 32 bits in a sum that does not, where wrapping is harmless."""
-    has_power = any(len(set(atoms)) < len(atoms) for atoms in sizes.terms_of(coefficient))
-    return Apply(wrapped, coefficient, nonnegative=False) if has_power else coefficient
 
 
 def declare(builder: Builder, signature: str, statements: Sequence[str]) -> None:

@@ -11,7 +11,7 @@ from anygpu.ir import sizes
 from anygpu.ir.graph import Kind, Value, walk
 from anygpu.ir.interpret import describe
 from anygpu.ir.sizes import Expr, Index, Size
-from anygpu.kernels.codegen.builder import template
+from anygpu.kernels.codegen.builder import template, wrapped
 from anygpu.kernels.custom.call import CUSTOM, LEFT_BEHIND, Call, call_of, output
 from anygpu.kernels.problem import PACK, STATUS, Check, Launch, Order, Problem, Slot, Stored
 from anygpu.kernels.registry import Candidate, implementations, kernel
@@ -25,7 +25,7 @@ def _scalar(kind: str, number: float | Size) -> tuple[str, Size]:
     if kind == "float":
         with np.errstate(over="ignore"):
             return "asfloat", int(np.float32(number).view(np.int32))
-    return kind, (int(number) + 2**31) % 2**32 - 2**31
+    return kind, wrapped(int(number))
 
 
 def _launch(problem: Problem, node: Value, tensors: Sequence[Stored]) -> Launch:
