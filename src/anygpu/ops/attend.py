@@ -108,6 +108,11 @@ def share_heads(x: Value, heads: sizes.Size) -> Value:
     return views.reshape(shared, (*x.shape[:-3], heads, *x.shape[-2:]))
 
 
+def default_scale(depth: int) -> float:
+    """With no depth every score is 0, whatever the scale."""
+    return 1 / math.sqrt(depth or 1)
+
+
 def score_steps(
     q: Value, masks: Sequence[Value], scale: float | None, softcap: float
 ) -> tuple[list[Step], list[Value]]:
@@ -116,7 +121,7 @@ def score_steps(
     def number(value: float) -> Value:
         return creation.scalar(q.graph, value, dtypes.widened(q.dtype))
 
-    scale = 1 / math.sqrt(q.graph.guards.fix(q.shape[-1]) or 1) if scale is None else scale
+    scale = default_scale(q.graph.guards.fix(q.shape[-1])) if scale is None else scale
     multiply = Step(elementwise.multiply.op, 0, 1)
     steps, operands = [multiply], [number(scale / softcap if softcap else scale)]
     if softcap:

@@ -9,6 +9,7 @@ from torch import Tensor
 from anygpu import ops
 from anygpu.ir import dtypes
 from anygpu.ir.graph import Value
+from anygpu.ops import attend
 from anygpu.ops.matrix import swap_last
 from anygpu.torch import context, library
 from anygpu.torch.lowerings.operands import wide
@@ -171,5 +172,5 @@ def scaled_dot_product_attention(
         key = torch._C.DispatchKey.CompositeImplicitAutograd
         return usual._op_dk(key, q, k, v, *settings, scale=scale, enable_gqa=enable_gqa)
     seed = torch.empty(2, dtype=torch.int32, device=q.device).random_() if dropout_p else None
-    scale = 1 / math.sqrt(int(q.shape[-1]) or 1) if scale is None else scale
+    scale = attend.default_scale(int(q.shape[-1])) if scale is None else scale
     return _Attention.apply(q, k, v, attn_mask, is_causal, scale, dropout_p, seed)  # type: ignore[no-untyped-call]

@@ -174,7 +174,7 @@ def linear_attention(
         states.append(state)
 
     y = ops.narrow(ops.concat(outputs, 2), 2, 0, length)
-    y = merge_heads(y) * (scale or 1 / math.sqrt(guards.fix(k.shape[-1]) or 1))
+    y = merge_heads(y) * (scale or attend.default_scale(guards.fix(k.shape[-1])))
     results = [state, ops.narrow(ops.stack(states, 1), 1, 0, length)][: context.outputs - 1]
     stored = query.dtype if past is None else past.dtype
     return [ops.cast(y, query.dtype), *(ops.cast(each, stored) for each in results)]
