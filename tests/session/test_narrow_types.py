@@ -58,3 +58,20 @@ def test_values_between_two_nodes(session_of, name):
     outputs = session.run({"x": x, "zero": np.zeros((), TYPES[name])})
     np.testing.assert_array_equal(outputs["y"], x, strict=True)
     np.testing.assert_array_equal(outputs["q"].astype(np.float32), 2 * x)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "node", "feeds", "expected"),
+    [
+        (", string[n] s", "float[n] t", "Cast<to=1>(s)", {"s": np.array(["3"], object)}, [3]),
+        (", seq(float[n]) s", "int64 t", "SequenceLength(s)", {"s": [np.ones(1, "f")] * 3}, 3),
+        ("", "seq(float[n]) t", "SequenceConstruct(x)", {}, [[2]]),
+    ],
+)
+def test_an_output_beside_strings_and_sequences(session_of, inputs, outputs, node, feeds, expected):
+    session = session_of(
+        f"(float[n] x{inputs}) => (bfloat16[n] y, {outputs}) {{ y = Cast<to=16>(x) t = {node} }}"
+    )
+    results = session.run({"x": np.full(1, 2, np.float32), **feeds})
+    np.testing.assert_array_equal(results["y"], np.full(1, 2, ml_dtypes.bfloat16), strict=True)
+    np.testing.assert_array_equal(results["t"], expected)

@@ -13,9 +13,7 @@ from numpy.typing import NDArray
 
 from anygpu.cli import console
 from anygpu.errors import InputError
-from anygpu.ir.dtypes import native
-
-_USER_DEFINED = 2  # What dtype.isbuiltin gives for ml_dtypes' types.
+from anygpu.ir.dtypes import is_added, native
 
 
 def read_npy(path: Path) -> NDArray[Any]:
@@ -35,7 +33,7 @@ def read_npz(path: Path) -> dict[str, NDArray[Any]]:
 def write_npy(file: IO[bytes], name: str, array: NDArray[Any]) -> None:
     if array.dtype == object:
         array = array.astype(str)
-    elif array.dtype.isbuiltin == _USER_DEFINED:
+    elif is_added(array.dtype):
         console.note(f"saving {name!r} as float32, because NumPy's files have no {array.dtype}")
         array = array.astype(np.float32)
     np.save(file, array, allow_pickle=False)

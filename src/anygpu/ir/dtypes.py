@@ -43,6 +43,11 @@ def as_dtype(dtype: DTypeLike) -> DType:
     return result
 
 
+def is_added(dtype: DType) -> bool:
+    """Whether it is one that ml_dtypes adds to NumPy, such as bfloat16 or int4."""
+    return dtype.type.__module__ == ml_dtypes.__name__
+
+
 def native(data: ArrayLike, dtype: DTypeLike | None = None) -> Array:
     """As a plain array in this machine's byte order."""
     array = np.asarray(data, dtype)

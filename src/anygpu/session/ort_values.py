@@ -10,17 +10,15 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-
-def _is_added(dtype: np.dtype[Any]) -> bool:
-    return dtype.type.__module__ == "ml_dtypes"
+from anygpu.ir.dtypes import is_added
 
 
 def is_needed_for_array(data: Any) -> bool:
-    return isinstance(data, np.ndarray) and _is_added(data.dtype)
+    return isinstance(data, np.ndarray) and is_added(data.dtype)
 
 
 def is_needed_for_type(element_type: int) -> bool:
-    return bool(element_type) and _is_added(helper.tensor_dtype_to_np_dtype(element_type))
+    return bool(element_type) and is_added(helper.tensor_dtype_to_np_dtype(element_type))
 
 
 def from_array(runtime: Any, array: Any) -> Any:

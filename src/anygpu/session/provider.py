@@ -95,6 +95,20 @@ class Provider:
         self.refusals: Mapping[str, str] = {}  # what the failure of a node of ours means
         self.output_types: dict[str, str] = {x.name: x.type for x in self._session.get_outputs()}
         self._gives_values = any(map(_needs_a_value, self.output_types.values()))
+        if self._gives_values:
+            self._require_plain_tensors()
+
+    def _require_plain_tensors(self) -> None:
+        """The only call that returns the types that NumPy lacks handles little else."""
+        inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
+        narrow = next(x for x in outputs if _needs_a_value(x.type))
+        strings = [x for x in inputs if x.type == "tensor(string)"]
+        containers = [x for x in inputs + outputs if "seq(" in x.type or "map(" in x.type]
+        if other := next(iter(strings + containers), None):
+            raise UnsupportedError(
+                f"ONNX Runtime cannot return {narrow.name!r}, a {narrow.type}, from a model that "
+                f"also has {other.name!r}, a {other.type}"
+            )
 
     def run(self, feeds: Mapping[str, Any]) -> list[Any]:
         try:
