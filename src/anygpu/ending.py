@@ -16,6 +16,8 @@ _POLL_SECONDS, _REPEAT_SECONDS = 0.005, 0.5
 _CALLING_NATIVE_CODE = ("anygpu.backends", "anygpu.runtime", "anygpu.session", "anygpu.threads")
 
 _last: list[Callable[[], None]] = []
+_when_alone: list[Callable[[], None]] = []
+_has_begun = False
 
 
 def _is_busy(frame: FrameType | None) -> bool:
@@ -37,6 +39,8 @@ def stop_threads() -> None:
 
     To that code it is like Ctrl-C, and a thread that it ends prints nothing.
     """
+    global _has_begun
+    _has_begun = True
     deadline = time.monotonic() + PATIENCE
     told: dict[int, float] = {}
     while (busy := _busy_threads()) and (now := time.monotonic()) < deadline:
@@ -50,9 +54,20 @@ def stop_threads() -> None:
         time.sleep(_POLL_SECONDS)
 
 
+def stop_if_late(reason: str) -> None:
+    """End a daemon thread that `stop_threads` missed, because it was not in our code just then."""
+    if _has_begun and threading.current_thread().daemon:
+        raise SystemExit(reason)
+
+
 def at_last(function: Callable[[], None]) -> None:
     """Call it after every function of `atexit`, so that the application's can still run models."""
     _last.append(function)
+
+
+def when_alone(function: Callable[[], None]) -> None:
+    """Call it later still, once the other threads have been stopped."""
+    _when_alone.append(function)
 
 
 class _Trigger:
@@ -62,6 +77,8 @@ class _Trigger:
         for function in _last:
             function()
         stop_threads()
+        for function in _when_alone:
+            function()
 
 
 atexit.register(id, _Trigger())

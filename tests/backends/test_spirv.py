@@ -4,11 +4,16 @@ import numpy as np
 import pytest
 
 import anygpu
-from anygpu.backends import spirv
+from anygpu.backends import slang, spirv
 from anygpu.backends.vulkan.pipelines import Pipelines
 from tests.checking import build
 
 EXECUTION_MODE, IEEE_MODE, IEEE_CAPABILITY = 16, 4461, 4466
+
+
+def declared_widths(code):
+    modes = [x for op, x in spirv._instructions(code) if op == EXECUTION_MODE]
+    return sorted(x[2] for x in modes if x[1] == IEEE_MODE)
 
 
 @pytest.mark.parametrize(
@@ -35,6 +40,15 @@ def test_the_modes_that_reach_the_driver(monkeypatch, dtype, offered, declared):
     x = np.ones(3, dtype)
     assert (device.compile(*build(lambda x: x + x, [x]))(x0=x)["y0"] == 2).all()
     (code,) = modules
-    modes = [x for op, x in spirv._instructions(code) if op == EXECUTION_MODE]
-    assert {x[2] for x in modes if x[1] == IEEE_MODE} == declared
+    assert declared_widths(code) == sorted(declared)
     assert (IEEE_CAPABILITY in spirv.capabilities(code)) == bool(declared)
+
+
+def test_the_modes_in_the_source_that_slangpy_gets(monkeypatch):
+    modules_for, made = slang.modules_for, []
+    monkeypatch.setattr(slang, "modules_for", lambda *x: made.append(modules_for(*x)) or made[-1])
+    x = np.ones(11, "float32")
+    program = anygpu.Device("slangpy-vulkan").compile(*build(lambda x: x * 3 + x, [x]))
+    assert (program(x0=x)["y0"] == 4).all()
+    code = slang.translate(made[-1], slang.Format.SPIRV)
+    assert declared_widths(code).count(32) == 1 and IEEE_CAPABILITY in spirv.capabilities(code)

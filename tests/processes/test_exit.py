@@ -24,6 +24,18 @@ COUNTING = """
         threading.Thread(target=repeat, daemon=True).start()
         began.wait()
 """
+SUBMITTING = """
+    import os, numpy as np, anygpu
+    device, graph = anygpu.Device(DEVICE), anygpu.Graph()
+    x = graph.input("x", (256, 256))
+    program = device.compile(graph, {"y": x @ x})
+    a, b = (device.tensor(np.ones((256, 256), np.float32)) for _ in "ab")
+    commands = device.commands()
+    commands.dispatch(program, inputs={"x": a}, outputs={"y": b})
+    def submit():
+        for _ in range(32):
+            device.queue.submit(commands)
+"""
 LONG = 1_000_000  # turns, of which a hundred such runs would outlast any patience
 
 
@@ -35,6 +47,43 @@ def test_daemon_threads_may_be_running(device):
         sys.exit(3)
     """
     assert programs.run(COUNTING, program, device=device) == (3, "", "")
+
+
+@pytest.mark.parametrize("work", ["count(3)", "count_async(3).result()"])
+def test_a_daemon_thread_that_comes_back_after_slangpy_has_closed_ends_quietly(work):
+    """It was between two runs when the others were stopped."""
+    first = """
+        import atexit
+        atexit.register(lambda: (wake.set(), late.join(), print("ended")))
+    """
+    program = f"""
+        wake = threading.Event()
+        late = threading.Thread(target=lambda: (wake.wait(), {work}, print("ran")), daemon=True)
+        late.start()
+        {work}
+    """
+    assert programs.run(first, COUNTING, program, device="slangpy-vulkan") == (0, "ended\n", "")
+
+
+def test_slangpy_closes_a_device_only_between_calls():
+    program = """
+        import threading, time, anygpu
+        from anygpu.backends.slangpy.device import Access, spy
+
+        def call():
+            with access():
+                began.set()
+                time.sleep(0.5)
+                print("called")
+
+        access, began = Access(spy.Device(spy.DeviceType.vulkan)), threading.Event()
+        access.on_close(lambda: print("closed"))
+        threading.Thread(target=call).start()
+        began.wait()
+        access.device.close()
+    """
+    status, out, _ = programs.run(program)
+    assert (status, out.splitlines()[-2:]) == (0, ["called", "closed"])
 
 
 def test_a_daemon_thread_is_out_of_the_compiler_before_python_goes(tmp_path, monkeypatch):
@@ -59,19 +108,38 @@ def test_a_daemon_thread_is_out_of_the_compiler_before_python_goes(tmp_path, mon
     assert programs.run(program) == (0, "out", "")
 
 
-def test_work_may_be_in_flight():
+def test_work_in_flight_ends_before_python_goes():
+    """Mesa's software driver would crash under it, though not every time."""
     program = """
-        import numpy as np, anygpu
-        device, graph = anygpu.Device(DEVICE), anygpu.Graph()
-        x = graph.input("x", (256, 256))
-        program = device.compile(graph, {"y": x @ x})
-        a, b = (device.tensor(np.ones((256, 256), np.float32)) for _ in "ab")
-        commands = device.commands()
-        commands.dispatch(program, inputs={"x": a}, outputs={"y": b})
-        for _ in range(8):
-            device.queue.submit(commands)
+        class Last:
+            def __del__(self, write=os.write, vulkan=device._queue.backend.device):
+                write(1, b"ended" if vulkan.completed() == vulkan.accepted else b"running")
+
+        last = Last()
+        submit()
     """
-    assert programs.run(program) == (0, "", "")
+    assert programs.run(SUBMITTING, program, device="vulkan") == (0, "ended", "")
+
+
+@pytest.mark.parametrize("device", ["vulkan", "slangpy-vulkan"])
+def test_work_may_be_in_flight(device):
+    assert programs.run(SUBMITTING, "submit()", device=device) == (0, "", "")
+
+
+@pytest.mark.parametrize(
+    "fault",
+    ["ending.PATIENCE = 0.1", "ending.PATIENCE = 1e6; driver.lose(device)"],
+    ids=["stuck", "lost"],
+)
+def test_work_that_never_ends_does_not_hold_up_the_exit(fault):
+    program = f"""
+        from anygpu import ending
+        from tests.faults import driver
+        with driver.intercepted(device, "QueueSubmit", lambda *_: 0):
+            submit()
+        {fault}
+    """
+    assert programs.run(SUBMITTING, program, device="vulkan") == (0, "", "")
 
 
 def test_what_outlives_the_main_thread_can_still_import_compile_and_run():

@@ -8,7 +8,7 @@ import re
 import struct
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import Literal, TypeAlias
@@ -170,13 +170,22 @@ def to_spirv(source: str) -> bytes:
     return _without_language(code)
 
 
-def modules_for(shader: Shader, target: Target) -> list[str]:
+def _keeping_ieee(widths: Collection[int]) -> str:
+    """Does what `spirv.keeping_ieee` does, for SlangPy, which never shows us its SPIR-V."""
+    name = "SignedZeroInfNanPreserve"
+    modes = "".join(f"OpExecutionMode __entryPoint {name} {width}; " for width in widths)
+    return f"#define ANYGPU_KEEP_IEEE spirv_asm {{ OpCapability {name}; {modes}}};\n"
+
+
+def modules_for(shader: Shader, target: Target, ieee_widths: Collection[int] = ()) -> list[str]:
     """Slang for SlangPy to link, since only Vulkan's own pipelines have specialisation.
 
     The constants are a module apart, so that Slang parses a source once for all its sizes.
     """
     source = _CONSTANT.sub(r"extern static const int \1;", shader.source)
     source = _ENTRY.sub('[shader("compute")] ', _STAGE.sub("", source))
+    if ieee_widths and shader.custom is None:
+        source = _keeping_ieee(ieee_widths) + source
     values = zip(_CONSTANT.findall(shader.source), shader.constants, strict=True)
     constants = "".join(f"export static const int {name} = {x};" for name, x in values)
     return [f"#define ANYGPU_{target.upper()} 1\n{source}", *filter(None, [constants])]

@@ -53,6 +53,7 @@ class Adapter:
     luid: bytes
     info: DeviceInfo
     limits: Capabilities  # with the most features that the device may have
+    ieee_widths: tuple[int, ...] = ()  # of the floats whose NaN Vulkan can be told to keep
 
     def capabilities(self, device: spy.Device, without: Collection[Feature] = ()) -> Capabilities:
         reported = {feature.name for feature in device.features}
@@ -133,7 +134,8 @@ def _vulkan() -> list[Adapter]:
         own = each.capabilities([Feature.DEVICE_ADDRESSES, Feature.COOPERATIVE_MATRIX])
         limits = dataclasses.replace(own, binding_range=min(own.binding_range, _LARGEST_BUFFER))
         luid = each.property("deviceLUID" if each.property("deviceLUIDValid") else "deviceUUID")
-        found.append(_adapter("vulkan", index, bytes(luid), each.info, limits))
+        adapter = _adapter("vulkan", index, bytes(luid), each.info, limits)
+        found.append(dataclasses.replace(adapter, ieee_widths=tuple(each.ieee_widths)))
     return found
 
 

@@ -54,7 +54,7 @@ class SlangPyBackend:
         self.on_shortage: Callable[[], None] = lambda: None
         largest, limit = self.capabilities.binding_range, MemoryLimit(memory_limit)
         self._allocator = Allocator(self._access, largest, limit, self._make_room)
-        self._pipelines = Pipelines(self._access, self.capabilities)
+        self._pipelines = Pipelines(self._access, self.capabilities, adapter.ieee_widths)
         polls = not is_low and self.info.kind != "software"
         self._queue = Queue(self._access, self._allocator, polls)
 
@@ -75,7 +75,8 @@ class SlangPyBackend:
         self.wait(self._queue.newest)
 
     def trim(self) -> None:
-        if not self._access.depth:  # or a finaliser may have interrupted the allocator
+        """A finaliser may call it, in the middle of the allocator or after the device's end."""
+        if not self._access.depth and self._access.device is not None:
             with contextlib.suppress(DeviceError):
                 self._allocator.trim()
 

@@ -16,6 +16,7 @@ from anygpu.backends.slangpy.shader_cache import MOST_BYTES, ShaderCache
 from anygpu.errors import DeviceError, DeviceLostError, OutOfMemoryError
 
 _PLACE = re.compile(r"^.*\.cpp:\d+ in function .*$", re.MULTILINE)
+_CLOSED = "the SlangPy device has been closed"
 _LOST = ("DEVICE_LOST", "DEVICE_REMOVED", "DEVICE_HUNG", "DEVICE_RESET", "ILLEGAL_ADDRESS")
 
 _shader_caches: dict[spy.Device, ShaderCache] = {}  # of the devices that we have created
@@ -106,14 +107,20 @@ class Access:
         self._farewells.append(farewell)
 
     def _closed(self, _device: spy.Device) -> None:
-        self.device = None  # a closed device crashes the process when it is used
+        """A closed device crashes the process when it is used, so a call under way ends first."""
+        patience = 0 if forks.has_inherited_driver else ending.PATIENCE
+        is_locked = self._lock.acquire(timeout=patience)
+        self.device = None
+        if is_locked:
+            self._lock.release()
         while self._farewells:
             self._farewells.pop()()
 
     def check(self) -> spy.Device:
         forks.check()
         if (device := self.device) is None:
-            raise DeviceError("the SlangPy device has been closed")
+            ending.stop_if_late(_CLOSED)
+            raise DeviceError(_CLOSED)
         if self.loss is not None:
             raise DeviceLostError(self.loss)
         return device

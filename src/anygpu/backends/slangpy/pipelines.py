@@ -23,8 +23,10 @@ class SlangPyPipeline:
 
 
 class Pipelines:
-    def __init__(self, access: Access, capabilities: Capabilities) -> None:
-        self._access, self._capabilities = access, capabilities
+    def __init__(
+        self, access: Access, capabilities: Capabilities, ieee_widths: Sequence[int]
+    ) -> None:
+        self._access, self._capabilities, self._ieee_widths = access, capabilities, ieee_widths
         self._live: weakref.WeakValueDictionary[Shader, SlangPyPipeline]
         self._live = weakref.WeakValueDictionary()
         access.on_close(self._release)
@@ -76,7 +78,8 @@ class Pipelines:
         if shader.custom is not None:
             most = [device.info.limits.max_compute_thread_group_size[axis] for axis in range(3)]
             spirv.checked_group(shader, slang.to_spirv(shader.source), self._capabilities, most)
-        parts = [module(source) for source in slang.modules_for(shader, self._access.target)]
+        sources = slang.modules_for(shader, self._access.target, self._ieee_widths)
+        parts = [module(source) for source in sources]
         program = session.link_program(parts, [parts[0].entry_point("run")])
         return SlangPyPipeline(program, device.create_compute_pipeline(program))
 

@@ -5,10 +5,12 @@ import contextlib
 import ctypes
 import math
 import threading
+import time
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from anygpu import ending
 from anygpu.backends import forks
 from anygpu.backends.base import Feature
 from anygpu.backends.vulkan import constants as c
@@ -19,6 +21,9 @@ from anygpu.backends.vulkan.functions import Functions, create
 from anygpu.errors import DeviceError, DeviceLostError
 
 _SECONDS_TO_STOP = 10  # for the work of a lost device, which has usually ended already
+
+# An application may have destroyed its own device by the time of the exit.
+_ours: "weakref.WeakSet[LogicalDevice]" = weakref.WeakSet()
 
 
 class LogicalDevice:
@@ -65,6 +70,8 @@ class LogicalDevice:
         self._dead: collections.deque[weakref.ref[Any]] = collections.deque()
         self._released: collections.deque[tuple[int, Callable[[], None]]] = collections.deque()
         self._collect_lock = threading.Lock()
+        if not adopted:
+            _ours.add(self)
 
     def create(self, kind: str, info: Any) -> int:
         return create(getattr(self.vk, f"Create{kind}"), self.handle, info)
@@ -106,6 +113,12 @@ class LogicalDevice:
             semaphoreCount=1, pSemaphores=self._semaphores, pValues=ctypes.c_uint64(ticket)
         )
         self.vk.WaitSemaphores(self.handle, ctypes.byref(info), math.ceil(seconds * 1e9))
+
+    def drain(self, seconds: float) -> None:
+        """Until all work has ended, also that of an interrupted `submit`, or for so long."""
+        with contextlib.suppress(DeviceError):  # it is closed, lost, or a parent process's
+            self.check()
+            self.sleep(self._submitted.value, seconds)
 
     def when_unused(self, owner: object, destroy: Callable[[], None]) -> None:
         """Call `destroy` once `owner` is garbage and all work submitted until then has ended."""
@@ -157,3 +170,11 @@ class LogicalDevice:
             raise DeviceError("the device has been closed")
         if self.loss is not None:
             raise DeviceLostError(self.loss)
+
+
+@ending.when_alone
+def _drain_all() -> None:
+    """The exit tears a driver down under its own threads, which crash if they are at work."""
+    deadline = time.monotonic() + ending.PATIENCE
+    for device in list(_ours):
+        device.drain(max(deadline - time.monotonic(), 0))

@@ -13,6 +13,6 @@
 // infinite.
 #ifdef ANYGPU_METAL
 #define ANYGPU_KEEP_IEEE __requirePrelude("#pragma METAL fp math_mode(safe)\n");
-#else
+#elif !defined(ANYGPU_KEEP_IEEE) // slang.py defines it for SlangPy on Vulkan
 #define ANYGPU_KEEP_IEEE
 #endif
