@@ -7,12 +7,16 @@ same family, and so has loaded the shader compiler.
 """
 
 import argparse
+import contextlib
+import ctypes
+import gc
 import os
 import sys
 import tempfile
 import time
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 
@@ -24,6 +28,7 @@ from benchmarks.large_graphs import ROWS, WIDTH
 
 _WARM_UP_NODES = 100
 _NODES_PER_LAYER = 10
+_RESET_PEAK = "5"  # to /proc/self/clear_refs
 
 
 def training_step(device: anygpu.Device, nodes: int, symbolic: bool) -> None:
@@ -70,12 +75,23 @@ def _peak_bytes() -> int:
     return peak if sys.platform == "darwin" else peak * 1024
 
 
+def _forget_freed_memory() -> None:
+    """Or what the warm-up freed, and its peak, hide tens of megabytes. Only Linux can do this."""
+    gc.collect()
+    if sys.platform == "linux":
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # which musl lacks
+            trim(0)
+        with contextlib.suppress(OSError):  # some sandboxes have no such file
+            Path("/proc/self/clear_refs").write_text(_RESET_PEAK)
+
+
 def measure(cache: str, spec: str, family: str, nodes: int, symbolic: bool) -> tuple[float, int]:
     """Seconds of CPU time in all threads, and the bytes by which peak resident memory rose."""
     os.environ["ANYGPU_CACHE_DIR"] = cache
     device = anygpu.Device(spec)
     first_run(device, family, _WARM_UP_NODES, symbolic)()
     run = first_run(device, family, nodes, symbolic)
+    _forget_freed_memory()
     start, before = time.process_time(), _peak_bytes()
     run()
     return time.process_time() - start, _peak_bytes() - before

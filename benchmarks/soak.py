@@ -6,11 +6,14 @@ and each also has one of its own, which it replaces now and then.
 
 import argparse
 import collections
+import contextlib
+import faulthandler
 import functools
 import itertools
 import math
 import random
 import statistics
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -32,6 +35,7 @@ MOST_GROWTH, MOST_SHARE = 8 << 20, 0.02  # whichever is more
 RUNS_OF_A_SESSION = 4000  # of its thread
 OWN_SHARE = 0.2  # of a thread's visits
 SAMPLE_SECONDS, ROWS = 0.5, 10
+STALL_SECONDS = 120.0  # without a result from one of the threads
 
 
 class Sample(NamedTuple):
@@ -114,6 +118,19 @@ class Soak:
                 tally.note(name, inputs, error)
 
 
+class Watchdog:
+    """Prints every thread's stack and ends the process if one is stuck, even with Python's lock."""
+
+    def __init__(self, tallies: Sequence[Tally]) -> None:
+        self._tallies, self._seen = tallies, [-1] * len(tallies)
+
+    def look(self) -> None:
+        runs = [x.runs for x in self._tallies]
+        if all(now > before for now, before in zip(runs, self._seen, strict=True)):
+            self._seen = runs
+            faulthandler.dump_traceback_later(STALL_SECONDS, exit=True, file=sys.__stderr__ or 2)
+
+
 def memory_of(device: anygpu.Device, asks_driver: bool) -> dict[str, int]:
     readings = {
         "Host, resident": hardware.resident_memory(),
@@ -128,11 +145,14 @@ def soak(
 ) -> tuple[list[Tally], list[Sample]]:
     """The last sample is from after the end, when some sessions have gone."""
     tallies, samples = [Tally() for _ in range(threads)], []
-    start = time.perf_counter()
-    with ThreadPoolExecutor(threads) as pool:
+    start, watchdog = time.perf_counter(), Watchdog(tallies)
+    with contextlib.ExitStack() as stack:
+        stack.callback(faulthandler.cancel_dump_traceback_later)
+        pool = stack.enter_context(ThreadPoolExecutor(threads))
         futures = [pool.submit(work.work, *each) for each in enumerate(tallies)]
         try:
             while True:
+                watchdog.look()
                 ended, running = wait(futures, SAMPLE_SECONDS)
                 elapsed = time.perf_counter() - start
                 samples.append(Sample(sum(x.runs for x in tallies), elapsed, memory()))

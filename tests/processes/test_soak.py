@@ -3,6 +3,7 @@
 import anygpu
 from benchmarks import soak
 from tests import tested
+from tests.processes import programs
 
 MIB = 1 << 20
 
@@ -28,3 +29,20 @@ def test_memory_may_grow_only_during_the_warm_up():
 
     assert soak.report_memory(samples(lambda runs: 300 * MIB + 5000 * min(runs, 30_000)))
     assert not soak.report_memory(samples(lambda runs: 300 * MIB + 250 * runs))
+
+
+def test_one_stuck_thread_ends_it_with_the_stacks():
+    program = """
+        import time
+        from benchmarks import soak
+
+        def work(self, number, tally):
+            while number:
+                tally.runs += 1
+            time.sleep(600)
+
+        soak.Soak.work, soak.STALL_SECONDS = work, 1
+        soak.soak(soak.Soak(None, [], 1), 2, 600, dict)
+    """
+    status, _, err = programs.run(program)
+    assert status == 1 and "Timeout" in err and " in work" in err
