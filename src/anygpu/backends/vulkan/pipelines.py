@@ -8,15 +8,15 @@ import weakref
 from collections.abc import Sequence
 
 from anygpu import activity, threads
-from anygpu.backends import cache, slang, spirv
+from anygpu.backends import cache, slang
 from anygpu.backends.base import Capabilities, Feature, Shader
 from anygpu.backends.precompiled import Folder
 from anygpu.backends.vulkan import constants as c
 from anygpu.backends.vulkan import structures as s
 from anygpu.backends.vulkan.declare import array, text
 from anygpu.backends.vulkan.device import LogicalDevice
+from anygpu.backends.vulkan.dialect import adapted
 from anygpu.backends.vulkan.functions import listed
-from anygpu.backends.vulkan.limits import fitted
 
 _CONSTANT_BYTES = 4
 _SPIRV_1_6 = struct.pack("<I", 1 << 16 | 6 << 8)
@@ -108,10 +108,7 @@ class Pipelines:
 
     def _compiled(self, shader: Shader) -> tuple[Shader, bytes]:
         code = (self._folder and self._folder.load(shader.source)) or slang.to_spirv(shader.source)
-        adapter = self._device.adapter
-        if shader.custom is None:
-            return shader, spirv.keeping_ieee(code, adapter.ieee_widths)
-        return fitted(shader, code, adapter, self._capabilities), code
+        return adapted(shader, code, self._device.adapter, self._capabilities)
 
     def _load(self, shader: Shader) -> VulkanPipeline:
         """Each pipeline has a cache file of its own, so a start reads only what it needs."""
