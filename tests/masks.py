@@ -32,7 +32,10 @@ def opened(mask):
     if mask != "full" and device.info.api == "vulkan" and tested.is_native():
         backend = device._queue.backend
         if mask == "floor":
-            own = {name: getattr(backend.capabilities, name) for name in ("cores", "unrolls")}
+            own = {
+                name: getattr(backend.capabilities, name)
+                for name in ("cores", "unrolls", "rate", "bandwidth")
+            }
             device.capabilities = backend.capabilities = Capabilities(**own)
             backend._pipelines._capabilities = backend.capabilities
         _enforce(backend)

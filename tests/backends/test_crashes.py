@@ -88,7 +88,7 @@ def test_a_driver_that_crashed_is_not_loaded_again(folder, monkeypatch):
     "place",
     [
         ("anygpu.backends.vulkan.adapter", "Adapter.create_device"),
-        ("anygpu.runtime.opening", "self_test"),
+        ("anygpu.runtime.examination", "self_test"),
     ],
 )
 def test_a_device_that_crashed_is_named_and_still_listed(place, cli):  # noqa: F811

@@ -11,7 +11,8 @@ from anygpu.backends import dxgi
 from anygpu.backends.base import Copy, Dispatch
 from anygpu.backends.slangpy import adapter as slangpy
 from anygpu.backends.slangpy.backend import SlangPyBackend
-from anygpu.runtime import choice, opening
+from anygpu.runtime import choice, examination, opening
+from anygpu.runtime.self_test import self_test
 from tests.checking import check, random
 from tests.ort.test_adapters import BASIC, GEFORCE, IRIS, display, vulkan
 
@@ -61,7 +62,7 @@ def machine(monkeypatch, tmp_path):
     monkeypatch.delenv("ANYGPU_DEVICE", raising=False)
     monkeypatch.setenv("ANYGPU_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(opening, "_opened", {})
-    monkeypatch.setattr(opening, "_passed", set())
+    monkeypatch.setattr(opening, "_verdicts", {})
     return make
 
 
@@ -116,8 +117,8 @@ def test_the_cpu_is_left_when_all_fail(machine):
 def test_a_verdict_outlasts_the_process_but_not_the_driver(machine, monkeypatch):
     machine("darwin", good := gpu("metal:0"))
     anygpu.Device()
-    opening._passed.clear()
-    monkeypatch.setattr(opening, "self_test", lambda queue: "it ran again")
+    opening._verdicts.clear()
+    monkeypatch.setattr(examination, "self_test", lambda queue: "it ran again")
     anygpu.Device()
     machine("darwin", dataclasses.replace(good, info=dataclasses.replace(good.info, driver="new")))
     with pytest.raises(anygpu.DeviceError, match="it ran again"):
@@ -178,4 +179,4 @@ def test_the_self_test_sees_a_stale_result(machine):
         return seen[recording]
 
     queue.backend.submit = only_once
-    assert opening.self_test(queue) == "a kernel gave wrong results"
+    assert self_test(queue) == "a kernel gave wrong results"

@@ -10,6 +10,8 @@ from anygpu.backends.base import Barrier, Capabilities, Dispatch
 from tests.checking import assert_close, build, check, random
 from tests.faults import driver
 
+FLOOR = Capabilities()
+
 
 def dispatch(share, grid=(1000, 1, 1)):
     return Dispatch(None, grid, None, (), share=share)
@@ -19,16 +21,16 @@ def test_parts_keep_the_order_and_the_budget():
     commands = [
         x for share in (0.6, 0.3, 0.2, 0.9, 0.05, 0.5) for x in (dispatch(share), Barrier())
     ]
-    parts = pacing.submissions(commands)
+    parts = pacing.submissions(commands, FLOOR)
     assert [x for part in parts for x in part] == commands
     assert [len(part) for part in parts] == [4, 2, 4, 2]
-    assert len(pacing.submissions([dispatch(0)] * 50_000)) > 1
-    assert pacing.submissions([]) == [[]]
+    assert len(pacing.submissions([dispatch(0)] * 50_000, FLOOR)) > 1
+    assert pacing.submissions([], FLOOR) == [[]]
 
 
 @pytest.mark.parametrize("grid", [(1000, 1, 1), (3, 1, 1), (64, 70, 1), (64, 2, 1), (64, 11, 1)])
 def test_slices_cover_the_grid_once(grid):
-    parts, numbers = pacing.submissions([dispatch(7.5, grid)]), []
+    parts, numbers = pacing.submissions([dispatch(7.5, grid)], FLOOR), []
     for part in parts:
         assert sum(x.share for x in part) <= 1 or [x.grid for x in part] == [(1, 1, 1)]
         for x in part:
@@ -39,13 +41,12 @@ def test_slices_cover_the_grid_once(grid):
 
 def test_a_small_integrated_gpu_takes_seconds_over_no_submission(device):
     """One product of 137 GFLOP, which is recorded and not run."""
-    info = anygpu.DeviceInfo("", "", "", "", "", "integrated", "", 0, ())
-    assert pacing.budget(info, Capabilities(cores=8)) <= 16e9
+    assert pacing.budget(Capabilities(rate=400e9, bandwidth=30e9)) <= 16e9
     graph = anygpu.Graph()
     x = graph.input("x", ["n", "n"], "float32")
     program = device.compile(graph, {"y": x @ x})
     call = program._prepare({"x": np.empty((4096, 4096), np.float32)}, {}, (), {}).call
-    budget = pacing.budget(device.info, device.capabilities)
+    budget = pacing.budget(device.capabilities)
     assert (call.numbers.submissions + 1) * budget > 2 * 4096**3
 
 
@@ -66,7 +67,7 @@ def test_results_are_the_same(any_device, tight):
 
 def test_through_slangpy(tight, monkeypatch):
     counts, cut = [], pacing.submissions
-    monkeypatch.setattr(pacing, "submissions", lambda x: counts.append(len(y := cut(x))) or y)
+    monkeypatch.setattr(pacing, "submissions", lambda *x: counts.append(len(y := cut(*x))) or y)
     check(anygpu.Device("slangpy-vulkan"), layers, random(300, 64), random(64, 64) / 30)
     assert max(counts) >= 20
 

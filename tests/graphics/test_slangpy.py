@@ -141,6 +141,15 @@ def test_depth_is_an_input(gpu, spy_device):
     np.testing.assert_allclose(result.numpy(), 0.25, rtol=1e-6)
 
 
+def test_a_depth_that_is_written_lies_within_its_range(gpu):
+    graph, depth, result = anygpu.Graph(), texture(gpu, "d32_float"), gpu.empty((5, 7, 1))
+    copy = gpu.compile(graph, {"y": graph.input("x", (5, 7, 1)) * 1})
+    x = np.resize(np.float32([-2, 0.25, 1, 7, np.nan]), (5, 7, 1))
+    run(gpu, copy, {"x": x}, {"y": depth})
+    run(gpu, copy, {"x": depth}, {"y": result})
+    np.testing.assert_array_equal(result.numpy(), np.nan_to_num(x).clip(0, 1))
+
+
 @once
 @pytest.mark.parametrize(
     ("format", "gamma", "wanted", "curve"),

@@ -19,12 +19,11 @@ def product_kernel(device, dtype, *, packed=False):
     )
 
 
-@pytest.mark.parametrize("tiling", scalar.TILINGS, ids=str)
-def test_each_portable_tiling(any_device, tiling):
+def test_each_portable_tiling(any_device):
     a, b = random(2, 137, 52), random(2, 52, 132)
-    (dispatch,) = check(any_device, ops.matmul, a, b, prefer=f"scalar_product {tiling}")
-    fits = tiling.shared_memory(4) <= any_device.capabilities.shared_memory
-    assert (dispatch.kernel == f"scalar_product {tiling}") == fits
+    for name in (f"scalar_product {x}" for x in scalar.tilings(any_device.capabilities)):
+        (dispatch,) = check(any_device, ops.matmul, a, b, prefer=name)
+        assert dispatch.kernel == name
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -40,13 +39,13 @@ def test_a_long_depth_is_split_between_workgroups(any_device, dtype):
         assert first is second and "parts" in first.kernel
 
 
-@pytest.mark.parametrize("tiling", cooperative.TILINGS, ids=str)
-def test_each_cooperative_tiling(device, tiling):
+def test_each_cooperative_tiling(device):
     a, b = random(137, 296, dtype="float16"), random(296, 136, dtype="float16")
-    shapes = [f"m{x.m}n{x.n}k{x.k}" for x in cooperative.half_shapes(device.capabilities)]
-    name = f"cooperative_product {tiling.scaled(device.capabilities)} {''.join(shapes[:1])}"
-    dispatches = check(device, lambda a, b: ops.relu(a @ b), a, b, prefer=name)
-    assert kernels(dispatches) == [product_kernel(device, "float16")]
+    for shape in cooperative.half_shapes(device.capabilities)[:1]:
+        for tiling in cooperative.tilings(shape, device.capabilities):
+            name = f"cooperative_product {tiling} m{shape.m}n{shape.n}k{shape.k}"
+            (dispatch,) = check(device, lambda a, b: ops.relu(a @ b), a, b, prefer=name)
+            assert dispatch.kernel == name
 
 
 def test_each_matrix_shape_that_the_driver_reports(device):

@@ -40,3 +40,29 @@ def test_a_softmax_that_is_spelled_out_is_one_kernel(device, log, peak_axis):
 
     dispatches = check(device, spelled, random(5, 37))
     assert (kernels(dispatches) == ["rows"]) == (peak_axis == 1)
+
+
+def test_quotients_are_rounded_to_nearest(any_device):
+    """Also where the driver splits `fma`, as lavapipe does."""
+    generator = np.random.default_rng(0)
+    a, b = (2 ** generator.uniform(-40, 40, 4000)).astype(np.float32).reshape(2, -1)
+    whole = np.arange(1, 2001, dtype=np.float32)
+    a, b = np.concatenate([a, whole * 49]), np.concatenate([b, whole])
+    quotients = any_device.compile(*build(lambda a, b: a / b, [a, b]))(x0=a, x1=b)["y0"]
+    assert (quotients[2000:] == 49).all() and np.mean(quotients == a / b) > 0.998
+
+
+def test_sine_and_cosine_over_all_of_float32(any_device):
+    generator = np.random.default_rng(0)
+    x = np.concatenate([[2e5, 1e7, 1e8, 8191.9, 8192], 2 ** generator.uniform(-9, 127.9, 3000)])
+    x = np.concatenate([x, -x, [np.inf, np.nan]]).astype(np.float32)
+    results = any_device.compile(*build(lambda x: (ops.sin(x), ops.cos(x)), [x]))(x0=x)
+    with np.errstate(invalid="ignore"):
+        expected = np.sin(x.astype(float)), np.cos(x.astype(float))
+    np.testing.assert_allclose(list(results.values()), expected, rtol=0, atol=2e-7)
+
+
+def test_subnormal_float16_is_read_and_written(any_device):
+    x = np.arange(1, 1024, dtype=np.uint16).view(np.float16)
+    results = any_device.compile(*build(lambda x: (-x, x * 1024), [x]))(x0=x)
+    assert np.array_equal(results["y0"], -x) and np.array_equal(results["y1"], x * 1024)

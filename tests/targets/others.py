@@ -38,7 +38,7 @@ def test_whole_float64(device):
 
 def test_peak(device):
     graph = anygpu.Graph()
-    result, _ = peak.calculate(graph.input("seed", (1,), "float32"), 1, device.capabilities, None)
+    result = peak.calculate(graph.input("seed", (1,), "float32"), 2, 1, None)
     run(device, graph, result)
 
 

@@ -18,6 +18,7 @@ from anygpu import runtime
 from anygpu.backends.base import DeviceInfo, Feature
 from anygpu.backends.idle import IdleBackend
 from anygpu.runtime.queue import Queue
+from anygpu.runtime.trust import Trust
 from tests import checking
 from tests.targets.profiles import PROFILES
 
@@ -36,11 +37,14 @@ class _Backend(IdleBackend):
         return super().pipelines(shaders)
 
 
-class _Trusting:
+class _Trusting(Trust):
     def __call__(self, metacommand):
         return True
 
     presumed = __call__
+
+    def wrong(self, variants):
+        return []
 
 
 def _open(device, spec="auto", *, without=(), **options):
@@ -48,7 +52,8 @@ def _open(device, spec="auto", *, without=(), **options):
     if Feature.INT64 in without:  # so that the pairs of words reach every compiler
         features = capabilities.features - {Feature.INT64, Feature.FLOAT64}
         capabilities = dataclasses.replace(capabilities, features=features)
-    device._attach(None if spec == "cpu" else (Queue(_Backend(capabilities)), _Trusting()))
+    queue = Queue(_Backend(capabilities))
+    device._attach(None if spec == "cpu" else (queue, _Trusting(queue)))
 
 
 def pytest_configure():

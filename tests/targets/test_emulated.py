@@ -9,8 +9,8 @@ import anygpu
 from anygpu import ops
 from anygpu.backends.base import Shader
 from anygpu.errors import CompileError, DeviceError
-from anygpu.runtime import opening
 from anygpu.runtime.queue import Queue
+from anygpu.runtime.self_test import self_test
 from anygpu.runtime.trust import Trust
 from tests.checking import check, random
 from tests.targets.emulation import kernels
@@ -31,7 +31,7 @@ def device(request):
 
 
 def test_the_self_test(device):
-    assert opening.self_test(device._queue) == ""
+    assert self_test(device._queue) == ""
 
 
 @pytest.mark.parametrize("rows", [1, 37])

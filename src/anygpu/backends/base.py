@@ -66,9 +66,14 @@ class Capabilities:
     buffers: int = 8
     binding_range: int = 2**27
     subgroup: int = 0  # the size that pipelines are pinned to, where they use subgroups
-    cores: int = 16  # how many workgroups run side by side; an estimate on most devices
+    registers: int = 96  # that a thread can fill, and neither spill nor leave its core idle
+    cores: int = 16  # how many busy workgroups run side by side
     matrix_shapes: tuple[MatrixShape, ...] = ()
     unrolls: bool = True  # false for software drivers, which take seconds over an unrolled loop
+    # The calibration measures these two, and the cores unless the driver counts them.
+    rate: float = 100e9  # float32 operations in a second, at best
+    bandwidth: float = 8e9  # bytes that a copy reads and writes in a second
+    counts_cores: bool = False
 
 
 def stores_singly(device: Capabilities, itemsize: int) -> bool:
@@ -87,6 +92,7 @@ class Buffer(Protocol):
     """Memory that is freed once it is unreferenced and the work submitted by then has ended.
 
     With device addresses, it also has an `address`, to which `Backend.locate` adds the offset.
+    That is signed, like every parameter, so it is negative if its top bit is set.
     """
 
     size: int
@@ -119,6 +125,20 @@ class Precompiled(Protocol):
 
 class Pipeline(Protocol):
     """A shader that is ready to run."""
+
+
+class Refusal(NamedTuple):
+    """The driver has failed on a valid shader."""
+
+    reason: str
+
+
+class Usage(NamedTuple):
+    """What a driver reports of a pipeline's registers."""
+
+    spills: int = 0
+    waves: int | None = None  # that a SIMD holds at once
+    is_starved: bool = False  # whether they are too few to hide the waits for memory
 
 
 class Dispatch(NamedTuple):
@@ -161,6 +181,8 @@ class Backend(Protocol):
     # Whether mapped memory is a host array, whose ranges in use are copied to the device with a
     # submission and back once its end is noticed. A dispatch's parameters must then be mapped.
     emulates_mapping: bool
+    # Whether the host and the device share their memory, so that nothing needs to be staged.
+    is_unified: bool
     precompiled: Precompiled | None
     # Called when memory runs out, to drop what is kept only for speed. The backend then retries.
     on_shortage: Callable[[], None]
@@ -182,10 +204,12 @@ class Backend(Protocol):
     def locate(self, span: Span) -> tuple[object, int]:
         """How a shader reaches `span`: what to bind, if anything, and the slot's parameter."""
 
-    def pipelines(self, shaders: Sequence[Shader]) -> list[Pipeline]: ...
+    def pipelines(self, shaders: Sequence[Shader]) -> list[Pipeline | Refusal]: ...
 
     def statistics(self, shader: Shader) -> dict[str, float]:
         """The driver's figures for a compiled shader, such as its registers, if it offers any."""
+
+    def usage(self, pipeline: Pipeline) -> Usage: ...
 
     def record(self, commands: Sequence[Command]) -> Recording:
         """Commands to submit any number of times, one at a time, after all earlier submissions.
@@ -201,3 +225,6 @@ class Backend(Protocol):
 
     def wait(self, ticket: int, timeout: float = math.inf) -> None:
         """Until that work has ended, or for `timeout` seconds."""
+
+    def close(self) -> None:
+        """Destroy all that it has made on the device. Its work must have ended."""

@@ -19,9 +19,11 @@ from anygpu.backends.base import (
     Pipeline,
     Precompiled,
     Recording,
+    Refusal,
     Shader,
     Span,
     Timestamp,
+    Usage,
 )
 
 
@@ -47,7 +49,7 @@ class _Recording:
 class IdleBackend:
     """A subclass learns from `pipelines` and `record` what a real device would be asked to run."""
 
-    emulates_mapping = is_lost = False
+    emulates_mapping = is_unified = is_lost = False
     precompiled: Precompiled | None = None
 
     def __init__(self, info: DeviceInfo, capabilities: Capabilities) -> None:
@@ -69,11 +71,14 @@ class IdleBackend:
     def locate(self, span: Span) -> tuple[object, int]:
         return None, span.offset
 
-    def pipelines(self, shaders: Sequence[Shader]) -> list[Pipeline]:
+    def pipelines(self, shaders: Sequence[Shader]) -> list[Pipeline | Refusal]:
         return list(shaders)
 
     def statistics(self, shader: Shader) -> dict[str, float]:
         return {}
+
+    def usage(self, pipeline: Pipeline) -> Usage:
+        return Usage()
 
     def record(self, commands: Sequence[Command]) -> Recording:
         return _Recording(list(commands))
@@ -89,3 +94,6 @@ class IdleBackend:
 
     def wait(self, ticket: int, timeout: float = math.inf) -> None:
         """All work has ended once it is submitted."""
+
+    def close(self) -> None:
+        """It has made nothing."""

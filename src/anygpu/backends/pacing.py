@@ -1,33 +1,34 @@
 """Cuts long work into submissions that stay well under a system's watchdog.
 
 Windows resets a GPU that one submission holds for two seconds. Nothing can be timed before its
-first run, so the cuts rest on an estimate, for a device that is slow among its kind.
+first run, so the cuts rest on each dispatch's estimated cost and the device's measured speed.
 """
 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from anygpu.backends.base import Capabilities, Command, Copy, DeviceInfo, Dispatch
+from anygpu.backends.base import Capabilities, Command, Copy, Dispatch
 
+COST_OF_AN_ELEMENT = 24  # in operations, to load or store it
+_BYTES_OF_AN_ELEMENT = 4
 _SECONDS = 0.25  # of a submission
-_OPERATIONS_A_SECOND = {"discrete": 25e9}  # on each core
-_OTHER_OPERATIONS_A_SECOND = 8e9
-_COPIED_BYTES_A_SECOND = 4e9
+# What a kernel is expected to reach of the device's best, at a clock that may have dropped since.
+_OF_THE_RATE, _OF_THE_BANDWIDTH = 1 / 8, 1 / 2
 _SECONDS_TO_START = 20e-6  # of a dispatch
 
 
-def budget(info: DeviceInfo, capabilities: Capabilities) -> int:
+def budget(device: Capabilities) -> int:
     """The cost, in operations, that one submission may have."""
-    rate = _OPERATIONS_A_SECOND.get(info.kind, _OTHER_OPERATIONS_A_SECOND)
-    return round(_SECONDS * rate * capabilities.cores)
+    elements = device.bandwidth * _OF_THE_BANDWIDTH / _BYTES_OF_AN_ELEMENT
+    return math.ceil(_SECONDS * min(device.rate * _OF_THE_RATE, elements * COST_OF_AN_ELEMENT))
 
 
-def _share(command: Command) -> float:
+def _share(command: Command, device: Capabilities) -> float:
     if isinstance(command, Dispatch):
         return command.share + _SECONDS_TO_START / _SECONDS
     if isinstance(command, Copy):
-        return command.source.size / _COPIED_BYTES_A_SECOND / _SECONDS
+        return 2 * command.source.size / (device.bandwidth * _OF_THE_BANDWIDTH) / _SECONDS
     return 0
 
 
@@ -49,12 +50,12 @@ def _slices(dispatch: Command) -> Iterator[Command]:
         yield dispatch._replace(grid=grid, share=share, first_group=y * width + x)
 
 
-def submissions(commands: Sequence[Command]) -> list[list[Command]]:
+def submissions(commands: Sequence[Command], device: Capabilities) -> list[list[Command]]:
     """There is always at least one."""
     parts: list[list[Command]] = [[]]
     filled = 0.0
     for command in itertools.chain.from_iterable(map(_slices, commands)):
-        share = _share(command)
+        share = _share(command, device)
         if share and filled and filled + share > 1:
             parts.append([])
             filled = 0

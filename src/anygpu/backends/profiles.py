@@ -15,7 +15,9 @@ _FREE = frozenset({Feature.FLOAT64, Feature.MAPPED_DEVICE_MEMORY, Feature.INTEGE
 _WIDE = frozenset({Feature.INT64})
 _ADDRESSED = _WIDE | {Feature.DEVICE_ADDRESSES}
 _NARROW = _ADDRESSED | {Feature.FLOAT16, Feature.INT8, Feature.INT16}
-_SUBGROUPS = Capabilities(_NARROW | {Feature.SUBGROUPS}, threads=1024, buffers=24, subgroup=32)
+_SUBGROUPS = Capabilities(
+    _NARROW | {Feature.SUBGROUPS}, threads=1024, buffers=24, subgroup=32, registers=128
+)
 
 
 def _with_matrices(halves: list[tuple[int, int, int]], bytes: tuple[int, int, int]) -> Capabilities:
@@ -29,10 +31,14 @@ def _with_matrices(halves: list[tuple[int, int, int]], bytes: tuple[int, int, in
 
 PROFILES = {
     "matrices-16x8x16": replace(
-        _with_matrices([(16, 16, 16), (16, 8, 16)], (16, 16, 32)), shared_memory=48 * 1024
+        _with_matrices([(16, 16, 16), (16, 8, 16)], (16, 16, 32)),
+        shared_memory=48 * 1024,
+        registers=255,
     ),
     "matrices-16x16x16": _with_matrices([(16, 16, 16)], (16, 16, 16)),
-    "matrices-8x16x16": _with_matrices([(8, 16, 16)], (8, 16, 32)),
+    "matrices-8x16x16": replace(
+        _with_matrices([(8, 16, 16)], (8, 16, 32)), subgroup=16, registers=Capabilities.registers
+    ),
     "subgroups-32": _SUBGROUPS,
     "float16": Capabilities(_NARROW, buffers=24),
     "addresses": Capabilities(_ADDRESSED, buffers=24),
@@ -50,6 +56,7 @@ def covers(device: Capabilities, profile: Capabilities) -> bool:
         profile.features <= device.features
         and profile.subgroup in (0, device.subgroup)
         and profile.threads <= device.threads
+        and profile.registers <= device.registers
         and profile.shared_memory <= device.shared_memory
         and all(_is_integer(x) or x in device.matrix_shapes for x in profile.matrix_shapes)
     )
@@ -63,6 +70,7 @@ def within(device: Capabilities, profile: Capabilities) -> Capabilities:
         matrix_shapes=tuple(x for x in profile.matrix_shapes if x in device.matrix_shapes),
         binding_range=device.binding_range,
         cores=device.cores,
+        counts_cores=device.counts_cores,
     )
 
 

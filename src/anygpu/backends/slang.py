@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Literal, TypeAlias
 
 from anygpu import activity
-from anygpu.backends import cache
+from anygpu.backends import cache, spirv
 from anygpu.backends.base import Feature, Shader
 from anygpu.errors import CompileError, MissingShader
 
@@ -158,14 +158,14 @@ def _without_language(code: bytes) -> bytes:
 
 
 def to_spirv(source: str) -> bytes:
-    key = cache.key_of("spirv", _compiler_identity(), source)
+    key = cache.key_of("amended", _compiler_identity(), source)
     code = cache.load("shaders", key)
     if code is None:
         with _lock:
             activity.check()  # each thread in the line would otherwise compile before Ctrl-C comes
             code = cache.load("shaders", key)  # another thread may have been first
             if code is None:
-                code = translate([source], Format.SPIRV)
+                code = spirv.amended(translate([source], Format.SPIRV))
                 cache.store("shaders", key, code)
     return _without_language(code)
 

@@ -1,15 +1,17 @@
-"""What a kernel asks of a device, as its SPIR-V says, which can be made for any API's."""
+"""Reads SPIR-V, for what a kernel asks of any API's device, and amends what Slang writes."""
 
 import enum
 import math
 import struct
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 from anygpu.backends.base import Capabilities, Shader
 from anygpu.errors import CompileError, UnsupportedError
 
 
 class _Op(enum.IntEnum):
+    MEMORY_MODEL = 14
     ENTRY_POINT = 15
     EXECUTION_MODE = 16
     CAPABILITY = 17
@@ -22,19 +24,45 @@ class _Op(enum.IntEnum):
     TYPE_STRUCT = 30
     TYPE_POINTER = 32
     CONSTANT = 43
+    FUNCTION = 54
     VARIABLE = 59
+    LOAD = 61
+    STORE = 62
+    CONTROL_BARRIER = 224
+    MEMORY_BARRIER = 225
+    MATRIX_LOAD = 4457
+    MATRIX_STORE = 4458
 
 
-_HEADER_WORDS = 5
+class FloatMode(enum.Enum):
+    """By their names in SPIR-V, with the numbers of the execution mode and of its capability."""
+
+    DenormPreserve = 4459, 4464
+    SignedZeroInfNanPreserve = 4461, 4466
+    RoundingModeRTE = 4462, 4467
+
+
+# For floats of each width, the modes that a kernel which uses them declares, and for what widths.
+FloatControls: TypeAlias = Mapping[int, Sequence[tuple[FloatMode, int]]]
+
+_HEADER_WORDS, _BOUND_WORD = 5, 3
 _LOCAL_SIZE = 17
 _WORKGROUP = 4
+_VULKAN_MEMORY_MODEL = 3
+_NON_PRIVATE_POINTER = 0x20
+_ACQUIRE_RELEASE, _MAKE_AVAILABLE, _MAKE_VISIBLE = 0x8, 0x2000, 0x4000
+# Which operands of an access are its pointer and its flags.
+_ACCESSES = {_Op.LOAD: (2, 3), _Op.STORE: (0, 2), _Op.MATRIX_LOAD: (2, 5), _Op.MATRIX_STORE: (0, 4)}
+# The capabilities for narrow types in uniform and storage buffers, and in storage buffers alone.
+_STORAGE_ONLY = {4434: 4433, 4449: 4448}
 _FLOAT_WIDTHS = {1: 32, 9: 16, 10: 64}  # by the capabilities Shader, Float16 and Float64
-_IEEE_CAPABILITY, _IEEE_MODE = 4466, 4461  # both are called SignedZeroInfNanPreserve
 # Slang gathers plain globals into a buffer of this name, which nothing would be bound to.
 _IMPLICIT_UNIFORMS = b"globalParams"
 
+_Instruction: TypeAlias = tuple[int, Sequence[int]]
 
-def _instructions(code: bytes) -> Iterator[tuple[int, Sequence[int]]]:
+
+def _instructions(code: bytes) -> Iterator[_Instruction]:
     words, at = struct.unpack(f"<{len(code) // 4}I", code), _HEADER_WORDS
     while at < len(words):
         length = words[at] >> 16
@@ -42,7 +70,7 @@ def _instructions(code: bytes) -> Iterator[tuple[int, Sequence[int]]]:
         at += length
 
 
-def _shared_bytes(instructions: Sequence[tuple[int, Sequence[int]]]) -> int:
+def _shared_bytes(instructions: Sequence[_Instruction]) -> int:
     sizes: dict[int, int] = {}  # of types, and of what pointers point at
     constants: dict[int, int] = {}
     total = 0
@@ -67,26 +95,66 @@ def capabilities(code: bytes) -> list[int]:
     return [x[0] for op, x in _instructions(code) if op == _Op.CAPABILITY]
 
 
-def _encoded(op: _Op, *operands: int) -> bytes:
+def _encoded(op: int, *operands: int) -> bytes:
     return struct.pack(f"<HH{len(operands)}I", op, 1 + len(operands), *operands)
 
 
-def keeping_ieee(code: bytes, widths: Collection[int]) -> bytes:
-    """Forbids a driver to assume that floats of these widths are never NaN, infinite or -0.
-
-    NVIDIA's, for one, would turn `a < b ? b : a` into a maximum that drops a NaN.
-    """
+def with_float_controls(code: bytes, controls: FloatControls) -> bytes:
     start = end = 4 * _HEADER_WORDS
-    used = []
+    modes: list[tuple[FloatMode, int]] = []
     for op, x in _instructions(code):
         end += 4 * (1 + len(x))
-        if op == _Op.CAPABILITY and _FLOAT_WIDTHS.get(x[0], 0) in widths:
-            used.append(_FLOAT_WIDTHS[x[0]])
-        elif op == _Op.ENTRY_POINT and used:
-            modes = (_encoded(_Op.EXECUTION_MODE, x[1], _IEEE_MODE, width) for width in used)
-            capability = _encoded(_Op.CAPABILITY, _IEEE_CAPABILITY)
-            return b"".join([code[:start], capability, code[start:end], *modes, code[end:]])
+        if op == _Op.CAPABILITY:
+            modes += controls.get(_FLOAT_WIDTHS.get(x[0], 0), ())
+        elif op == _Op.ENTRY_POINT:
+            needs = dict.fromkeys(_encoded(_Op.CAPABILITY, mode.value[1]) for mode, _ in modes)
+            declared = (_encoded(_Op.EXECUTION_MODE, x[1], k.value[0], n) for k, n in modes)
+            return b"".join([code[:start], *needs, code[start:end], *declared, code[end:]])
     return code
+
+
+def _sharing_memory(listed: list[_Instruction], bound: int) -> tuple[list[_Instruction], int]:
+    """Under Vulkan's memory model, a barrier orders only the accesses that are non-private, and
+    shows them to other threads only if it says so. Also returns the new bound of the ids."""
+    types = {x[0] for op, x in listed if op == _Op.TYPE_POINTER and x[1] == _WORKGROUP}
+    body = next(at for at, (op, _) in enumerate(listed) if op == _Op.FUNCTION)
+    head = listed[:body]
+    shared = {x[1] for op, x in head if op == _Op.VARIABLE and x[0] in types}
+    shared |= {x[1] for _, x in listed[body:] if x and x[0] in types}
+    constants = {x[1]: (x[0], x[2]) for op, x in head if op == _Op.CONSTANT}
+    stronger: dict[int, int] = {}  # the ids of barriers' semantics
+
+    def amended(op: int, x: Sequence[int]) -> _Instruction:
+        if op in _ACCESSES and x[_ACCESSES[_Op(op)][0]] in shared:
+            at = _ACCESSES[_Op(op)][1]
+            return op, [*x[:at], sum(x[at : at + 1]) | _NON_PRIVATE_POINTER, *x[at + 1 :]]
+        if op in (_Op.CONTROL_BARRIER, _Op.MEMORY_BARRIER):
+            kind, semantics = constants.get(x[-1], (0, 0))
+            if semantics & _ACQUIRE_RELEASE and x[-1] not in stronger:
+                stronger[x[-1]] = bound + len(stronger)
+                semantics |= _MAKE_AVAILABLE | _MAKE_VISIBLE
+                head.append((_Op.CONSTANT, [kind, stronger[x[-1]], semantics]))
+            return op, [*x[:-1], stronger.get(x[-1], x[-1])]
+        return op, x
+
+    functions = [amended(*each) for each in listed[body:]]
+    return head + functions, bound + len(stronger)
+
+
+def _in_storage_only(listed: Iterable[_Instruction]) -> Iterator[_Instruction]:
+    """Slang asks for narrow types in uniform buffers, which no kernel has and Adreno lacks."""
+    for op, x in listed:
+        yield op, [_STORAGE_ONLY.get(x[0], x[0])] if op == _Op.CAPABILITY else x
+
+
+def amended(code: bytes) -> bytes:
+    """What Slang should have written, for any device."""
+    header = list(struct.unpack_from(f"<{_HEADER_WORDS}I", code))
+    listed = list(_in_storage_only(_instructions(code)))
+    if any(op == _Op.MEMORY_MODEL and x[1] == _VULKAN_MEMORY_MODEL for op, x in listed):
+        listed, header[_BOUND_WORD] = _sharing_memory(listed, header[_BOUND_WORD])
+    words = (_encoded(op, *x) for op, x in listed)
+    return b"".join([struct.pack(f"<{_HEADER_WORDS}I", *header), *words])
 
 
 def checked_group(

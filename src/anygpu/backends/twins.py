@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
+from anygpu.backends import quirks
 from anygpu.backends.dxgi import DisplayAdapter
 from anygpu.backends.vulkan.adapter import Adapter
-
-_DRIVER_ID_MESA_DOZEN = 23  # Vulkan on top of Direct3D 12
 
 
 def _luid(adapter: Adapter) -> bytes | None:
@@ -16,11 +15,14 @@ def _pci(adapter: Adapter) -> tuple[int, int]:
     return adapter.property("vendorID"), adapter.property("deviceID")
 
 
+def _is_second_choice(adapter: Adapter) -> bool:
+    return quirks.of(adapter.property("vendorID"), adapter.property("driverID")).second_choice
+
+
 def vulkan_twins(
     displays: Sequence[DisplayAdapter], found: Sequence[Adapter]
 ) -> list[Adapter | None]:
-    # Dozen offers a GPU a second time, and its maker's driver is the better one.
-    found = sorted(found, key=lambda each: each.property("driverID") == _DRIVER_ID_MESA_DOZEN)
+    found = sorted(found, key=_is_second_choice)
     luids = {display.luid for display in displays}
     spare = [each for each in found if _luid(each) not in luids]
     twins = []

@@ -69,10 +69,12 @@ class Waiter:
             if has_slept:
                 activity.check()
             until = min(deadline, now + _LONGEST_SLEEP, poll_from if now < poll_from else math.inf)
-            if self._sleep is None:
-                time.sleep(min(until - now, max(_SHORTEST_NAP, (now - start) * _NAP_SHARE)))
-            else:
+            if self._sleep is not None:
                 self._sleep(ticket, until - now)
+            # A broken driver may end its sleep at once, with the work still not done.
+            if self._sleep is None or self._completed() < ticket:
+                nap = max(_SHORTEST_NAP, (now - start) * _NAP_SHARE)
+                time.sleep(max(min(until - time.perf_counter(), nap), 0))
             has_slept = True
         submission.pace.seconds = time.perf_counter() - start
         submission.pace = Pace()  # a later wait for the same ticket says nothing of the recording

@@ -4,10 +4,11 @@ import dataclasses
 import fnmatch
 import graphlib
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from anygpu.backends.base import Capabilities, Precompiled
+from anygpu.backends.base import Capabilities, Precompiled, Shader
 from anygpu.compiler.alias import updates_in_place
 from anygpu.compiler.few_rows import fuse_few_rows
 from anygpu.compiler.fuse import Group, is_weight
@@ -26,12 +27,39 @@ from anygpu.kernels.elementwise.elementwise import elementwise
 from anygpu.kernels.elementwise.together import is_small, together
 from anygpu.kernels.matrix.vector import further_kernels
 from anygpu.kernels.problem import PACK, STATUS, Launch, Problem, Stored, pack
-from anygpu.kernels.registry import Candidate, Implementation, implementations, named
+from anygpu.kernels.registry import Candidate, Implementation, Variant, implementations, named
 
 # The inputs and outputs that are not dense, by area and name.
 Layouts = Mapping[tuple[Area, str], Stored]
 _Scheduled = tuple[Launch, DispatchInfo, tuple[int, ...]]  # with the numbers of its problems
 Choice = tuple[Implementation, str, Candidate]  # with its full name
+
+_MOST_MISFITS = 12  # of one problem, after which the least bad of them is taken
+
+
+def _variant_of(choice: Choice) -> Variant:
+    implementation, _, candidate = choice
+    return implementation, candidate.tested_as or candidate.variant
+
+
+def _lighter_first(
+    choices: Iterator[Choice], misfits: Sequence[tuple[float, Choice]]
+) -> Iterator[Choice]:
+    """As `misfits` grows, a kernel's variants that need no fewer registers go to its end."""
+    for implementation, variants in itertools.groupby(choices, key=lambda choice: choice[0]):
+        heavy = []
+        for choice in variants:
+            needs = [x.registers for _, (kernel, _, x) in misfits if kernel is implementation]
+            if needs and choice[2].registers >= min(needs):
+                heavy.append(choice)
+            else:
+                yield choice
+        yield from sorted(heavy, key=lambda choice: choice[2].registers)
+
+
+def _refused(problem: Problem) -> UnsupportedError:
+    what = describe(problem.anchor)
+    return UnsupportedError(f"the driver has failed to build each kernel for {what}")
 
 
 def weights_of(optimised: Optimised) -> dict[Value, Weight]:
@@ -59,8 +87,13 @@ class Lowering:
     tuned: Mapping[str, str] = dataclasses.field(default_factory=dict)  # kernels by signature
     precompiled: Precompiled | None = None
     most_together: int = 4  # small kernels in one dispatch
+    # How badly a shader is known to fit the device's registers. Infinite if it is refused.
+    penalty: Callable[[Shader], float] = lambda _: 0
 
     def __post_init__(self) -> None:
+        self.wrong: set[Variant] = set()  # that are not to be chosen
+        self.variants: set[Variant] = set()  # of the meta-commands in the last schedule
+        self._built: dict[tuple[Group, str], list[Launch]] = {}
         self._guards = Guards(self.bindings)
         self._stored: dict[Value, Stored] = {}
         self._regions: dict[Stored, Region] = {STATUS: Region(Area.STATUS, size=4)}
@@ -151,21 +184,56 @@ class Lowering:
                     yield implementation, name, candidate._replace(build=launches.copy)
             yield best
 
-    def _choose(self, group: Group, problem: Problem) -> tuple[Candidate, DispatchInfo, bool]:
-        """The kernel, and whether it would best share a dispatch with others."""
+    def _launches(self, group: Group, choice: Choice) -> list[Launch]:
+        _, name, candidate = choice
+        if (group, name) not in self._built:
+            self._built[group, name] = candidate.build()
+        return self._built[group, name]
+
+    def _best_fit(self, group: Group, choices: Iterator[Choice], pattern: str) -> Choice | None:
+        """The first that has no penalty. One that matches `pattern` is wanted even if it spills."""
+        misfits: list[tuple[float, Choice]] = []
+        for choice in _lighter_first(choices, misfits):
+            implementation, name, _ = choice
+            launches = self._launches(group, choice)
+            if misfits and not self._is_at_hand(launches):
+                break
+            penalty = sum(self.penalty(launch.shader) for launch in launches)
+            if penalty == math.inf:
+                continue
+            if not penalty or implementation.custom or fnmatch.fnmatchcase(name, pattern):
+                return choice
+            misfits.append((penalty, choice))
+            if len(misfits) == _MOST_MISFITS:
+                break
+        return min(misfits, key=lambda misfit: misfit[0])[1] if misfits else None
+
+    def _choose(self, group: Group, problem: Problem) -> tuple[list[Launch] | None, DispatchInfo]:
+        """The kernel's launches, or None if it would best share a dispatch with others."""
         choices, pattern = self.candidates(problem), self.options.prefer
+        if self.wrong:
+            choices = (choice for choice in choices if _variant_of(choice) not in self.wrong)
         if self.tuned and not pattern and not self.options.custom:
             pattern = self.tuned.get(signature(problem, self.options.metacommands))
         if pattern:
             choices = iter(sorted(choices, key=lambda c: not fnmatch.fnmatchcase(c[1], pattern)))
         if self.precompiled is not None:
             choices = self._precompiled_first(choices, self.precompiled.kernels)
-        for implementation, name, candidate in choices:
-            inside = walk([group.root], stop=lambda value: value not in group.members)
-            nodes = [node for x in inside if x in group.members and x.inputs for node in x.origin]
-            info = DispatchInfo(name, implementation.metacommand, tuple(dict.fromkeys(nodes)))
-            return candidate, info, implementation.offer is elementwise and is_small(problem)
-        raise UnsupportedError(f"no kernel for {describe(problem.anchor)} fits this device")
+        if (choice := next(choices, None)) is None:
+            raise UnsupportedError(f"no kernel for {describe(problem.anchor)} fits this device")
+
+        launches = None
+        if choice[0].offer is not elementwise or not is_small(problem):
+            choice = self._best_fit(group, itertools.chain([choice], choices), pattern or "")
+            if choice is None:
+                raise _refused(problem)
+            launches = self._launches(group, choice)
+        implementation, name, _ = choice
+        if implementation.metacommand:
+            self.variants.add(_variant_of(choice))
+        inside = walk([group.root], stop=lambda value: value not in group.members)
+        nodes = [node for x in inside if x in group.members and x.inputs for node in x.origin]
+        return launches, DispatchInfo(name, implementation.metacommand, tuple(dict.fromkeys(nodes)))
 
     def _together(self, parts: Sequence[tuple[int, DispatchInfo]]) -> list[_Scheduled]:
         """Such as a layer's rotated queries and the appends to its keys and values."""
@@ -176,16 +244,21 @@ class Lowering:
             if len(parts) == 1:
                 raise
             launch = None
-        if launch is None or (len(parts) > 1 and not self._is_at_hand([launch])):
+        if launch is None or (
+            len(parts) > 1 and (not self._is_at_hand([launch]) or self.penalty(launch.shader))
+        ):
             return self._together(parts[:-1]) + self._together(parts[-1:])
+        if self.penalty(launch.shader) == math.inf:
+            raise _refused(self.problems[numbers[0]][1])
         nodes = dict.fromkeys(node for _, info in parts for node in info.nodes)
         return [(launch, dataclasses.replace(parts[0][1], nodes=tuple(nodes)), numbers)]
 
     def schedule(self) -> list[list[_Scheduled]]:
         """Each launch goes into the first level after all that it waits for."""
         after = self._placement.after
+        self.variants = set()
         choices = {group: self._choose(group, problem) for group, problem in self.problems}
-        launches = {group: x.build() for group, (x, _, shares) in choices.items() if not shares}
+        launches = {group: x for group, (x, _) in choices.items() if x is not None}
         starts: dict[Group, int] = {}
         ends: dict[Group, int] = {}
         for group in graphlib.TopologicalSorter(after).static_order():
@@ -194,8 +267,8 @@ class Lowering:
 
         levels: dict[int, list[_Scheduled]] = defaultdict(list)
         sharing: dict[int, list[tuple[int, DispatchInfo]]] = defaultdict(list)
-        for number, (group, (_, info, shares)) in enumerate(choices.items()):
-            if shares:
+        for number, (group, (_, info)) in enumerate(choices.items()):
+            if group not in launches:
                 sharing[starts[group]].append((number, info))
             for level, launch in enumerate(launches.get(group, ()), starts[group]):
                 levels[level].append((launch, info, (number,)))
@@ -235,8 +308,8 @@ class Lowering:
                         break
         return [life for tensor, life in lives.items() if life.tensors[0] is tensor]
 
-    def plan(self) -> Plan:
-        levels = self.schedule()
+    def plan(self, levels: list[list[_Scheduled]]) -> Plan:
+        """Of its last schedule."""
         offsets, scratch = plan_scratch(self._lives(levels), self._guards)
         for tensor, offset in offsets.items():
             self._regions[tensor] = Region(Area.SCRATCH, None, offset, byte_size(tensor))

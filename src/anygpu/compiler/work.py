@@ -4,6 +4,7 @@ import hashlib
 from typing import NamedTuple
 
 from anygpu import limits
+from anygpu.backends.pacing import COST_OF_AN_ELEMENT
 from anygpu.compiler.fuse import Group
 from anygpu.compiler.precision import matrix_operands
 from anygpu.errors import TooLarge
@@ -16,7 +17,6 @@ from anygpu.kernels.matrix.vector import MOST_ROWS
 from anygpu.kernels.problem import PACK, Problem
 from anygpu.ops import attend, convolution, matrix
 
-_COST_OF_AN_ELEMENT = 24  # in operations, to load or store it
 _METACOMMAND_SPEED = 4
 
 
@@ -47,7 +47,7 @@ def cost_of(group: Group, metacommand: bool) -> Size:
     moved = group.root.size * (1 + len(group.reads))  # a gather takes little of a large table
     if group.anchor is not None:
         moved += sizes.total(x.size for x in group.anchor.inputs)
-    return operations + moved * _COST_OF_AN_ELEMENT
+    return operations + moved * COST_OF_AN_ELEMENT
 
 
 def check_operands(anchor: Value, guards: Guards) -> None:

@@ -12,7 +12,6 @@ from anygpu.errors import DeviceError, InputError
 from anygpu.graphics.passes import Pass, wait_until_idle
 from anygpu.graphics.recorder import Api
 from anygpu.graphics.texture import Texture
-from anygpu.runtime import opening
 from anygpu.runtime.buffer import Buffer
 from anygpu.runtime.device import Device
 from anygpu.runtime.gpu_program import GpuProgram
@@ -34,12 +33,6 @@ class AdoptedDevice(Device):
         self._api: Api | None = api
         self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()
         self._attach(api.gpu)
-        try:
-            if fault := opening.self_test(api.gpu[0]):
-                raise DeviceError(f"{self.info.name} fails its self-test: {fault}")
-        except BaseException:
-            self.close()
-            raise
 
     def _open_api(self) -> Api:
         if self._api is None:

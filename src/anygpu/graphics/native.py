@@ -1,6 +1,7 @@
 """Records into a Vulkan command buffer: our kernels are one secondary buffer, between copies."""
 
 import ctypes
+import functools
 import operator
 import weakref
 from collections.abc import Sequence
@@ -81,7 +82,8 @@ class NativeRecorder:
 
 class NativeApi:
     def __init__(self, adapter: Adapter, wished: opening.Wishes) -> None:
-        self.gpu = opening.on_vulkan(adapter, wished)
+        open = functools.partial(opening.on_vulkan, adapter, wished)
+        self.gpu = opening.adopted(adapter.info, wished, open)
         self.backend = cast(VulkanBackend, self.gpu[0].backend)
         self._wrapped: weakref.WeakValueDictionary[tuple[int, int], VulkanBuffer]
         self._wrapped = weakref.WeakValueDictionary()

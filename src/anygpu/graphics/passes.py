@@ -6,14 +6,18 @@ from typing import Any, Self
 
 import numpy as np
 
+from anygpu import ops
 from anygpu.backends.base import Memory, Span
+from anygpu.compiler.optimise import Options
 from anygpu.errors import DeviceError, InputError
 from anygpu.graphics.recorder import Api, Recorder, Transfer
 from anygpu.graphics.texture import Texture
 from anygpu.ir.dtypes import Array
+from anygpu.ir.graph import Graph
 from anygpu.runtime.fence import FailedCheck
 from anygpu.runtime.gpu_program import GpuProgram
 from anygpu.runtime.queue import Queue, as_bytes
+from anygpu.runtime.replay import Levels, Work
 from anygpu.runtime.tensor import Tensor
 
 # Only the application knows when its command buffers have ended, so these last until `close`.
@@ -30,6 +34,31 @@ def wait_until_idle(queue: Queue) -> None:
 def _opaque(texture: Texture, size: int) -> Array:
     one = 255 if texture._format.is_bounded else 1
     return as_bytes(np.full(size // texture.dtype.itemsize, one, texture.dtype))
+
+
+def _clamping(queue: Queue, texels: Span) -> Work:
+    """Vulkan forbids copying a depth outside 0..1 into an image. NaN becomes 0."""
+    graph, count = Graph(), texels.size // 4
+    x = graph.input("x", (count,), "float32")
+    outputs = {"y": ops.where(x > 0, ops.minimum(x, 1), 0)}
+    program = GpuProgram(queue, graph, outputs, {"y": "x"}, Options(), lambda _: False)
+    depths = Tensor(queue, texels.buffer, "device", x.dtype, (count,))
+    return program._work({"x": depths}, {}, texels)  # it needs no scratch
+
+
+def _followed_by(first: Work, second: Work) -> Work:
+    """Only the first has checks."""
+    start = first.parameter_bytes
+
+    def encode(parameters: Span, status: Span) -> tuple[Levels, Array]:
+        later = Span(parameters.buffer, parameters.offset + start, second.parameter_bytes)
+        (levels, words), (more, others) = (
+            first.encode(parameters, status),
+            second.encode(later, status),
+        )
+        return [*levels, *more], np.concatenate([words, others])
+
+    return first._replace(encode=encode, parameter_bytes=start + second.parameter_bytes)
 
 
 class Pass:
@@ -75,6 +104,9 @@ class Pass:
         scratch = queue.backend.allocate(call.numbers.scratch, Memory.DEVICE)
         work = program._work(sources, targets, Span(scratch, 0, call.numbers.scratch))
         self.dispatches = call.executable.dispatches
+        for texture, texels, _ in self._writes.values():
+            if texture._format.is_depth and texture.dtype == np.float32:
+                work = _followed_by(work, _clamping(queue, texels))
         self._checks = work.checks
         self._recorder: Recorder | None = api.recorder(work)
 

@@ -15,6 +15,8 @@ class Candidate(NamedTuple):
     variant: str
     build: Callable[[], list[Launch]]
     any_size: bool = False  # whether `build` gives the same shaders whatever the examples are
+    registers: int = 0  # an estimate of a thread's; where it spills, fewer are tried first
+    tested_as: str | None = None  # another variant, whose test on a device stands for this one's
 
 
 Offer = Callable[[Problem], Iterator[Candidate]]
@@ -28,6 +30,7 @@ class Implementation:
     priority: int
     epilogue: bool  # whether it can pass each element of its result through an epilogue
     sample: Sample | None = None  # a meta-command's test: a device must get these values right
+    race: Sample | None = None  # and it must compute these faster than the portable kernels do
 
     # It assumes what no driver promises, so failing its test deserves no warning.
     speculative: bool = False
@@ -37,6 +40,8 @@ class Implementation:
     def metacommand(self) -> bool:
         return self.sample is not None
 
+
+Variant = tuple[Implementation, str]
 
 # The key None stands for every pointwise operation and view.
 _IMPLEMENTATIONS: dict[Op | None, list[Implementation]] = defaultdict(list)
@@ -64,13 +69,18 @@ def kernel(*ops: Op | None, priority: int = 0, epilogue: bool = True) -> Callabl
 
 
 def metacommand(
-    *ops: Op, sample: Sample, priority: int = 0, speculative: bool = False
+    *ops: Op,
+    sample: Sample,
+    race: Sample | None = None,
+    priority: int = 0,
+    speculative: bool = False,
 ) -> Callable[[Offer], Offer]:
     """Register a faster kernel that only some devices can run.
 
-    Before a device first uses it, it must agree with the portable kernels on `sample`.
+    Before a device first uses it, each variant that is chosen must get `sample` right, and it must
+    beat the portable kernels on `race`, a problem that fills a GPU.
     """
-    return _register(ops, priority, True, sample=sample, speculative=speculative)
+    return _register(ops, priority, True, sample=sample, race=race, speculative=speculative)
 
 
 def named(name: str) -> Implementation:

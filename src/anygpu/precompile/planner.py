@@ -17,6 +17,7 @@ from anygpu.backends.base import (
     Memory,
     Pipeline,
     Recording,
+    Refusal,
     Shader,
 )
 from anygpu.backends.idle import IdleBackend
@@ -25,12 +26,13 @@ from anygpu.compiler.plan import Weight
 from anygpu.ir.graph import Graph, Value
 from anygpu.ir.sizes import Bindings, Symbol
 from anygpu.kernels.problem import Launch, Problem
-from anygpu.kernels.registry import Candidate, Implementation, named
-from anygpu.runtime import opening
+from anygpu.kernels.registry import Candidate, Implementation, Variant
+from anygpu.runtime.calibration import Arithmetic
 from anygpu.runtime.device import Device, options_of
 from anygpu.runtime.gpu_program import GpuProgram
 from anygpu.runtime.program import Data, NumpyProgram, Outcome, Program
 from anygpu.runtime.queue import Queue
+from anygpu.runtime.self_test import self_test
 from anygpu.runtime.tensor import Tensor
 from anygpu.runtime.trust import Trust
 
@@ -52,7 +54,7 @@ class _Backend(IdleBackend):
     def __contains__(self, shader: Shader) -> bool:
         return shader.source in self.sources
 
-    def pipelines(self, shaders: Sequence[Shader]) -> list[Pipeline]:
+    def pipelines(self, shaders: Sequence[Shader]) -> list[Pipeline | Refusal]:
         self.sources |= dict.fromkeys(shader.source for shader in shaders)
         return super().pipelines(shaders)
 
@@ -79,6 +81,7 @@ class Planner(Device):
         self._attach((self._planning, Trust(self._planning)))
         self.sources, self.kernels = self._backend.sources, self._backend.kernels
         self.metacommands: set[Implementation] = set()  # that the shaders rely on
+        self.variants: set[Variant] = set()  # of those, which are tested one by one
         self.random = np.random.default_rng(0)
         self.seeks_speed = self.computes = self.has_integer_products = False
         self.programs = 0  # that have been compiled
@@ -87,6 +90,7 @@ class Planner(Device):
     def become(self, capabilities: Capabilities) -> None:
         """For programs that are compiled from now on."""
         self.capabilities = self._backend.capabilities = capabilities
+        self.variants.clear()
 
     def trusts(self, metacommand: Implementation) -> bool:
         self.metacommands.add(metacommand)
@@ -102,14 +106,17 @@ class Planner(Device):
         return program
 
     def add_tests(self) -> None:
-        """The shaders with which a device checks itself and its meta-commands."""
+        """The shaders with which a device checks and measures itself and its meta-commands."""
         usual = self._backend.capabilities
         for cores in _CORES:
             self._backend.capabilities = dataclasses.replace(usual, cores=cores)
-            opening.self_test(self._planning)
+            self_test(self._planning)
             for metacommand in self.metacommands:
                 Trust(self._planning).fault(metacommand)
         self._backend.capabilities = usual
+        for variant in self.variants:
+            Trust(self._planning).fault(*variant)
+        Arithmetic(self._planning)
 
 
 @dataclasses.dataclass
@@ -176,7 +183,7 @@ class _Program(GpuProgram):
             for launch, info, _ in itertools.chain.from_iterable(lowering.schedule()):
                 planner.sources[launch.shader.source] = None
                 planner.kernels.add(info.kernel)
-                if info.metacommand:
-                    planner.metacommands.add(named(info.kernel.split()[0]))
+            planner.variants |= lowering.variants
+            planner.metacommands |= {metacommand for metacommand, _ in lowering.variants}
         anchors = (problem.anchor for _, problem in lowering.problems)
         planner.has_integer_products |= any(anchor.attrs.get("widen") for anchor in anchors)

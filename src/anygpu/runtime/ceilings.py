@@ -13,6 +13,7 @@ from anygpu.runtime.device import Device
 from anygpu.runtime.rehearsal import warm_up_seconds
 
 _LONG_ENOUGH_SECONDS = 2e-3
+_GROUPS_A_CORE = 8
 _COPIED_BYTES = 512 << 20  # far more than any cache holds
 
 
@@ -39,15 +40,15 @@ def _bandwidth(device: Device) -> float:
 def _rate(device: Device, shape: MatrixShape | None) -> float:
     assert device.capabilities is not None
     seed, turns = {"seed": np.ones(1, np.float32)}, 8
+    groups = device.capabilities.cores * _GROUPS_A_CORE
     while True:
         graph = Graph()
-        result, operations = peak.calculate(
-            graph.input("seed", (1,)), turns, device.capabilities, shape
-        )
+        result = peak.calculate(graph.input("seed", (1,)), groups, turns, shape)
         program = device.compile(graph, {"result": result})
         if program.time(seed, repeats=1) >= _LONG_ENOUGH_SECONDS or turns > 2**16:
             break
         turns *= 4
+    operations = groups * turns * peak.operations(shape, device.capabilities.subgroup)
     return operations / _shortest(device, lambda: program.time(seed, repeats=1))
 
 

@@ -94,7 +94,12 @@ def devices(api: str | None = None) -> list[DeviceInfo]:
 
 def _ranked(found: Sequence[Adapter], kinds: tuple[str, ...]) -> list[Adapter]:
     eligible = [adapter for adapter in found if adapter.info.kind in kinds]
-    return sorted(eligible, key=lambda a: (kinds.index(a.info.kind), -a.info.memory))
+
+    def rank(adapter: Adapter) -> tuple[int, bool, int]:
+        is_second = isinstance(adapter, VulkanAdapter) and adapter.quirks.second_choice
+        return kinds.index(adapter.info.kind), is_second, -adapter.info.memory
+
+    return sorted(eligible, key=rank)
 
 
 def _candidates(policy: str, reasons: list[str], faults: list[str]) -> Iterator[Adapter]:

@@ -22,12 +22,10 @@ from anygpu.kernels.custom.metacommand import Metacommand
 from anygpu.runtime import choice, opening, query, tensor
 from anygpu.runtime.buffer import Buffer
 from anygpu.runtime.commands import CommandList, CommandQueue
-from anygpu.runtime.gpu_program import GpuProgram
+from anygpu.runtime.examination import Gpu
 from anygpu.runtime.program import NumpyProgram, Program
 from anygpu.runtime.query import Operand, Support
-from anygpu.runtime.queue import Queue
 from anygpu.runtime.tensor import MemoryName, Tensor
-from anygpu.runtime.trust import Trust
 
 
 def options_of(
@@ -87,7 +85,14 @@ class Device:
             adapter = None
         self._attach(None if adapter is None else opening.shared(adapter, wished))
 
-    def _attach(self, gpu: tuple[Queue, Trust] | None) -> None:
+    @classmethod
+    def _of(cls, gpu: Gpu) -> "Device":
+        """On any backend, as it is: no policy chooses it, and no self-test is run."""
+        device = cls.__new__(cls)
+        device._attach(gpu)
+        return device
+
+    def _attach(self, gpu: Gpu | None) -> None:
         self._gpu = gpu
         self._queue = gpu[0] if gpu else None
         self.info: DeviceInfo = self._queue.backend.info if self._queue else choice.CPU
@@ -127,7 +132,11 @@ class Device:
     def tensor(self, array: ArrayLike, memory: MemoryName = "device") -> Tensor:
         """A copy of `array`, in a buffer of its own."""
         data = native(array)
-        result = self.empty(data.shape, data.dtype, memory)
+        if self._queue is not None and memory == "device":
+            buffer = self._queue.filled_by_host(data.nbytes)
+            result = Tensor(self._queue, buffer, memory, as_dtype(data.dtype), data.shape)
+        else:
+            result = self.empty(data.shape, data.dtype, memory)
         result._fill(data)
         return result
 
@@ -160,8 +169,7 @@ class Device:
         options = options_of(precision, metacommands, prefer)
         if self._gpu is None:
             return NumpyProgram(graph, outputs, aliases or {})
-        queue, trust = self._gpu
-        return GpuProgram(queue, graph, outputs, aliases or {}, options, trust)
+        return self._gpu[1].program(graph, outputs, aliases or {}, options)
 
     def query(
         self,

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from anygpu.backends import pacing
-from anygpu.backends.base import ALIGNMENT, Backend, Dispatch, Feature, Pipeline, Span
+from anygpu.backends.base import ALIGNMENT, Backend, Dispatch, Feature, Pipeline, Shader, Span
 from anygpu.compiler.plan import Area, Plan, Region, Step
 from anygpu.errors import TooLarge, UnsupportedError
 from anygpu.ir import sizes
@@ -92,13 +92,13 @@ def _exact_grid(groups: Sequence[int], kernel: str) -> Grid:
 
 
 class Executable:
-    def __init__(self, plan: Plan, backend: Backend) -> None:
+    def __init__(self, backend: Backend, plan: Plan, pipelines: Mapping[Shader, Pipeline]) -> None:
         steps = [step for level in plan.levels for step in level]
         self._counts = Counts(steps)
         self._backend, self._cores = backend, backend.capabilities.cores
         addressed = Feature.DEVICE_ADDRESSES in backend.capabilities.features
         self._reach = 2**63 if addressed else min(backend.capabilities.binding_range, 2**31)
-        self._budget = pacing.budget(backend.info, backend.capabilities)
+        self._budget = pacing.budget(backend.capabilities)
         self.first_broken = plan.guards.checker()
         self._costs = {step.cost for step in steps}
         self.dispatches = tuple(step.info for step in steps)
@@ -133,7 +133,7 @@ class Executable:
             [region.size for region in self._shelves],
             self._counts.symbolic,
         )
-        self._lay_out(plan)
+        self._lay_out(plan, pipelines)
         self._patches: Recent[tuple[Array, Array]] = Recent(_MOST_PATCHES)
 
     def _parameters_of(self, step: Step) -> list[Size]:
@@ -144,18 +144,17 @@ class Executable:
             return self._shelves[region]
         return self._entries[region.area, region.key]
 
-    def _lay_out(self, plan: Plan) -> None:
+    def _lay_out(self, plan: Plan, pipelines: Mapping[Shader, Pipeline]) -> None:
         """Note which word of the table each word of the parameter buffer copies."""
         self.steps: list[Ready] = []
         self.parameter_bytes = 0
         targets: list[int] = []
         sources: list[int] = []
         steps = [(step, level) for level, steps in enumerate(plan.levels) for step in steps]
-        # The sizes of an empty tensor would be constants that a compiler refuses to divide by.
-        steps = [(step, level) for step, level in steps if step.launch.groups != 0]
-        pipelines = self._backend.pipelines([step.launch.shader for step, _ in steps])
-        for (step, level), pipeline in zip(steps, pipelines, strict=True):
-            entries = tuple(map(self._entry, step.regions))
+        for step, level in steps:
+            if step.launch.groups == 0:
+                continue
+            pipeline, entries = pipelines[step.launch.shader], tuple(map(self._entry, step.regions))
             words = [2 * entry + half for entry in entries for half in (0, 1)]
             words += [2 * self._parameters[x] for x in self._parameters_of(step)]
             start, size = self.parameter_bytes, len(words) * _WORD

@@ -29,6 +29,7 @@ from anygpu.runtime.recent import Recent
 from anygpu.runtime.rehearsal import Rehearsal
 from anygpu.runtime.replay import Levels, Work
 from anygpu.runtime.tensor import Tensor
+from anygpu.runtime.vetting import WrongVariants
 
 _MOST_CALLS = 256
 _MOST_PLANS = 64  # a kernel may need one for each size
@@ -65,6 +66,7 @@ class GpuProgram(Program):
         aliases: Mapping[str, str],
         options: Options,
         trusts: Callable[[Implementation], bool],
+        wrong: WrongVariants = lambda _: (),
     ) -> None:
         queue.backend.check()
         super().__init__(queue, graph, outputs, aliases)
@@ -72,6 +74,7 @@ class GpuProgram(Program):
         if queue.backend.precompiled is not None:
             options = dataclasses.replace(options, hinted=False)
         self._backend, self._options, self._trusts = queue.backend, options, trusts
+        self._wrong = wrong
         overwritten = {name: graph.inputs[source] for name, source in aliases.items()}
         self._optimised = optimise(
             outputs, overwritten, self._backend.capabilities, options, trusts
@@ -175,8 +178,9 @@ class GpuProgram(Program):
             if executable.first_broken(bindings) is None:
                 break
         else:
-            plan = self._lowering(bindings, layouts, self._queue.tuned.known).plan()
-            variants.append(executable := Executable(plan, self._backend))
+            lowering = self._lowering(bindings, layouts, self._queue.tuned.known)
+            executable = Executable(self._backend, *self._queue.vetting.plan(lowering, self._wrong))
+            variants.append(executable)
         if executable is not variants[0]:  # the next sizes will probably be near these
             variants.remove(executable)
             variants.insert(0, executable)
@@ -303,7 +307,7 @@ class GpuProgram(Program):
         with self._lock:
             layouts = self._layouts(tensors, outputs, bindings)
         lowering = functools.partial(self._lowering, bindings, layouts)
-        return Rehearsal(self._queue, lowering, spans, outputs)
+        return Rehearsal(self._queue, lowering, spans, outputs, self._wrong)
 
     def forget_plans(self) -> None:
         """Later runs choose their kernels again, as the tuner has left them."""

@@ -1,29 +1,25 @@
-"""Opens each device once, and has it pass a short test before its first use."""
+"""Opens each device once, as the examination before its first use has found it."""
 
 import functools
 import os
 import re
 import threading
+import warnings
 from collections.abc import Collection
 from typing import NamedTuple, TypeAlias
 
-import numpy as np
-
-from anygpu import ops
 from anygpu.backends import cache, crashes, precompiled, slang
-from anygpu.backends.base import Backend, DeviceInfo, Feature, Memory, Span
+from anygpu.backends.base import Backend, DeviceInfo, Feature
 from anygpu.backends.precompiled import Folder, Location
 from anygpu.backends.profiles import PROFILES, covers
 from anygpu.backends.slangpy import adapter as slangpy
 from anygpu.backends.vulkan import adapter as vulkan
 from anygpu.backends.vulkan.backend import VulkanBackend
-from anygpu.compiler.optimise import Options
-from anygpu.errors import CompileError, DeviceError, InputError, MissingShader
-from anygpu.ir.graph import Graph
+from anygpu.errors import CancelledError, DeviceError, FallbackWarning, InputError, MissingShader
 from anygpu.kernels.registry import named
-from anygpu.runtime.fence import FailedCheck
-from anygpu.runtime.gpu_program import GpuProgram
+from anygpu.runtime.examination import Gpu, Open, Verdict, examine
 from anygpu.runtime.queue import Queue
+from anygpu.runtime.self_test import Stalled
 from anygpu.runtime.trust import Trust
 from anygpu.runtime.tuned import kernels_version
 
@@ -81,17 +77,18 @@ def wishes(
 
 
 _lock = threading.RLock()
-_opened: dict[tuple[str, Wishes], tuple[Queue, Trust]] = {}
-_passed: set[str] = set()
+_opened: dict[tuple[str, Wishes], Gpu] = {}
+_verdicts: dict[str, Verdict] = {}
 
 
-def trusting(backend: Backend) -> tuple[Queue, Trust]:
+def trusting(backend: Backend) -> Gpu:
     return (queue := Queue(backend)), Trust(queue)
 
 
-def on_vulkan(adapter: vulkan.Adapter, wished: Wishes) -> tuple[Queue, Trust]:
-    """With precompiled shaders, in the first profile whose meta-commands the device gets right."""
-    without, folder, is_low, limit = wished
+def on_vulkan(adapter: vulkan.Adapter, wished: Wishes, unused: frozenset[Feature]) -> Gpu:
+    """With precompiled shaders, in the first profile whose meta-commands pass on the device."""
+    _, folder, is_low, limit = wished
+    without = wished.without | unused
     opened = functools.partial(VulkanBackend, adapter, without, is_low=is_low, memory_limit=limit)
     for name, profile in PROFILES.items():
         if folder and name in folder.profiles and covers(adapter.capabilities(without), profile):
@@ -103,7 +100,48 @@ def on_vulkan(adapter: vulkan.Adapter, wished: Wishes) -> tuple[Queue, Trust]:
     return trusting(opened())
 
 
-def shared(adapter: Adapter, wished: Wishes) -> tuple[Queue, Trust]:
+def _open(adapter: Adapter, wished: Wishes, unused: frozenset[Feature]) -> Gpu:
+    if isinstance(adapter, slangpy.Adapter):
+        return trusting(adapter.open(wished.without | unused, wished.is_low, wished.memory_limit))
+    return on_vulkan(adapter, wished, unused)
+
+
+def _key(info: DeviceInfo, wished: Wishes) -> str:
+    parts = info, sorted(wished.without), bool(wished.shaders), kernels_version()
+    return cache.key_of("examination", *parts)
+
+
+def _verdict(info: DeviceInfo, wished: Wishes, open: Open) -> tuple[Verdict, Gpu | None]:
+    """With the device, if it had to be opened. Errors are not remembered, as they may be mended."""
+    key, gpu = _key(info, wished), None
+    if key in _verdicts:
+        return _verdicts[key], None
+    if (verdict := Verdict.load(key)) is None:
+        try:
+            verdict, gpu = examine(open)
+        except (CancelledError, MissingShader):
+            raise
+        except Stalled as error:  # to find that out again would take this process as long
+            return _verdicts.setdefault(key, Verdict(str(error))), None
+        except Exception as error:
+            return Verdict(str(error).strip() or type(error).__name__), None
+        verdict.store(key)
+    _verdicts[key] = verdict
+    if verdict.broken:
+        names = " and ".join(sorted(verdict.broken))
+        message = f"{info.name} fails its self-test with {names}, so it runs without"
+        warnings.warn(message, FallbackWarning, stacklevel=2)
+    return verdict, gpu
+
+
+def _calibrated(gpu: Gpu, verdict: Verdict) -> Gpu:
+    if verdict.speeds is not None:
+        backend = gpu[0].backend
+        backend.capabilities = verdict.speeds.applied_to(backend.capabilities)
+    return gpu
+
+
+def shared(adapter: Adapter, wished: Wishes) -> Gpu:
     """A device is opened once, and stays open, so that all who name it share its memory.
 
     One that has been lost is opened anew.
@@ -112,41 +150,32 @@ def shared(adapter: Adapter, wished: Wishes) -> tuple[Queue, Trust]:
         key = (adapter.info.id, wished)
         is_lost = key in _opened and _opened[key][0].backend.is_lost
         if is_lost or key not in _opened:
+            verdict = _verdicts.get(_key(adapter.info, wished), Verdict())
             with crashes.watching(adapter.info):
-                if isinstance(adapter, slangpy.Adapter):
-                    if is_lost:
-                        adapter.forget_device()
-                    backend = adapter.open(wished.without, wished.is_low, wished.memory_limit)
-                    _opened[key] = trusting(backend)
-                else:
-                    _opened[key] = on_vulkan(adapter, wished)
+                if is_lost and isinstance(adapter, slangpy.Adapter):
+                    adapter.forget_device()
+                _opened[key] = _calibrated(_open(adapter, wished, verdict.broken), verdict)
         return _opened[key]
 
 
-def self_test(queue: Queue) -> str:
-    """What the device gets wrong, if anything. The sums are exact, so nothing is tolerated.
+def adopted(info: DeviceInfo, wished: Wishes, open: Open) -> Gpu:
+    """An application's device, which is not shared. A failure leaves nothing of ours on it."""
+    backends: list[Backend] = []
 
-    It takes a copy at an odd offset, constants and parameters, shared memory, a barrier between
-    two kernels, narrow stores and a wait.
-    """
-    data = np.arange(251, dtype=np.uint8)
-    span = Span(queue.backend.allocate(data.size + 1, Memory.DEVICE), 1, data.size)
-    queue.upload([(data, span)])
-    if not np.array_equal(queue.download(span), data):
-        return "a copy gave wrong bytes"
+    def noting(unused: frozenset[Feature]) -> Gpu:
+        backends.append((gpu := open(unused))[0].backend)
+        return gpu
 
-    graph = Graph()
-    x = graph.input("x", ("rows", 1001), "float16")
-    summed = ops.reduce_sum(x)
-    outputs = {"y": x - summed, "z": x > summed}
-    program = GpuProgram(queue, graph, outputs, {}, Options(metacommands=False), lambda _: False)
-    for seed in range(2):  # the second run would show a stale result
-        array = np.random.default_rng(seed).integers(-1, 2, (3, 1001)).astype(np.float16)
-        results, total = program(x=array), array.sum(dtype=np.float32)
-        for name, right in {"y": array - total, "z": array > total}.items():
-            if not np.array_equal(np.asarray(results[name]), right):
-                return "a kernel gave wrong results"
-    return ""
+    try:
+        with _lock:
+            verdict, gpu = _verdict(info, wished, noting)
+        if verdict.fault:
+            raise DeviceError(f"{info.name} fails its self-test: {verdict.fault}")
+        return _calibrated(gpu or noting(verdict.broken), verdict)
+    except BaseException:
+        for backend in backends:
+            backend.close()
+        raise
 
 
 def crash_of(info: DeviceInfo) -> str | None:
@@ -155,30 +184,18 @@ def crash_of(info: DeviceInfo) -> str | None:
 
 
 def fault(adapter: Adapter, wished: Wishes) -> str | None:
-    """Why the device cannot be used, if it cannot. Results are cached; errors may be mended.
-
-    Raises MissingShader if nothing could run on it.
-    """
+    """Why the device cannot be used, if it cannot. Raises MissingShader if nothing could run."""
     if wished.shaders is None and slang.library_path() is None:
         raise MissingShader(slang.NO_COMPILER)
     info = adapter.info
-    key = cache.key_of(
-        "self-test", info, sorted(wished.without), bool(wished.shaders), kernels_version()
-    )
     with _lock:
-        if key in _passed:
-            return None
-        if crash := crash_of(info):
-            return crash
-        verdict = cache.load("verdicts", key)
-        if verdict is None:
-            try:
-                with crashes.watching(info):
-                    verdict = self_test(shared(adapter, wished)[0]).encode()
-            except (CompileError, DeviceError, FailedCheck) as error:
-                return f"{info.id} ({info.name}) fails its self-test: {str(error).strip()}"
-            cache.store("verdicts", key, verdict)
-        if verdict:
-            return f"{info.id} ({info.name}) fails its self-test: {verdict.decode()}"
-        _passed.add(key)
-        return None
+        if (verdict := _verdicts.get(_key(info, wished))) is None:
+            if crash := crash_of(info):
+                return crash
+            with crashes.watching(info):
+                verdict, gpu = _verdict(info, wished, functools.partial(_open, adapter, wished))
+            if gpu is not None and not verdict.fault:
+                _opened.setdefault((info.id, wished), _calibrated(gpu, verdict))
+    if verdict.fault:
+        return f"{info.id} ({info.name}) fails its self-test: {verdict.fault}"
+    return None

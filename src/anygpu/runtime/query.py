@@ -52,7 +52,8 @@ def dispatches(
     trusts: Callable[[Implementation], bool],
 ) -> tuple[DispatchInfo, ...]:
     optimised = optimise(outputs, {}, capabilities, options, trusts)
-    plan = Lowering(optimised, weights_of(optimised), capabilities, options, trusts, {}, {}).plan()
+    lowering = Lowering(optimised, weights_of(optimised), capabilities, options, trusts, {}, {})
+    plan = lowering.plan(lowering.schedule())
     steps = [step for level in plan.levels for step in level]
     Counts(steps)  # refuses what is too large
     return tuple(step.info for step in steps)

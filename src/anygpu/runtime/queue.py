@@ -15,8 +15,10 @@ from anygpu.backends.base import ALIGNMENT, Backend, Buffer, Command, Copy, Feat
 from anygpu.compiler.plan import Weight
 from anygpu.errors import DeviceError, OutOfMemoryError, TooLarge
 from anygpu.ir.dtypes import Array
+from anygpu.runtime.copying import copy_into
 from anygpu.runtime.fence import Timeline
-from anygpu.runtime.tuned import Tuned
+from anygpu.runtime.tuned import Tuned, kernels_version
+from anygpu.runtime.vetting import Vetting
 
 _STAGING_BYTES, _LEAST_STAGING_BYTES = 16 << 20, 64 << 10
 
@@ -84,6 +86,7 @@ class Queue:
         self.backend = backend
         self.timeline = Timeline(backend)
         self.tuned = Tuned(backend.info)
+        self.vetting = Vetting(backend, kernels_version())
         self._scratch: weakref.ref[Scratch] | None = None
         self._keepers: weakref.WeakSet[Keeper] = weakref.WeakSet()
         self._weights: weakref.WeakValueDictionary[bytes, Buffer] = weakref.WeakValueDictionary()
@@ -115,9 +118,13 @@ class Queue:
             scratch.release()
         self.backend.trim()
 
-    def _staging(self, size: int, memory: Memory) -> Buffer:
+    def filled_by_host(self, size: int) -> Buffer:
+        """Device memory, which `upload` can write without staging if the host shares it."""
+        memory = Memory.MAPPED_DEVICE if self.backend.is_unified else Memory.DEVICE
+        return self.backend.allocate(size, memory)
+
+    def at_most(self, size: int, memory: Memory) -> Buffer:
         """As much of `size` as there is room for."""
-        size = min(size, _STAGING_BYTES)
         while size > _LEAST_STAGING_BYTES:
             with contextlib.suppress(OutOfMemoryError):
                 return self.backend.allocate(size, memory)
@@ -129,9 +136,16 @@ class Queue:
         self.backend.wait(self.backend.submit(recording))
 
     def upload(self, transfers: Collection[tuple[Array, Span]]) -> None:
-        """Copy bytes to the device, through staging memory of a bounded size."""
+        """Copy bytes to the device, if need be through staging memory of a bounded size."""
+        if not transfers:
+            return
+        if self.backend.is_unified and all(x.buffer.mapped is not None for _, x in transfers):
+            self.run([])  # which ends after all that may still use the memory
+            for data, (buffer, offset, _) in transfers:
+                copy_into(mapped(buffer)[offset : offset + data.size], data)
+            return
         total = sum(data.size for data, _ in transfers)
-        staging = self._staging(total, Memory.UPLOAD)
+        staging = self.at_most(min(total, _STAGING_BYTES), Memory.UPLOAD)
         copies: list[Command] = []
         used = 0
         for data, (buffer, offset, _) in transfers:
@@ -148,7 +162,7 @@ class Queue:
 
     def download(self, span: Span) -> Array:
         data = np.empty(span.size, np.uint8)
-        staging = self._staging(span.size, Memory.READBACK)
+        staging = self.at_most(min(span.size, _STAGING_BYTES), Memory.READBACK)
         for start in range(0, span.size, staging.size):
             count = min(span.size - start, staging.size)
             self.run([Copy(Span(span.buffer, span.offset + start, count), Span(staging, 0, count))])
@@ -171,7 +185,7 @@ class Queue:
             for weight, (data, digest) in zip(weights, results, strict=True):
                 buffer = fresh.get(digest) or self._weights.get(digest)
                 if buffer is None:
-                    buffer = fresh[digest] = self.backend.allocate(data.size, Memory.DEVICE)
+                    buffer = fresh[digest] = self.filled_by_host(data.size)
                     pending.append((data, Span(buffer, 0, data.size)))
                     waiting += data.size
                 buffers[weight] = buffer

@@ -14,6 +14,7 @@ from anygpu.runtime.executable import Executable, Key
 from anygpu.runtime.queue import Queue
 from anygpu.runtime.replay import in_order
 from anygpu.runtime.tensor import Tensor
+from anygpu.runtime.vetting import WrongVariants
 
 _FEWEST_RUNS = 3
 
@@ -28,6 +29,7 @@ class Rehearsal(NamedTuple):
     lowering: Callable[[Mapping[str, str]], Lowering]  # given a kernel's name for each signature
     spans: Mapping[Key, Span]  # of the weights and the arguments
     outputs: Mapping[str, Tensor]
+    wrong: WrongVariants
 
 
 class Take:
@@ -36,7 +38,7 @@ class Take:
     def __init__(self, rehearsal: Rehearsal, choices: Mapping[str, str]) -> None:
         queue, self._backend = rehearsal.queue, rehearsal.queue.backend
         self.lowering = rehearsal.lowering(choices)
-        executable = Executable(self.lowering.plan(), self._backend)
+        executable = Executable(self._backend, *queue.vetting.plan(self.lowering, rehearsal.wrong))
         numbers = executable.numbers(self.lowering.bindings)
         self._spans = {
             **rehearsal.spans,

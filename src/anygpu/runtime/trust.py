@@ -1,17 +1,21 @@
-"""Checks each meta-command against the portable kernels before a device first uses it.
+"""Tests each meta-command before a device first uses it: that it is right, and that it is faster.
 
-Some drivers advertise matrix instructions that they get wrong. A verdict is cached on disk for the
-device, its driver and this version of the kernels; that on a user's meta-command lasts as long as
-the object.
+Some drivers advertise matrix instructions that they get wrong, and some emulate them. A verdict is
+cached on disk for the device, its driver and this version of the kernels; that on a user's
+meta-command lasts as long as the object.
 """
 
+import fnmatch
+import functools
+import operator
 import threading
 import warnings
 import weakref
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 
-from anygpu import activity
+from anygpu import activity, threads
 from anygpu.backends import cache
 from anygpu.compiler.optimise import Options
 from anygpu.errors import (
@@ -22,16 +26,20 @@ from anygpu.errors import (
     InputError,
     MissingShader,
     OutOfMemoryError,
+    UnsupportedError,
 )
 from anygpu.ir.dtypes import FLOATS, Array
 from anygpu.ir.graph import Graph, Value
-from anygpu.kernels.registry import Implementation
+from anygpu.kernels.registry import Implementation, Sample, Variant
 from anygpu.runtime.fence import FailedCheck
 from anygpu.runtime.gpu_program import GpuProgram
+from anygpu.runtime.program import NumpyProgram
 from anygpu.runtime.queue import Queue
 from anygpu.runtime.tuned import kernels_version
 
 _TOLERANCE = 1e-2  # of the largest result; rounding in float16 stays far below it
+_HEATS, _REPEATS = 3, 4  # the two take turns, so that a rising clock favours neither
+_WRONG, _SLOWER = "wrong results", "it is slower than the portable kernels"
 
 
 def _random(value: Value, generator: np.random.Generator) -> Array:
@@ -41,78 +49,138 @@ def _random(value: Value, generator: np.random.Generator) -> Array:
     return generator.integers(-128, 128, shape).astype(value.dtype)
 
 
+class _Trial:
+    """A sample with its inputs, for a meta-command to compute."""
+
+    def __init__(self, queue: Queue, metacommand: Implementation, sample: Sample) -> None:
+        self._queue, self._metacommand, self._graph = queue, metacommand, Graph()
+        self._outputs = {str(i): value for i, value in enumerate(sample(self._graph))}
+        generator = np.random.default_rng(0)
+        self._inputs = {name: _random(x, generator) for name, x in self._graph.inputs.items()}
+
+    def _program(self, options: Options) -> GpuProgram:
+        trusts = functools.partial(operator.is_, self._metacommand)
+        return GpuProgram(self._queue, self._graph, self._outputs, {}, options, trusts)
+
+    def _agree(self, results: Mapping[str, object], expected: Mapping[str, object]) -> bool:
+        pairs = ([np.asarray(x[k], np.float64) for x in (results, expected)] for k in expected)
+        return all(
+            np.abs(x - right).max() <= _TOLERANCE * np.abs(right).max() for x, right in pairs
+        )
+
+    def fault(self, variant: str | None) -> str:
+        tried = self._metacommand
+        prefer, custom = variant and f"{tried.name} {variant}", (tried,) * tried.custom
+        program = self._program(Options(prefer=prefer, custom=custom))
+        results, dispatches, *_ = program.execute(self._inputs, {}, (), {})
+        if tried.custom and not any(dispatch.metacommand for dispatch in dispatches):
+            raise InputError(f"the meta-command {tried.name} does not apply to its sample")
+        expected = NumpyProgram(self._graph, self._outputs, {}).run(self._inputs)
+        return "" if self._agree(results, expected) else _WRONG
+
+    def race(self) -> str:
+        programs = [self._program(Options(metacommands=x)) for x in (True, False)]
+        if not self._agree(*(program.run(self._inputs) for program in programs)):
+            return _WRONG
+        heats = [[x.time(self._inputs, _REPEATS) for x in programs] for _ in range(_HEATS)]
+        own, portable = np.min(heats, axis=0)
+        return "" if own < portable else _SLOWER
+
+
 class Trust:
     def __init__(self, queue: Queue) -> None:
         self._queue = queue
-        self._verdicts: weakref.WeakKeyDictionary[Implementation, bool]
-        self._verdicts = weakref.WeakKeyDictionary()
+        self._faults: weakref.WeakKeyDictionary[Implementation, str] = weakref.WeakKeyDictionary()
+        self._variants: dict[Variant, str] = {}
         self._lock = threading.Lock()
+
+    def program(
+        self,
+        graph: Graph,
+        outputs: Mapping[str, Value],
+        aliases: Mapping[str, str],
+        options: Options,
+    ) -> GpuProgram:
+        """With the meta-commands that pass. One that is preferred by name need only be right."""
+        preferred = (options.prefer or "").partition(" ")[0]
+
+        def trusts(metacommand: Implementation) -> bool:
+            is_preferred = fnmatch.fnmatchcase(metacommand.name, preferred)
+            return self(metacommand) or (is_preferred and self._faults.get(metacommand) == _SLOWER)
+
+        return GpuProgram(self._queue, graph, outputs, aliases, options, trusts, self.wrong)
 
     def __call__(self, metacommand: Implementation) -> bool:
         with self._lock, activity.counting_pipelines(None):
-            if metacommand not in self._verdicts:
+            if metacommand not in self._faults:
                 try:
-                    fault = self._cached_fault(metacommand)
-                except MissingShader:  # so none of the precompiled models uses it
-                    return self._verdicts.setdefault(metacommand, False)
-                self._verdicts[metacommand] = not fault
-                if fault and not metacommand.speculative:
-                    message = (
-                        f"{self._queue.backend.info.name} fails the test of {metacommand.name} "
-                        f"({fault}), so slower portable kernels run in its place"
-                    )
-                    warnings.warn(message, FallbackWarning, stacklevel=2)
-            return self._verdicts[metacommand]
+                    fault = self._cached(functools.partial(self.fault, metacommand), metacommand)
+                except MissingShader as error:  # so none of the precompiled models uses it
+                    self._faults[metacommand] = str(error)
+                    return False
+                self._faults[metacommand] = fault
+                if fault and fault != _SLOWER and not metacommand.speculative:
+                    self._warn(metacommand.name, fault, "slower portable")
+            return not self._faults[metacommand]
+
+    def wrong(self, variants: Collection[Variant]) -> list[Variant]:
+        """A driver may get one tiling wrong, and no other. A user's meta-command has only one."""
+        variants = [(kernel, name) for kernel, name in variants if not kernel.custom]
+        if not variants:
+            return []
+
+        def fault(variant: Variant) -> str:
+            return self._cached(functools.partial(self.fault, *variant), *variant)
+
+        with self._lock, activity.counting_pipelines(None):
+            new = [variant for variant in variants if variant not in self._variants]
+            with threads.in_parallel(fault, new) as results:
+                faults = dict(zip(new, results, strict=True))
+            self._variants |= faults
+        for (kernel, name), found in faults.items():
+            if found:
+                self._warn(f"{kernel.name} {name}", found, "other")
+        return [variant for variant in variants if self._variants[variant]]
+
+    def _warn(self, name: str, fault: str, others: str) -> None:
+        device = self._queue.backend.info.name
+        message = (
+            f"{device} fails the test of {name} ({fault}), so {others} kernels run in its place"
+        )
+        warnings.warn(message, FallbackWarning, stacklevel=3)
 
     def presumed(self, metacommand: Implementation) -> bool:
         """The verdict if there is one, and otherwise the likely one. It compiles nothing."""
-        if metacommand in self._verdicts or metacommand.custom:
-            return self._verdicts.get(metacommand, True)
+        if metacommand in self._faults or metacommand.custom:
+            return not self._faults.get(metacommand)
         return not cache.load("verdicts", self._key(metacommand))
 
-    def _key(self, metacommand: Implementation) -> str:
-        return cache.key_of(self._queue.backend.info, metacommand.name, kernels_version())
+    def _key(self, metacommand: Implementation, variant: str | None = None) -> str:
+        return cache.key_of(self._queue.backend.info, metacommand.name, variant, kernels_version())
 
-    def _cached_fault(self, metacommand: Implementation) -> str:
+    def _cached(
+        self, find: Callable[[], str], metacommand: Implementation, variant: str | None = None
+    ) -> str:
         if metacommand.custom:
-            return self.fault(metacommand)
-        key = self._key(metacommand)
+            return find()
+        key = self._key(metacommand, variant)
         verdict = cache.load("verdicts", key)
         if verdict is None:
-            verdict = self.fault(metacommand).encode()
-            cache.store("verdicts", key, verdict)
+            cache.store("verdicts", key, verdict := find().encode())
         return verdict.decode()
 
-    def fault(self, metacommand: Implementation) -> str:
-        """Run its test. Returns what is wrong, if anything."""
+    def fault(self, metacommand: Implementation, variant: str | None = None) -> str:
+        """Test a variant, or else the meta-command as a whole. Returns what is wrong, if any."""
         assert metacommand.sample is not None
-        graph = Graph()
-        outputs = {str(i): value for i, value in enumerate(metacommand.sample(graph))}
-        generator = np.random.default_rng(0)
-        inputs = {name: _random(value, generator) for name, value in graph.inputs.items()}
-
-        def run(options: Options) -> list[Array]:
-            program = GpuProgram(
-                self._queue, graph, outputs, {}, options, lambda m: m is metacommand
-            )
-            results, dispatches, *_ = program.execute(inputs, {}, (), {})
-            if options.custom and not any(dispatch.metacommand for dispatch in dispatches):
-                raise InputError(
-                    f"the meta-command {metacommand.name} does not apply to its sample"
-                )
-            return [np.asarray(result, np.float64) for result in results.values()]
-
-        custom = (metacommand,) if metacommand.custom else ()
-        expected = run(Options(metacommands=False))
+        queue, race = self._queue, metacommand.race
         try:
-            results = run(Options(prefer=f"{metacommand.name} *", custom=custom))
-        except (DeviceLostError, OutOfMemoryError):
+            # The times of a software driver are those that other programs leave it.
+            if variant is None and race is not None and queue.backend.info.kind != "software":
+                return _Trial(queue, metacommand, race).race()
+            return _Trial(queue, metacommand, metacommand.sample).fault(variant)
+        except (DeviceLostError, MissingShader, OutOfMemoryError):
             raise
-        except (CompileError, DeviceError, FailedCheck) as error:
-            if metacommand.custom and isinstance(error, CompileError):
+        except (CompileError, DeviceError, FailedCheck, UnsupportedError) as error:
+            if metacommand.custom and not isinstance(error, DeviceError | FailedCheck):
                 raise
             return str(error).strip().splitlines()[0]
-        for result, right in zip(results, expected, strict=True):
-            if not np.abs(result - right).max() <= _TOLERANCE * np.abs(right).max():
-                return "wrong results"
-        return ""

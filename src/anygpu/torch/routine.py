@@ -20,7 +20,6 @@ from anygpu.ir.graph import Value
 from anygpu.ir.sizes import Bindings
 from anygpu.kernels.problem import Order
 from anygpu.runtime.device import options_of
-from anygpu.runtime.gpu_program import GpuProgram
 from anygpu.runtime.job import Job
 from anygpu.runtime.pool import Lease, size_class
 from anygpu.runtime.stream import Stream
@@ -72,7 +71,7 @@ class Compiled:
         for i, new in trace.overwritten.items():
             outputs[f"new{i}"] = ops.transpose(new, trace.orders[i])
         options = dataclasses.replace(options_of("model", True), specialised=specialised)
-        self.program = GpuProgram(gpu[0], trace, outputs, aliases, options, gpu[1])
+        self.program = gpu[1].program(trace, outputs, aliases, options)
 
 
 class Routine:

@@ -135,7 +135,7 @@ def _vulkan() -> list[Adapter]:
         limits = dataclasses.replace(own, binding_range=min(own.binding_range, _LARGEST_BUFFER))
         luid = each.property("deviceLUID" if each.property("deviceLUIDValid") else "deviceUUID")
         adapter = _adapter("vulkan", index, bytes(luid), each.info, limits)
-        found.append(dataclasses.replace(adapter, ieee_widths=tuple(each.ieee_widths)))
+        found.append(dataclasses.replace(adapter, ieee_widths=(32,)))
     return found
 
 

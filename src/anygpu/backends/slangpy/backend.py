@@ -18,8 +18,10 @@ from anygpu.backends.base import (
     Pipeline,
     Precompiled,
     Recording,
+    Refusal,
     Shader,
     Span,
+    Usage,
 )
 from anygpu.backends.limit import MemoryLimit
 from anygpu.backends.slangpy import adapter as adapters
@@ -34,7 +36,7 @@ from anygpu.errors import DeviceError, InputError, OutOfMemoryError
 class SlangPyBackend:
     """`device` may be an application's, which it goes on using beside us."""
 
-    emulates_mapping = True
+    emulates_mapping, is_unified = True, False
     precompiled: Precompiled | None = None
 
     def __init__(
@@ -121,14 +123,17 @@ class SlangPyBackend:
         twin = self._allocator.twin(host)
         return Mirror(twin.block, weakref.ref(host), offset, offset + size), twin.offset + offset
 
-    def pipelines(self, shaders: Sequence[Shader]) -> list[Pipeline]:
+    def pipelines(self, shaders: Sequence[Shader]) -> list[Pipeline | Refusal]:
         return list(self._pipelines.get(shaders))
 
     def statistics(self, shader: Shader) -> dict[str, float]:
         return {}
 
+    def usage(self, pipeline: Pipeline) -> Usage:
+        return Usage()
+
     def record(self, commands: Sequence[Command]) -> SlangPyRecording:
-        return SlangPyRecording(self._access, self._allocator, commands)
+        return SlangPyRecording(self._access, self._allocator, commands, self.capabilities)
 
     def encode(
         self, commands: Sequence[Command] | SlangPyRecording, encoder: spy.CommandEncoder
@@ -151,3 +156,6 @@ class SlangPyBackend:
 
     def wait(self, ticket: int, timeout: float = math.inf) -> None:
         self._queue.waiter.wait(ticket, timeout)
+
+    def close(self) -> None:
+        """SlangPy frees its objects once nothing refers to them."""

@@ -9,7 +9,7 @@ import slangpy as spy
 from numpy.typing import NDArray
 
 from anygpu.backends import pacing
-from anygpu.backends.base import Barrier, Command, Copy, Dispatch, Span, Timestamp
+from anygpu.backends.base import Barrier, Capabilities, Command, Copy, Dispatch, Span, Timestamp
 from anygpu.backends.slangpy import ranges
 from anygpu.backends.slangpy.device import Access
 from anygpu.backends.slangpy.memory import Allocator, Block, DeviceBuffer, HostBuffer, Mirror
@@ -54,8 +54,10 @@ def _blocks(dispatch: Dispatch) -> list[Block]:
 class SlangPyRecording:
     """`mirrors`, `copied` and `filled` are the host memory that kernels, and copies, work on."""
 
-    def __init__(self, access: Access, allocator: Allocator, commands: Sequence[Command]) -> None:
-        self._access, self._allocator = access, allocator
+    def __init__(
+        self, access: Access, allocator: Allocator, commands: Sequence[Command], paced: Capabilities
+    ) -> None:
+        self._access, self._allocator, self._paced = access, allocator, paced
         self._commands = commands  # keeps their buffers and pipelines alive
         self._parts: list[list[_Pass]] | None = None  # one for each submission
         self._queries: spy.QueryPool | None = None
@@ -120,7 +122,7 @@ class SlangPyRecording:
             if not device.has_feature(spy.Feature.timestamp_query):
                 raise UnsupportedError("this device has no timestamps")
             self._queries = device.create_query_pool(spy.QueryType.timestamp, self._timestamps)
-        return [self._passes(device, x) for x in pacing.submissions(self._commands)]
+        return [self._passes(device, x) for x in pacing.submissions(self._commands, self._paced)]
 
     def encode(
         self,

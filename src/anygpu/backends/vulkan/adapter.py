@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import os
 import uuid
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from anygpu.backends.vulkan.flags import (
     feature_chain,
     requirements,
 )
+from anygpu.backends.vulkan.float_controls import float_controls
 from anygpu.backends.vulkan.functions import create, listed
 from anygpu.backends.vulkan.instance import Instance, shared_instance
 from anygpu.errors import DeviceError
@@ -27,12 +29,16 @@ from anygpu.errors import DeviceError
 # The most buffers that a kernel takes. More would only make fused kernels too large.
 _MOST_BUFFERS = 24
 
+_SHARE_OF_WAVES = 4  # to hide its waits, a SIMD needs one in so many of those that it can hold
+
+_MEMORY_BUDGET = "VK_EXT_memory_budget"
 _PORTABILITY_SUBSET = "VK_KHR_portability_subset"
 _GLOBAL_PRIORITY = ("VK_KHR_global_priority", "VK_EXT_global_priority")
 
 _PROPERTY_STRUCTURES = {
     SIZE_CONTROL: s.PhysicalDeviceSubgroupSizeControlProperties,
     DOT_PRODUCT: s.PhysicalDeviceShaderIntegerDotProductProperties,
+    "VK_KHR_maintenance4": s.PhysicalDeviceMaintenance4Properties,
     "VK_NV_shader_sm_builtins": s.PhysicalDeviceShaderSMBuiltinsPropertiesNV,
     "VK_AMD_shader_core_properties": s.PhysicalDeviceShaderCorePropertiesAMD,
 }
@@ -80,16 +86,21 @@ class Adapter:
         self.memory_types = list(memory.memoryTypes[: memory.memoryTypeCount])
         self.memory_heaps = list(memory.memoryHeaps[: memory.memoryHeapCount])
 
-        self.queue_family, self.timestamp_bits = self._queue_family()
+        self.queue_family, self.timestamp_bits, self.has_graphics = self._queue_family()
+        self.quirks = quirks.of(self.property("vendorID"), self.property("driverID"))
         self.has_statistics = self.has("pipelineExecutableInfo")
-        self.pins_subgroups = all(map(self.has, FULL_SUBGROUPS))
-        self.ieee_widths = [
-            x for x in (16, 32, 64) if self.property(f"shaderSignedZeroInfNanPreserveFloat{x}")
-        ]
+        self.reports_spills = self.has_statistics and bool(self.quirks.spills)
+        self.fewest_waves: int = self.property("wavefrontsPerSimd") // _SHARE_OF_WAVES
+        self.controls_subgroups = all(map(self.has, FULL_SUBGROUPS))
+        pinnable = self.property("requiredSubgroupSizeStages") & c.SHADER_STAGE_COMPUTE_BIT
+        self.pins_subgroups = self.controls_subgroups and bool(pinnable)
+        self.float_controls = float_controls(self.property)
+        limits = self.property("maxMemoryAllocationSize"), self.property("maxBufferSize")
+        self.largest_buffer: int = min(filter(None, limits))
         self.info = self._describe(index)
 
-    def _queue_family(self) -> tuple[int | None, int]:
-        """Its number, if there is one that computes, and the bits in its timestamps."""
+    def _queue_family(self) -> tuple[int | None, int, bool]:
+        """Its number, if one computes, the bits in its timestamps, and whether it draws too."""
         query = self.instance.vk.GetPhysicalDeviceQueueFamilyProperties
         families = listed(query, s.QueueFamilyProperties, self.handle)
         computing = [i for i, item in enumerate(families) if item.queueFlags & c.QUEUE_COMPUTE_BIT]
@@ -101,7 +112,9 @@ class Adapter:
             fitting = drawing
         else:
             fitting = [i for i in computing if i == self.adopted.queue_family]
-        return (fitting[0], families[fitting[0]].timestampValidBits) if fitting else (None, 0)
+        if not fitting:
+            return None, 0, False
+        return fitting[0], families[fitting[0]].timestampValidBits, fitting[0] in drawing
 
     def has(self, flag: str) -> bool:
         offered = bool(_member(self._flags, flag))
@@ -112,6 +125,7 @@ class Adapter:
 
     def _describe(self, index: int) -> DeviceInfo:
         local = [h.size for h in self.memory_heaps if h.flags & c.MEMORY_HEAP_DEVICE_LOCAL_BIT]
+        whole = sum(heap.size for heap in self.memory_heaps)
         driver = b"%s %s" % (self.property("driverName"), self.property("driverInfo"))
         return DeviceInfo(
             id="vulkan:adopted" if self.adopted else f"vulkan:{index}",
@@ -121,12 +135,25 @@ class Adapter:
             api="vulkan",
             kind=self._kind(),
             driver=driver.decode(errors="replace").strip(),
-            memory=max(local, default=0),
+            memory=whole if self.shares_memory() else max(local, default=0),
             features=tuple(sorted(map(str, self.features()))),
         )
 
     def _kind(self) -> str:
         return c.PHYSICAL_DEVICE_TYPES.get(self.property("deviceType"), "other")
+
+    def shares_memory(self) -> bool:
+        """Whether its heaps are all the host's memory, though it may call a small one its own."""
+        return self._kind() in ("integrated", "software")
+
+    def budgets(self) -> list[int] | None:
+        """The bytes that this process can still take from each heap, if the driver says."""
+        if _MEMORY_BUDGET not in self._extensions:
+            return None
+        budget = s.PhysicalDeviceMemoryBudgetPropertiesEXT()
+        head = chain(s.PhysicalDeviceMemoryProperties2(), budget)
+        self.instance.vk.GetPhysicalDeviceMemoryProperties2(self.handle, ctypes.byref(head))
+        return [most - used for most, used in zip(budget.heapBudget, budget.heapUsage, strict=True)]
 
     def _subgroup(self) -> int:
         """The size that subgroups can be held to, all full, or 0 if there is none."""
@@ -135,16 +162,14 @@ class Adapter:
         if self.property("subgroupSupportedOperations") & needed != needed:
             return 0
         smallest, largest = self.property("minSubgroupSize"), self.property("maxSubgroupSize")
-        if self.pins_subgroups:
-            stages &= self.property("requiredSubgroupSizeStages")
-        else:
-            # A device with one size needs no pinning, and SPIR-V 1.6 promises full subgroups.
-            is_new = self.property("apiVersion") >= c.API_VERSION_1_3
-            may = self.adopted is not None and self.adopted.has_newest_version
-            stages *= may and is_new and smallest == largest
-        if not stages & c.SHADER_STAGE_COMPUTE_BIT:
+        # A device with one size needs no pinning, and SPIR-V 1.6 promises full subgroups.
+        is_new = self.property("apiVersion") >= c.API_VERSION_1_3
+        may = self.adopted is not None and self.adopted.has_newest_version
+        are_full = self.controls_subgroups or (may and is_new)
+        is_known = self.pins_subgroups or smallest == largest
+        if not (are_full and is_known and stages & c.SHADER_STAGE_COMPUTE_BIT):
             return 0
-        return int(min(max(32, smallest), largest))
+        return int(min(max(self.quirks.subgroup, smallest), largest))
 
     def _has_mapped_device_memory(self) -> bool:
         """Without a resizable BAR it is a window of 256 MiB, which the driver itself needs."""
@@ -153,7 +178,7 @@ class Adapter:
             | c.MEMORY_PROPERTY_HOST_VISIBLE_BIT
             | c.MEMORY_PROPERTY_HOST_COHERENT_BIT
         )
-        return any(
+        return self.shares_memory() or any(
             kind.propertyFlags & wanted == wanted and self.memory_heaps[kind.heapIndex].size > 2**29
             for kind in self.memory_types
         )
@@ -168,7 +193,7 @@ class Adapter:
             have.discard(Feature.INTEGER_DOT_PRODUCT)
         if self._has_mapped_device_memory():
             have.add(Feature.MAPPED_DEVICE_MEMORY)
-        have -= set(without)
+        have -= {*without, *self.quirks.without}
         return frozenset(feature for feature in have if NEEDS.get(feature, set()) <= have)
 
     def _matrix_shapes(self) -> tuple[MatrixShape, ...]:
@@ -183,25 +208,36 @@ class Adapter:
             and {p.AType, p.CType} <= types.keys()
         )
 
+    def _registers(self) -> int:
+        if self.fewest_waves:
+            return int(self.property("vgprsPerSimd") // self.fewest_waves)
+        return self.quirks.registers
+
     def _cores(self) -> int:
+        """0 if the driver does not say."""
+        if self._kind() == "software":
+            return os.cpu_count() or 1
         units = ("shaderEngineCount", "shaderArraysPerEngineCount", "computeUnitsPerShaderArray")
         engines, arrays, per_array = map(self.property, units)
-        estimate = {"discrete": 32, "software": 2}.get(self._kind(), 8)
-        return int(self.property("shaderSMCount") or engines * arrays * per_array or estimate)
+        return int(self.property("shaderSMCount") or engines * arrays * per_array)
 
     def capabilities(self, without: Collection[Feature]) -> Capabilities:
         features = self.features(without)
         addressed = Feature.DEVICE_ADDRESSES in features
+        subgroup = self._subgroup() if Feature.SUBGROUPS in features else 0
+        cores = self._cores()
         return Capabilities(
             features=features,
             threads=self.property("maxComputeWorkGroupInvocations"),
             shared_memory=self.property("maxComputeSharedMemorySize"),
             buffers=_MOST_BUFFERS if addressed else Capabilities.buffers,
-            binding_range=self.property(
-                "maxMemoryAllocationSize" if addressed else "maxStorageBufferRange"
+            binding_range=(
+                self.largest_buffer if addressed else self.property("maxStorageBufferRange")
             ),
-            subgroup=self._subgroup() if Feature.SUBGROUPS in features else 0,
-            cores=self._cores(),
+            subgroup=subgroup,
+            registers=self._registers(),
+            cores=cores or Capabilities.cores,
+            counts_cores=bool(cores),
             unrolls=self._kind() != "software",
             matrix_shapes=self._matrix_shapes() if Feature.COOPERATIVE_MATRIX in features else (),
         )
@@ -230,7 +266,7 @@ class Adapter:
         flags, extensions = requirements(
             features, *["pipelineExecutableInfo"] * self.has_statistics
         )
-        extensions += self._extensions & {_PORTABILITY_SUBSET}
+        extensions += self._extensions & {_PORTABILITY_SUBSET, _MEMORY_BUDGET}
         head, holders = feature_chain(extensions)
         for flag in flags:
             setattr(next(item for item in holders if hasattr(item, flag)), flag, True)

@@ -17,15 +17,17 @@ from anygpu.backends.base import (
     Pipeline,
     Precompiled,
     Recording,
+    Refusal,
     Shader,
     Span,
+    Usage,
 )
 from anygpu.backends.limit import MemoryLimit
 from anygpu.backends.precompiled import Folder
 from anygpu.backends.vulkan.adapter import Adapter
 from anygpu.backends.vulkan.device import LogicalDevice
 from anygpu.backends.vulkan.memory import Allocator
-from anygpu.backends.vulkan.pipelines import Pipelines
+from anygpu.backends.vulkan.pipelines import Pipelines, VulkanPipeline
 from anygpu.backends.vulkan.recording import VulkanRecording, Window, place
 from anygpu.backends.waiting import Waiter
 from anygpu.errors import DeviceError, OutOfMemoryError, TooLarge
@@ -50,6 +52,8 @@ class VulkanBackend:
         features = tuple(sorted(map(str, self.capabilities.features)))
         self.info = dataclasses.replace(adapter.info, features=features)
         self.device = LogicalDevice(adapter, self.capabilities.features, is_low)
+        maps = Feature.MAPPED_DEVICE_MEMORY in self.capabilities.features
+        self.is_unified = maps and adapter.shares_memory()
         polls = not is_low and self.info.kind != "software"
         self._waiter = Waiter(self.device.completed, self.device.sleep, polls=polls)
         self._allocator = Allocator(self.device, MemoryLimit(memory_limit))
@@ -94,19 +98,22 @@ class VulkanBackend:
             )
         return Window(block, start, min(reach, block.extent - start)), offset - start
 
-    def pipelines(self, shaders: Sequence[Shader]) -> list[Pipeline]:
+    def pipelines(self, shaders: Sequence[Shader]) -> list[Pipeline | Refusal]:
         self.device.check()
         return list(self._pipelines.get(shaders))
 
     def statistics(self, shader: Shader) -> dict[str, float]:
         return self._pipelines.statistics(shader)
 
+    def usage(self, pipeline: Pipeline) -> Usage:
+        return cast(VulkanPipeline, pipeline).usage
+
     def record(self, commands: Sequence[Command]) -> Recording:
-        return VulkanRecording(self.device, self._pipelines, commands)
+        return VulkanRecording(self.device, self._pipelines, commands, self.capabilities)
 
     def record_secondary(self, commands: Sequence[Command]) -> VulkanRecording:
         """For an application's command buffers, of which any number may be in flight."""
-        return VulkanRecording(self.device, self._pipelines, commands, secondary=True)
+        return VulkanRecording(self.device, self._pipelines, commands, None)
 
     def submit(self, recording: Recording) -> int:
         recording = cast(VulkanRecording, recording)
@@ -122,7 +129,6 @@ class VulkanBackend:
         self.device.collect()
 
     def close(self) -> None:
-        """Destroy all that we made on the device. Its work must have ended."""
         if not self.device.is_closed:
             self.device.destroy_all()
             self._allocator.destroy()

@@ -160,6 +160,8 @@ class LogicalDevice:
     def close(self) -> None:
         """Leave an adopted device to its application. Every later call raises."""
         self.destroy("Semaphore", self._semaphore)
+        if not self.adapter.adopted:
+            self.vk.DestroyDevice(self.handle, None)
         self.is_closed = True
         self.vk = Functions(lambda _: self.check())
 

@@ -9,6 +9,6 @@ from anygpu.backends.vulkan.limits import fitted
 def adapted(
     shader: Shader, code: bytes, adapter: Adapter, capabilities: Capabilities
 ) -> tuple[Shader, bytes]:
-    if shader.custom is None:
-        return shader, spirv.keeping_ieee(code, adapter.ieee_widths)
-    return fitted(shader, code, adapter, capabilities), code
+    if shader.custom is not None:
+        shader = fitted(shader, code, adapter, capabilities)
+    return shader, spirv.with_float_controls(code, adapter.float_controls)

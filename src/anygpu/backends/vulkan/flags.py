@@ -22,14 +22,14 @@ _FEATURE_STRUCTURES = {
     _STATISTICS: s.PhysicalDevicePipelineExecutablePropertiesFeaturesKHR,
 }
 
-_STORAGE_16 = ("shaderInt16", "storageBuffer16BitAccess", "uniformAndStorageBuffer16BitAccess")
+_STORAGE_16 = ("shaderInt16", "storageBuffer16BitAccess")
 FULL_SUBGROUPS = ("subgroupSizeControl", "computeFullSubgroups")
 
 # The Vulkan flags behind each of our features.
 FLAGS = {
     Feature.FLOAT16: ("shaderFloat16", *_STORAGE_16),
     Feature.FLOAT64: ("shaderFloat64", "shaderInt64"),
-    Feature.INT8: ("shaderInt8", "storageBuffer8BitAccess", "uniformAndStorageBuffer8BitAccess"),
+    Feature.INT8: ("shaderInt8", "storageBuffer8BitAccess"),
     Feature.INT16: _STORAGE_16,
     Feature.INT64: ("shaderInt64",),
     Feature.INTEGER_DOT_PRODUCT: ("shaderIntegerDotProduct",),

@@ -22,6 +22,7 @@ _SIGNATURES = {
     "GetPhysicalDeviceProperties2": "void ptr ptr",
     "GetPhysicalDeviceFeatures2": "void ptr ptr",
     "GetPhysicalDeviceMemoryProperties": "void ptr ptr",
+    "GetPhysicalDeviceMemoryProperties2": "void ptr ptr",
     "GetPhysicalDeviceQueueFamilyProperties": "void ptr ptr ptr",
     "GetPhysicalDeviceCooperativeMatrixPropertiesKHR": "result ptr ptr ptr",
     "GetDeviceProcAddr": "ptr ptr ptr",

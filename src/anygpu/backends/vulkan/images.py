@@ -8,6 +8,7 @@ from anygpu.backends.vulkan import constants as c
 from anygpu.backends.vulkan import structures as s
 from anygpu.backends.vulkan.device import LogicalDevice
 from anygpu.backends.vulkan.recording import place
+from anygpu.errors import UnsupportedError
 
 _SOURCE, _TARGET = c.IMAGE_LAYOUT_TRANSFER_SRC_OPTIMAL, c.IMAGE_LAYOUT_TRANSFER_DST_OPTIMAL
 _ANY_ACCESS = c.ACCESS_MEMORY_READ_BIT | c.ACCESS_MEMORY_WRITE_BIT
@@ -29,6 +30,8 @@ class Image:
         layouts: tuple[int, int],
     ) -> None:
         self._device, self._handle, self._size = device, handle, size
+        if is_depth and not device.adapter.has_graphics:
+            raise UnsupportedError("a depth image needs a queue of a family that has graphics")
         self._aspect = c.IMAGE_ASPECT_DEPTH_BIT if is_depth else c.IMAGE_ASPECT_COLOR_BIT
         read, written = layouts
         self._reading = self._barriers(read, _SOURCE, read, c.ACCESS_TRANSFER_READ_BIT)

@@ -1,8 +1,12 @@
 """Sub-allocates buffers from blocks, since drivers allow few allocations and make them slowly."""
 
+import collections
+import contextlib
 import ctypes
+import itertools
 import threading
 import weakref
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,22 +15,11 @@ from anygpu.backends import gaps
 from anygpu.backends.base import ALIGNMENT, PARAMETER_BYTES, Feature, Memory
 from anygpu.backends.limit import MemoryLimit
 from anygpu.backends.vulkan import constants as c
+from anygpu.backends.vulkan import heaps
 from anygpu.backends.vulkan import structures as s
 from anygpu.backends.vulkan.device import LogicalDevice
 from anygpu.backends.vulkan.functions import create
 from anygpu.errors import OutOfMemoryError
-
-_LOCAL = c.MEMORY_PROPERTY_DEVICE_LOCAL_BIT
-_MAPPED = c.MEMORY_PROPERTY_HOST_VISIBLE_BIT | c.MEMORY_PROPERTY_HOST_COHERENT_BIT
-_CACHED = c.MEMORY_PROPERTY_HOST_CACHED_BIT
-
-# The flags that each kind of memory needs, and the flags that it would best have.
-_FLAGS = {
-    Memory.DEVICE: (_LOCAL, _LOCAL),
-    Memory.MAPPED_DEVICE: (_LOCAL | _MAPPED, _LOCAL | _MAPPED),
-    Memory.UPLOAD: (_MAPPED, _MAPPED | _CACHED),
-    Memory.READBACK: (_MAPPED, _MAPPED | _CACHED),
-}
 
 
 def tensor_usage(device: LogicalDevice) -> dict[str, int]:
@@ -43,7 +36,8 @@ def tensor_usage(device: LogicalDevice) -> dict[str, int]:
 
 def _address_of(device: LogicalDevice, buffer: int) -> int:
     query = s.BufferDeviceAddressInfo(buffer=buffer)
-    return int(device.vk.GetBufferDeviceAddress(device.handle, ctypes.byref(query)))
+    address = device.vk.GetBufferDeviceAddress(device.handle, ctypes.byref(query))
+    return ctypes.c_int64(address).value  # RADV's have the top bit set
 
 
 class ForeignBlock:
@@ -60,11 +54,13 @@ class ForeignBlock:
 class Block(gaps.Gaps):
     """One allocation, with one VkBuffer over all of it."""
 
-    def __init__(self, device: LogicalDevice, size: int, memory: Memory) -> None:
+    def __init__(
+        self, device: LogicalDevice, size: int, memory: Memory, held: Mapping[int, int]
+    ) -> None:
         super().__init__(size)
         self._device = device
         self.extent = size + ALIGNMENT  # how far a descriptor may reach
-        self.address = self._memory = 0
+        self.address = self._memory = self.heap = 0
         self.mapped: NDArray[np.uint8] | None = None
 
         addressed = Feature.DEVICE_ADDRESSES in device.features
@@ -73,24 +69,31 @@ class Block(gaps.Gaps):
         info = s.BufferCreateInfo(size=size + PARAMETER_BYTES, usage=usage)
         self.handle = device.create("Buffer", info)
         try:
-            self._bind(memory, addressed)
+            self._bind(memory, addressed, held)
         except BaseException:
             self.destroy()
             raise
 
-    def _bind(self, memory: Memory, addressed: bool) -> None:
+    def _allocate(self, size: int, index: int, addressed: bool) -> None:
+        device = self._device
+        flags = s.MemoryAllocateFlagsInfo(flags=c.MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT * addressed)
+        info = s.MemoryAllocateInfo(pNext=flags, allocationSize=size, memoryTypeIndex=index)
+        self._memory = create(device.vk.AllocateMemory, device.handle, info)
+        self.heap = device.adapter.memory_types[index].heapIndex
+
+    def _bind(self, memory: Memory, addressed: bool, held: Mapping[int, int]) -> None:
         device, vk = self._device, self._device.vk
         needs = s.MemoryRequirements()
         vk.GetBufferMemoryRequirements(device.handle, self.handle, ctypes.byref(needs))
-        required, best = _FLAGS[memory]
-        _, index = min(
-            ((kind.propertyFlags ^ best).bit_count(), index)
-            for index, kind in enumerate(device.adapter.memory_types)
-            if needs.memoryTypeBits >> index & 1 and kind.propertyFlags & required == required
+        types = heaps.types_with_room(
+            device.adapter, memory, needs.memoryTypeBits, needs.size, held
         )
-        flags = s.MemoryAllocateFlagsInfo(flags=c.MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT * addressed)
-        info = s.MemoryAllocateInfo(pNext=flags, allocationSize=needs.size, memoryTypeIndex=index)
-        self._memory = create(vk.AllocateMemory, device.handle, info)
+        for index in types[:-1]:
+            with contextlib.suppress(OutOfMemoryError):
+                self._allocate(needs.size, index, addressed)
+                break
+        else:
+            self._allocate(needs.size, types[-1], addressed)
         vk.BindBufferMemory(device.handle, self.handle, self._memory, 0)
 
         if addressed:
@@ -116,7 +119,7 @@ class VulkanBuffer:
 class Allocator:
     def __init__(self, device: LogicalDevice, limit: MemoryLimit) -> None:
         self._device, self._limit = device, limit
-        self._largest = device.adapter.property("maxMemoryAllocationSize") - PARAMETER_BYTES
+        self._largest = device.adapter.largest_buffer - PARAMETER_BYTES
         self._blocks: dict[Memory, list[Block]] = {memory: [] for memory in Memory}
         self._mapped: weakref.WeakSet[VulkanBuffer] = weakref.WeakSet()  # of an adopted device
         self._lock = threading.Lock()
@@ -161,7 +164,10 @@ class Allocator:
                 return block, offset
         alike = sum(block.size for block in blocks)
         block_size = self._limit.block_size(size, alike, self._held(), exact=exact)
-        blocks.append(Block(self._device, block_size, memory))
+        held = collections.Counter[int]()
+        for block in itertools.chain.from_iterable(self._blocks.values()):
+            held[block.heap] += block.size
+        blocks.append(Block(self._device, block_size, memory, held))
         blocks[-1].take(size)
         return blocks[-1], 0
 

@@ -6,7 +6,16 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 from anygpu.backends import pacing
-from anygpu.backends.base import PARAMETER_BYTES, Barrier, Command, Copy, Dispatch, Span, Timestamp
+from anygpu.backends.base import (
+    PARAMETER_BYTES,
+    Barrier,
+    Capabilities,
+    Command,
+    Copy,
+    Dispatch,
+    Span,
+    Timestamp,
+)
 from anygpu.backends.vulkan import constants as c
 from anygpu.backends.vulkan import structures as s
 from anygpu.backends.vulkan.declare import array, text
@@ -74,7 +83,8 @@ def _near_copy(commands: Sequence[Command], position: int) -> bool:
 class VulkanRecording:
     """It has pools of its own, so that recording needs no lock.
 
-    `handles` has a command buffer for each submission. A secondary recording has only one.
+    `handles` has a command buffer for each submission. A secondary recording has only one, and
+    so needs no `paced` device.
     """
 
     def __init__(
@@ -82,9 +92,10 @@ class VulkanRecording:
         device: LogicalDevice,
         pipelines: Pipelines,
         commands: Sequence[Command],
-        secondary: bool = False,
+        paced: Capabilities | None,
     ) -> None:
         device.check()
+        secondary = paced is None
         self.pace = Pace()
         is_adopted = device.adapter.adopted is not None
         if is_adopted and pipelines.slots:
@@ -92,7 +103,7 @@ class VulkanRecording:
             # independent commands for a race.
             apart = (x for x in commands if not isinstance(x, Barrier))
             commands = [each for command in apart for each in (Barrier(), command)][1:]
-        parts = [list(commands)] if secondary else pacing.submissions(commands)
+        parts = [list(commands)] if paced is None else pacing.submissions(commands, paced)
         self._device, self._pipelines = device, pipelines
         self._commands = [x for part in parts for x in part]  # keeps buffers and pipelines alive
         self._timestamps = sum(isinstance(command, Timestamp) for command in commands)

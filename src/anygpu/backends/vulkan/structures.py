@@ -63,8 +63,18 @@ PhysicalDeviceDriverProperties = structure(
 PhysicalDeviceFloatControlsProperties = structure(
     "PhysicalDeviceFloatControlsProperties",
     1000197000,
-    "u32 _independence[2] shaderSignedZeroInfNanPreserveFloat16 "
-    "shaderSignedZeroInfNanPreserveFloat32 shaderSignedZeroInfNanPreserveFloat64 _others[12]",
+    "u32 denormBehaviorIndependence roundingModeIndependence "
+    + " ".join(
+        f"shader{mode}Float{width}"
+        for mode in (
+            *("SignedZeroInfNanPreserve", "DenormPreserve", "DenormFlushToZero"),
+            *("RoundingModeRTE", "RoundingModeRTZ"),
+        )
+        for width in (16, 32, 64)
+    ),
+)
+PhysicalDeviceMaintenance4Properties = structure(
+    "PhysicalDeviceMaintenance4Properties", 1000413001, "u64 maxBufferSize"
 )
 PhysicalDeviceSubgroupSizeControlProperties = structure(
     "PhysicalDeviceSubgroupSizeControlProperties",
@@ -77,7 +87,8 @@ PhysicalDeviceShaderSMBuiltinsPropertiesNV = structure(
 PhysicalDeviceShaderCorePropertiesAMD = structure(
     "PhysicalDeviceShaderCorePropertiesAMD",
     1000185000,
-    "u32 shaderEngineCount shaderArraysPerEngineCount computeUnitsPerShaderArray _[11]",
+    "u32 shaderEngineCount shaderArraysPerEngineCount computeUnitsPerShaderArray _ "
+    "wavefrontsPerSimd _[5] vgprsPerSimd _[3]",
 )
 PhysicalDeviceFeatures = structure(
     "PhysicalDeviceFeatures", None, "u32 _[39] shaderFloat64 shaderInt64 shaderInt16 _[13]"
@@ -119,6 +130,12 @@ PhysicalDeviceMemoryProperties = structure(
     None,
     "u32 memoryTypeCount; MemoryType memoryTypes[32]; u32 memoryHeapCount; MemoryHeap "
     "memoryHeaps[16]",
+)
+PhysicalDeviceMemoryProperties2 = structure(
+    "PhysicalDeviceMemoryProperties2", 1000059006, "PhysicalDeviceMemoryProperties memoryProperties"
+)
+PhysicalDeviceMemoryBudgetPropertiesEXT = structure(
+    "PhysicalDeviceMemoryBudgetPropertiesEXT", 1000237000, "u64 heapBudget[16] heapUsage[16]"
 )
 QueueFamilyProperties = structure(
     "QueueFamilyProperties",

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator
 
-from anygpu.kernels.attention.cooperative import sample
+from anygpu.kernels.attention.cooperative import race, sample
 from anygpu.kernels.attention.heads import Blocks, fill_attention
 from anygpu.kernels.codegen.builder import Builder
 from anygpu.kernels.codegen.tiles import HALF_RUN
@@ -23,7 +23,7 @@ def _build(problem: Problem, blocks: Blocks) -> list[Launch]:
     return [builder.launch("attention/fragment.slang", groups, subgroups=True)]
 
 
-@metacommand(attend.ATTENTION, sample=sample, priority=1, speculative=True)
+@metacommand(attend.ATTENTION, sample=sample, race=race, priority=1, speculative=True)
 def fragment_attention(problem: Problem) -> Iterator[Candidate]:
     q, k, v = problem.anchor.inputs[:3]
     depths = [-(-problem.guards.fix(x.shape[-1]) // 32) * 32 for x in (q, v)]

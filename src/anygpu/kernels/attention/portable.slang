@@ -1,6 +1,9 @@
 // Portable flash attention. A workgroup takes a block of queries through all the keys, and a
 // team of threads shares ROWS of those queries: each member scores four keys of a block, and
 // sums every TEAM-th run of the values.
+//
+// Shared memory holds DEPTH of a head's columns at a time. Where that is not all of them, the
+// queries pass through it again for each block of keys.
 
 #include "attention/running.slang"
 
@@ -12,15 +15,15 @@ static const int VALUE_RUNS = (VALUE_DEPTH / RUN + TEAM - 1) / TEAM;
 static const int PITCH_Q = DEPTH / RUN + 1;
 static const int PITCH_KV = (DEPTH > VALUE_DEPTH ? DEPTH : VALUE_DEPTH) / RUN + 1;
 groupshared float4 queries[BLOCK_QUERIES * PITCH_Q];
-groupshared float4 keys_or_values[BLOCK_KEYS * PITCH_KV];
+groupshared float4 tile[BLOCK_KEYS * PITCH_KV]; // of the keys, and then of the values
 groupshared float4 weights[BLOCK_QUERIES * (TEAM + 1)];
 
-// Copies `lines` lines from `first` on into `tile`, each to the line that `place` gives.
-#define COPY_TILE(tile, pitch, place, load, first, lines, depth)                   \
-    [loop] for (int n = thread; n < lines * (depth / RUN); n += THREADS)           \
-    {                                                                              \
-        int line = n / (depth / RUN), run = n % (depth / RUN);                     \
-        tile[place(line) * pitch + run] = load(batch, first + line, 0, run).get(); \
+// Copies `lines` lines from `first` on into `copy`, each to the line that `place` gives.
+#define COPY_TILE(copy, pitch, place, load, first, lines, depth, chunk)                \
+    [loop] for (int n = thread; n < lines * (depth / RUN); n += THREADS)               \
+    {                                                                                  \
+        int line = n / (depth / RUN), run = n % (depth / RUN);                         \
+        copy[place(line) * pitch + run] = load(batch, first + line, chunk, run).get(); \
     }
 
 // Key 4·member + i lies in line TEAM·i + member, so that a team reads from different banks.
@@ -36,26 +39,34 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
     int batch = group_number(id) / BLOCKS_PER_HEAD;
     int first_query = (group_number(id) - batch * BLOCKS_PER_HEAD) * BLOCK_QUERIES;
 
-    COPY_TILE(queries, PITCH_Q, int, load_q, first_query, BLOCK_QUERIES, DEPTH)
+#if CHUNKS == 1
+    COPY_TILE(queries, PITCH_Q, int, load_q, first_query, BLOCK_QUERIES, DEPTH, 0)
+#endif
 
     RunningSoftmax softmax[ROWS];
-    float4 sums[ROWS][VALUE_RUNS] = {};
+    float4 sums[ROWS][VALUE_CHUNKS * VALUE_RUNS] = {};
     [unroll] for (int r = 0; r < ROWS; r++) softmax[r] = RunningSoftmax();
 
     for (int first_key = 0; first_key < KEYS; first_key += BLOCK_KEYS)
     {
-        GroupMemoryBarrierWithGroupSync();
-        COPY_TILE(keys_or_values, PITCH_KV, line_of, load_k, first_key, BLOCK_KEYS, DEPTH)
-        GroupMemoryBarrierWithGroupSync();
-
         float scores[ROWS][RUN] = {};
-        [loop] for (int d = 0; d < DEPTH / RUN; d++)
-            [unroll] for (int i = 0; i < RUN; i++)
-            {
-                float4 k = keys_or_values[(i * TEAM + member) * PITCH_KV + d];
-                [unroll] for (int r = 0; r < ROWS; r++)
-                    scores[r][i] += dot(queries[(r * TEAMS + team) * PITCH_Q + d], k);
-            }
+        for (int chunk = 0; chunk < CHUNKS; chunk++)
+        {
+            GroupMemoryBarrierWithGroupSync();
+#if CHUNKS > 1
+            COPY_TILE(queries, PITCH_Q, int, load_q, first_query, BLOCK_QUERIES, DEPTH, chunk)
+#endif
+            COPY_TILE(tile, PITCH_KV, line_of, load_k, first_key, BLOCK_KEYS, DEPTH, chunk)
+            GroupMemoryBarrierWithGroupSync();
+
+            [loop] for (int d = 0; d < DEPTH / RUN; d++)
+                [unroll] for (int i = 0; i < RUN; i++)
+                {
+                    float4 k = tile[(i * TEAM + member) * PITCH_KV + d];
+                    [unroll] for (int r = 0; r < ROWS; r++)
+                        scores[r][i] += dot(queries[(r * TEAMS + team) * PITCH_Q + d], k);
+                }
+        }
 
         [unroll] for (int r = 0; r < ROWS; r++)
         {
@@ -64,30 +75,36 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
             adjust_scores(batch, query, first_key / RUN + member, row);
             float factor = softmax[r].absorb(row, thread);
             weights[line * (TEAM + 1) + member] = float4(row[0], row[1], row[2], row[3]);
-            [unroll] for (int j = 0; j < VALUE_RUNS; j++) sums[r][j] *= factor;
+            [unroll] for (int j = 0; j < VALUE_CHUNKS * VALUE_RUNS; j++) sums[r][j] *= factor;
         }
 
-        GroupMemoryBarrierWithGroupSync();
-        COPY_TILE(keys_or_values, PITCH_KV, int, load_v, first_key, BLOCK_KEYS, VALUE_DEPTH)
-        GroupMemoryBarrierWithGroupSync();
+        [unroll] for (int chunk = 0; chunk < VALUE_CHUNKS; chunk++)
+        {
+            GroupMemoryBarrierWithGroupSync();
+            COPY_TILE(tile, PITCH_KV, int, load_v, first_key, BLOCK_KEYS, VALUE_DEPTH, chunk)
+            GroupMemoryBarrierWithGroupSync();
 
-        [loop] for (int key = 0; key < BLOCK_KEYS; key += RUN)
-            [unroll] for (int j = 0; j < VALUE_RUNS; j++)
-            {
-                int run = min(j * TEAM + member, VALUE_DEPTH / RUN - 1);
-                [unroll] for (int i = 0; i < RUN; i++)
+            [loop] for (int key = 0; key < BLOCK_KEYS; key += RUN)
+                [unroll] for (int j = 0; j < VALUE_RUNS; j++)
                 {
-                    float4 v = keys_or_values[(key + i) * PITCH_KV + run];
-                    [unroll] for (int r = 0; r < ROWS; r++)
-                        sums[r][j] += weights[(r * TEAMS + team) * (TEAM + 1) + key / RUN][i] * v;
+                    int run = min(j * TEAM + member, VALUE_DEPTH / RUN - 1);
+                    [unroll] for (int i = 0; i < RUN; i++)
+                    {
+                        float4 v = tile[(key + i) * PITCH_KV + run];
+                        [unroll] for (int r = 0; r < ROWS; r++)
+                        {
+                            float weight = weights[(r * TEAMS + team) * (TEAM + 1) + key / RUN][i];
+                            sums[r][chunk * VALUE_RUNS + j] += weight * v;
+                        }
+                    }
                 }
-            }
+        }
     }
 
     [unroll] for (int r = 0; r < ROWS; r++)
     {
         float normaliser = softmax[r].normaliser(thread);
-        [unroll] for (int j = 0; j < VALUE_RUNS; j++)
+        [unroll] for (int j = 0; j < VALUE_CHUNKS * VALUE_RUNS; j++)
         {
             int query = first_query + r * TEAMS + team, column = (j * TEAM + member) * RUN;
             write_run(batch, query, column, spread(sums[r][j] * normaliser));

@@ -32,6 +32,7 @@ _STRIPS = (1, 2, 4)
 _MOST_SUBGROUPS = 16  # in a workgroup beyond the floor's size; drivers limit their number
 _MOST_HEADS = 8  # whose queries and sums a thread holds
 _MOST_TURNS = 16  # the loads of keys, and those of values, that it has in flight
+_FOR_THE_REST = 48  # registers
 _OFFERED = 4  # with a second pass, and as many without
 
 # One core, for the model that ranks the tilings.
@@ -68,6 +69,18 @@ class _Work:
     def value_lanes(self, strips: int) -> int:
         return next_power_of_two(-(-self.value_runs // strips))
 
+    def registers(self, tiling: Tiling) -> int:
+        """A thread holds its heads' queries and sums, and its part of a block's keys and values."""
+        held = tiling.heads * (self.run + self.value_run)
+        loads = ((self.lanes, self.run), (self.value_lanes(tiling.strips), self.value_run))
+        for lanes, run in loads:
+            held += -(-tiling.keys // (tiling.threads // lanes)) * -(-run * self.itemsize // 4)
+        return _FOR_THE_REST + held
+
+    def fits(self, tiling: Tiling, device: Capabilities) -> bool:
+        has_room = self.shared_memory(tiling, device.subgroup) <= device.shared_memory
+        return has_room and self.registers(tiling) <= device.registers
+
     def shared_memory(self, tiling: Tiling, subgroup: int) -> int:
         lanes = self.value_lanes(tiling.strips)
         sums = tiling.threads // max(subgroup // lanes, 1) * self.value_run
@@ -102,7 +115,7 @@ class _Work:
         most = _MOST_TURNS * (threads // max(self.lanes, lanes, 2 * next_power_of_two(heads)))
         while keys:
             tiling = Tiling(heads, splits, strips, threads, keys)
-            if keys <= most and self.shared_memory(tiling, device.subgroup) <= device.shared_memory:
+            if keys <= most and self.fits(tiling, device):
                 return tiling
             keys //= 2
         return None
@@ -233,4 +246,5 @@ def split_attention(problem: Problem) -> Iterator[Candidate]:
     runs = (run, depth // run, value_run, value_depth // value_run)
     work = _Work(rows, lengths, 2 if half else 4, *runs)
     for tiling in work.tilings(problem.capabilities, _heads_sharing(problem)):
-        yield Candidate(str(tiling), functools.partial(_build, problem, work, tiling))
+        build = functools.partial(_build, problem, work, tiling)
+        yield Candidate(str(tiling), build, registers=work.registers(tiling))

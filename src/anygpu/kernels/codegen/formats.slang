@@ -52,7 +52,14 @@ uint pack_float16(float a, float b) { return to_half(a) | to_half(b) << 16; }
 float unpack_float16(uint word, int part) { return float(bit_cast<half2>(word)[part]); }
 uint pack_float16(float a, float b) { return bit_cast<uint>(half2(float2(a, b))); }
 #else
-float unpack_float16(uint word, int part) { return unpackHalf2x16ToFloat(word)[part]; }
+// The built-in conversion may take a subnormal number for zero.
+float unpack_float16(uint word, int part)
+{
+    uint bits = word >> (part * 16);
+    float subnormal = copy_sign(float(bits & 0x3FF) / 16777216.0, asfloat(bits << 16));
+    return (bits & 0x7C00) == 0 ? subnormal : unpackHalf2x16ToFloat(word)[part];
+}
+
 uint pack_float16(float a, float b) { return float16_bits(a) | float16_bits(b) << 16; }
 #endif
 

@@ -12,6 +12,25 @@ float copy_sign(float magnitude, float sign)
     return asfloat((asuint(magnitude) & 0x7FFFFFFF) | (asuint(sign) & 0x80000000));
 }
 
+// A sum and a product that are rounded where they stand. Vulkan lets a driver reorder and fuse the
+// others, also where Slang has been told `precise`. The other APIs only fuse, which `fma` prevents.
+#define DEFINE_STRICT(T, name, instruction, otherwise) \
+    T name(T a, T b)                                   \
+    {                                                  \
+        __target_switch                                \
+        {                                              \
+        case spirv:                                    \
+            return spirv_asm {                         \
+                %rounded:$$T = instruction $a $b;      \
+                OpDecorate %rounded NoContraction;     \
+                result:$$T = OpCopyObject %rounded     \
+            };                                         \
+        default: return otherwise;                     \
+        }                                              \
+    }
+DEFINE_STRICT(float, strict_sum, OpFAdd, a + b)
+DEFINE_STRICT(float, strict_product, OpFMul, fma(a, b, 0.0))
+
 // HLSL's `round` leaves halves to the driver.
 #define DEFINE_ROUND_EVEN(T)                                                  \
     T round_even(T x)                                                         \
@@ -27,12 +46,18 @@ int floor_quotient(int a, int b)
     return a >= 0 ? int(uint(a) / uint(b)) : ~int(uint(~a) / uint(b));
 }
 
-// GPUs multiply by a reciprocal, so that 49 / 49 is below 1. One Newton step repairs that.
+// The first 12 bits of the significand. The product of two such numbers is exact.
+float upper_half(float x) { return asfloat(asuint(x) & 0xFFFFF000); }
+
+// GPUs multiply by a reciprocal, so that 49 / 49 is below 1. One Newton step repairs that. Its
+// residual is taken in halves, since Vulkan lets `fma` round its product.
 float op_divide(float a, float b)
 {
-    float quotient = a / b;
-    float better = fma(fma(-quotient, b, a), 1.0 / b, quotient);
-    return abs(better) < INFINITY && quotient != 0 ? better : quotient;
+    float quotient = a / b, q = upper_half(quotient), d = upper_half(b);
+    float residual = strict_sum(a, -q * d) - (q * strict_sum(b, -d) + strict_sum(quotient, -q) * b);
+    float better = strict_sum(quotient, residual * (1.0 / b));
+    bool halves_are_normal = min(min(abs(a), abs(b)), abs(quotient)) > 1e-29;
+    return abs(better) < INFINITY && halves_are_normal ? better : quotient;
 }
 
 float op_minimum(float a, float b) { return a < b || isnan(a) ? a : b; }
@@ -107,14 +132,45 @@ float op_erf(float x)
     return z < 0.25 ? 1.12837917 * x * series : copy_sign(1 - 2 * normal_tail(x * 1.41421356), x);
 }
 
+// The upper word of a product whose first factor has 24 bits.
+uint upper_word(uint a, uint b)
+{
+    uint middle = (a & 0xFFFF) * (b >> 16) + ((a & 0xFFFF) * (b & 0xFFFF) >> 16);
+    uint carried = (middle & 0xFFFF) + (a >> 16) * (b & 0xFFFF);
+    return (a >> 16) * (b >> 16) + (middle >> 16) + (carried >> 16);
+}
+
+// x less the nearest multiple of pi/2, for x from 2^13 up (Payne and Hanek). Only 96 of the bits
+// of 2/pi matter: those before them give whole turns.
+float reduced_from_afar(float x, out int quadrant)
+{
+    uint significand = asuint(x) & 0x7FFFFF | 0x800000, first = (asuint(x) >> 23 & 0xFF) - 120;
+    uint4 words = uint4(0, 0xA2F9836E, 0x4E441529, 0xFC2757D1);
+    uint4 later = uint4(0xF534DDC0, 0xDB629599, 0x3C439041, 0xFE5163AB);
+    [loop] for (; first >= 32; first -= 32)
+    {
+        words = uint4(words.yzw, later.x);
+        later = later.yzwx;
+    }
+    uint3 bits = words.xyz << first | words.yzw >> 1 >> (31 - first);
+    uint carried = upper_word(significand, bits.z), low = significand * bits.y + carried;
+    uint high = significand * bits.x + upper_word(significand, bits.y) + uint(low < carried);
+    quadrant = int((high + 0x20000000) >> 30);
+    float rest = (float(int(high << 2) >> 2) + float(low) / 4294967296.0) * (PI / 2147483648.0);
+    if (x < 0) quadrant = -quadrant;
+    return abs(x) < INFINITY ? (x < 0 ? -rest : rest) : NOT_A_NUMBER;
+}
+
 // sin(x + quarters * pi/2). The parts of pi/2 are short, so that their multiples are exact.
 float sine(float x, int quarters)
 {
     float turns = floor(x * (2 / PI) + 0.5);
-    precise float r = x - turns * 1.5703125;
-    r = r - turns * 4.837512969970703125e-4;
-    r = r - turns * 7.54978995489188216e-8;
-    int quadrant = int(turns - 4 * floor(turns * 0.25)) + quarters;
+    float r = strict_sum(x, turns * -1.5703125);
+    r = strict_sum(r, turns * -4.837512969970703125e-4);
+    r = strict_sum(r, turns * -7.54978995489188216e-8);
+    int quadrant = int(turns);
+    if (abs(x) >= 8192) r = reduced_from_afar(x, quadrant);
+    quadrant += quarters;
     float z = r * r;
     float odd = r + r * z * (-1.0 / 6 + z * (1.0 / 120 + z * (-1.0 / 5040 + z * (1.0 / 362880))));
     float even = 1 + z * (-0.5 + z * (1.0 / 24 + z * (-1.0 / 720 + z * (1.0 / 40320))));

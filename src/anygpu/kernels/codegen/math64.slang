@@ -28,6 +28,8 @@ double sqrt(double x)
 #endif
 
 DEFINE_ROUND_EVEN(double)
+DEFINE_STRICT(double, strict_sum, OpFAdd, a + b)
+DEFINE_STRICT(double, strict_product, OpFMul, fma(a, b, 0.0l))
 double op_divide(double a, double b) { return a / b; }
 double op_minimum(double a, double b) { return a < b || isnan(a) ? a : b; }
 double op_maximum(double a, double b) { return a > b || isnan(a) ? a : b; }
@@ -49,11 +51,10 @@ double op_exp(double x)
 {
     if (!(abs(x) < 750)) return x < 0 ? 0.0l : x * double(INFINITY);
     int turns = int(floor(x / LN2_HIGH + 0.5l));
-    precise double rest = x - turns * LN2_HIGH - turns * LN2_LOW;
+    double rest = strict_sum(strict_sum(x, -turns * LN2_HIGH), -turns * LN2_LOW);
     // In two steps, since the whole power may be out of range where the result is not.
-    precise double result = (1 + exp_series(rest)) * two_to_the(turns / 2);
-    precise double scaled = result * two_to_the(turns - turns / 2);
-    return scaled;
+    double result = strict_product(1 + exp_series(rest), two_to_the(turns / 2));
+    return strict_product(result, two_to_the(turns - turns / 2));
 }
 
 double op_expm1(double x) { return abs(x) < 0.35l ? exp_series(x) : op_exp(x) - 1; }

@@ -72,7 +72,7 @@ struct Accumulator
     [mutating] void multiply(int stage, int thread)
     {
         int3 first = subgroup_place(thread) * int3(PART_M, PART_N, PART_K);
-        UNROLL_FOR_SPEED for (int k = 0; k < PART_K; k += MATRIX_K)
+        UNROLL_IF_ROOMY for (int k = 0; k < PART_K; k += MATRIX_K)
         {
             MatrixB b[COUNT_N];
             [unroll] for (int j = 0; j < COUNT_N; j++)

@@ -7,7 +7,7 @@ from anygpu.backends.base import Feature
 from anygpu.kernels.codegen.builder import Builder
 from anygpu.kernels.codegen.tiles import BYTE_RUN, NUMBER_RUN
 from anygpu.kernels.matrix import scalar
-from anygpu.kernels.matrix.cooperative import integer_sample
+from anygpu.kernels.matrix.cooperative import integer_race, integer_sample
 from anygpu.kernels.matrix.product import Product, fill_skeleton
 from anygpu.kernels.problem import Launch, Problem
 from anygpu.kernels.registry import Candidate, metacommand
@@ -25,7 +25,7 @@ def _build(tiling: scalar.Tiling, problem: Problem, product: Product) -> list[La
     return [scalar.launch(builder, tiling, groups, dot_products=True)]
 
 
-@metacommand(matrix.MATMUL, convolution.CONV, sample=integer_sample)
+@metacommand(matrix.MATMUL, convolution.CONV, sample=integer_sample, race=integer_race)
 def dot_product(problem: Problem) -> Iterator[Candidate]:
     features = problem.capabilities.features
     if problem.anchor.attrs.get("widen") and Feature.INTEGER_DOT_PRODUCT in features:

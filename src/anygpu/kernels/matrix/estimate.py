@@ -6,7 +6,7 @@ overhang the matrix, and of cores that are left idle. The tuner corrects the res
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from anygpu.kernels.matrix.product import Product, Tile
@@ -27,6 +27,16 @@ class Counts(NamedTuple):
         return cls(batch, rows, columns, depth, problem.capabilities.cores)
 
 
+# Of a thread's registers, as AMD's and NVIDIA's compilers use them.
+_FOR_INDICES = 26
+_FOR_A_RUN = 6  # four words on their way to shared memory, their place and whether they are real
+
+
+def registers(sums: int, operands: int, runs: int) -> int:
+    """What a thread on the skeleton holds: `runs` are those that it fetches in a step."""
+    return _FOR_INDICES + sums + operands + runs * _FOR_A_RUN
+
+
 _SECOND_PASS = 2.5
 _PARTIAL_SUMS_A_MICROSECOND = 4000  # for each core
 
@@ -39,6 +49,19 @@ class Pace:
     tile: float  # for each tile's start and epilogue, likewise
     lone_step: float  # the same two for a tile that has a core to itself
     lone_tile: float
+
+    def scaled(self, factor: float) -> "Pace":
+        """For a tiling whose work on a core is so many times as long."""
+        return replace(self, step=self.step * factor, tile=self.tile * factor)
+
+    def resized(self, usual: Tile, other: Tile) -> "Pace":
+        """For a smaller tile, which does its share of the work and fetches more than its share."""
+        area, sides = (
+            other.m * other.n / (usual.m * usual.n),
+            (other.m + other.n) / (usual.m + usual.n),
+        )
+        step = self.step * (area + sides) / 2 * other.k / usual.k
+        return replace(self, step=step, tile=self.tile * area)
 
     def time(self, tile: Tile, counts: Counts, parts: int = 1) -> float:
         """The busiest core's time, which its throughput and one tile's latency both bound."""

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from anygpu import ops
 from anygpu.backends.base import Capabilities, MatrixShape
 from anygpu.ir import sizes
 from anygpu.ir.graph import Graph, Value
 from anygpu.kernels.codegen.builder import Builder
 from anygpu.kernels.codegen.epilogue import generate_tile_store
 from anygpu.kernels.codegen.tiles import HALF_RUN, Tiles
+from anygpu.kernels.matrix.cooperative import race
 from anygpu.kernels.matrix.estimate import Counts, Pace
 from anygpu.kernels.matrix.product import Product, define_tiles, product_of
 from anygpu.kernels.matrix.subgroup_grid import Grid, GridTile
@@ -96,11 +96,14 @@ def _build(problem: Problem, product: Product, weights: Value, tiling: Tiling) -
 
 
 def _sample(graph: Graph) -> list[Value]:
-    weights = np.random.default_rng(0).standard_normal((200, 88))
-    return [ops.matmul(graph.input("a", (75, 200), "float16"), graph.constant(weights, "float16"))]
+    """Larger than any tile."""
+    weights = np.random.default_rng(0).standard_normal((1096, 264))
+    return [graph.input("a", (139, 1096), "float16") @ graph.constant(weights, "float16")]
 
 
-@metacommand(matrix.MATMUL, convolution.CONV, sample=_sample, priority=1, speculative=True)
+@metacommand(
+    matrix.MATMUL, convolution.CONV, sample=_sample, race=race, priority=1, speculative=True
+)
 def fragment_product(problem: Problem) -> Iterator[Candidate]:
     """It applies where the layout pass has `packed` the weights."""
     device, weights = problem.capabilities, base_of(problem.anchor.inputs[1])

@@ -4,9 +4,11 @@ import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from anygpu.backends.base import Capabilities
 from anygpu.ir.sizes import Size
 from anygpu.kernels.codegen.builder import Builder
 from anygpu.kernels.codegen.tiles import NUMBER_RUN
+from anygpu.kernels.matrix import estimate
 from anygpu.kernels.matrix.estimate import Pace
 from anygpu.kernels.matrix.product import Product, Tile, fill_skeleton
 from anygpu.kernels.matrix.split import Entry, ranked
@@ -29,6 +31,18 @@ class Tiling(Tile):
         tiles = self.stages * self.k * (self.m + self.n + 2 * NUMBER_RUN)
         return max(tiles, (self.layers > 1) * self.threads * NUMBER_RUN**2) * itemsize
 
+    def registers(self, itemsize: int) -> int:
+        words, along = itemsize // 4, self.k // NUMBER_RUN
+        runs = sum(-(-side * along // self.threads) for side in (self.m, self.n))
+        sums, operands = self.thread_m * self.thread_n, self.thread_m + self.thread_n
+        return estimate.registers(sums * words, operands * words, runs * words)
+
+    def on_more_threads(self) -> "Tiling | None":
+        """Twice as many, each with half the results."""
+        if self.thread_n > NUMBER_RUN:
+            return replace(self, thread_n=self.thread_n // 2)
+        return replace(self, thread_m=self.thread_m // 2) if self.thread_m > NUMBER_RUN else None
+
     def __str__(self) -> str:
         return f"{self.m}x{self.n}x{self.k}/{self.thread_m}x{self.thread_n}x{self.layers}"
 
@@ -44,6 +58,24 @@ TILINGS = {
     Tiling(32, 64, 32, stages=2, thread_m=4, thread_n=4, layers=2): Pace(0.6, 1.5, 0.18, 6.2),
     Tiling(32, 32, 64, stages=1, thread_m=4, thread_n=4, layers=4): Pace(0.72, 0.67, 0.32, 5.8),
 }
+
+
+_MOST_THREADS = 512
+_COST_OF_MORE_THREADS = 1.1  # which read shared memory more often; as between the tilings above
+
+
+def tilings(device: Capabilities, itemsize: int = 4) -> dict[Tiling, Pace]:
+    """Those that fit the device. One that needs too many registers is spread over more threads."""
+    fitting: dict[Tiling, Pace] = {}
+    for usual, pace in TILINGS.items():
+        # Of 64-bit numbers, no two stages fit the floor's shared memory.
+        tiling = replace(usual, stages=1) if itemsize > 4 else usual
+        while tiling.registers(itemsize) > device.registers and (more := tiling.on_more_threads()):
+            tiling, pace = more, pace.scaled(_COST_OF_MORE_THREADS)
+        fits = tiling.shared_memory(itemsize) <= device.shared_memory
+        if fits and tiling.threads <= min(device.threads, _MOST_THREADS):
+            fitting.setdefault(tiling, pace)
+    return fitting
 
 
 def launch(builder: Builder, tiling: Tiling, groups: Size, *, dot_products: bool) -> Launch:
@@ -62,14 +94,13 @@ def offer(
     problem: Problem, build: Callable[[Tiling, Problem, Product], list[Launch]]
 ) -> Iterator[Candidate]:
     itemsize = max(problem.anchor.dtype.itemsize, 4)
-    # Of 64-bit numbers, no two stages fit the floor's shared memory.
-    tilings = {replace(t, stages=1) if itemsize > 4 else t: pace for t, pace in TILINGS.items()}
-    fitting = [
-        t for t in tilings if t.shared_memory(itemsize) <= problem.capabilities.shared_memory
+    entries = [
+        Entry(
+            str(tiling), tiling, pace, tiling.registers(itemsize), functools.partial(build, tiling)
+        )
+        for tiling, pace in tilings(problem.capabilities, itemsize).items()
     ]
-    return ranked(
-        problem, [Entry(str(t), t, tilings[t], functools.partial(build, t)) for t in fitting]
-    )
+    return ranked(problem, entries)
 
 
 def _build(tiling: Tiling, problem: Problem, product: Product) -> list[Launch]:

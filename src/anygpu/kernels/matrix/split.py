@@ -27,6 +27,7 @@ class Entry(NamedTuple):
     name: str
     tile: Tile
     pace: Pace
+    registers: int
     build: Build
 
 
@@ -62,8 +63,11 @@ def ranked(problem: Problem, entries: Sequence[Entry]) -> Iterator[Candidate]:
     for entry in entries:
         estimate = functools.partial(entry.pace.time, entry.tile, counts)
         whole = functools.partial(entry.build, problem, product)
-        timed.append((estimate(1), Candidate(entry.name, whole, any_size=True)))
+        timed.append((estimate(1), Candidate(entry.name, whole, True, entry.registers)))
         if (parts := min(splits, key=estimate)) > 1:
             split = functools.partial(_in_parts, problem, product, parts, entry.build)
-            timed.append((estimate(parts), Candidate(f"{entry.name} parts{parts}", split)))
+            name = f"{entry.name} parts{parts}"
+            timed.append(
+                (estimate(parts), Candidate(name, split, False, entry.registers, entry.name))
+            )
     return (candidate for _, candidate in sorted(timed, key=lambda pair: pair[0]))

@@ -118,6 +118,10 @@ class _Work:
     def loads(self, piece: Run) -> int:
         return len(self.weights) * math.prod(piece) // math.prod(self.storage.run)
 
+    def registers(self, piece: Run, turns: int) -> int:
+        in_flight = 4 * self.loads(piece) + self.rows * piece.depths // 2
+        return 32 + self.rows * piece.columns * len(self.weights) + turns * in_flight
+
     def shared_memory(self, tiling: Tiling, subgroup: int) -> int:
         parts = tiling.slices // tiling.shuffled(subgroup)
         partials = parts * tiling.columns * self.rows * len(self.weights)
@@ -145,8 +149,7 @@ class _Work:
         moved = count * self.depth * tiling.columns * run_bytes / math.prod(run)
         moving = groups * moved / _BYTES_A_CYCLE * (1 + _BURST_BYTES / 2 / burst)
 
-        in_flight = 4 * self.loads(piece) + self.rows * piece.depths // 2
-        registers = 32 + sums + tiling.turns * in_flight
+        registers = self.registers(piece, tiling.turns)
         resident = min(max(_REGISTERS_A_CORE // (tiling.threads * registers), 1), _GROUPS_A_CORE)
         waiting = -(-groups // resident) * (steps * _MEMORY_CYCLES + _GROUP_CYCLES + 3 * operations)
         working = groups * tiling.threads * operations / _OPERATIONS_A_CYCLE
@@ -169,6 +172,8 @@ class _Work:
         for piece, across, inner in self._arrangements():
             weights = math.prod(piece) * len(self.weights) * self.rows
             most = min(_MOST_LOADS // self.loads(piece), _MOST_WEIGHTS // weights)
+            while most > 1 and self.registers(piece, most) > device.registers:
+                most -= 1
             options = []
             for threads in _THREADS:
                 slices = threads // across
@@ -270,4 +275,5 @@ def vector_product(problem: Problem) -> Iterator[Candidate]:
     counts = guards.roughly(product.batch), rows, *map(guards.fix, product.b.shape[-2:])
     work = _Work(product, anchors, weights, norm, storage_of(problem, weights), *counts)
     for tiling in work.tilings(problem.capabilities)[:_OFFERED]:
-        yield Candidate(str(tiling), functools.partial(_build, problem, work, tiling))
+        build = functools.partial(_build, problem, work, tiling)
+        yield Candidate(str(tiling), build, registers=work.registers(tiling.piece, tiling.turns))

@@ -23,11 +23,15 @@ bool ratio_exceeds(float a, float b, float threshold)
     return int((significand(a) << shift) - significand(b) * (2 * significand(threshold) + 1)) > 0;
 }
 
+float area(float4 box)
+{
+    return strict_product(strict_sum(box.z, -box.x), strict_sum(box.w, -box.y));
+}
+
 bool overlap(float4 a, float4 b, float threshold)
 {
-    precise float2 sides = max(min(a.zw, b.zw) - max(a.xy, b.xy), 0.0);
-    precise float common = ANYGPU_ROUNDED_PRODUCT(sides.x, sides.y);
-    precise float either = ANYGPU_ROUNDED_PRODUCT(a.z - a.x, a.w - a.y)
-        + ANYGPU_ROUNDED_PRODUCT(b.z - b.x, b.w - b.y) - common;
+    float2 sides = max(min(a.zw, b.zw) - max(a.xy, b.xy), 0.0);
+    float common = strict_product(sides.x, sides.y);
+    float either = strict_sum(strict_sum(area(a), area(b)), -common);
     return either != 0 && ratio_exceeds(common, either, threshold);
 }
