@@ -8,7 +8,9 @@ import zlib
 import pytest
 
 import anygpu
+from anygpu.backends import cache
 from anygpu.backends.vulkan.instance import validation_messages
+from anygpu.runtime import opening
 from anygpu.runtime.frame import Frame
 from anygpu.runtime.queue import Queue
 from tests import masks, tested
@@ -69,6 +71,16 @@ def validation_layer_is_silent():
     messages = validation_messages.copy()
     validation_messages.clear()
     assert not messages
+
+
+@pytest.fixture
+def first_use(monkeypatch, tmp_path):
+    """Devices are opened as on a new machine, but for the shaders that Slang has compiled."""
+    (shaders := cache.directory() / "shaders").mkdir(parents=True, exist_ok=True)
+    (tmp_path / "shaders").symlink_to(shaders)
+    monkeypatch.setenv("ANYGPU_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(opening, "_opened", {})
+    monkeypatch.setattr(opening, "_verdicts", {})
 
 
 @pytest.fixture

@@ -159,12 +159,16 @@ def test_fp16_keeps_masks_and_positions_in_float32(device):
     check(device, layer, random(5, 8), positions, precision="fp16", tolerance=5e-3)
 
 
-def test_overflow_of_float16_storage_is_an_error(device):
+def test_a_command_list_reports_an_overflow_which_a_run_mends(device, first_use):
     def layers(x):
         return x @ weights(x, 8, 8) * 6e4 @ weights(x, 8, 8)
 
+    x = random(5, 8) * 4
+    program, commands = device.compile(*build(layers, [x]), precision="fp16"), device.commands()
+    commands.dispatch(program, {"x0": device.tensor(x)}, {"y0": device.empty((5, 8))})
     with pytest.raises(anygpu.InputError, match="beyond float16's range"):
-        check(device, layers, random(5, 8) * 4, precision="fp16")
+        device.queue.submit(commands).wait()
+    check(device, layers, x, precision="fp16", tolerance=1e-2)
 
 
 def test_squares_in_a_float16_model_do_not_overflow(device):

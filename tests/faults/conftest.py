@@ -3,8 +3,6 @@ import gc
 import pytest
 
 import anygpu
-from anygpu.backends import cache
-from anygpu.runtime import opening
 
 
 @pytest.fixture
@@ -25,13 +23,3 @@ def open_device():
 @pytest.fixture
 def own(open_device):
     return open_device()
-
-
-@pytest.fixture
-def first_use(monkeypatch, tmp_path):
-    """Devices are opened as on a new machine, but for the shaders that Slang has compiled."""
-    (shaders := cache.directory() / "shaders").mkdir(parents=True, exist_ok=True)
-    (tmp_path / "shaders").symlink_to(shaders)
-    monkeypatch.setenv("ANYGPU_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(opening, "_opened", {})
-    monkeypatch.setattr(opening, "_verdicts", {})

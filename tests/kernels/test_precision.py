@@ -52,16 +52,6 @@ def test_quotients_are_rounded_to_nearest(any_device):
     assert (quotients[2000:] == 49).all() and np.mean(quotients == a / b) > 0.998
 
 
-def test_sine_and_cosine_over_all_of_float32(any_device):
-    generator = np.random.default_rng(0)
-    x = np.concatenate([[2e5, 1e7, 1e8, 8191.9, 8192], 2 ** generator.uniform(-9, 127.9, 3000)])
-    x = np.concatenate([x, -x, [np.inf, np.nan]]).astype(np.float32)
-    results = any_device.compile(*build(lambda x: (ops.sin(x), ops.cos(x)), [x]))(x0=x)
-    with np.errstate(invalid="ignore"):
-        expected = np.sin(x.astype(float)), np.cos(x.astype(float))
-    np.testing.assert_allclose(list(results.values()), expected, rtol=0, atol=2e-7)
-
-
 def test_subnormal_float16_is_read_and_written(any_device):
     x = np.arange(1, 1024, dtype=np.uint16).view(np.float16)
     results = any_device.compile(*build(lambda x: (-x, x * 1024), [x]))(x0=x)

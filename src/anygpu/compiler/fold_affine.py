@@ -1,6 +1,7 @@
 """Folds constant scales and shifts of channels, such as a batch norm, into the convolution before.
 
-It applies where the weights are constant and nothing else reads the steps in between.
+It applies where the weights are constant and nothing else reads the steps in between. Weights of
+16 bits would be rounded anew, and might vanish or overflow, so those keep their scales apart.
 """
 
 from collections.abc import Sequence
@@ -35,7 +36,7 @@ def _scaled(affine: _Affine, scale: Value) -> _Affine:
     return _Affine(conv, None if affine.bias is None else affine.bias * scale, affine.scales + 1)
 
 
-def fold_affine(outputs: Sequence[Value]) -> list[Value]:
+def fold_affine(outputs: Sequence[Value], fp16: bool = False) -> list[Value]:
     readers = users(outputs)
     chains: dict[Value, _Affine] = {}
 
@@ -50,7 +51,8 @@ def fold_affine(outputs: Sequence[Value]) -> list[Value]:
             constant = _per_channel(other)
             if x in chains and len(readers[x]) == 1 and constant is not None:
                 conv, bias, scales = chains[x]
-                if scales == _MOST_SCALES:
+                is_narrow = fp16 or new.dtype.itemsize == 2
+                if scales == _MOST_SCALES or (new.op is MULTIPLY and is_narrow):
                     return None
                 if new.op is MULTIPLY:
                     conv, bias, scales = _scaled(chains[x], constant)

@@ -6,6 +6,7 @@
 - Quantised weights of any other matmul stay as they are, and its loader dequantises them.
 """
 
+import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from anygpu.ir.rewrite import rewrite
 from anygpu.ir.sizes import Index, Shape, Size
 from anygpu.kernels.problem import base_of, pack
 from anygpu.ops import convolution, creation, elementwise, matrix, reductions, views
-from anygpu.ops.elementwise import CAST, cast
+from anygpu.ops.elementwise import CAST, cast, constant_number
 
 _BYTES = (dtypes.int8, dtypes.uint8)
 _SMALLEST_KEPT = 64  # elements of quantised weights that are worth keeping so
@@ -62,6 +63,24 @@ def _is_zero(value: Value) -> bool:
     return value.source is Source.CONSTANTS and not interpret([value], {}, {})[0].any()
 
 
+def _range_of(value: Value) -> tuple[float, float]:
+    """As far as it is plain."""
+    value = base_of(value)
+    if value.source is Source.CONSTANTS:
+        (array,) = interpret([value], {}, {})
+        return array.min(initial=0), array.max(initial=0)
+    if value.op is SUBTRACT and (shift := constant_number(value.inputs[1])) is not None:
+        low, high = _range_of(value.inputs[0])
+        return low - shift, high - shift
+    dtype = value.inputs[0].dtype if value.op is CAST else value.dtype
+    return dtypes.lowest(dtype), dtypes.highest(dtype)
+
+
+def _is_a_signed_byte(value: Value) -> bool:
+    low, high = _range_of(value)
+    return low >= -128 and high <= 127
+
+
 def _widened_bytes(value: Value) -> Value | None:
     is_cast = value.op is CAST and value.dtype == dtypes.int32 and value.inputs[0].dtype in _BYTES
     return value.inputs[0] if is_cast else None
@@ -93,6 +112,8 @@ def _operand(operand: Value, axes: Collection[int]) -> _Operand | None:
     if values.dtype == dtypes.uint8:
         values = elementwise.bitcast(values ^ 128, dtypes.int8)
         zero = creation.scalar(x.graph, -128, dtypes.int32) if zero is None else zero - 128
+    if zero is not None and not _is_a_signed_byte(zero):
+        return None
     return _Operand(
         with_base(operand, values), None if zero is None or _is_zero(zero) else zero, scale
     )
@@ -153,10 +174,17 @@ def _integer_product(value: Value) -> Value | None:
     b = _operand(value.inputs[1], [0] if is_conv else [*batch, rank - 1]) if a else None
     if a is None or b is None:
         return None
+    # A product of integers wraps around as it is, but one of floats must not.
+    weights = value.inputs[1]
+    depth = sizes.product(weights.shape[1:]) if is_conv else weights.shape[-2]
+    largest = math.prod(128 if x.zero is None else 255 for x in (a, b))
+    if a.scale is not None and not value.graph.guards.at_most(depth, (2**31 - 1) // largest):
+        return None
     result = _conv(value, a, b) if is_conv else _matmul(value, a, b)
     if a.scale is None or b.scale is None:
         return result
-    scale = a.scale * (_as_channels(b.scale) if is_conv else b.scale)
+    first, second = (cast(x, dtypes.widened(x.dtype)) for x in (a.scale, b.scale))
+    scale = first * (_as_channels(second) if is_conv else second)
     return cast(cast(result, scale.dtype) * scale, value.dtype)
 
 

@@ -19,6 +19,7 @@ from anygpu.compiler.plan import Area, DispatchInfo, Plan, Region, Step, Weight
 from anygpu.compiler.work import check_operands, cost_of, signature
 from anygpu.errors import UnsupportedError
 from anygpu.ir import dtypes, sizes
+from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import INPUT, Value, walk
 from anygpu.ir.guards import Guards
 from anygpu.ir.interpret import describe
@@ -101,7 +102,12 @@ class Lowering:
         if not self.options.custom and not self.options.prefer:  # those choose for each operation
             overwritten, buffers = {*self.optimised.aliases.values()}, self.capabilities.buffers
             self._placement = fuse_few_rows(self._placement, overwritten, self._guards, buffers)
+        self._loaded = {value for group in self._placement.groups for value in group.reads}
         self.problems = [(x, self._problem(x)) for x in self._placement.groups]
+
+    def _is_narrowed(self, value: Value, stored: DType) -> bool:
+        is_guarded = self.options.guards_float16 and value not in self.optimised.unwidenable
+        return stored == dtypes.float16 and (value.dtype != stored or is_guarded)
 
     def _store(self, value: Value) -> Stored:
         if value in self._stored:
@@ -116,6 +122,8 @@ class Lowering:
             if given := self.layouts.get((Area.OUTPUT, output)):
                 strides = tuple(given.strides[order.index(axis)] for axis in range(value.rank))
                 tensor = dataclasses.replace(given, shape=value.shape, strides=strides)
+            if value in self._loaded and self._is_narrowed(value, value.dtype):
+                tensor = dataclasses.replace(tensor, narrowed=True)
             self._regions[tensor] = Region(Area.OUTPUT, output)
         elif value.op is INPUT:
             key = (Area.INPUT, value.attrs["name"])
@@ -124,9 +132,7 @@ class Lowering:
         else:
             dtype = optimised.storage.get(value, value.dtype)
             strides = sizes.dense_strides(value.shape, optimised.orders[value])
-            tensor = Stored(
-                dtype, value.shape, strides, narrowed=value.dtype == dtypes.float32 != dtype
-            )
+            tensor = Stored(dtype, value.shape, strides, narrowed=self._is_narrowed(value, dtype))
             if value in self.weights:
                 self._regions[tensor] = Region(Area.WEIGHT, self.weights[value])
         self._stored[value] = tensor

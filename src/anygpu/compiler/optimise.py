@@ -1,23 +1,26 @@
 """Runs the passes. Sizes stay symbolic, so this happens once for a graph."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 
 from anygpu.backends.base import Capabilities
 from anygpu.compiler.alias import Placement, place_outputs
 from anygpu.compiler.decompose import decompose
+from anygpu.compiler.delicate import delicate
 from anygpu.compiler.fold import fold
 from anygpu.compiler.fold_affine import fold_affine
-from anygpu.compiler.fuse import cut_chains, fuse
+from anygpu.compiler.fuse import Group, cut_chains, fuse
 from anygpu.compiler.integers import keep_quantised
 from anygpu.compiler.layout import lay_out
 from anygpu.compiler.merge_products import merge_products
 from anygpu.compiler.orders import Orders, row_major
-from anygpu.compiler.precision import storage_types
+from anygpu.compiler.precision import storage_types, without_overflowing_casts
 from anygpu.compiler.prune import prune
 from anygpu.compiler.recognise import recognise
 from anygpu.compiler.recognise_attention import recognise_attention
 from anygpu.errors import InputError, UnsupportedError
+from anygpu.ir import dtypes
 from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Kind, Value, walk
 from anygpu.ir.interpret import describe
@@ -37,9 +40,6 @@ _PASSES = (
     recognise_attention,
     decompose,
     prune,
-    fold_affine,
-    fold,
-    merge_products,
 )
 
 
@@ -52,6 +52,9 @@ class Options:
     custom: tuple[Implementation, ...] = ()  # the user's meta-commands, which go before all others
     specialised: bool = True  # if not, fixed sizes are parameters, so that pipelines serve many
     hinted: bool = True  # whether example sizes may shape the graph; not for precompiled shaders
+    # Whether a graph's own float16 is kept from overflowing, as `fp16` always is. PyTorch's loss
+    # scaling relies on the infinities.
+    guards_float16: bool = True
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
@@ -65,6 +68,23 @@ class Optimised:
     orders: Orders
     transposed: Mapping[str, Order]  # the order in which each output has its value's axes
     storage: Mapping[Value, DType]
+    groups: list[Group]  # before any has been placed in an output
+    copies: Mapping[str, Value]  # that the outputs end in
+    unwidenable: Collection[Value]  # those, and what overwrites an input
+    has_float16: bool
+
+    def widened(self, values: Iterable[Value]) -> "Optimised":
+        """With these stored in float32, should they be stored at all."""
+        storage = dict(self.storage)
+        for value in values:
+            if value.dtype == dtypes.float32:
+                storage.pop(value, None)
+            elif value.dtype == dtypes.float16 and value not in self.unwidenable:
+                storage[value] = dtypes.float32
+        if storage == self.storage:
+            return self
+        placement = place_outputs(self.groups, self.copies, self.aliases, self.orders, storage)
+        return replace(self, storage=storage, placement=placement)
 
 
 def optimise(
@@ -76,7 +96,7 @@ def optimise(
 ) -> Optimised:
     fp16 = options.precision == "fp16"
     values = list(outputs.values())
-    for run_pass in _PASSES:
+    for run_pass in (*_PASSES, functools.partial(fold_affine, fp16=fp16), fold, merge_products):
         values = run_pass(values)
     cooperative = options.metacommands and bool(half_shapes(capabilities))
 
@@ -86,7 +106,7 @@ def optimise(
         return offered and wanted and trusts(named("fragment_product"))
 
     values = fold(lay_out(fold(values), fp16, cooperative, fragments, options.hinted))
-    values = cut_chains(values)
+    values = cut_chains(without_overflowing_casts(values) if options.guards_float16 else values)
 
     for value in walk(values):
         if value.op.kind is not Kind.LEAF and (reason := obstacle(value, capabilities)):
@@ -99,10 +119,10 @@ def optimise(
                 if not value.inputs or value.op in PLAIN_VIEWS:  # kernels look through views
                     value = pack(value, row_major(value.rank), f"{name}'")
                 overwriting.append(value)
-            order = row_major(value.rank)
+            axes = row_major(value.rank)
             if value.op is views.TRANSPOSE and name not in aliases:
-                value, order = value.inputs[0], value.attrs["order"]
-            copies[name] = pack(value, order, name)
+                value, axes = value.inputs[0], value.attrs["order"]
+            copies[name] = pack(value, axes, name)
 
     storage = storage_types(values, fp16)
     for value in overwriting:
@@ -111,4 +131,10 @@ def optimise(
     groups = fuse(list(copies.values()), overwriting, capabilities.buffers)
     placement = place_outputs(groups, copies, aliases, orders, storage)
     transposed = {name: copy.attrs["order"] for name, copy in copies.items()}
-    return Optimised(placement, aliases, orders, transposed, storage)
+    unwidenable, order = {*copies.values(), *overwriting}, walk(copies.values())
+    guarded = (x.dtype == dtypes.float16 and options.guards_float16 for x in order)
+    has_float16 = fp16 or any(guarded)
+    optimised = Optimised(
+        placement, aliases, orders, transposed, storage, groups, copies, unwidenable, has_float16
+    )
+    return optimised.widened(delicate(order, {})) if has_float16 else optimised

@@ -1,8 +1,8 @@
 """Chooses the type that each value is stored in. Arithmetic is in float32 either way.
 
 With `fp16`, float32 activations and weights are stored in float16, but not masks, positions,
-squares or sums. A store that overflows all the same fails the run. In a float16 model, such
-overflow-prone intermediates are stored in float32.
+squares or sums. In a float16 model, such overflow-prone intermediates are stored in float32. A
+store that overflows all the same is reported, and the run is repeated with that value widened.
 """
 
 import enum
@@ -12,17 +12,35 @@ import numpy as np
 
 from anygpu.compiler.algebra import DIVIDE, MULTIPLY
 from anygpu.ir import dtypes
-from anygpu.ir.dtypes import DType
-from anygpu.ir.graph import CONSTANT, SIZES, Source, Value, walk
-from anygpu.ir.rewrite import users
+from anygpu.ir.dtypes import Array, DType
+from anygpu.ir.graph import CONSTANT, SIZES, Kind, Op, Source, Value, walk
+from anygpu.ir.rewrite import rewrite, users
 from anygpu.kernels.problem import PACK, PLAIN_VIEWS, base_of
-from anygpu.ops import attend, convolution, creation, elementwise, matrix, norms, reductions
+from anygpu.ops import (
+    attend,
+    convolution,
+    creation,
+    elementwise,
+    matrix,
+    norms,
+    reductions,
+)
 
 _FLOAT16_LARGEST = 65504.0
 _SMALLEST_TABLE = 1 << 16  # elements; a constant this large is an embedding or the like
 
 _PRODUCTS = (matrix.MATMUL, convolution.CONV)
 _BOUNDED = {"sqrt", "log", "log1p", "tanh", "erf", "normal_cdf", "sin", "cos"}
+_MEANT_AS_INFINITY = 1e30  # as a mask's lowest float32 is; formats.slang has it too
+
+
+def _narrow(x: Array) -> Array:
+    rounded = x.astype(np.float16).astype(np.float32)
+    return np.where(np.isinf(rounded) & (np.abs(x) < _MEANT_AS_INFINITY), x, rounded)
+
+
+# A cast from float32 to float16 that leaves overflowing to the store, which can report it.
+NARROW = Op("narrow", Kind.POINTWISE, _narrow)
 
 
 class _Nature(enum.IntEnum):
@@ -108,14 +126,49 @@ def storage_types(outputs: Sequence[Value], fp16: bool) -> dict[Value, DType]:
 
     types = dict.fromkeys(_widened_products(outputs), dtypes.float32)
     for value, nature in natures.items():
-        table = value.op is CONSTANT and value.attrs["array"].size >= _SMALLEST_TABLE
+        array = value.attrs.get("array")
+        table = array is not None and array.size >= _SMALLEST_TABLE
         if value.dtype == dtypes.float16:
-            if (
-                nature is _Nature.LARGE
-                and value not in multiplied
-                and value.op is not elementwise.CAST
-            ):
+            is_folded = array is not None and array.dtype != dtypes.float16 and not table
+            is_large = nature is _Nature.LARGE and value.op not in (elementwise.CAST, NARROW)
+            if (is_large or is_folded) and value not in multiplied:
                 types[value] = dtypes.float32
         elif nature is _Nature.ACTIVATION or (not nature and (table or value in multiplied)):
             types[value] = dtypes.float16
     return types
+
+
+def without_overflowing_casts(outputs: Sequence[Value]) -> list[Value]:
+    """What a layer has computed keeps its size through a cast to float16.
+
+    Any other cast, such as a mask's, may be meant to give an infinity.
+    """
+    computed: set[Value] = set()
+
+    def rule(value: Value) -> Value | None:
+        is_layer = value.op in (*_PRODUCTS, attend.ATTENTION, norms.NORMALIZE)
+        if value.dtype == dtypes.bool_ or not (is_layer or computed.intersection(value.inputs)):
+            return None
+        if value.op is elementwise.CAST and value.dtype == dtypes.float16:
+            wide = elementwise.cast(value.inputs[0], dtypes.float32)
+            value = value.graph.add(NARROW, [wide], value.dtype, value.shape)
+        computed.add(value)
+        return value
+
+    return rewrite(outputs, rule)
+
+
+def as_large_as(large: Value, later: Sequence[Value], layers: int) -> set[Value]:
+    """It, and those of the `later` values that inherit its size through so many layers at most.
+
+    With none, no operand of a product is among them, since the product would be slower for it.
+    """
+    left = {large: layers}
+    for value in later:
+        if (allowed := max((left.get(x, -1) for x in value.inputs), default=-1)) < 0:
+            continue
+        is_layer = value.op.kind is Kind.KERNEL and value.op is not reductions.REDUCE
+        if value.op.name not in _BOUNDED and value.dtype in dtypes.FLOATS and allowed >= is_layer:
+            left[value] = allowed - is_layer
+    operands = {base_of(x) for value in later for x in matrix_operands(value)}
+    return {x for x, allowed in left.items() if x is large or allowed or x not in operands}

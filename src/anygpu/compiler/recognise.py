@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from anygpu.compiler.algebra import ADD, DIVIDE, MULTIPLY, SUBTRACT, factors, with_number
 from anygpu.ir import dtypes, sizes
-from anygpu.ir.graph import Value
+from anygpu.ir.graph import Kind, Value
 from anygpu.ir.rewrite import origins, rewrite
-from anygpu.ops import activations, elementwise, norms, reductions, views
+from anygpu.ops import activations, convolution, elementwise, matrix, norms, reductions, views
 from anygpu.ops.elementwise import constant_number
 from anygpu.ops.views import unbroadcast
 
@@ -144,5 +144,25 @@ def _softmax(value: Value) -> Value | None:
         return norms.softmax(x, axes, log=log)
 
 
+def _is_a_sum_of_products(value: Value) -> bool:
+    while value.op.kind is Kind.VIEW or value.op is elementwise.CAST:
+        value = value.inputs[0]
+    return value.op in (matrix.MATMUL, convolution.CONV)
+
+
+def _phase(value: Value) -> Value | None:
+    """atan(im / re) of a spectrum, which is how exporters spell atan2.
+
+    Whether a silent bin comes out as exactly 0 / 0 depends on the order of its sum. Its phase is 0.
+    """
+    if value.op is not elementwise.atan2.op or constant_number(value.inputs[1]) != 1:
+        return None
+    ratio = value.inputs[0]
+    if ratio.op is not DIVIDE or not all(map(_is_a_sum_of_products, ratio.inputs)):
+        return None
+    imaginary, real = (elementwise.equal(x, 0) for x in ratio.inputs)
+    return elementwise.where(imaginary & real, 0, value)
+
+
 def recognise(outputs: Sequence[Value]) -> list[Value]:
-    return rewrite(outputs, _normalisation, _distributed_normalisation, _gelu, _softmax)
+    return rewrite(outputs, _normalisation, _distributed_normalisation, _gelu, _softmax, _phase)

@@ -104,7 +104,9 @@ def _attention(value: Value) -> Value | None:
     q, k = (views.reshape(x, (*weights.shape[:-2], *x.shape[-2:])) for x in (q, k))
     with value.graph.origin(origins(value, [*scores.product.inputs, v, *scores.operands])):
         keys = matrix.swap_last(k)
-        y = attend.attention_with_steps(q, keys, v, steps, operands, zero_masked=softmax[1])
+        y = attend.attention_with_steps(
+            q, keys, v, steps, operands, zero_masked=softmax[1], zero_nan=softmax[1]
+        )
         return elementwise.cast(y, value.dtype)
 
 

@@ -49,7 +49,7 @@ class Stored:
     shape: Shape
     strides: Shape
     offset: Size = 0
-    narrowed: bool = False  # float16 in place of the model's float32, so overflow is an error
+    narrowed: bool = False  # in float16 only while its values fit, so an overflow is reported
 
     @classmethod
     def dense(cls, dtype: DType, shape: Shape, order: Order | None = None) -> "Stored":
@@ -72,6 +72,7 @@ class Check(NamedTuple):
     """A condition that a kernel tests as it runs. Its message becomes the run's error."""
 
     message: str
+    overflowing: Value | None = None  # if it is that a value fits float16
 
 
 class Slot(NamedTuple):

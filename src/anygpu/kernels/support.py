@@ -4,10 +4,9 @@ from anygpu.backends.base import Capabilities, Feature
 from anygpu.ir import dtypes
 from anygpu.ir.graph import Kind, Value
 from anygpu.kernels.attention.heads import DEEPEST_HEAD
-from anygpu.kernels.codegen import scalars
 from anygpu.kernels.custom.call import call_of
 from anygpu.kernels.registry import implementations
-from anygpu.ops import attend, recurrence, reductions, scans, scattering, sorting
+from anygpu.ops import attend, reductions, scans, scattering, sorting
 
 _LONG = (dtypes.int64, dtypes.uint64)
 # The kernels that, like element-wise ones, take `long.slang` in place of 64-bit integers.
@@ -38,9 +37,6 @@ def obstacle(value: Value, capabilities: Capabilities) -> str | None:
     has_words = value.op.kind is not Kind.KERNEL or value.op in _WITH_PAIRS_OF_WORDS
     if not (types.isdisjoint(_LONG) or has_words or Feature.INT64 in capabilities.features):
         return f"the device has no {Feature.INT64}"
-    pointwise = value.op.kind is Kind.POINTWISE or value.op is recurrence.RECURRENT
-    if pointwise and dtypes.float64 in types and value.op.name not in scalars.IN_FLOAT64:
-        return f"shaders have no {value.op} in float64"
     if not implementations(value.op) and value.op.decomposition is None:
         return f"there is no kernel for {value.op}"
     return None

@@ -40,13 +40,20 @@ def run_steps(
 
 
 def _attention(
-    q: Array, k: Array, v: Array, *operands: Array, steps: tuple[Step, ...], zero_masked: bool
+    q: Array,
+    k: Array,
+    v: Array,
+    *operands: Array,
+    steps: tuple[Step, ...],
+    zero_masked: bool,
+    zero_nan: bool,
 ) -> Any:
     scores = run_steps(steps, q @ k.swapaxes(-1, -2), operands, lambda op, args: op.numpy(*args))
     peak = scores.max(-1, keepdims=True, initial=-np.inf)
     weights = np.exp(scores - peak)
     weights /= weights.sum(-1, keepdims=True)
-    return (np.where(peak == -np.inf, 0, weights) if zero_masked else weights) @ v
+    is_void = (zero_masked & (peak == -np.inf)) | (zero_nan & np.isnan(weights))
+    return np.where(is_void, 0, weights) @ v
 
 
 def scores_of(q: Value, k: Value, steps: Sequence[Step], operands: Sequence[Value]) -> Value:
@@ -65,10 +72,18 @@ def masked_softmax(scores: Value) -> Value:
 
 
 def _decompose(
-    q: Value, k: Value, v: Value, *operands: Value, steps: tuple[Step, ...], zero_masked: bool
+    q: Value,
+    k: Value,
+    v: Value,
+    *operands: Value,
+    steps: tuple[Step, ...],
+    zero_masked: bool,
+    zero_nan: bool,
 ) -> Value:
     scores = scores_of(q, k, steps, operands)
-    weights = masked_softmax(scores) if zero_masked else softmax(scores)
+    weights = masked_softmax(scores) if zero_masked and not zero_nan else softmax(scores)
+    if zero_nan:
+        weights = elementwise.where(elementwise.is_nan(weights), 0, weights)
     return matmul(elementwise.cast(weights, v.dtype), v)
 
 
@@ -83,8 +98,12 @@ def attention_with_steps(
     operands: Sequence[Value],
     *,
     zero_masked: bool,
+    zero_nan: bool = False,
 ) -> Value:
-    """`softmax(steps(q @ kᵀ)) @ v`. A row with no finite score is 0 if `zero_masked`, else NaN."""
+    """`softmax(steps(q @ kᵀ)) @ v`. A row with no finite score is 0 if `zero_masked`, else NaN.
+
+    With `zero_nan`, a row is 0 for whatever reason its weights are NaN.
+    """
     dtype = common_type("attention", [q, k, v], dtypes.FLOATS)
     message = f"queries {list(q.shape)}, keys {list(k.shape)} and values {list(v.shape)} do not fit"
     if min(q.rank, k.rank, v.rank) < 2:
@@ -94,7 +113,7 @@ def attention_with_steps(
     q, k, v = broadcast_batch(q, k, v)
     operands = [views.broadcast_to(x, (*q.shape[:-1], k.shape[-2])) for x in operands]
     shape = (*q.shape[:-1], v.shape[-1])
-    attrs = {"steps": tuple(steps), "zero_masked": zero_masked}
+    attrs = {"steps": tuple(steps), "zero_masked": zero_masked, "zero_nan": zero_nan}
     return q.graph.add(ATTENTION, [q, k, v, *operands], dtype, shape, **attrs)
 
 

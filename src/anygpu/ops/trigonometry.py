@@ -6,9 +6,22 @@ Each is spelled so that it does not cancel near zero or near the ends of its dom
 import math
 
 from anygpu.ir.graph import Value
-from anygpu.ops.elementwise import absolute, atan2, cos, exp, expm1, log, log1p, sin, sqrt, where
+from anygpu.ops.elementwise import (
+    absolute,
+    atan2,
+    cos,
+    exp,
+    expm1,
+    log,
+    log1p,
+    sign,
+    sin,
+    sqrt,
+    where,
+)
 
 _LARGE = 2.0**28  # from here on, x² + 1 is x² even in float64
+_STEEP = 64  # from here on, exp(-x) is nothing beside exp(x)
 
 
 def tan(x: Value) -> Value:
@@ -27,12 +40,17 @@ def atan(x: Value) -> Value:
     return atan2(x, 1)
 
 
+def _half_exp(x: Value) -> Value:
+    """exp(|x|) / 2, which is finite a little further than exp(|x|) is."""
+    return exp(absolute(x) - 1) * (math.e / 2)
+
+
 def sinh(x: Value) -> Value:
-    return 0.5 * (expm1(x) - expm1(-x))
+    return where(absolute(x) > _STEEP, sign(x) * _half_exp(x), 0.5 * (expm1(x) - expm1(-x)))
 
 
 def cosh(x: Value) -> Value:
-    return 0.5 * (exp(x) + exp(-x))
+    return where(absolute(x) > _STEEP, _half_exp(x), 0.5 * (exp(x) + exp(-x)))
 
 
 def asinh(x: Value) -> Value:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from anygpu.backends.base import Backend, Recording
 from anygpu.errors import InputError
+from anygpu.ir.graph import Value
 
 # Each holds a recording and its parameters, so a loop that never waits must be held back.
 _MOST_IN_FLIGHT = 64
@@ -14,6 +15,17 @@ _MOST_IN_FLIGHT = 64
 
 class FailedCheck(InputError):
     """A kernel found an index or a value that it cannot take."""
+
+
+class Overflow(FailedCheck):
+    """A value did not fit float16. Where a run can be repeated, it is, with that value widened."""
+
+    def __init__(self, message: str, value: Value | None = None) -> None:
+        super().__init__(message)
+        self.value = value
+
+    def __reduce__(self) -> tuple[type[FailedCheck], tuple[str]]:
+        return FailedCheck, (str(self),)
 
 
 class Fence:

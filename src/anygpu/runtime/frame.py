@@ -23,7 +23,7 @@ from anygpu.compiler.plan import Area
 from anygpu.ir.dtypes import Array, DType
 from anygpu.runtime.copying import copy_into, copy_of
 from anygpu.runtime.executable import STATUS, Executable, Key, Located, Numbers, Table
-from anygpu.runtime.fence import FailedCheck
+from anygpu.runtime.fence import FailedCheck, Overflow
 from anygpu.runtime.queue import for_upload, mapped, with_headroom
 from anygpu.runtime.recent import Recent
 from anygpu.runtime.replay import in_order
@@ -183,11 +183,13 @@ class Frame:
             self._submission = backend.submit(loaded.recording)
 
     def finish(self) -> dict[str, Array]:
-        """Wait for the outputs, which lie in the frame. One that has failed is not used again."""
+        """Wait for the outputs, which lie in the frame."""
         assert self._loaded is not None
         if self._submission is not None:
             self._backend.wait(self._submission)
             self._submission = None
         if failed := self._status[0]:
-            raise FailedCheck(self._loaded.call.executable.checks[failed - 1].message)
+            self._status[0] = 0
+            message, value = self._loaded.call.executable.checks[failed - 1]
+            raise FailedCheck(message) if value is None else Overflow(message, value)
         return self._loaded.outputs

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from anygpu.backends.base import ALIGNMENT, Barrier, Command, Span, Timestamp
 from anygpu.compiler.lower import Layouts, Lowering, weights_of
 from anygpu.compiler.optimise import Options, optimise
-from anygpu.compiler.plan import Area
+from anygpu.compiler.plan import Area, Weight
 from anygpu.ir import sizes
 from anygpu.ir.dtypes import Array, DType, native
 from anygpu.ir.graph import Graph, Value
@@ -22,14 +22,16 @@ from anygpu.kernels.problem import Stored
 from anygpu.kernels.registry import Implementation
 from anygpu.runtime import tensor
 from anygpu.runtime.executable import SCRATCH, STATUS, Executable, Key, Located
+from anygpu.runtime.fence import Overflow
 from anygpu.runtime.frame import Call, Frame, stage
-from anygpu.runtime.program import Data, Outcome, Program
+from anygpu.runtime.program import Data, Mismatch, Outcome, Program
 from anygpu.runtime.queue import Queue
 from anygpu.runtime.recent import Recent
 from anygpu.runtime.rehearsal import Rehearsal
 from anygpu.runtime.replay import Levels, Work
 from anygpu.runtime.tensor import Tensor
 from anygpu.runtime.vetting import WrongVariants
+from anygpu.runtime.widening import Widening
 
 _MOST_CALLS = 256
 _MOST_PLANS = 64  # a kernel may need one for each size
@@ -76,24 +78,60 @@ class GpuProgram(Program):
         self._backend, self._options, self._trusts = queue.backend, options, trusts
         self._wrong = wrong
         overwritten = {name: graph.inputs[source] for name, source in aliases.items()}
-        self._optimised = optimise(
-            outputs, overwritten, self._backend.capabilities, options, trusts
-        )
-        self._weights = weights_of(self._optimised)
-        self._resident: dict[Key, Span] = {
-            (Area.WEIGHT, weight): Span(buffer, 0, buffer.size)
-            for weight, buffer in queue.resident(list(self._weights.values())).items()
-        }
-        self.persistent_size = sum(span.size for span in set(self._resident.values()))
+        optimised = optimise(outputs, overwritten, self._backend.capabilities, options, trusts)
+        self._widening = Widening(optimised, options)
+        self._watches_inputs, self._is_pinned = options.precision == "fp16", False
         self._scratch = queue.scratch()
 
         self._lock = threading.Lock()  # guards compiling, not running
-        self._executables: dict[Hashable, list[Executable]] = defaultdict(list)
         self._strides: dict[Hashable, Symbol] = {}
         self._prepared: Recent[_Prepared] = Recent(_MOST_CALLS)
         self._frames: list[Frame] = []
-        self._settle({})
+        self._weights: dict[Value, Weight] = {}
+        self._resident: dict[Key, Span] = {}
+        self._load()
         queue.add_keeper(self)
+
+    def _load(self) -> None:
+        """Take up the graph as it is now widened. Runs in flight may still read the old weights."""
+        optimised = self._widening.optimised
+        weights = weights_of(optimised)
+        weights |= {k: x for k, x in self._weights.items() if x.dtype == weights[k].dtype}
+        new = [x for x in weights.values() if (Area.WEIGHT, x) not in self._resident]
+        self._resident = self._resident | {
+            (Area.WEIGHT, weight): Span(buffer, 0, buffer.size)
+            for weight, buffer in self._queue.resident(new).items()
+        }
+        self._optimised, self._weights = optimised, weights
+        self.persistent_size = sum(span.size for span in set(self._resident.values()))
+        self._executables: dict[Hashable, list[Executable]] = defaultdict(list)
+        self._settle({})
+
+    @property
+    def has_outgrown_an_output(self) -> bool:
+        """Whether a value has overflowed that a caller's tensor holds in float16 for float32."""
+        return self._widening.has_outgrown_an_output
+
+    def widens(self, overflow: Overflow) -> bool:
+        """Whether another run would store the value in float32."""
+        assert overflow.value is not None
+        with self._lock:
+            is_ours = self._widening.learn_from_overflow(overflow.value)
+            self._reload()
+        return is_ours
+
+    def _reload(self) -> None:
+        if self._optimised is not self._widening.optimised:
+            self._load()
+
+    def watch(self, inputs: Mapping[str, Data]) -> None:
+        """Under `fp16`, inputs that are very small keep what follows from them in float32."""
+        if self._watches_inputs and (small := self._widening.small_inputs(inputs)):
+            if self._is_pinned:
+                raise Mismatch("an input is smaller than those before")
+            with self._lock:
+                self._widening.learn_from_inputs(small)
+                self._reload()
 
     def release(self) -> None:
         self._frames.clear()
@@ -115,7 +153,7 @@ class GpuProgram(Program):
         pinned._inputs = {k: x for k, x in self._inputs.items() if k not in inputs}
         written = {*outputs, *self._aliases}
         pinned._outputs = {k: x for k, x in self._outputs.items() if k not in written}
-        pinned._aliases = {}
+        pinned._aliases, pinned._is_pinned = {}, True
         pinned._resident = self._resident | _spans(inputs, outputs)
 
         guards = Guards()
@@ -252,6 +290,22 @@ class GpuProgram(Program):
         )
 
     def execute(
+        self,
+        inputs: Mapping[str, Data],
+        outputs: Mapping[str, Tensor],
+        kept: Collection[str],
+        known: Bindings,
+    ) -> Outcome:
+        self.watch(inputs)
+        while True:
+            try:
+                return self._execute(inputs, outputs, kept, known)
+            except Overflow as overflow:
+                # Only the caller knows whether the inputs that have been overwritten still serve.
+                if self._is_pinned or not self.widens(overflow) or self._aliases:
+                    raise
+
+    def _execute(
         self,
         inputs: Mapping[str, Data],
         outputs: Mapping[str, Tensor],

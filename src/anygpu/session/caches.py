@@ -7,13 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from anygpu.compiler.append import Growth, resized
-from anygpu.errors import InputError
 from anygpu.ir import sizes
 from anygpu.ir.dtypes import Array
 from anygpu.ir.sizes import Bindings, Symbol
 from anygpu.onnx.trace import as_array
 from anygpu.runtime import tensor
 from anygpu.runtime.device import Device
+from anygpu.runtime.fence import Overflow
 from anygpu.runtime.program import Data
 from anygpu.runtime.tensor import Tensor
 
@@ -62,7 +62,7 @@ def _converted(array: Array, target: Tensor) -> Array:
     with np.errstate(over="ignore"):
         converted = array.astype(target._stored, copy=False)
     if target._stored != target.dtype and (np.isinf(converted) != np.isinf(array)).any():
-        raise InputError("a carried input has values beyond float16's range; use precision='model'")
+        raise Overflow("a carried input has values beyond float16's range")
     return converted
 
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from anygpu.errors import DeviceLostError, InputError, OutOfMemoryError, UnsupportedError
+from anygpu.runtime.fence import Overflow
 from anygpu.runtime.program import Mismatch
 from anygpu.session.caches import Cache
 from anygpu.session.destinations import Destinations
@@ -89,6 +90,6 @@ def _repeat(
         return None
     try:
         shortcut.steady.run(data, log)
-    except (Mismatch, UnsupportedError, OutOfMemoryError, DeviceLostError):
+    except (Mismatch, Overflow, UnsupportedError, OutOfMemoryError, DeviceLostError):
         return None
     return {name: data[key] for name, key in shortcut.outputs.items()}, log

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import random
+import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -10,13 +11,15 @@ import onnx_ir
 
 from anygpu.compiler.append import MISPLACED, Growth, append_in_place
 from anygpu.ir.dtypes import Array
-from anygpu.ir.graph import Graph, Source, Value
+from anygpu.ir.graph import Source, Value
 from anygpu.ir.sizes import Bindings, Symbol, evaluate
 from anygpu.onnx import host
 from anygpu.onnx.tasks import Key
 from anygpu.onnx.trace import Dimensions, Surroundings, Tracer, as_array
 from anygpu.ops.known import LARGEST, is_foldable
 from anygpu.runtime.device import Device
+from anygpu.runtime.fence import Overflow
+from anygpu.runtime.gpu_program import GpuProgram
 from anygpu.runtime.program import Data, Mismatch, NumpyProgram, Outcome, Program
 from anygpu.runtime.tensor import Tensor
 from anygpu.session.caches import Cache, Ragged, reserve
@@ -92,24 +95,30 @@ class Stage:
         )
         self._growths: dict[str, Growth] = {}
         self._copying: Callable[[], Program] | None = None  # for when rows are not appended
-        self._compile(tracer.graph, outputs, options)
-
-    def _compile(
-        self, graph: Graph, outputs: Mapping[str, Value], options: Mapping[str, Any]
-    ) -> None:
-        compile = functools.partial(self._device.compile, graph)
+        self._compile = functools.partial(self._device.compile, tracer.graph, **options)
         if not self.carries or self._device.capabilities is None:
-            self.program = compile(outputs, **options)
+            self.program = self._compile(outputs)
             return
+        self._graph, self._results = tracer.graph, outputs
+        self._declared = NumpyProgram(tracer.graph, {}, {})  # checks inputs as the model has them
+        self._lock = threading.Lock()
+        self._grow_in_place(narrow=options.get("precision") == "fp16")
+        if isinstance(self.program, GpuProgram) and self.program.has_outgrown_an_output:
+            self._grow_in_place(narrow=False)
+
+    def _grow_in_place(self, narrow: bool) -> None:
+        """With `narrow`, caches of float32 are stored in float16."""
+        graph = self._graph
         inputs, conditions = dict(graph.inputs), dict(graph.guards.conditions)
-        self._declared = NumpyProgram(graph, {}, {})  # checks inputs as the model has them
-        fp16 = options.get("precision") == "fp16"
-        growing, self._growths = append_in_place(graph, outputs, self.carries, fp16)
-        aliases = {name: growth.source for name, growth in self._growths.items()}
-        self.program = compile(growing, aliases=aliases, **options)
-        if MISPLACED in growing:
+        try:
+            growing, growths = append_in_place(graph, self._results, self.carries, narrow)
+            program = self._compile(growing, aliases={k: x.source for k, x in growths.items()})
+        finally:
             graph.inputs, graph.guards.conditions = inputs, conditions
-            self._copying = functools.cache(functools.partial(compile, outputs, **options))
+        self._growing = self.program, self._growths = program, growths
+        self._is_narrow = narrow
+        if MISPLACED in growing:
+            self._copying = functools.cache(functools.partial(self._compile, self._results))
 
     def sizes(self, data: Mapping[Key, Any]) -> dict[Symbol, int]:
         """Those that no input's shape gives. Raises Mismatch if a known input differs."""
@@ -143,10 +152,24 @@ class Stage:
     def _grow(
         self, inputs: Mapping[str, Data], bindings: Bindings, data: dict[Key, Any], log: Log
     ) -> None:
-        wholes = reserve(self._device, self._growths.values(), inputs, bindings)
-        kept = [name for name in self._kept if name not in self._growths]
-        self._execute(self.program, {**inputs, **wholes}, bindings, kept, data, log)
-        for name, growth in self._growths.items():
+        """A run writes only beyond the caches' ends, so one that overflows can be repeated."""
+        while True:
+            program, growths = self._growing
+            kept = [name for name in self._kept if name not in growths]
+            try:
+                wholes = reserve(self._device, growths.values(), inputs, bindings)
+                self._execute(program, {**inputs, **wholes}, bindings, kept, data, log)
+                break
+            except Overflow as overflow:
+                assert isinstance(program, GpuProgram)
+                if overflow.value is not None and program.widens(overflow):
+                    continue
+                with self._lock:  # a cache itself has overflowed
+                    if program is self.program:
+                        if not self._is_narrow:
+                            raise
+                        self._grow_in_place(narrow=False)
+        for name, growth in growths.items():
             length = evaluate(growth.after, bindings)
             data[self.outputs[name]] = Cache(wholes[growth.source], growth, length)
 

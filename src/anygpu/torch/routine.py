@@ -70,7 +70,9 @@ class Compiled:
         aliases = {f"new{i}": f"in{i}" for i in self.written}
         for i, new in trace.overwritten.items():
             outputs[f"new{i}"] = ops.transpose(new, trace.orders[i])
-        options = dataclasses.replace(options_of("model", True), specialised=specialised)
+        options = dataclasses.replace(
+            options_of("model", True), specialised=specialised, guards_float16=False
+        )
         self.program = gpu[1].program(trace, outputs, aliases, options)
 
 

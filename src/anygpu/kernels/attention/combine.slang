@@ -25,7 +25,8 @@ void compute(int item)
     }
 
     float masked = ZERO_MASKED != 0 || KEYS == 0 ? 0.0 : NOT_A_NUMBER;
-    float results[1] = { total == 0 ? masked : sum / total };
+    bool is_void = ZERO_NAN != 0 && isnan(total);
+    float results[1] = { total == 0 ? masked : is_void ? 0.0 : sum / total };
     use_epilogue(epilogue, head, 0, query, column, results);
 }
 

@@ -170,8 +170,8 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
         band_barrier();
         for (int column = member * RUN; column < columns; column += TEAM * RUN)
         {
-            float4 low = asfloat(memory[row + column / FLOATS]) * normaliser;
-            float4 high = asfloat(memory[row + column / FLOATS + 1]) * normaliser;
+            float4 low = NORMALISED(asfloat(memory[row + column / FLOATS]), normaliser);
+            float4 high = NORMALISED(asfloat(memory[row + column / FLOATS + 1]), normaliser);
             write_run(batch, query, first + column, spread(low, high));
         }
     }

@@ -148,12 +148,12 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
 
     [unroll] for (int row = 0; row < 2; row++)
     {
-        float normaliser = softmax[row].normaliser(thread);
+        float factor = softmax[row].normaliser(thread);
         [unroll] for (int first = 0; first < VALUE_DEPTH / 8; first += 4)
         {
             float results[RUN];
             [unroll] for (int i = 0; i < RUN; i++)
-                results[i] = values_of(sums[first + i / 2])[2 * row + i % 2] * normaliser;
+                results[i] = NORMALISED(values_of(sums[first + i / 2])[2 * row + i % 2], factor);
             write_run(batch, query + 8 * row, (first + t) * RUN, results);
         }
     }

@@ -59,6 +59,11 @@ def _generate_scores(builder: Builder, blocks: Blocks, run: int) -> None:
     reader.finish(f"void adjust_scores(int batch, int query, int keys, inout float scores[{run}])")
 
 
+def define_void_rows(builder: Builder) -> None:
+    attrs = builder.problem.anchor.attrs
+    builder.define(ZERO_MASKED=attrs["zero_masked"], ZERO_NAN=attrs["zero_nan"])
+
+
 def fill_attention(builder: Builder, blocks: Blocks, run: int) -> Size:
     """Generate the loaders, the scores and the epilogue. Returns the number of workgroups."""
     anchor = builder.problem.anchor
@@ -73,8 +78,8 @@ def fill_attention(builder: Builder, blocks: Blocks, run: int) -> Size:
         BLOCK_KEYS=blocks.keys,
         DEPTH=blocks.depth,
         VALUE_DEPTH=blocks.value_depth,
-        ZERO_MASKED=anchor.attrs["zero_masked"],
     )
+    define_void_rows(builder)
     per_head = sizes.ceil_divide(q.shape[-2], blocks.queries)
     builder.sizes(QUERIES=q.shape[-2], KEYS=k.shape[-2], BLOCKS_PER_HEAD=per_head)
     return sizes.product(q.shape[:-2]) * per_head

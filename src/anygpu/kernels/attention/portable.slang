@@ -107,7 +107,7 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
         [unroll] for (int j = 0; j < VALUE_CHUNKS * VALUE_RUNS; j++)
         {
             int query = first_query + r * TEAMS + team, column = (j * TEAM + member) * RUN;
-            write_run(batch, query, column, spread(sums[r][j] * normaliser));
+            write_run(batch, query, column, spread(NORMALISED(sums[r][j], normaliser)));
         }
     }
 }

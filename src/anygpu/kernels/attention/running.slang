@@ -2,6 +2,8 @@
 
 #include "rows/team.slang"
 
+#define NORMALISED(sum, factor) (ZERO_NAN != 0 && isnan(factor) ? 0.0 : (sum) * (factor))
+
 struct RunningSoftmax
 {
     float peak = -INFINITY;

@@ -195,7 +195,8 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
     UNROLL_FOR_SPEED for (int part = 0; part < PARTS; part++)
         [unroll] for (int i = 0; i < VALUE_RUN; i++) results[i] += partials[part][head][i][lane];
 #if SPLITS == 1
-    [unroll] for (int i = 0; i < VALUE_RUN; i++) results[i] *= normalisers[head];
+    [unroll] for (int i = 0; i < VALUE_RUN; i++)
+        results[i] = NORMALISED(results[i], normalisers[head]);
     use_epilogue(load_epilogue(group, head, query, run), group, head, query, run, results);
 #else
     [unroll] for (int i = 0; i < VALUE_RUN; i++)

@@ -76,3 +76,9 @@ uint pack_8(uint a, uint b, uint c, uint d)
 {
     return (a & 0xFF) | (b & 0xFF) << 8 | (c & 0xFF) << 16 | d << 24;
 }
+
+// As precision.py defines it.
+float op_narrow(float x)
+{
+    return abs(x) >= 65520 && abs(x) < 1e30 ? x : unpack_float16(float16_bits(x), 0);
+}

@@ -7,39 +7,17 @@ static const float INFINITY = asfloat(0x7F800000u);
 static const float NOT_A_NUMBER = asfloat(0x7FC00000u);
 static const float PI = 3.14159265358979;
 
+bool has_sign(float x) { return asint(x) < 0; }
+
 float copy_sign(float magnitude, float sign)
 {
     return asfloat((asuint(magnitude) & 0x7FFFFFFF) | (asuint(sign) & 0x80000000));
 }
 
-// A sum and a product that are rounded where they stand. Vulkan lets a driver reorder and fuse the
-// others, also where Slang has been told `precise`. The other APIs only fuse, which `fma` prevents.
-#define DEFINE_STRICT(T, name, instruction, otherwise) \
-    T name(T a, T b)                                   \
-    {                                                  \
-        __target_switch                                \
-        {                                              \
-        case spirv:                                    \
-            return spirv_asm {                         \
-                %rounded:$$T = instruction $a $b;      \
-                OpDecorate %rounded NoContraction;     \
-                result:$$T = OpCopyObject %rounded     \
-            };                                         \
-        default: return otherwise;                     \
-        }                                              \
-    }
-DEFINE_STRICT(float, strict_sum, OpFAdd, a + b)
-DEFINE_STRICT(float, strict_product, OpFMul, fma(a, b, 0.0))
-
-// HLSL's `round` leaves halves to the driver.
-#define DEFINE_ROUND_EVEN(T)                                                  \
-    T round_even(T x)                                                         \
-    {                                                                         \
-        T low = floor(x);                                                     \
-        bool odd = low != 2 * floor(low * T(0.5));                            \
-        return x - low > T(0.5) || (x - low == T(0.5) && odd) ? low + 1 : low; \
-    }
-DEFINE_ROUND_EVEN(float)
+#define REAL float
+#define REAL_PI PI
+#define REAL_TERMS 9 // of a series in powers of 0.17, for all of a number's digits
+#include "codegen/real.slang"
 
 int floor_quotient(int a, int b)
 {
@@ -60,11 +38,8 @@ float op_divide(float a, float b)
     return abs(better) < INFINITY && halves_are_normal ? better : quotient;
 }
 
-float op_minimum(float a, float b) { return a < b || isnan(a) ? a : b; }
-float op_maximum(float a, float b) { return a > b || isnan(a) ? a : b; }
 bool op_minimum(bool a, bool b) { return a && b; }
 bool op_maximum(bool a, bool b) { return a || b; }
-float op_rint(float x) { return copy_sign(round_even(x), x); }
 
 // Long division, in which every subtraction is exact.
 float op_fmod(float a, float b)
@@ -180,34 +155,6 @@ float sine(float x, int quarters)
 
 float op_sin(float x) { return sine(x, 0); }
 float op_cos(float x) { return sine(x, 1); }
-
-float op_atan2(float y, float x)
-{
-    float small = min(abs(x), abs(y)), large = max(abs(x), abs(y));
-    float t = large == 0 ? 0.0 : small == large ? 1.0 : small / large;
-    bool shifted = t > 0.41421356;
-    t = shifted ? (t - 1) / (t + 1) : t;
-    float series = 0;
-    [unroll] for (int n = 17; n > 0; n -= 2) series = 1.0 / n - t * t * series;
-    float angle = t * series + (shifted ? PI / 4 : 0.0);
-    angle = abs(y) > abs(x) ? PI / 2 - angle : angle;
-    angle = asint(x) < 0 ? PI - angle : angle;
-    return isnan(x) || isnan(y) ? NOT_A_NUMBER : copy_sign(angle, y);
-}
-
-float op_power(float x, float y)
-{
-    bool whole = y == floor(y);
-    if (whole && abs(y) <= 32) // by squaring, so that small powers of integers are exact
-    {
-        float result = 1;
-        for (uint n = uint(abs(y)); n != 0; n >>= 1, x *= x) result *= (n & 1) != 0 ? x : 1.0;
-        return y < 0 ? op_divide(1.0, result) : result;
-    }
-    if (x < 0 && x > -INFINITY && !whole) return NOT_A_NUMBER;
-    float magnitude = abs(x) == 1 ? 1.0 : exp(y * op_log(abs(x)));
-    return whole && y != 2 * floor(y * 0.5) ? copy_sign(magnitude, x) : magnitude;
-}
 
 // Division by zero gives zero, and a shift by the whole width shifts everything out, as in NumPy.
 #define DEFINE_INTEGER_OPS(T)                                                                    \

@@ -27,13 +27,20 @@ double sqrt(double x)
 }
 #endif
 
-DEFINE_ROUND_EVEN(double)
-DEFINE_STRICT(double, strict_sum, OpFAdd, a + b)
-DEFINE_STRICT(double, strict_product, OpFMul, fma(a, b, 0.0l))
+bool has_sign(double x) { return bit_cast<uint64_t>(x) >> 63 != 0; }
+
+double copy_sign(double magnitude, double sign)
+{
+    return has_sign(sign) ? -abs(magnitude) : abs(magnitude);
+}
+
+static const double PI64 = 3.14159265358979323846l;
+#define REAL double
+#define REAL_PI PI64
+#define REAL_TERMS 22
+#include "codegen/real.slang"
+
 double op_divide(double a, double b) { return a / b; }
-double op_minimum(double a, double b) { return a < b || isnan(a) ? a : b; }
-double op_maximum(double a, double b) { return a > b || isnan(a) ? a : b; }
-double op_rint(double x) { return round_even(x); }
 double op_sqrt(double x) { return x < 0 ? double(NOT_A_NUMBER) : sqrt(x); }
 
 // The first part of log(2) is short, so that its multiples are exact.
@@ -90,4 +97,93 @@ double op_tanh(double x)
     if (x == 0 || isnan(x)) return x;
     double grown = op_expm1(2 * min(abs(x), 20.0l));
     return (x < 0 ? -grown : grown) / (grown + 2);
+}
+
+// Long division, in which every subtraction is exact.
+double op_fmod(double a, double b)
+{
+    double rest = abs(a), divisor = abs(b);
+    if (!(rest < double(INFINITY) && divisor >= two_to_the(-1022))) return double(NOT_A_NUMBER);
+    while (rest >= divisor)
+    {
+        uint64_t exponent = bit_cast<uint64_t>(rest) >> 52 << 52;
+        uint64_t scaled = exponent | bit_cast<uint64_t>(divisor) << 12 >> 12;
+        rest -= bit_cast<double>(scaled - (uint64_t(bit_cast<double>(scaled) > rest) << 52));
+    }
+    return copy_sign(rest, a);
+}
+
+// Its bits, after two words of zeros for those before the point.
+static const uint TWO_OVER_PI[39] = {
+    0, 0, 0xA2F9836E, 0x4E441529, 0xFC2757D1, 0xF534DDC0, 0xDB629599, 0x3C439041,
+    0xFE5163AB, 0xDEBBC561, 0xB7246E3A, 0x424DD2E0, 0x06492EEA, 0x09D1921C, 0xFE1DEB1C, 0xB129A73E,
+    0xE88235F5, 0x2EBB4484, 0xE99C7026, 0xB45F7E41, 0x3991D639, 0x835339F4, 0x9C845F8B, 0xBDF9283B,
+    0x1FF897FF, 0xDE05980F, 0xEF2F118B, 0x5A0A6D1F, 0x6D367ECF, 0x27CB09B7, 0x4F463F66, 0x9E5FEA2D,
+    0x7527BAC7, 0xEBE5F17B, 0x3D0739F7, 0x8A5292EA, 0x6BFB5FB1, 0x1F8D5D08, 0x56033046,
+};
+
+// x less the nearest multiple of pi/2, for x from 1/2 up. As in float32, with 192 bits of 2/pi.
+double reduced_from_afar(double x, out int quadrant)
+{
+    uint64_t bits = bit_cast<uint64_t>(x), low = uint(bits), high = bits >> 32 & 0xFFFFF | 0x100000;
+    uint first = min(uint(bits >> 52) - 1013, 1033);
+    uint64_t low_carry = 0, high_carry = 0, carry = 0;
+    uint words[6];
+    [unroll] for (int i = 5; i >= 0; i--)
+    {
+        uint at = first / 32 + i;
+        uint64_t word = (uint64_t(TWO_OVER_PI[at]) << 32 | TWO_OVER_PI[at + 1]) << first % 32 >> 32;
+        low_carry += low * word;
+        carry += uint64_t(uint(low_carry)) + uint(high_carry);
+        words[i] = uint(carry);
+        low_carry >>= 32;
+        high_carry = (high_carry >> 32) + high * word;
+        carry >>= 32;
+    }
+    quadrant = int((words[0] + 0x20000000) >> 30);
+    double rest = double(int(words[0] << 2) >> 2);
+    [unroll] for (int i = 1; i < 4; i++) rest = strict_sum(rest, words[i] * two_to_the(-32 * i));
+    return rest * (PI64 * two_to_the(-31));
+}
+
+double sine(double x, int quarters)
+{
+    if (!(abs(x) < double(INFINITY))) return double(NOT_A_NUMBER);
+    int quadrant = 0;
+    double r = abs(x) < 0.5l ? abs(x) : reduced_from_afar(abs(x), quadrant);
+    quadrant += quarters;
+    int odd = 1 - (quadrant & 1);
+    double sum = 1;
+    [unroll] for (int n = 18; n > 0; n -= 2) sum = 1 - sum * r * r / ((n + odd) * (n + odd - 1));
+    sum = odd != 0 ? sum * r : sum;
+    return (quadrant & 2) == 0 ? sum : -sum;
+}
+
+double op_sin(double x) { return has_sign(x) ? -sine(x, 0) : sine(x, 0); }
+double op_cos(double x) { return sine(x, 1); }
+
+static const double ROOT_OF_PI = 1.77245385090551602730l;
+
+// For |x| up to 2. Every term of this series is positive.
+double erf_series(double x)
+{
+    double sum = 1;
+    [loop] for (int n = 71; n > 1; n -= 2) sum = 1 + sum * 2 * x * x / n;
+    return 2 * x * sum * op_exp(-x * x) / ROOT_OF_PI;
+}
+
+// 1 - erf(x), for x from 2 up, by its continued fraction.
+double erf_tail(double x)
+{
+    double fraction = x;
+    [loop] for (int n = 70; n > 0; n--) fraction = x + n * 0.5l / fraction;
+    return op_exp(-x * x) / ROOT_OF_PI / fraction;
+}
+
+double op_erf(double x) { return abs(x) > 2 ? copy_sign(1 - erf_tail(abs(x)), x) : erf_series(x); }
+
+double op_normal_cdf(double x)
+{
+    double z = x * 0.70710678118654752440l;
+    return (z < -2 ? erf_tail(-z) : 1 + op_erf(z)) / 2;
 }

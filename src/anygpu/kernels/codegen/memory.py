@@ -1,7 +1,9 @@
 """Generated loads and stores. Neighbouring lanes move together, up to 16 bytes at a time."""
 
 from anygpu.backends.base import stores_singly
-from anygpu.ir import sizes
+from anygpu.ir import dtypes, sizes
+from anygpu.ir.graph import Value
+from anygpu.ir.interpret import describe
 from anygpu.ir.sizes import Size
 from anygpu.kernels.codegen import scalars
 from anygpu.kernels.codegen.builder import UNITS
@@ -10,8 +12,8 @@ from anygpu.kernels.problem import STATUS, Check, Stored
 
 _WORD = 4
 _WIDEST_UNIT = 16
-# The smallest float32 that rounds to infinity in float16.
-_FLOAT16_OVERFLOW = 65520.0
+# The bits of 65,520, the smallest float32 that rounds to infinity in float16, and of infinity.
+_FLOAT16_OVERFLOW, _INFINITY = 0x477FF000, 0x7F800000
 
 
 def _word(array: str, unit: int, number: str) -> str:
@@ -132,9 +134,13 @@ def report(function: Function, check: Check) -> str:
     return f"STORE({builder.slot(STATUS, _WORD)}, 0, uint({builder.size(check)}));"
 
 
-def check_float16_range(function: Function, term: Term, where: str) -> None:
-    check = Check(f"{where} gives values beyond float16's range; use precision='model'")
-    peak = function.let("float", "0")
-    function.emit(f"{peak.code} = max({peak.code}, abs({term.code}));", term.varying)
-    overflows = f"{peak.code} >= {_FLOAT16_OVERFLOW} && {peak.code} < INFINITY"
+def check_float16_range(function: Function, term: Term, value: Value) -> None:
+    """In bits without the sign, counted from the limit's, so that infinities and NaN are out."""
+    if term.raw and term.raw.dtype == dtypes.float16:
+        return
+    check = Check(f"{describe(value)} gives values beyond float16's range", value)
+    least = function.let("uint", "~0u")
+    beyond = f"asuint({term.code}) * 2 - {2 * _FLOAT16_OVERFLOW}u"
+    function.emit(f"{least.code} = min({least.code}, {beyond});", term.varying)
+    overflows = f"{least.code} < {2 * (_INFINITY - _FLOAT16_OVERFLOW)}u"
     function.after.append(f"if ({overflows}) {report(function, check)}")

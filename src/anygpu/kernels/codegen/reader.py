@@ -64,7 +64,7 @@ class Reader(Function):
         root, target = self.problem.root, self.problem.target
         term = term or self.read(root, index)
         if target.narrowed:
-            memory.check_float16_range(self, term, describe(root))
+            memory.check_float16_range(self, term, root)
         position = target.position(index)
         self.scattered += self.width > 1 and not memory.is_run(self, target, position, ())
         memory.store(self, target, position, term)

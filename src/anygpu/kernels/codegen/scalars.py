@@ -27,17 +27,13 @@ _OPERATORS = {
     "divide_exact": "op_divide({}, {})",
     "pack": "{}",
 }
+# Compilers would cancel and regroup the terms of plain sums.
+_FLOAT_OPERATORS = {"add": "strict_sum({}, {})", "subtract": "strict_sum({}, -({}))"}
 _LOGICAL_OPERATORS = {
     "bitwise_and": "and({}, {})",
     "bitwise_or": "or({}, {})",
     "bitwise_xor": "{} != {}",
     "invert": "!{}",
-}
-# The primitives that have a float64 form, as an operator or in math64.slang.
-IN_FLOAT64 = {
-    *_OPERATORS,
-    *("cast", "bitcast", "divide", "minimum", "maximum", "rint", "sqrt"),
-    *("exp", "expm1", "log", "log1p", "tanh"),
 }
 
 
@@ -115,4 +111,6 @@ def pointwise(op: Op, source: DType, target: DType, operands: Sequence[str]) -> 
     template = _OPERATORS.get(op.name, f"op_{op.name}({', '.join(['{}'] * len(operands))})")
     if source == dtypes.bool_:
         template = _LOGICAL_OPERATORS.get(op.name, template)
+    elif source in dtypes.FLOATS:
+        template = _FLOAT_OPERATORS.get(op.name, template)
     return narrowed(target, template.format(*operands))

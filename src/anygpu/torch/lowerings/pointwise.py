@@ -23,9 +23,6 @@ from anygpu.torch.lowerings.operands import (
 from anygpu.torch.lowerings.promotion import exact, numeric, pointwise, same_names
 from anygpu.torch.lowerings.registry import aten, lowering, prims
 
-_SQUARINGS = 6
-
-
 for _name in "sqrt exp expm1 log log1p sin cos tan asin acos atan atan2 erf".split():  # noqa: SIM905
     pointwise(*same_names(_name), types=floating)(getattr(ops, _name))
 for _name in ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"):
@@ -139,23 +136,7 @@ def div(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Value:
 pointwise(prims.div)(ops.divide)
 
 
-@pointwise(aten.pow.Tensor_Tensor, aten.pow.Scalar, prims.pow)
-def power(x: Value, y: Value) -> Value:
-    """Shaders have none in float64. Squaring keeps small whole powers exact."""
-    if x.dtype != dtypes.float64 or ops.elementwise.constant_number(y) in (0.5, 1, 2, 3, 4):
-        return ops.power(x, y)
-    is_whole, size = ops.equal(ops.rint(y), y), ops.absolute(x)
-    is_small = is_whole & (ops.absolute(y) < 2**_SQUARINGS)
-    bits = ops.cast(ops.where(is_small, ops.absolute(y), 0), dtypes.int32)
-    product, square = ops.full(x.graph, (), 1, x.dtype), size
-    for bit in range(_SQUARINGS):
-        product = ops.where((bits & 2**bit) > 0, product * square, product)
-        square = square * square
-    general = ops.where(ops.equal(size, 1), 1, ops.exp(y * ops.log(size)))
-    result = ops.where(is_small, ops.where(y < 0, 1 / product, product), general)
-    is_odd = is_whole & ops.not_equal(ops.rint(y * 0.5) * 2, y)
-    result = ops.where(signbit(x) & is_odd, -result, result)
-    return ops.where((x < 0) & (x > -math.inf) & ~is_whole, math.nan, result)
+power = pointwise(aten.pow.Tensor_Tensor, aten.pow.Scalar, prims.pow)(ops.power)
 
 
 @lowering(aten.pow.Tensor_Scalar)
