@@ -10,11 +10,20 @@ import math
 import numpy as np
 
 from anygpu.ir import dtypes, sizes
-from anygpu.ir.graph import Kind, walk
+from anygpu.ir.graph import Graph, Kind, walk
 from anygpu.ir.interpret import interpret
 from anygpu.kernels.problem import base_of
 from anygpu.ops import attend, norms
-from tests.differential.rounding import TINY, ULP, Ball, pointwise, spread, stored, unless
+from tests.differential import sequences
+from tests.differential.rounding import (
+    Ball,
+    arithmetic,
+    distance,
+    pointwise,
+    spread,
+    stored,
+    unless,
+)
 
 _GRID = 16  # sums of few enough multiples of 1/16 are exact in any order
 _MOST_EXACT = 2**22
@@ -34,10 +43,11 @@ def _finite_part(x):
     return np.where(bad, 0, abs(x.wide)), np.where(bad, 0, x.radius), bad
 
 
-def _sum_error(magnitude, count, grid):
+def _sum_error(x, magnitude, count, grid):
     """Twice the usual bound for sums that round to nearest, since the reference errs as well."""
     exact = bool(grid) & (magnitude * grid <= _MOST_EXACT)
-    return np.where(exact, 0, (count + 2) * (ULP * magnitude + TINY))
+    ulp, tiny, _ = arithmetic(x.centre)
+    return np.where(exact, 0, (count + 2) * (ulp * magnitude + tiny))
 
 
 def _fold(fold, how, centre, x):
@@ -48,16 +58,16 @@ def _fold(fold, how, centre, x):
     if how in ("max", "min"):
         return unless(unknown, spread(lambda end: fold(end, how), centre, [x]))
     size, radius, bad = _finite_part(x)
-    count = fold(np.ones(size.shape), "sum")
+    count, (ulp, tiny, huge) = fold(np.ones(size.shape), "sum"), arithmetic(centre)
     if how == "prod":
         most, peak = fold(size + radius, how), fold(np.maximum(size + radius, 1), how)
-        error = most - fold(size, how) + count * (ULP * most + TINY * peak)
-        return unless(fold(bad, "max") | (peak > 1e30), error)
+        error = most - fold(size, how) + count * (ulp * most + tiny * peak)
+        return unless(fold(bad, "max") | (peak > huge / 1e8), error)
     magnitude = fold(size + radius, "sum")
-    error = fold(radius, "sum") + _sum_error(magnitude, count, _GRID * _is_on_grid(x))
+    error = fold(radius, "sum") + _sum_error(x, magnitude, count, _GRID * _is_on_grid(x))
     if how == "mean":
-        error = error / count + 4 * ULP * abs(centre) + TINY
-    return unless(unknown | (magnitude > 1e38), np.where(np.isfinite(centre), error, 0))
+        error = error / count + 4 * ulp * abs(centre) + tiny
+    return unless(unknown | (magnitude > huge), np.where(np.isfinite(centre), error, 0))
 
 
 def _product(multiply, depth, a, b, weights_error=0):
@@ -69,20 +79,20 @@ def _product(multiply, depth, a, b, weights_error=0):
     dy = dy + weights_error
     magnitude = multiply(x + dx, y + dy)
     grid = _GRID**2 * (_is_on_grid(a) and _is_on_grid(b) and not np.any(weights_error))
-    error = multiply(dx, y + dy) + multiply(x, dy) + _sum_error(magnitude, depth, grid)
-    return unless(unknown | (magnitude > 1e38), error)
+    error = multiply(dx, y + dy) + multiply(x, dy) + _sum_error(a, magnitude, depth, grid)
+    return unless(unknown | (magnitude > arithmetic(a.centre).huge), error)
 
 
 def _softmax(centre, x, axes, log):
     def over(function, array, **initial):
         return function(array, axes, keepdims=True, **initial)
 
-    masked = (x.wide == -np.inf) & ~x.unknown
+    masked, (ulp, tiny, _) = (x.wide == -np.inf) & ~x.unknown, arithmetic(x.centre)
     size, radius, bad = _finite_part(x)
     # A kernel may scale before it subtracts the peak, and rescale its sum for each new peak.
-    shift = over(np.max, radius + 6 * ULP * size, initial=0)
-    slack = 2 * shift + 4 * ULP * (4 + math.prod(centre.shape[axis] for axis in axes))
-    error = slack + 20 * ULP * abs(centre) if log else centre * np.expm1(slack) + TINY
+    shift = over(np.max, radius + 6 * ulp * size, initial=0)
+    slack = 2 * shift + 4 * ulp * (4 + math.prod(centre.shape[axis] for axis in axes))
+    error = slack + 20 * ulp * abs(centre) if log else centre * np.expm1(slack) + tiny
     unknown = over(np.any, bad & ~masked) | over(np.all, masked)
     return unless(unknown, np.where(masked, 0, error))
 
@@ -90,17 +100,19 @@ def _softmax(centre, x, axes, log):
 def _normalize(x, axes, epsilon, center):
     mean = functools.partial(np.mean, axis=axes, keepdims=True)
     size, radius, bad = _finite_part(x)
-    summing = ULP * (math.prod(size.shape[axis] for axis in axes) + 8)
+    ulp, tiny, huge = arithmetic(x.centre)
+    summing = ulp * (math.prod(size.shape[axis] for axis in axes) + 8)
     deviation = x.wide - mean(x.wide) if center else x.wide
     if center:
-        radius = radius + mean(radius) + summing * mean(size) + ULP * abs(deviation)
+        radius = radius + mean(radius) + summing * mean(size) + ulp * abs(deviation)
     root = np.sqrt(mean(deviation**2) + epsilon)
     least = root * (1 - summing) - np.sqrt(mean(radius**2))
-    error = (abs(deviation) + radius) / least - abs(deviation) / root + TINY
-    return unless((mean(bad) > 0) | (least <= 1e-15) | (root > 1e15), error)
+    error = (abs(deviation) + radius) / least - abs(deviation) / root + tiny
+    squares_fit = (least > 1e4 * tiny**0.5) & (root < huge**0.5 / 1e4)
+    return unless((mean(bad) > 0) | ~squares_fit, error)
 
 
-def _attention(storage, q, k, v, *operands, steps, zero_masked):
+def _attention(storage, q, k, v, *operands, steps, zero_masked, zero_nan):
     def step(op, arguments):
         centre = op.numpy(*(x.centre for x in arguments))
         return Ball(centre, pointwise(op, centre, arguments, {}))
@@ -110,7 +122,7 @@ def _attention(storage, q, k, v, *operands, steps, zero_masked):
     scores = attend.run_steps(steps, scores, operands, step)
     centre = norms.SOFTMAX.numpy(scores.wide, (-1,), False)
     radius = _softmax(centre, scores, (-1,), False)
-    if zero_masked:
+    if zero_masked or zero_nan:
         nowhere = ((scores.centre == -np.inf) & ~scores.unknown).all(-1, keepdims=True)
         centre, radius = np.where(nowhere, 0, centre), np.where(nowhere, 0, radius)
     weights = Ball(centre, radius + _rounding(centre, storage))
@@ -119,8 +131,8 @@ def _attention(storage, q, k, v, *operands, steps, zero_masked):
 
 def _rounding(array, dtype):
     """Of an array that is scaled by some factor near 1, and then rounded."""
-    if dtype == dtypes.float32:
-        return 2 * ULP * abs(array)
+    if dtype.itemsize >= 4:
+        return 2 * arithmetic(np.empty(0, dtype)).ulp * abs(array)
     return abs(array) * 2.0**-7 if dtype == dtypes.bfloat16 else abs(array) * 2.0**-10 + 2.0**-24
 
 
@@ -159,6 +171,34 @@ def _scatter(op, centre, base, indices, updates, how):
     return _fold(fold, {"add": "sum", "mul": "prod"}.get(how, how), centre, both)
 
 
+def _resample(op, x, first, weights, axis):
+    def multiply(x, weights):
+        return op.numpy(x, first.centre, weights, axis)
+
+    return unless(first.unknown.any(), _product(multiply, weights.centre.shape[2], x, weights))
+
+
+def _suppression(centre, boxes, *others):
+    """Exact if the areas are. One other decision could change all later ones."""
+    is_exact = _is_on_grid(boxes) and abs(boxes.wide).max() < 64
+    return unless(not is_exact or any(x.radius.any() for x in others), np.zeros(centre.shape))
+
+
+def _recurrent(centre, storage, inputs, weights, state, extra, lengths, cell, functions):
+    """Step by step, through the cell as it is spelled in primitives."""
+    graph, radii = Graph(), []
+    shapes = inputs.centre.shape[1:], *(x.centre.shape for x in (weights, state, extra))
+    leaves = [graph.input(f"x{n}", shape, storage) for n, shape in enumerate(shapes)]
+    after = sequences.spelled_cell(cell, functions, *leaves)
+    for time, x in enumerate(map(Ball, *inputs)):
+        given = dict(zip(leaves, (x, weights, state, extra), strict=True))
+        new = _carried([after], given, {}, "model")[after]
+        radius = new.radius + distance(new.centre, centre[time])
+        radii.append(np.where(time < lengths.centre[:, None], radius, state.radius))
+        state = Ball(centre[time], radii[-1])
+    return unless(lengths.unknown[:, None], np.array(radii))
+
+
 def _view(op, operands, attrs):
     if op.name not in ("take", "take_along"):
         attrs = attrs | {"value": 0} if op.name == "pad" else attrs
@@ -183,9 +223,10 @@ def _radius(op, centre, operands, attrs, storage):
             return _fold(lambda x, how: op.numpy(x, how, **rest), attrs["how"], centre, *operands)
         case "matmul":
             return _product(np.matmul, operands[0].centre.shape[-1], *operands)
-        case "conv":  # a scale that follows it may be folded into its weights
+        case "conv":  # a scale that follows it may be folded into weights that are not 16-bit
             weights = operands[1].wide
-            folding = _rounding(np.nan_to_num(weights), storage) if _is_float(operands[1]) else 0
+            folds = _is_float(operands[1]) and storage.itemsize > 2
+            folding = _rounding(np.nan_to_num(weights), storage) if folds else 0
             convolve = functools.partial(op.numpy, **attrs)
             return _product(convolve, math.prod(weights.shape[1:]), *operands, 2 * folding)
         case "softmax":
@@ -200,6 +241,12 @@ def _radius(op, centre, operands, attrs, storage):
             return _argsort(centre, *operands)
         case "scatter":
             return _scatter(op, centre, *operands, **attrs)
+        case "resample":
+            return _resample(op, *operands, **attrs)
+        case "non_max_suppression":
+            return _suppression(centre, *operands)
+        case "recurrent":
+            return _recurrent(centre, storage, *operands, **attrs)
     raise NotImplementedError(f"no bound is known for {op}")
 
 
@@ -219,18 +266,27 @@ def _concrete(attr, bindings):
     return sizes.evaluate(attr, bindings) if isinstance(attr, sizes.Expr) else attr
 
 
+def _carried(outputs, given, bindings, precision):
+    """`given` has a ball for each input."""
+    order, balls = walk(outputs), {}
+    centres = interpret(order, {k: x.centre for k, x in given.items()}, bindings, rounded=False)
+    for value, centre in zip(order, centres, strict=True):
+        narrowed = precision == "fp16" and value.dtype == dtypes.float32
+        storage = dtypes.float16 if narrowed else value.dtype
+        attrs = {name: _concrete(attr, bindings) for name, attr in value.attrs.items()}
+        if value in given:
+            radius = given[value].radius
+        else:
+            radius = _radius(value.op, centre, [*_operands(value, balls)], attrs, storage)
+        ball = Ball(centre, np.broadcast_to(radius, centre.shape))
+        if storage in dtypes.FLOATS and value.op.kind is not Kind.VIEW:
+            ball = Ball(centre, stored(ball, storage))
+        balls[value] = ball
+    return balls
+
+
 def bounds(outputs, given, bindings, precision="model"):
     """A ball for each value, in which a device's result must lie."""
-    order, balls = walk(outputs), {}
+    exact = {value: Ball(array, np.zeros(array.shape)) for value, array in given.items()}
     with np.errstate(all="ignore"):
-        centres = interpret(order, given, bindings, rounded=False)
-        for value, centre in zip(order, centres, strict=True):
-            narrowed = precision == "fp16" and value.dtype == dtypes.float32
-            storage = dtypes.float16 if narrowed else value.dtype
-            attrs = {name: _concrete(attr, bindings) for name, attr in value.attrs.items()}
-            radius = _radius(value.op, centre, [*_operands(value, balls)], attrs, storage)
-            ball = Ball(centre, np.broadcast_to(radius, centre.shape))
-            if storage in dtypes.FLOATS and value.op.kind is not Kind.VIEW:
-                ball = Ball(centre, stored(ball, storage))
-            balls[value] = ball
-    return balls
+        return _carried(outputs, exact, bindings, precision)

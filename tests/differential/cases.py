@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from anygpu.ir.graph import walk
 from tests import masks
-from tests.differential import composites, layers  # noqa: F401 (they register their steps)
+from tests.differential import composites, layers, pictures, sequences  # noqa: F401 (their steps)
 from tests.differential.draft import Draft
 from tests.differential.steps import STEPS
 
@@ -67,15 +67,15 @@ def _settings(choices):
         names = d.pick("n", "n", "nm")
         runs = [{name: d.pick(*_LENGTHS) for name in names} for _ in range(d.pick(2, 2, 3))]
         runs += runs[: d.below(2)]
-    floats = d.pick("float32", "float16", "float32", "float16", "float32", "bfloat16", "float32")
+    floats = d.pick("float32", "float16", "float32", "float16", "float32", "bfloat16", "float64")
     settings = {
-        "mask": d.pick(*_MASKS),
-        "precision": "fp16" if d.chance(0.12) else "model",
+        "mask": d.pick("full", "bound") if floats == "float64" else d.pick(*_MASKS),
+        "precision": "fp16" if d.chance(0.25) else "model",
         "hinted": len(runs) > 1 and d.chance(0.5),
         "layout": d.pick("shifted", "spaced", "transposed") if d.chance(0.12) else "dense",
         "pick": d.below(256) if d.chance(0.5) else 0,
     }
-    return floats, runs, settings
+    return floats, d.chance(0.3), runs, settings
 
 
 def _outputs(d):
@@ -107,8 +107,8 @@ def _program(lines, outputs, arguments):
 def case_of(recipe, sibling=0):
     """None if no step fits."""
     choices, steps = recipe
-    floats, runs, settings = _settings(choices)
-    d = Draft(floats, runs, hinted=settings["hinted"], sibling=sibling)
+    floats, extreme, runs, settings = _settings(choices)
+    d = Draft(floats, runs, hinted=settings["hinted"], sibling=sibling, extreme=extreme)
     try:
         for step in steps:
             d.take_step(_KINDS[int.from_bytes(step[:2]) % len(_KINDS)], step[2:])

@@ -9,7 +9,7 @@ import anygpu
 from anygpu.backends.base import Span
 from anygpu.ir import dtypes
 from anygpu.ir.graph import Kind, walk
-from anygpu.runtime.fence import FailedCheck
+from anygpu.runtime.fence import Overflow
 from anygpu.runtime.program import Mismatch
 from tests import masks
 from tests.differential.arena import Arena, poison
@@ -60,6 +60,8 @@ def _compare(name, result, expected, ball):
     if expected.dtype in dtypes.FLOATS:
         with np.errstate(all="ignore"):
             wrong = (distance(result, ball.centre) > ball.radius) & (distance(result, expected) > 0)
+            for end in ball.ends():  # an output has no more than its own type's range
+                wrong &= ~(np.isinf(result) & (end.astype(result.dtype) == result))
     elif expected.dtype == dtypes.bool_:
         wrong = np.where(ball.unknown, result.view(np.uint8) > 1, result.view(np.uint8) != expected)
     else:
@@ -100,13 +102,24 @@ class _Subject:
         bindings = self.operands.bindings(lengths)
         balls = bounds(list(self.outputs.values()), given, bindings, self._precision)
         self.balls = {name: balls[x] for name, x in self.outputs.items()}
-        self.may_overflow = self._precision == "fp16" and any(
-            ball.unknown.any() for x, ball in balls.items() if x.dtype == dtypes.float32
-        )
 
     def _compare(self, results):
         for name, expected in self._expected.items():
             _compare(name, results[name], expected, self.balls[name])
+
+    def _run_watched(self, program, layout, covered):
+        """Again after each overflow, as the program itself would."""
+        program.watch(self._arrays)
+        while True:
+            arena = Arena(program, self._arrays, layout)
+            _recent_pipelines.extend(x.pipeline for x in arena.executable.steps)
+            try:
+                return arena, arena.run_watched()
+            except Overflow as overflow:
+                before = program._optimised
+                if not program.widens(overflow) or program._optimised is before:
+                    raise
+                covered.add("setting an overflow")
 
     def run(self, variant, layout, covered):
         """Returns the dispatches."""
@@ -117,9 +130,8 @@ class _Subject:
                     device, self.graph, self.outputs, self._aliases, self._precision
                 )
             program = self._programs[variant]
-            arena = Arena(program, self._arrays, layout)
-            _recent_pipelines.extend(x.pipeline for x in arena.executable.steps)
-            self._compare(arena.run_watched())
+            arena, results = self._run_watched(program, layout, covered)
+            self._compare(results)
             if variant.fused:
                 _poison_scratch(program)
                 self._compare(arena.run_plainly())
@@ -135,13 +147,10 @@ def _run_variants(subject, fused, layout, report):
         try:
             dispatches = subject.run(variant, layout if variant.fused else "dense", report.covered)
         except Exception as error:
-            if isinstance(error, FailedCheck) and subject.may_overflow and "float16" in str(error):
-                return False
             error.add_note(f"It ran {variant}.")
             raise
         if variant.metacommands and any(x.metacommand for x in dispatches):
             queue.append(variant._replace(metacommands=False))  # else the kernels are the same
-    return True
 
 
 def check(
@@ -176,8 +185,7 @@ def check(
         except anygpu.InputError:  # the graph is not valid for these sizes
             continue
         try:
-            if not _run_variants(subject, Variant(pick=pick), layout, report):
-                continue
+            _run_variants(subject, Variant(pick=pick), layout, report)
         except anygpu.UnsupportedError as error:
             report.refusal = str(error)
             break
@@ -190,6 +198,7 @@ def check(
         report.operations = sum(x.op.name not in ("broadcast", "reshape") for x in values)
         report.covered.update(f"op {x.op}" for x in values)
         report.covered.update(f"type {x.dtype}" for x in values)
+        report.covered.update(f"numbers {x}" for x in subject.operands.kinds)
 
     flags = {"aliases": aliases, "other kernels": pick, "changing sizes": report.runs > 1}
     names = [f"mask {mask}", f"precision {precision}", f"layout {layout}"]

@@ -17,17 +17,6 @@ def einsum(d):
 
 
 @step(2)
-def resize(d):
-    x = image(d)
-    if 0 in x.shape:
-        raise Unfit
-    scales = [d.pick(2, 0.5, 1.5, 3, 1) for _ in x.shape[2:]]
-    mode = d.pick("linear", "nearest", "linear", "cubic")
-    coordinates = d.pick("half_pixel", "asymmetric", "align_corners")
-    return d.let(f"ops.resize({x}, scales={scales}, mode={mode!r}, coordinates={coordinates!r})")
-
-
-@step(2)
 def rearrange(d):
     x = image(d, NUMBERS)
     if x.rank == 4 and d.chance(0.6):

@@ -15,15 +15,16 @@ import anygpu
 from anygpu import ops
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import walk
-from tests.differential.operands import Operands
+from tests.differential.operands import MAGNITUDES, Operands
 
-FLOATS = ("float32", "float16", "bfloat16")
+FLOATS = ("float32", "float16", "bfloat16", "float64")
 INTEGERS = ("int32", "int8", "uint8", "int64", "uint32", "int16", "uint16", "uint64")
 NUMBERS = (*FLOATS, *INTEGERS)
 ALL = (*NUMBERS, "bool")
 
 _SIZES = (2, 3, 4, 8, 5, 1, 16, 7, 4, 8, 12, 1, 17, 24, 32, 3, 33, 64, 6, 16, 65, 130, 256, 257)
 _LONG_SIZES = (1000, 1025, 4100, 16500, 40000)
+_SCALABLE = ("grid", "normal", "weights")
 _USUAL_ELEMENTS = 4096
 _MOST_ELEMENTS = 1 << 18
 _MOST_MULTIPLICATIONS = 1 << 25
@@ -65,10 +66,14 @@ def _can_name(size):
 
 
 class Draft:
-    """`sibling` picks one of the graphs that differ in their fixed sizes and their numbers."""
+    """`sibling` picks one of the graphs that differ in their fixed sizes and their numbers.
 
-    def __init__(self, floats, runs, *, hinted, sibling):
-        self.floats, self._sibling = floats, sibling
+    Only a graph whose usual `floats` are float64 has any. An `extreme` one has operands of very
+    different magnitudes.
+    """
+
+    def __init__(self, floats, runs, *, hinted, sibling, extreme=False):
+        self.floats, self._sibling, self._extreme = floats, sibling, extreme
         self._operands = Operands(runs[0] if hinted else None)
         self._runs = [self._operands.bindings(lengths) for lengths in runs]
         self._names = {"g": self._operands, "ops": ops, "inf": math.inf}
@@ -97,7 +102,7 @@ class Draft:
     def dtype(self, allowed=ALL):
         if self.floats in allowed and not self.chance(0.3):
             return self.floats
-        return self.pick(*allowed)
+        return self.pick(*(x for x in allowed if x != "float64" or x == self.floats))
 
     def largest(self, size):
         return max(sizes.evaluate(size, bindings) for bindings in self._runs)
@@ -149,6 +154,8 @@ class Draft:
         if not all(map(_can_name, shape)):
             raise Unfit
         kind = kind or self.pick("grid", "normal", "normal", "grid", "positive", "grid", "special")
+        if self._extreme and dtype in FLOATS and kind in _SCALABLE and self.chance(0.5):
+            kind = self.pick("large", "small", *MAGNITUDES)
         shape = tuple(size if isinstance(size, int) else size.name for size in shape)
         leaf = "constant" if constant and all(isinstance(x, int) for x in shape) else "input"
         if leaf == "constant" and math.prod(shape) > _MOST_ELEMENTS:

@@ -1,14 +1,23 @@
 """The inputs and constants of a generated graph, and the numbers in them."""
 
+import ml_dtypes
 import numpy as np
 
 import anygpu
 from anygpu.ir import dtypes, sizes
 
 _SPECIAL_FLOATS = (0, 1, -1, 0.5, 1000, -1000, 1e-3, np.inf, -np.inf, np.nan)
+# By the width of the exponent. Products of the large overflow float16, and those of the small
+# vanish in it. The huge and the tiny do so to their own type.
+MAGNITUDES = {
+    "large": {5: 300, 8: 1e5, 11: 1e30},
+    "small": {5: 1e-3, 8: 1e-6, 11: 1e-30},
+    "huge": {5: 1e4, 8: 1e18, 11: 1e150},
+    "tiny": {5: 1e-6, 8: 1e-18, 11: 1e-150},
+}
 
 
-def _floats(generator, shape, kind):
+def _floats(generator, shape, dtype, kind):
     if kind == "grid":  # sums and products of these are exact, and ties are common
         return generator.integers(-8, 9, shape) / 4
     if kind == "positive":
@@ -21,6 +30,8 @@ def _floats(generator, shape, kind):
     if kind == "special":
         rare = generator.random(shape) < 0.05
         return np.where(rare, generator.choice(_SPECIAL_FLOATS, shape), normal)
+    if kind in MAGNITUDES:
+        return normal * MAGNITUDES[kind][ml_dtypes.finfo(dtype).nexp]
     return normal
 
 
@@ -40,7 +51,7 @@ def numbers(seed, shape, dtype, kind):
     if dtype == dtypes.bool_:
         return np.asarray(generator.random(shape) < 0.6)
     if dtype in dtypes.FLOATS:
-        return np.asarray(_floats(generator, shape, kind)).astype(dtype)
+        return np.asarray(_floats(generator, shape, dtype, kind)).astype(dtype)
     return np.asarray(_integers(generator, shape, dtype, kind), dtype)
 
 
@@ -51,7 +62,7 @@ class Operands:
         self.graph = anygpu.Graph()
         self.symbols = {name: sizes.Symbol(name) for name in "nm"}
         self.graph.guards.examples.update(self.bindings(examples or {}))
-        self._recipes = {}
+        self._recipes, self.kinds = {}, set()
 
     def bindings(self, lengths):
         return {self.symbols[name]: length for name, length in lengths.items()}
@@ -59,9 +70,11 @@ class Operands:
     def input(self, shape, dtype, kind, seed):
         name = f"x{len(self.graph.inputs)}"
         self._recipes[name] = kind, seed
+        self.kinds.add(kind)
         return self.graph.input(name, [self.symbols.get(size, size) for size in shape], dtype)
 
     def constant(self, shape, dtype, kind, seed):
+        self.kinds.add(kind)
         return self.graph.constant(numbers(seed, shape, np.dtype(dtype), kind))
 
     def arrays(self, lengths, run):

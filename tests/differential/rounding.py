@@ -10,10 +10,23 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
+from anygpu.compiler.precision import MEANT_AS_INFINITY
 from anygpu.ir import dtypes
 
-ULP = 2.0**-23
-TINY = 2.0**-126  # smaller numbers may be flushed to zero
+
+class Arithmetic(NamedTuple):
+    ulp: float
+    tiny: float  # smaller numbers may be flushed to zero
+    huge: float
+
+
+SINGLE = Arithmetic(2.0**-23, 2.0**-126, 1e38)
+# Two units, since the reference and the bounds themselves are no more exact than the device.
+DOUBLE = Arithmetic(2.0**-51, 2.0**-1022, 1e307)
+
+
+def arithmetic(array):
+    return DOUBLE if array.dtype == dtypes.float64 else SINGLE
 
 
 class Ball(NamedTuple):
@@ -46,8 +59,11 @@ def unless(unknown, radius):
 
 
 def stored(ball, dtype):
-    """The radius of a value that may or may not be rounded to `dtype`, in either direction."""
-    centre, info = ball.wide, ml_dtypes.finfo(dtype)
+    """The radius of a value that may or may not be rounded to `dtype`, in either direction.
+
+    What overflows float16 is kept in float32.
+    """
+    centre, info, tiny = ball.wide, ml_dtypes.finfo(dtype), arithmetic(ball.centre).tiny
     finite, radius = np.isfinite(centre), ball.radius
     if dtype.itemsize < 4:
         for end, outwards in zip(ball.ends(), (np.floor, np.ceil), strict=True):
@@ -55,8 +71,9 @@ def stored(ball, dtype):
             radius = np.maximum(
                 radius, np.where(finite, abs(outwards(end / step) * step - centre), 0)
             )
-    radius = radius + TINY * ((centre != 0) & (abs(centre) < TINY))
-    return unless(finite & (abs(centre) + radius > float(info.max)), radius)
+    radius = radius + tiny * ((centre != 0) & (abs(centre) < tiny))
+    most = MEANT_AS_INFINITY if dtype == dtypes.float16 else float(info.max)
+    return unless(finite & (abs(centre) + radius > most), radius)
 
 
 # In units of the last place, from Vulkan's table of precisions and the formulas of math.slang.
@@ -78,8 +95,8 @@ _RELATIVE = {
 _ABSOLUTE = {
     "erf": lambda x: 6,
     "normal_cdf": lambda x: 4,
-    "sin": lambda x: 4 + abs(x),
-    "cos": lambda x: 4 + abs(x),
+    "sin": lambda x: 4,
+    "cos": lambda x: 4,
     "atan2": lambda a, b: 16,
 }
 # These give the exact result if float32 can hold it.
@@ -92,7 +109,7 @@ def _may_be_zero(x):
 
 def _is_huge(array):
     """Whether its reciprocal may be flushed to zero."""
-    return np.isfinite(array) & (abs(array) > 1 / TINY)
+    return np.isfinite(array) & (abs(array) > 1 / arithmetic(array).tiny)
 
 
 def _inexact(*operands):
@@ -100,21 +117,22 @@ def _inexact(*operands):
 
 
 # Where the values at the corners of the operands' ranges do not bound the others. The sign of a
-# zero is not promised, and algebra may take 0 * x, 0 / x and x - x for 0 whatever x is.
+# zero is not promised, and algebra may take 0 * x and 0 / x for 0 whatever x is.
 _UNBOUNDED = {
-    "divide": lambda a, b: _may_be_zero(b) | _is_huge(b.wide) | _may_be_zero(a) & np.isnan(b.wide),
+    "divide": lambda a, b: (
+        _may_be_zero(b) | _is_huge(b.centre) | _may_be_zero(a) & np.isnan(b.wide)
+    ),
     "multiply": lambda a, b: (
         _may_be_zero(a) & ~np.isfinite(b.wide) | _may_be_zero(b) & ~np.isfinite(a.wide)
     ),
-    "add": lambda a, b: np.isinf(a.wide) & (a.wide == -b.wide),
-    "subtract": lambda a, b: ~np.isfinite(a.wide) & (distance(a.wide, b.wide) == 0),
-    "power": lambda a, b: _may_be_zero(a) | (a.wide < 0) & _inexact(b) | _is_huge(a.wide**b.wide),
+    "power": lambda a, b: (
+        _may_be_zero(a) | (a.wide < 0) & _inexact(b) | _is_huge(a.centre**b.centre)
+    ),
     "fmod": _inexact,
     "atan2": lambda a, b: _may_be_zero(a) & (b.wide <= b.radius) | _may_be_zero(b) & _inexact(a, b),
     "equal": lambda a, b: _inexact(a, b) & (abs(a.wide - b.wide) <= a.radius + b.radius),
-    "sin": lambda x: abs(x.wide) > 1e5,
 }
-_UNBOUNDED["divide_exact"], _UNBOUNDED["cos"] = _UNBOUNDED["divide"], _UNBOUNDED["sin"]
+_UNBOUNDED["divide_exact"] = _UNBOUNDED["divide"]
 
 
 def spread(function, centre, operands):
@@ -127,12 +145,14 @@ def _cast(op, centre, x, dtype):
     if x.centre.dtype not in dtypes.FLOATS:
         if dtype not in dtypes.FLOATS:
             return x.radius
-        x = Ball(x.centre, x.radius + ULP * abs(x.wide) * (abs(x.wide) > 2**24))
+        ulp = arithmetic(centre).ulp
+        x = Ball(x.centre, x.radius + ulp * abs(x.wide) * (abs(x.wide) > 2 / ulp))
     if dtype == dtypes.bool_:
         return unless(_inexact(x) & _may_be_zero(x), np.zeros(centre.shape))
     if dtype in dtypes.FLOATS:
-        radius = spread(lambda end: end.astype(np.float32).astype(dtype), centre, [x])
-        return unless(x.unknown, radius)
+        radius = spread(lambda end: end.astype(centre.dtype).astype(dtype), centre, [x])
+        keeps_its_size = (dtype == dtypes.float16) & np.isinf(centre) & np.isfinite(x.wide)
+        return unless(x.unknown | keeps_its_size, radius)
     through = dtype if dtype.itemsize >= 4 else dtypes.int32
     low, high = map(np.trunc, x.ends())
     fits = (dtypes.lowest(through) <= low) & (high < dtypes.highest(through))
@@ -160,10 +180,12 @@ def pointwise(op, centre, operands, attrs):
         return unless(unknown | (radius > 0), radius)
     if op.name in ("sin", "cos"):
         radius = radius + operands[0].radius
-    error = 0
+    error, (ulp, tiny, _) = 0, arithmetic(centre)
     if op.name in _RELATIVE:
-        error = np.nan_to_num(ULP * _RELATIVE[op.name](*wide) * (abs(centre) + radius)) + TINY
+        error = np.nan_to_num(ulp * _RELATIVE[op.name](*wide) * (abs(centre) + radius)) + tiny
     elif op.name in _ABSOLUTE:
-        error = ULP * _ABSOLUTE[op.name](*wide)
+        error = ulp * _ABSOLUTE[op.name](*wide)
     exact = (radius == 0) & (op.name in _CORRECTLY_ROUNDED)
+    for x in (centre, *wide):  # else float64 cannot tell
+        exact = exact & (x == x.astype(np.float32))
     return unless(unknown, radius + np.where(exact | ~np.isfinite(centre), 0, error))

@@ -56,7 +56,7 @@ class Tally:
         lines.append(
             f"The clean ones have {len(self._structures)} structures and {self._runs} runs."
         )
-        for kind in ("kernel", "pass", "setting", "type", "op"):
+        for kind in ("kernel", "pass", "setting", "type", "numbers", "op"):
             counts = (x for x in self._covered.most_common() if x[0].startswith(f"{kind} "))
             lines += [
                 "",

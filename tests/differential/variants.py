@@ -18,7 +18,7 @@ from anygpu.runtime.gpu_program import GpuProgram
 _ORIGINALS = {
     (owner, name): getattr(owner, name)
     for owner, names in (
-        (optimise, ("_PASSES",)),
+        (optimise, ("_passes",)),
         (lower, ("fuse_few_rows", "is_small")),
         (lower.Lowering, ("candidates",)),
     )
@@ -48,7 +48,7 @@ def _noting(function, notes):
     def noted(values):
         results = function(values)
         if any(new is not old for new, old in zip(results, values, strict=True)):
-            notes.add(f"pass {function.__name__}")
+            notes.add(f"pass {getattr(function, 'func', function).__name__}")
         return results
 
     return noted
@@ -92,10 +92,11 @@ class Variant(NamedTuple):
         """While a program is compiled or planned. `notes` gains the passes that do something."""
         patches = {}
         if self.fused:
-            patches[optimise, "_PASSES"] = [_noting(x, notes) for x in optimise._PASSES]
+            passes = optimise._passes
+            patches[optimise, "_passes"] = lambda fp16: [_noting(x, notes) for x in passes(fp16)]
             patches[lower, "fuse_few_rows"] = _noting_few_rows(lower.fuse_few_rows, notes)
         else:
-            patches[optimise, "_PASSES"] = fold, decompose, fold, _store_everything
+            patches[optimise, "_passes"] = lambda _: (fold, decompose, fold, _store_everything)
             patches[lower, "fuse_few_rows"] = lambda placement, *_: placement
             patches[lower, "is_small"] = lambda _: False
         if self.pick:

@@ -1,7 +1,7 @@
 """Runs the passes. Sizes stay symbolic, so this happens once for a graph."""
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from anygpu.backends.base import Capabilities
@@ -33,14 +33,19 @@ from anygpu.ops import views
 
 PRECISIONS = ("model", "fp16")
 
-_PASSES = (
-    keep_quantised,
-    fold,
-    recognise,
-    recognise_attention,
-    decompose,
-    prune,
-)
+
+def _passes(fp16: bool) -> list[Callable[[Sequence[Value]], list[Value]]]:
+    return [
+        keep_quantised,
+        fold,
+        recognise,
+        recognise_attention,
+        decompose,
+        prune,
+        functools.partial(fold_affine, fp16=fp16),
+        fold,
+        merge_products,
+    ]
 
 
 @dataclass(frozen=True)
@@ -96,7 +101,7 @@ def optimise(
 ) -> Optimised:
     fp16 = options.precision == "fp16"
     values = list(outputs.values())
-    for run_pass in (*_PASSES, functools.partial(fold_affine, fp16=fp16), fold, merge_products):
+    for run_pass in _passes(fp16):
         values = run_pass(values)
     cooperative = options.metacommands and bool(half_shapes(capabilities))
 

@@ -31,12 +31,12 @@ _SMALLEST_TABLE = 1 << 16  # elements; a constant this large is an embedding or 
 
 _PRODUCTS = (matrix.MATMUL, convolution.CONV)
 _BOUNDED = {"sqrt", "log", "log1p", "tanh", "erf", "normal_cdf", "sin", "cos"}
-_MEANT_AS_INFINITY = 1e30  # as a mask's lowest float32 is; formats.slang has it too
+MEANT_AS_INFINITY = 1e30  # as a mask's lowest float32 is; formats.slang has it too
 
 
 def _narrow(x: Array) -> Array:
     rounded = x.astype(np.float16).astype(np.float32)
-    return np.where(np.isinf(rounded) & (np.abs(x) < _MEANT_AS_INFINITY), x, rounded)
+    return np.where(np.isinf(rounded) & (np.abs(x) < MEANT_AS_INFINITY), x, rounded)
 
 
 # A cast from float32 to float16 that leaves overflowing to the store, which can report it.

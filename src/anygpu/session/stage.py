@@ -95,6 +95,7 @@ class Stage:
         )
         self._growths: dict[str, Growth] = {}
         self._copying: Callable[[], Program] | None = None  # for when rows are not appended
+        self._compile: Callable[..., Program]
         self._compile = functools.partial(self._device.compile, tracer.graph, **options)
         if not self.carries or self._device.capabilities is None:
             self.program = self._compile(outputs)
