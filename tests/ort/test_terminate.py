@@ -11,7 +11,8 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 import anygpu.ort
 from anygpu.limits import MOST_COUNTED_ITERATIONS
-from anygpu.ort import memory
+from anygpu.ort import memory, termination
+from anygpu.ort.api import api
 from anygpu.ort.tally import TALLY
 from anygpu.runtime.frame import Frame
 from tests.ort.sessions import CPU, OURS, model, session
@@ -59,6 +60,19 @@ def test_a_loop_ends_at_its_next_iteration(monkeypatch, source, mode):
     check_loop(ours)
     settings.terminate = False
     check_loop(ours, settings)
+
+
+def test_a_flag_that_cannot_be_found_stops_a_run_between_nodes(monkeypatch):
+    anygpu.ort.register()
+    monkeypatch.setattr(api, "RunOptionsSetTerminate", lambda options: None)
+    monkeypatch.setattr(termination, "_offset", termination._offset.__wrapped__)
+    assert termination._offset() is None
+    ours, settings = session(SHARED_WITH_THE_CPU), onnxruntime.RunOptions()
+    check_loop(ours, settings)
+    settings.terminate = True
+    with pytest.raises(Fail, match=TERMINATED):
+        ours.run(None, {"x": X, "n": np.array(3)}, settings)
+    check_loop(ours)
 
 
 @pytest.mark.parametrize("earlier_runs", [0, 2])

@@ -5,7 +5,6 @@ import functools
 import threading
 from collections.abc import Callable
 
-from anygpu.errors import UnsupportedError
 from anygpu.ort.api import api
 
 MESSAGE = "Exiting due to terminate flag being set to true."  # as ONNX Runtime has it
@@ -13,7 +12,7 @@ _FURTHEST = 256  # the flag follows two integers and a string
 
 
 @functools.cache
-def _offset() -> int:
+def _offset() -> int | None:
     """The interface can set the flag but not read it, so this finds the byte that follows suit."""
     options = api.get(api.CreateRunOptions)
     try:
@@ -26,7 +25,7 @@ def _offset() -> int:
                 return offset
     finally:
         api.ReleaseRunOptions(options)
-    raise UnsupportedError("this ONNX Runtime keeps its terminate flag in an unknown place")
+    return None  # a run then stops only between ONNX Runtime's nodes
 
 
 _NEVER = ctypes.c_bool(False)
@@ -48,7 +47,8 @@ class Runs:
         self._runs: dict[int, _Run] = {}
 
     def start(self, options: int) -> Callable[[], bool]:
-        run = _Run(ctypes.c_bool.from_address(options + self._offset))
+        offset = self._offset
+        run = _Run(_NEVER if offset is None else ctypes.c_bool.from_address(options + offset))
         self._runs[threading.get_ident()] = run
         return run.is_terminated
 
