@@ -1,5 +1,7 @@
 """A model's weights as constants of a graph."""
 
+import functools
+
 import ml_dtypes
 import numpy as np
 import onnx_ir
@@ -9,19 +11,25 @@ from anygpu.ir import dtypes
 from anygpu.ir.graph import Graph, Value
 from anygpu.onnx.model import weight_array
 
-_NIBBLES = {np.dtype(ml_dtypes.int4): dtypes.int8, np.dtype(ml_dtypes.uint4): dtypes.uint8}
-_NIBBLES_A_WORD = 8
+_PACKED = {
+    np.dtype(ml_dtypes.int4): (dtypes.int8, 4),
+    np.dtype(ml_dtypes.uint4): (dtypes.uint8, 4),
+    np.dtype(ml_dtypes.int2): (dtypes.int8, 2),
+    np.dtype(ml_dtypes.uint2): (dtypes.uint8, 2),
+}
 
 
 def weight_constant(graph: Graph, weight: onnx_ir.Value) -> Value:
-    """4-bit weights stay packed, and read as bytes. So only DequantizeLinear may read them."""
+    """Narrow weights stay packed, and read as bytes. So only DequantizeLinear may read them."""
     array = weight_array(weight)
     dequantised = all(use.node.op_type == "DequantizeLinear" for use in weight.uses())
-    if array.dtype not in _NIBBLES or not dequantised or weight.is_graph_output():
+    if array.dtype not in _PACKED or not dequantised or weight.is_graph_output():
         return graph.constant(array)
 
-    dtype = _NIBBLES[array.dtype]
-    nibbles = np.pad(array.astype(dtype).ravel().view(np.uint8), (0, -array.size % _NIBBLES_A_WORD))
-    words = (nibbles[::2] & 0xF | nibbles[1::2] << 4).view(f"<{dtype.kind}4")
-    values = ops.narrow(ops.unpack_bits(graph.constant(words), 4), 0, 0, array.size)
+    dtype, bits = _PACKED[array.dtype]
+    codes = np.pad(array.astype(dtype).ravel().view(np.uint8), (0, -array.size % (32 // bits)))
+    codes &= (1 << bits) - 1
+    fields = (codes[shift // bits :: 8 // bits] << shift for shift in range(0, 8, bits))
+    words = functools.reduce(np.bitwise_or, fields).view(f"<{dtype.kind}4")
+    values = ops.narrow(ops.unpack_bits(graph.constant(words), bits), 0, 0, array.size)
     return ops.cast(ops.reshape(values, array.shape), dtype)
