@@ -13,15 +13,15 @@ OURS, CPU = "AnyGpuExecutionProvider", "CPUExecutionProvider"
 RELEASE = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
 
 
-def model(graph):
-    header = '<ir_version: 10, opset_import: ["": 18, "ai.onnx.ml": 3]>'
+def model(graph, opset=18):
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "ai.onnx.ml": 3]>'
     return onnx.parser.parse_model(f"{header} {graph}").SerializeToString()
 
 
-def session(source, profile=None, **options):
+def session(source, profile=None, settings=None, **options):
     """`profile` is a folder for ONNX Runtime's profile."""
     anygpu.ort.register()
-    settings = onnxruntime.SessionOptions()
+    settings = settings or onnxruntime.SessionOptions()
     settings.log_severity_level, settings.intra_op_num_threads = 4, 1
     if profile is not None:
         settings.enable_profiling, settings.profile_file_prefix = True, str(profile / "profile")

@@ -2,9 +2,12 @@
 
 import ctypes
 import functools
+import os
 import re
-from collections.abc import Callable, Mapping
-from ctypes import c_bool, c_char_p, c_int, c_size_t, c_uint32, c_void_p
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from anygpu.errors import Error, UnsupportedError
@@ -23,20 +26,36 @@ class _Function(NamedTuple):
 _ORT_API = {
     "CreateStatus": _Function(0, 2),
     "GetErrorMessage": _Function(2, 1, c_char_p),
+    "CreateEnv": _Function(3, 3),
+    "CreateSessionFromArray": _Function(8, 5),
+    "Run": _Function(9, 8),
+    "SetOptimizedModelFilePath": _Function(11, 2),
+    "CloneSessionOptions": _Function(12, 2),
+    "DisableProfiling": _Function(15, 1),
+    "SetSessionLogSeverityLevel": _Function(22, 2),
+    "SetSessionGraphOptimizationLevel": _Function(23, 2),
     "CreateRunOptions": _Function(39, 1),
     "RunOptionsSetTerminate": _Function(46, 1),
     "RunOptionsUnsetTerminate": _Function(47, 1),
+    "CreateTensorWithDataAsOrtValue": _Function(49, 7),
     "CastTypeInfoToTensorInfo": _Function(55, 2),
     "GetOnnxTypeFromTypeInfo": _Function(56, 2),
     "GetTensorElementType": _Function(60, 2),
     "GetDimensionsCount": _Function(61, 2),
     "GetDimensions": _Function(62, 3),
     "GetSymbolicDimensions": _Function(63, 3),
+    "CreateCpuMemoryInfo": _Function(69, 3),
     "KernelContext_GetInput": _Function(90, 3),
     "KernelContext_GetOutput": _Function(91, 5),
+    "ReleaseEnv": _Function(92, 1, None),
     "ReleaseStatus": _Function(93, 1, None),
+    "ReleaseMemoryInfo": _Function(94, 1, None),
+    "ReleaseSession": _Function(95, 1, None),
     "ReleaseValue": _Function(96, 1, None),
     "ReleaseRunOptions": _Function(97, 1, None),
+    "ReleaseSessionOptions": _Function(100, 1, None),
+    "AddSessionConfigEntry": _Function(130, 3),
+    "AddInitializer": _Function(150, 3),
     "ReadOpAttr": _Function(272, 5),
     "GetValueInfoName": _Function(289, 2),
     "GetValueInfoTypeInfo": _Function(290, 2),
@@ -45,11 +64,13 @@ _ORT_API = {
     "HardwareDevice_Type": _Function(307, 1, c_int),
     "HardwareDevice_DeviceId": _Function(310, 1, c_uint32),
     "GetEpApi": _Function(317, 0),
-    "GetTensorSizeInBytes": _Function(318, 2),
     "CreateMemoryInfo_V2": _Function(320, 8),
     "ValueInfo_GetInitializerValue": _Function(326, 2),
+    "ValueInfo_GetExternalInitializerInfo": _Function(327, 2),
+    "ValueInfo_IsOptionalGraphInput": _Function(329, 2),
     "ValueInfo_IsConstantInitializer": _Function(331, 2),
     "ValueInfo_IsFromOuterScope": _Function(332, 2),
+    "Graph_GetModelPath": _Function(334, 2),
     "Graph_GetNumOperatorSets": _Function(336, 2),
     "Graph_GetOperatorSets": _Function(337, 4),
     "Graph_GetNumInputs": _Function(338, 2),
@@ -78,6 +99,9 @@ _ORT_API = {
     "Node_GetNumSubgraphs": _Function(365, 2),
     "Node_GetSubgraphs": _Function(366, 4),
     "Node_GetEpName": _Function(368, 2),
+    "ReleaseExternalInitializerInfo": _Function(369, 1, None),
+    "ExternalInitializerInfo_GetFilePath": _Function(370, 1),
+    "ExternalInitializerInfo_GetFileOffset": _Function(371, 1, c_int64),
     "GetTensorData": _Function(378, 2),
     "GetSessionOptionsConfigEntries": _Function(379, 2),
     "TensorTypeAndShape_HasShape": _Function(390, 1, c_bool),
@@ -111,6 +135,12 @@ def put(address: int, value: int, index: int = 0) -> None:
 
 def text(raw: bytes | None) -> str:
     return (raw or b"").decode(errors="backslashreplace")
+
+
+def path_at(address: int) -> str:
+    if sys.platform == "win32":
+        return ctypes.wstring_at(address)
+    return os.fsdecode(ctypes.string_at(address))
 
 
 def release_of(version: str) -> tuple[int, ...]:
@@ -152,6 +182,15 @@ class Api:
         if status := function(*arguments, ctypes.addressof(result)):
             self.check(status)
         return result.value
+
+    @contextmanager
+    def owned(self, kind: str, function: Callable[..., Any], *arguments: Any) -> Iterator[int]:
+        """Like `get`, for what must be released, such as a `Value`."""
+        handle = self.get(function, *arguments)
+        try:
+            yield handle
+        finally:
+            getattr(self, f"Release{kind}")(handle)
 
     def get_text(self, function: Callable[..., Any], handle: int) -> str:
         address = self.get(function, handle)

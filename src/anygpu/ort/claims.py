@@ -12,6 +12,7 @@ from anygpu.onnx.trace import CONTROL_FLOW
 from anygpu.ort import graphs
 from anygpu.ort.api import api
 from anygpu.ort.graphs import Node
+from anygpu.ort.weights import Weights
 from anygpu.session.report import Fallback
 
 # Before this, ONNX Runtime does not give a fused node what only its subgraphs read.
@@ -36,7 +37,7 @@ def _computes_numbers(node: Node) -> bool:
     return all(map(_is_numbers, inputs)) and any(map(_is_numbers, outputs))
 
 
-def _obstacle(node: Node, opsets: Mapping[str, int]) -> str | None:
+def _obstacle(node: Node, opsets: Mapping[str, int], weights: Weights) -> str | None:
     key = (node.domain, node.op)
     if key not in CONTROL_FLOW:
         entry = entry_of(key, opsets.get(node.domain, 0))
@@ -44,9 +45,9 @@ def _obstacle(node: Node, opsets: Mapping[str, int]) -> str | None:
             return "the operator is not implemented"
         if reason := attribute_obstacle(entry.signature, [*node.attributes, *node.subgraphs]):
             return reason
-    if not all(_has_usable_type(x) for x in (*node.inputs, *node.outputs, *node.captured) if x):
+    if not all(_has_usable_type(x) for x in (*node.reads, *node.outputs) if x):
         return "a type is not supported"
-    return None
+    return next(filter(None, map(weights.obstacle, node.reads)), None)
 
 
 def _with_inner(node: Node) -> Iterator[Node]:
@@ -60,19 +61,19 @@ def _is_assigned(node: Node) -> bool:
     return bool(api.get_text(api.Node_GetEpName, node.handle))
 
 
-def can_take(node: Node, opsets: Mapping[str, int]) -> bool:
+def can_take(node: Node, opsets: Mapping[str, int], weights: Weights) -> bool:
     if node.captured and api.release < _PASSES_CAPTURED_VALUES:
         return False  # it then runs the node itself, and offers us the nodes within
-    return not any(_is_assigned(x) or _obstacle(x, opsets) for x in _with_inner(node))
+    return not any(_is_assigned(x) or _obstacle(x, opsets, weights) for x in _with_inner(node))
 
 
-def fallbacks(node: Node, opsets: Mapping[str, int]) -> Iterator[Fallback]:
+def fallbacks(node: Node, opsets: Mapping[str, int], weights: Weights) -> Iterator[Fallback]:
     """What we lack, in it or within it. Strings, sequences and maps are no work for a GPU."""
     for each in _with_inner(node):
         if (
             not _is_assigned(each)
             and _computes_numbers(each)
-            and (reason := _obstacle(each, opsets))
+            and (reason := _obstacle(each, opsets, weights))
         ):
             yield Fallback(each.name or each.op, each.op, reason)
 
@@ -82,7 +83,7 @@ def groups_of(nodes: Sequence[Node], taken: Sequence[bool]) -> list[list[Node]]:
     made_by: dict[str, tuple[int, bool]] = {}  # each value's group or the next, and if it is ours
     groups: dict[int, list[Node]] = defaultdict(list)
     for node, ours in zip(nodes, taken, strict=True):
-        names = map(graphs.name_of, (*node.inputs, *node.captured))
+        names = map(graphs.name_of, node.reads)
         sources = [made_by[name] for name in names if name in made_by]
         number = max((n + (was_ours and not ours) for n, was_ours in sources), default=0)
         made_by.update((graphs.name_of(x), (number, ours)) for x in node.outputs if x)

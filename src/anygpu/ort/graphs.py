@@ -1,14 +1,13 @@
 """Reads ONNX Runtime's graphs back into ONNX."""
 
 import ctypes
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import onnx
 from onnx import AttributeProto, helper
 
-from anygpu.errors import ModelError
 from anygpu.ort import values
 from anygpu.ort.api import api, text
 
@@ -24,6 +23,9 @@ _ATTRIBUTE_TYPES = {
     6: AttributeProto.STRINGS,
     8: AttributeProto.TENSOR,
 }
+
+# Given a graph and a constant that it reads, fills in the tensor.
+WeightReader = Callable[[int, int, onnx.TensorProto], None]
 
 
 def name_of(value: int) -> str:
@@ -42,12 +44,12 @@ def _tensor_type(value: int) -> int:
 
 
 def element_type(value: int) -> int:
-    """ONNX's number for it, or 0 if the value is no tensor."""
+    """ONNX's number for it, or 0 if the value is no tensor of a type that we know."""
     tensor = _tensor_type(value)
-    return tensor and api.get(api.GetTensorElementType, tensor)
+    return tensor and values.ONNX_TYPES.get(api.get(api.GetTensorElementType, tensor), 0)
 
 
-def _declaration(value: int) -> onnx.ValueInfoProto:
+def declaration(value: int) -> onnx.ValueInfoProto:
     tensor, shape = _tensor_type(value), None
     if api.TensorTypeAndShape_HasShape(tensor):
         rank = api.get(api.GetDimensionsCount, tensor)
@@ -81,6 +83,10 @@ class Node(NamedTuple):
     captured: list[int]  # what its subgraphs read from around them
     attributes: dict[str, int]
     subgraphs: dict[str, int]
+
+    @property
+    def reads(self) -> list[int]:
+        return [x for x in (*self.inputs, *self.captured) if x]
 
 
 def node_of(handle: int) -> Node:
@@ -119,9 +125,8 @@ def attribute_of(name: str, handle: int) -> AttributeProto:
     type = api.get(api.OpAttr_GetType, handle)
     proto = AttributeProto(name=name, type=_ATTRIBUTE_TYPES[type])
     if proto.type == AttributeProto.TENSOR:
-        tensor = api.get(api.OpAttr_GetTensorAttributeAsOrtValue, handle)
-        values.copy_to_proto(tensor, proto.t)
-        api.ReleaseValue(tensor)
+        with api.owned("Value", api.OpAttr_GetTensorAttributeAsOrtValue, handle) as tensor:
+            values.copy_to_proto(tensor, proto.t)
         return proto
     raw = _bytes_of(handle, type)
     match proto.type:
@@ -142,24 +147,24 @@ def attribute_of(name: str, handle: int) -> AttributeProto:
 
 def _write(
     proto: onnx.GraphProto,
-    nodes: Sequence[Node],
+    graph: int,
     inputs: Iterable[int],
     outputs: Sequence[int],
     around: frozenset[str],
+    read_weight: WeightReader,
 ) -> None:
     """Whatever it reads that is neither computed in it nor `around` it is a constant."""
-    proto.input.extend(map(_declaration, inputs))
-    proto.output.extend(map(_declaration, outputs))
+    nodes = nodes_of(graph)
+    proto.input.extend(map(declaration, inputs))
+    proto.output.extend(map(declaration, outputs))
     known = {"", *(x.name for x in proto.input)}
     known.update(name_of(x) for node in nodes for x in node.outputs)
-    for value in (*(x for node in nodes for x in (*node.inputs, *node.captured)), *outputs):
+    for value in (*(x for node in nodes for x in node.reads), *outputs):
         name = name_of(value)
         if name in known or (name in around and api.get(api.ValueInfo_IsFromOuterScope, value)):
             continue
         known.add(name)
-        if not (tensor := api.get(api.ValueInfo_GetInitializerValue, value)):
-            raise ModelError(f"ONNX Runtime gives no value for {name!r}")
-        values.copy_to_proto(tensor, proto.initializer.add(name=name))
+        read_weight(graph, value, proto.initializer.add(name=name))
 
     for node in nodes:
         names = (map(name_of, side) for side in (node.inputs, node.outputs))
@@ -167,16 +172,16 @@ def _write(
         for field, side in zip((written.input, written.output), names, strict=True):
             field.extend(side)
         written.attribute.extend(attribute_of(*pair) for pair in node.attributes.items())
-        for name, graph in node.subgraphs.items():
+        for name, inner in node.subgraphs.items():
             body = written.attribute.add(name=name, type=AttributeProto.GRAPH).g
-            ends = (api.get_all("Graph", side, graph) for side in ("Inputs", "Outputs"))
-            _write(body, nodes_of(graph), next(ends), next(ends), around | known)
+            ends = (api.get_all("Graph", side, inner) for side in ("Inputs", "Outputs"))
+            _write(body, inner, next(ends), next(ends), around | known, read_weight)
 
 
 def model_of(
-    graph: int, inputs: Iterable[int], outputs: Sequence[int], opsets: Mapping[str, int]
+    graph: int, inputs: Iterable[int], outputs: Sequence[int], read_weight: WeightReader
 ) -> onnx.ModelProto:
     model = onnx.ModelProto(ir_version=_IR_VERSION)
-    model.opset_import.extend(helper.make_opsetid(*pair) for pair in opsets.items())
-    _write(model.graph, nodes_of(graph), inputs, outputs, frozenset())
+    model.opset_import.extend(helper.make_opsetid(*pair) for pair in opsets_of(graph).items())
+    _write(model.graph, graph, inputs, outputs, frozenset(), read_weight)
     return model

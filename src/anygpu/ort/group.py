@@ -12,6 +12,7 @@ from anygpu.ort.api import api
 from anygpu.ort.options import Options
 from anygpu.ort.tally import TALLY
 from anygpu.ort.termination import Runs
+from anygpu.ort.weights import Weights
 from anygpu.ort.whole_run import WholeRun
 from anygpu.runtime.device import Device
 from anygpu.runtime.recent import Recent
@@ -27,7 +28,7 @@ def _is_on_host(value: int, address: int) -> bool:
 
 class Group:
     def __init__(
-        self, graph: int, fused: int, device: Device, options: Options, runs: Runs
+        self, graph: int, fused: int, device: Device, options: Options, runs: Runs, weights: Weights
     ) -> None:
         self._shortcuts: Recent[Direct] = Recent(_MOST_SHORTCUTS)  # by the inputs' shapes
         given, outputs = (api.get_all("Node", side, fused) for side in ("Inputs", "Outputs"))
@@ -35,7 +36,7 @@ class Group:
         self._inputs = {graphs.name_of(value): number for number, value in inputs.items()}
         self._habits = {graphs.name_of(value): memory.Habit() for value in outputs}
         self._device, self._options, self._runs = device, options, runs
-        self._model = graphs.model_of(graph, inputs.values(), outputs, graphs.opsets_of(graph))
+        self._model = graphs.model_of(graph, inputs.values(), outputs, weights.read)
         self._session = self._open(self._model)
 
     def __del__(self) -> None:

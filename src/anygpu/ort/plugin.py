@@ -6,6 +6,7 @@ from anygpu.ort import library, memory, values, whole_run
 from anygpu.ort.api import CPU, GPU, api, put, words
 from anygpu.ort.callbacks import Structures, callback, constant
 from anygpu.ort.provider import GET_NAME, NAME, PROVIDERS, Provider
+from anygpu.ort.weights import Weights
 
 _DEFAULT_MEMORY, _USUAL_ALIGNMENT, _DEVICE_ALLOCATOR = 0, 0, 0
 _OPTION_PREFIX = f"ep.{NAME.lower()}."
@@ -110,4 +111,4 @@ def _create_provider(
     }
     if index := api.HardwareDevice_DeviceId(words(devices, 1)[0]):
         given.setdefault("device_id", str(index))
-    put(out, PROVIDERS.new(Provider(given)))
+    put(out, PROVIDERS.new(Provider(given, Weights(options))))

@@ -13,6 +13,7 @@ from anygpu.ort.group import Group
 from anygpu.ort.options import options_of
 from anygpu.ort.tally import TALLY
 from anygpu.ort.termination import Runs
+from anygpu.ort.weights import Weights
 from anygpu.runtime import choice, opening
 from anygpu.runtime.device import Device
 from anygpu.session.report import Fallback, explain
@@ -25,8 +26,8 @@ class _FusionOptions(ctypes.Structure):
 
 
 class Provider:
-    def __init__(self, given: Mapping[str, str]) -> None:
-        self.options = options_of(given)
+    def __init__(self, given: Mapping[str, str], weights: Weights) -> None:
+        self.options, self._weights = options_of(given), weights
         self.failure: Exception | None = None  # ONNX Runtime only logs one while it partitions
         self._nodes = 0  # of the main graph
         self._has_all = False
@@ -49,13 +50,15 @@ class Provider:
             return []
         nodes, opsets = graphs.nodes_of(graph), graphs.opsets_of(graph)
         parent = api.get(api.Graph_GetParentNode, graph)
-        if parent and claims.can_take(graphs.node_of(parent), opsets):
+        if parent and claims.can_take(graphs.node_of(parent), opsets, self._weights):
             return []  # it will come as a part of its node
-        taken = [claims.can_take(node, opsets) for node in nodes]
+        taken = [claims.can_take(node, opsets, self._weights) for node in nodes]
         if not parent:
             self._nodes = len(nodes) if all(taken) else 0
             left = [x for x, ours in zip(nodes, taken, strict=True) if not ours]
-            self._declined = [x for node in left for x in claims.fallbacks(node, opsets)]
+            self._declined = [
+                x for node in left for x in claims.fallbacks(node, opsets, self._weights)
+            ]
         else:
             self._nodes = 0  # an earlier look at the main graph no longer holds
         return claims.groups_of(nodes, taken)
@@ -63,7 +66,7 @@ class Provider:
     def compile(self, graph: int, fused: int) -> Group:
         count = api.get(api.Graph_GetNumNodes, graph)
         self._taken, self._has_all = self._taken + count, count == self._nodes
-        return Group(graph, fused, self.device, self.options, self._runs)
+        return Group(graph, fused, self.device, self.options, self._runs, self._weights)
 
     def start_run(self, options: int) -> None:
         if self.failure is not None:

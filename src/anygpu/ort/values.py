@@ -11,7 +11,9 @@ from collections.abc import Iterable
 
 import numpy as np
 import onnx
+from onnx import TensorProto
 
+from anygpu.errors import UnsupportedError
 from anygpu.ir.dtypes import Array, DType
 from anygpu.ort.api import CPU, WORD, api, array_of_words, words
 from anygpu.ort.callbacks import ffi
@@ -20,13 +22,32 @@ _Results = ctypes.c_size_t * 5
 _BYTES = ffi.typeof("char *")
 _MOST_REMEMBERED = 1024  # a program's addresses and shapes mostly recur
 
+# ONNX's element types, by ONNX Runtime's numbers. Each numbered them as it gained them, so a number
+# that is not listed here cannot be assumed to mean the same in both.
+ONNX_TYPES: dict[int, int] = {
+    **{number: number for number in range(TensorProto.FLOAT4E2M1 + 1)},
+    24: TensorProto.UINT2,
+    25: TensorProto.INT2,
+    26: TensorProto.FLOAT8E8M0,
+}
+_ELEMENTS_IN_A_BYTE: dict[int, int] = {
+    **dict.fromkeys((TensorProto.UINT4, TensorProto.INT4, TensorProto.FLOAT4E2M1), 2),
+    **dict.fromkeys((TensorProto.UINT2, TensorProto.INT2), 4),
+}
+
 
 class Located:
-    """A tensor, and where it lies."""
+    """A tensor, and where it lies. One of a packed type is seen as its bytes."""
 
     def __init__(self, address: int, element: int, *shape: int) -> None:
+        """`element` is ONNX Runtime's number for the type."""
+        if element not in ONNX_TYPES:
+            raise UnsupportedError(f"ONNX Runtime's element type {element} is not supported")
+        self.onnx_type, self.dims = ONNX_TYPES[element], shape
+        if packed := _ELEMENTS_IN_A_BYTE.get(self.onnx_type):
+            element, shape = TensorProto.UINT8, (-(-math.prod(shape) // packed),)
         self.address, self.element, self.shape = address, element, shape
-        self.dtype: DType = onnx.helper.tensor_dtype_to_np_dtype(element)
+        self.dtype: DType = onnx.helper.tensor_dtype_to_np_dtype(ONNX_TYPES[element])
         self.nbytes = math.prod(shape) * self.dtype.itemsize
 
     @functools.cached_property
@@ -86,8 +107,8 @@ def is_on_host(value: int) -> bool:
 
 
 def copy_to_proto(value: int, proto: onnx.TensorProto) -> None:
-    """For a tensor of numbers in the host's memory. Both pack four-bit types alike."""
-    tensor, size = locate(value), api.get(api.GetTensorSizeInBytes, value)
-    proto.data_type = tensor.element
-    proto.dims.extend(tensor.shape)
-    proto.raw_data = ffi.buffer(ffi.cast(_BYTES, tensor.address), size)[:] if size else b""
+    """For a tensor of numbers in the host's memory. Both pack narrow types alike."""
+    tensor = locate(value)
+    proto.data_type = tensor.onnx_type
+    proto.dims.extend(tensor.dims)
+    proto.raw_data = tensor.view.tobytes() if tensor.nbytes else b""
