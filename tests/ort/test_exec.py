@@ -175,6 +175,102 @@ def test_all_takes_the_cpu_and_cuda_under_their_own_names(program):
     assert reported(program(source, *EXEC, "--all", "--report"))[0] == 7
 
 
+def test_bindings_give_the_cpus_answers(program):
+    source = """
+        import ctypes, onnx
+        from helpers import *
+        from anygpu.onnx.registry import OPERATORS
+        import anygpu.ort
+
+        def parsed(graph):
+            header = '<ir_version: 10, opset_import: ["": 18]> '
+            return onnx.parser.parse_model(header + graph).SerializeToString()
+
+        PAIR = parsed('''g (float[3] a, float[3] b) => (float[3] c, float[3] d) {
+            c = Add(a, b) d = Identity(a) }''')
+
+        def refilled(session):
+            x, y, shape = X.copy(), np.zeros_like(X), [3]
+            value, spaced = rt.OrtValue.ortvalue_from_numpy(x), np.repeat(X, 2)
+            binding = session.io_binding()
+            binding.bind_output("y", "cpu", 0, np.float32, [3], y.ctypes.data)
+            for bind in (
+                lambda: binding.bind_cpu_input("x", arr_on_cpu=x),
+                lambda: binding.bind_cpu_input("x", spaced[::2]),
+                lambda: binding.bind_ortvalue_input(name="x", ortvalue=value),
+                lambda: binding.bind_input("x", "cpu", 0, np.float32, shape, x.ctypes.data),
+                lambda: binding.bind_cpu_input("x", y),
+            ):
+                bind()
+                shape[0] = 2
+                for step in range(3):
+                    x += 1
+                    spaced += 1
+                    if step == 2:
+                        value.update_inplace(X / 8)
+                    session.run_with_iobinding(binding)
+                    yield y.copy()
+                shape[0] = 3
+            binding.clear_binding_inputs()
+            try:
+                session.run_with_iobinding(binding)
+            except RuntimeError:
+                yield X
+
+        def fed_back(session):
+            values = [rt.OrtValue.ortvalue_from_numpy(X + n) for n in range(4)]
+            bindings = session.io_binding(), session.io_binding()
+            for binding, order in zip(bindings, (values, values[::-1])):
+                binding.bind_ortvalue_input("a", order[0])
+                binding.bind_ortvalue_input("b", order[1])
+                binding.bind_ortvalue_output("c", order[2])
+                binding.bind_ortvalue_output("d", order[3])
+            for binding in bindings * 3:
+                session.run_with_iobinding(binding)
+                yield from (value.numpy().copy() for value in values)
+
+        def chained(session):
+            x, first, second = X.copy(), session.io_binding(), session.io_binding()
+            first.bind_cpu_input("x", x)
+            first.bind_output("y")
+            second.bind_output("y")
+            session.run_with_iobinding(first)
+            second.bind_ortvalue_input("x", first.get_outputs()[0])
+            for _ in range(3):
+                x += 1
+                session.run_with_iobinding(first)
+                session.run_with_iobinding(second)
+                yield second.copy_outputs_to_cpu()[0].copy()
+            [y] = session.run_with_ort_values(["y"], {"x": second.get_outputs()[0]})
+            assert y.device_name() == "cpu"
+            yield np.array((ctypes.c_float * 3).from_address(y.data_ptr()))
+
+        def answers(providers):
+            for habit in (refilled, chained, fed_back):
+                model = PAIR if habit is fed_back else "model.onnx"
+                yield from habit(rt.InferenceSession(model, providers=providers))
+
+        expected = list(answers([CPU]))
+        anygpu.ort.intercept(all=True)
+        for providers in ([CPU], [DML]):
+            before = TALLY.dispatches
+            np.testing.assert_allclose(list(answers(providers)), expected, rtol=1e-5)
+            assert TALLY.dispatches >= before + 29
+
+        # A value on the device is also current for a node that we leave to the CPU.
+        del OPERATORS["", "Mul"], OPERATORS["", "Add"]
+        warnings.simplefilter("ignore")
+        session, value = open_with([CUDA]), rt.OrtValue.ortvalue_from_numpy(X * 0, "cuda")
+        binding = session.io_binding()
+        binding.bind_ortvalue_input("x", value)
+        binding.bind_output("y")
+        value.update_inplace(X)
+        session.run_with_iobinding(binding)
+        np.testing.assert_allclose(binding.copy_outputs_to_cpu()[0], X * X + X, rtol=1e-6)
+    """
+    program(source)
+
+
 def test_terminate_ends_a_loop_and_keeps_the_gpu(program):
     source = """
         import threading, onnx

@@ -5,7 +5,7 @@ import importlib
 import threading
 
 from anygpu.ort.inheritance import Settings
-from anygpu.ort.standin import counting, forks, memory, offers, sessions
+from anygpu.ort.standin import bindings, counting, forks, memory, offers, sessions
 from anygpu.ort.standin.state import STATE
 
 _lock = threading.Lock()
@@ -21,6 +21,7 @@ def serve(encoded_settings: str) -> None:
             installed = offers.patch(classes.C)
             sessions.patch(classes, installed)
             memory.patch(classes)
+            bindings.patch(classes)
             forks.patch(classes)
             if settings.tallies is not None:
                 counting.patch(classes, settings.tallies)
