@@ -91,6 +91,19 @@ def test_a_branch_that_we_lack_leaves_us_the_other(tmp_path, monkeypatch):
     assert profiled(ours) == (1, {"If": 2, "Det": 1})
 
 
+def test_a_scan_that_we_lack_a_part_of_leaves_us_the_rest(tmp_path, monkeypatch):
+    monkeypatch.delitem(anygpu.onnx.registry.OPERATORS, ("", "Det"), raising=False)
+    graph = """g (float[2, 2] x, float[3, 2, 2] rows) => (float[2, 2] y, float[3, 2, 2] all) {
+        y, all = Scan(x, rows) <num_scan_inputs = 1, body = b (float[2, 2] s, float[2, 2] r)
+            => (float[2, 2] t, float[2, 2] u) { d = Det(r) t = Add(s, d) u = Mul(t, r) }> }"""
+    ours, rows = session(model(graph), tmp_path), X[:12].reshape(3, 2, 2)
+    with pytest.warns(anygpu.FallbackWarning, match="Det"):
+        y, scanned = ours.run(None, {"x": np.zeros((2, 2), np.float32), "rows": rows})
+    np.testing.assert_allclose(y, -6, rtol=1e-3)
+    np.testing.assert_allclose(scanned, rows * [[[-2]], [[-4]], [[-6]]], rtol=1e-3)
+    assert profiled(ours) == (3, {"Scan": 1, "Det": 3})
+
+
 def test_a_weight_that_is_also_an_input_can_be_fed():
     ours = session(model("g (float[n] x, float k = {2}) => (float[n] y) { y = Mul(x, k) }"))
     np.testing.assert_array_equal(ours.run(None, {"x": X})[0], 2 * X)

@@ -8,10 +8,10 @@ import pytest
 from onnx import numpy_helper
 from onnxruntime import OrtValue
 
-import anygpu
+import anygpu.ort
 from anygpu.onnx.registry import OPERATORS
 from anygpu.ort import values
-from tests.ort.sessions import RELEASE, model, profiled, session
+from tests.ort.sessions import OURS, RELEASE, model, profiled, session
 
 X = np.arange(1024, dtype=np.float32).reshape(32, 32)
 IN_THE_FILE, GIVEN = X % 7, X % 5 + 10
@@ -97,6 +97,21 @@ def test_add_initializer_replaces_a_weight(tmp_path):
         np.testing.assert_array_equal(ours.run(None, {"x": x})[0], x * GIVEN)
     assert profiled(ours) == (3, {}) and len(list(tmp_path.iterdir())) == 1
     np.testing.assert_array_equal(session(source).run(None, {"x": X})[0], X * IN_THE_FILE)
+
+
+def test_add_initializer_with_a_device_in_the_options_and_the_ort_format(tmp_path):
+    saving = at_level("ORT_ENABLE_BASIC")
+    saving.optimized_model_filepath = path = str(tmp_path / "model.ort")
+    onnxruntime.InferenceSession(with_weights(SCALE, w=IN_THE_FILE).SerializeToString(), saving)
+    anygpu.ort.register()
+    held = OrtValue.ortvalue_from_numpy(GIVEN)
+    settings = sharing(held)
+    settings.add_session_config_entry("session.load_model_format", "ORT")
+    settings.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    found = [device for device in onnxruntime.get_ep_devices() if device.ep_name == OURS]
+    settings.add_provider_for_devices(found[:1], {"device": "vulkan"})
+    ours = onnxruntime.InferenceSession(path, settings, enable_fallback=False)
+    np.testing.assert_array_equal(ours.run(None, {"x": X})[0], X * GIVEN)
 
 
 @pytest.mark.filterwarnings("ignore:.*Det")

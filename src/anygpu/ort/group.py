@@ -123,3 +123,15 @@ class Group:
         if wrong:
             self._session = self._open(self._model)
         return wrong
+
+
+class SearchGroup(Group):
+    """One in a subgraph of `BeamSearch`, `GreedySearch` or their like.
+
+    These run on the CPU, but have all of a subgraph's results put on the device of its logits, and
+    then read them as the host's memory. So the rest of this run allocates memory that really is.
+    """
+
+    def compute(self, context: int) -> None:
+        memory.thread.needs_host_blocks = True
+        super().compute(context)

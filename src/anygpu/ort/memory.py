@@ -4,6 +4,8 @@ An allocation is only a range of addresses. Writing makes a part of it stand for
 changes, so a result is handed over without a copy. A value moves between the host and the device
 only when the other side reads it: a model's input goes to the GPU with the run's own submit, and
 an output that only later runs read never leaves.
+
+The exception is a host block, which is real memory, for operators that read ours as the host's.
 """
 
 import itertools
@@ -65,17 +67,30 @@ class _Part:
 class Block:
     parts: list[_Part]
     is_allocated: bool = True
+    host: _Part | None = None  # all of a host block, which is written in place
 
+
+class _Thread(threading.local):
+    needs_host_blocks = False
+
+
+thread = _Thread()
 
 _numbers = itertools.count(FIRST_ADDRESS >> _OFFSET_BITS)
 _spare_numbers: list[int] = []
 _blocks: dict[int, Block] = {}
+_host_blocks: dict[int, Block] = {}  # by their addresses
 _lock = threading.Lock()  # for writing
 
 
 def allocate(allocator: int, size: int) -> int:
     if size >> _OFFSET_BITS:
         return 0
+    if thread.needs_host_blocks:
+        data = np.empty(size, _BYTE)
+        start: int = data.ctypes.data
+        _host_blocks[start] = Block([], host=_Part(start, start + size, data))
+        return start
     try:
         number = _spare_numbers.pop()
     except IndexError:
@@ -91,6 +106,8 @@ def free(allocator: int, address: int) -> None:
         _spare_numbers.append(address >> _OFFSET_BITS)
         for part in block.parts:
             _forget(part)
+    elif block := _host_blocks.pop(address, None):
+        block.is_allocated = False
 
 
 def _forget(part: _Part) -> None:
@@ -98,17 +115,26 @@ def _forget(part: _Part) -> None:
         part.habit.on_host = part.read_by_host
 
 
+def _host_block_of(address: int) -> Block | None:
+    for block in _host_blocks.copy().values():
+        if block.host is not None and block.host.start <= address < block.host.end:
+            return block
+    return None
+
+
 def block_of(address: int) -> Block:
-    try:
-        return _blocks[address >> _OFFSET_BITS]
-    except KeyError:
-        raise InputError(f"{address:#x} is not an address in the provider's memory") from None
+    if block := _blocks.get(address >> _OFFSET_BITS) or _host_block_of(address):
+        return block
+    raise InputError(f"{address:#x} is not an address in the provider's memory")
 
 
 def write(address: int, data: Data, habit: Habit | None = None) -> Block:
     """`data` is contiguous, and is not copied."""
     end = address + (data._range().size if isinstance(data, Tensor) else data.nbytes)
     block, kept = block_of(address), [_Part(address, end, data, habit)]
+    if block.host is not None:
+        copy_into(as_array(block.host.cut(address, end).data), as_bytes(as_array(data)))
+        return block
     with _lock:
         for part in block.parts:
             if part.end <= address or end <= part.start:
@@ -124,7 +150,10 @@ def write(address: int, data: Data, habit: Habit | None = None) -> Block:
 def _find(wanted: Located) -> _Part:
     """The part that holds a tensor or, if it lies across several, those joined on the host."""
     start, end = wanted.address, wanted.address + wanted.nbytes
-    parts = block_of(start).parts
+    block = block_of(start)
+    if block.host is not None:
+        return block.host.cut(start, end)
+    parts = block.parts
     for part in parts:
         if part.start <= start and end <= part.end:
             return part
@@ -155,7 +184,9 @@ def read(wanted: Located, device: Device) -> Data:
 
 def copy(source: Located, target: int) -> None:
     """To the address `target`. At least one of the two is ours."""
-    if source.address < FIRST_ADDRESS:
+    if source.address < FIRST_ADDRESS and (
+        target >= FIRST_ADDRESS or not _host_block_of(source.address)
+    ):
         write(target, copy_of(source.view))
         return
     part = _find(source)

@@ -5,11 +5,12 @@ import warnings
 from collections.abc import Mapping
 
 from anygpu.errors import FallbackWarning
-from anygpu.ort import claims, graphs, library, whole_run
+from anygpu.onnx.trace import CONTROL_FLOW
+from anygpu.ort import claims, graphs, library, memory, whole_run
 from anygpu.ort.api import VERSION, api, put, words
 from anygpu.ort.callbacks import Structures, callback, constant
 from anygpu.ort.graphs import Node
-from anygpu.ort.group import Group
+from anygpu.ort.group import Group, SearchGroup
 from anygpu.ort.options import options_of
 from anygpu.ort.tally import TALLY
 from anygpu.ort.termination import Runs
@@ -31,6 +32,7 @@ class Provider:
         self.failure: Exception | None = None  # ONNX Runtime only logs one while it partitions
         self._nodes = 0  # of the main graph
         self._has_all = False
+        self._kind = Group  # of the groups in the graph that was last offered
         self._no_gpu: str | None = None
         self._taken = 0
         self._declined: list[Fallback] = []
@@ -49,9 +51,12 @@ class Provider:
         if self.device.info is choice.CPU:
             return []
         nodes, opsets = graphs.nodes_of(graph), graphs.opsets_of(graph)
-        parent = api.get(api.Graph_GetParentNode, graph)
-        if parent and claims.can_take(graphs.node_of(parent), opsets, self._weights):
+        handle = api.get(api.Graph_GetParentNode, graph)
+        parent = graphs.node_of(handle) if handle else None
+        if parent and claims.can_take(parent, opsets, self._weights):
             return []  # it will come as a part of its node
+        in_search = parent and (parent.domain, parent.op) not in CONTROL_FLOW
+        self._kind = SearchGroup if in_search else Group
         taken = [claims.can_take(node, opsets, self._weights) for node in nodes]
         if not parent:
             self._nodes = len(nodes) if all(taken) else 0
@@ -66,7 +71,7 @@ class Provider:
     def compile(self, graph: int, fused: int) -> Group:
         count = api.get(api.Graph_GetNumNodes, graph)
         self._taken, self._has_all = self._taken + count, count == self._nodes
-        return Group(graph, fused, self.device, self.options, self._runs, self._weights)
+        return self._kind(graph, fused, self.device, self.options, self._runs, self._weights)
 
     def start_run(self, options: int) -> None:
         if self.failure is not None:
@@ -79,6 +84,7 @@ class Provider:
             whole_run.start(is_terminated)
 
     def end_run(self) -> None:
+        memory.thread.needs_host_blocks = False
         try:
             whole_run.end()
         finally:

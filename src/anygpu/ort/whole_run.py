@@ -42,7 +42,7 @@ class WholeRun:
 
     def copy(self, source: Located, target: int) -> None:
         address = source.address
-        if address < memory.FIRST_ADDRESS:
+        if address < memory.FIRST_ADDRESS <= target:
             # In parallel mode, the node runs on another thread, which reads the memory.
             self.inputs[target] = source.view, memory.write(target, source.view)
         elif self._flight and address in self._outputs and target < memory.FIRST_ADDRESS:
