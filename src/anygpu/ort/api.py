@@ -34,6 +34,7 @@ _ORT_API = {
     "DisableProfiling": _Function(15, 1),
     "SetSessionLogSeverityLevel": _Function(22, 2),
     "SetSessionGraphOptimizationLevel": _Function(23, 2),
+    "SetIntraOpNumThreads": _Function(24, 2),
     "CreateRunOptions": _Function(39, 1),
     "RunOptionsSetTerminate": _Function(46, 1),
     "RunOptionsUnsetTerminate": _Function(47, 1),

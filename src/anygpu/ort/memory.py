@@ -5,7 +5,7 @@ changes, so a result is handed over without a copy. A value moves between the ho
 only when the other side reads it: a model's input goes to the GPU with the run's own submit, and
 an output that only later runs read never leaves.
 
-The exception is a host block, which is real memory, for operators that read ours as the host's.
+The exception is a host block, which is real memory, for operators that read ours directly.
 """
 
 import itertools

@@ -44,6 +44,7 @@ class Weights:
         api.check(api.SetOptimizedModelFilePath(self._options, ctypes.c_wchar_p("")))
         api.check(api.SetSessionLogSeverityLevel(self._options, _FATAL))
         api.check(api.SetSessionGraphOptimizationLevel(self._options, _NO_OPTIMISATION))
+        api.check(api.SetIntraOpNumThreads(self._options, 1))
 
     def _clone(self, options: int) -> int:
         clone = api.get(api.CloneSessionOptions, options)
