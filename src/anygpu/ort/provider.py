@@ -5,14 +5,16 @@ import warnings
 from collections.abc import Mapping
 
 from anygpu.errors import FallbackWarning
-from anygpu.ort import claims, graphs, library, whole_run
+from anygpu.onnx.trace import CONTROL_FLOW
+from anygpu.ort import claims, graphs, library, memory, whole_run
 from anygpu.ort.api import VERSION, api, put, words
 from anygpu.ort.callbacks import Structures, callback, constant
 from anygpu.ort.graphs import Node
-from anygpu.ort.group import Group
+from anygpu.ort.group import Group, SearchGroup
 from anygpu.ort.options import options_of
 from anygpu.ort.tally import TALLY
 from anygpu.ort.termination import Runs
+from anygpu.ort.weights import Weights
 from anygpu.runtime import choice, opening
 from anygpu.runtime.device import Device
 from anygpu.session.report import Fallback, explain
@@ -25,11 +27,12 @@ class _FusionOptions(ctypes.Structure):
 
 
 class Provider:
-    def __init__(self, given: Mapping[str, str]) -> None:
-        self.options = options_of(given)
+    def __init__(self, given: Mapping[str, str], weights: Weights) -> None:
+        self.options, self._weights = options_of(given), weights
         self.failure: Exception | None = None  # ONNX Runtime only logs one while it partitions
         self._nodes = 0  # of the main graph
         self._has_all = False
+        self._kind = Group  # of the groups in the graph that was last offered
         self._no_gpu: str | None = None
         self._taken = 0
         self._declined: list[Fallback] = []
@@ -48,14 +51,19 @@ class Provider:
         if self.device.info is choice.CPU:
             return []
         nodes, opsets = graphs.nodes_of(graph), graphs.opsets_of(graph)
-        parent = api.get(api.Graph_GetParentNode, graph)
-        if parent and claims.can_take(graphs.node_of(parent), opsets):
+        handle = api.get(api.Graph_GetParentNode, graph)
+        parent = graphs.node_of(handle) if handle else None
+        if parent and claims.can_take(parent, opsets, self._weights):
             return []  # it will come as a part of its node
-        taken = [claims.can_take(node, opsets) for node in nodes]
+        in_search = parent and (parent.domain, parent.op) not in CONTROL_FLOW
+        self._kind = SearchGroup if in_search else Group
+        taken = [claims.can_take(node, opsets, self._weights) for node in nodes]
         if not parent:
             self._nodes = len(nodes) if all(taken) else 0
             left = [x for x, ours in zip(nodes, taken, strict=True) if not ours]
-            self._declined = [x for node in left for x in claims.fallbacks(node, opsets)]
+            self._declined = [
+                x for node in left for x in claims.fallbacks(node, opsets, self._weights)
+            ]
         else:
             self._nodes = 0  # an earlier look at the main graph no longer holds
         return claims.groups_of(nodes, taken)
@@ -63,7 +71,7 @@ class Provider:
     def compile(self, graph: int, fused: int) -> Group:
         count = api.get(api.Graph_GetNumNodes, graph)
         self._taken, self._has_all = self._taken + count, count == self._nodes
-        return Group(graph, fused, self.device, self.options, self._runs)
+        return self._kind(graph, fused, self.device, self.options, self._runs, self._weights)
 
     def start_run(self, options: int) -> None:
         if self.failure is not None:
@@ -76,6 +84,7 @@ class Provider:
             whole_run.start(is_terminated)
 
     def end_run(self) -> None:
+        memory.thread.needs_host_blocks = False
         try:
             whole_run.end()
         finally:
