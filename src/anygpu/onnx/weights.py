@@ -11,12 +11,13 @@ from anygpu.onnx.model import weight_array
 
 _NIBBLES = {np.dtype(ml_dtypes.int4): dtypes.int8, np.dtype(ml_dtypes.uint4): dtypes.uint8}
 _NIBBLES_A_WORD = 8
+_DEQUANTISERS = ("DequantizeLinear", "GatherBlockQuantized")
 
 
 def weight_constant(graph: Graph, weight: onnx_ir.Value) -> Value:
-    """4-bit weights stay packed, and read as bytes. So only DequantizeLinear may read them."""
+    """4-bit weights stay packed, and read as bytes. So only a dequantiser may read them."""
     array = weight_array(weight)
-    dequantised = all(use.node.op_type == "DequantizeLinear" for use in weight.uses())
+    dequantised = all(use.node.op_type in _DEQUANTISERS for use in weight.uses())
     if array.dtype not in _NIBBLES or not dequantised or weight.is_graph_output():
         return graph.constant(array)
 
