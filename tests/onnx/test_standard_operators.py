@@ -120,6 +120,7 @@ def test_indexing(case, device):
     Case("InstanceNormalization", IMAGE, normal(4), normal(4, seed=1)),
     Case("GroupNormalization", IMAGE, normal(4), normal(4, seed=1), num_groups=2),
     Case("LayerNormalization", X, normal(3, 5), outputs=3, axis=1),
+    Case("SimplifiedLayerNormalization", X, Fixed(normal(5))),
     Case("LpNormalization", X, p=1, axis=1),
     Case("LRN", IMAGE, size=3, alpha=0.5),
 )

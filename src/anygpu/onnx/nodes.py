@@ -115,9 +115,10 @@ def import_node(
     parameters = entry.signature.parameters
     keywords = attributes_of(node, entry.signature, typed=own is None)
     if "context" in parameters:
-        declared = [x.dtype for x in node.outputs]
+        name, declared = node.outputs[0].name or "", [x.dtype for x in node.outputs]
+        input_types = [None if x is None else (x.const_value or x).dtype for x in node.inputs]
         keywords["context"] = Context(
-            graph, opsets, opset, len(node.outputs), seed, node.outputs[0].name or "", declared
+            graph, opsets, opset, len(node.outputs), seed, name, declared, input_types
         )
 
     arguments = list(inputs)

@@ -33,6 +33,7 @@ class Context:
     seed: Callable[[], Size]  # gives a number below 2**31 that differs from run to run
     name: str  # of its first output, which no other node of its graph shares
     declared: Sequence[onnx_ir.DataType | None]  # its outputs' types, where the model has them
+    input_types: Sequence[onnx_ir.DataType | None]  # likewise. A 4-bit weight's value is bytes
 
 
 @dataclass(frozen=True)

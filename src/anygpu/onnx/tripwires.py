@@ -11,13 +11,12 @@ from anygpu.onnx.iterations import is_counted, is_loop, refusal, subgraphs
 from anygpu.onnx.tasks import describe
 
 _FLOAT, _INT64 = int(onnx_ir.DataType.FLOAT), int(onnx_ir.DataType.INT64)
-# For a bad index, it gives zeros in the first, and fails in a nameless node for the others.
-_QUANTISED_GATHER = ("com.microsoft", "GatherBlockQuantized")
+# For a bad index, it fails in a nameless node.
 _LOSSES = {("", "NegativeLogLikelihoodLoss"), ("", "SoftmaxCrossEntropyLoss")}
 
 
 def is_needed(node: onnx_ir.Node) -> bool:
-    return is_loop(node) or (node.domain, node.op_type) in (_QUANTISED_GATHER, *_LOSSES)
+    return is_loop(node) or (node.domain, node.op_type) in _LOSSES
 
 
 class Tripwires:
@@ -45,8 +44,8 @@ class Tripwires:
     def _lay_in(self, graph: onnx_ir.Graph, around: onnx_ir.Value | None) -> None:
         """`around` is the product of the enclosing loops' trip counts."""
         for node in list(graph):
-            if is_needed(node) and not is_loop(node):
-                self._lay_at_indices(graph, node)
+            if (node.domain, node.op_type) in _LOSSES:
+                self._lay_at_classes(graph, node)
             for body in subgraphs(node):
                 if is_loop(node) and len(body.inputs) >= 2 and body.outputs:
                     self._lay_in_loop(graph, node, body, around)
@@ -81,17 +80,11 @@ class Tripwires:
         body.extend(self._taken())
         body.outputs[0] = going
 
-    def _lay_at_indices(self, graph: onnx_ir.Graph, node: onnx_ir.Node) -> None:
-        op, (table, given) = self._op, node.inputs[:2]
-        is_loss, zero = (node.domain, node.op_type) in _LOSSES, np.array(0, np.int64)
-        axis = 1 if is_loss else node.attributes.get_int("gather_axis", 0)
-        if table is not None and table.const_value is not None:  # Shape takes no 4-bit type
-            count: Any = np.array(table.const_value.shape[axis], np.int64)
-        else:
-            count = op("Gather", op("Shape", table), np.array(axis, np.int64))
-        indices = tried = op("Cast", given, to=_INT64)
-        if is_loss:
-            tried = op("Where", op("Less", indices, zero), count, indices)
+    def _lay_at_classes(self, graph: onnx_ir.Graph, node: onnx_ir.Node) -> None:
+        op, (scores, given), zero = self._op, node.inputs[:2], np.array(0, np.int64)
+        count = op("Gather", op("Shape", scores), np.array(1, np.int64))
+        indices = op("Cast", given, to=_INT64)
+        tried = op("Where", op("Less", indices, zero), count, indices)
         if (ignored := node.attributes.get_int("ignore_index")) is not None:
             tried = op("Where", op("Equal", indices, np.array(ignored, np.int64)), zero, tried)
         zeros = op("Expand", zero, op("Reshape", count, np.ones(1, np.int64)))

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import onnx_ir
 
@@ -27,6 +28,14 @@ def band_mask(q: Value, k: Value, offset: Operand, left: int, right: int) -> lis
         right >= 0
     )
     return [functools.reduce(ops.bitwise_and, bounds)] if bounds else []
+
+
+def scores(
+    q: Value, k: Value, masks: Sequence[Value], scale: float | None, softcap: float = 0.0
+) -> Value:
+    """What `ops.attention` takes the softmax of."""
+    steps = attend.score_steps(q, masks, scale, softcap)
+    return attend.scores_of(q, attend.share_heads(k, q.shape[1]), *steps)
 
 
 @operator("Attention")
@@ -76,10 +85,9 @@ def attention(
     if context.outputs > 3:
         stages = {0: ([], 0.0), 1: ([], softcap), 2: (masks, softcap), 3: (masks, softcap)}
         applied, cap = choose("qk_matmul_output_mode", qk_matmul_output_mode, stages)
-        steps = attend.score_steps(q, applied, scale, cap)
-        scores = attend.scores_of(q, attend.share_heads(k, q.shape[1]), *steps)
-        scores = attend.masked_softmax(scores) if qk_matmul_output_mode == 3 else scores
-        outputs.append(ops.cast(scores, q.dtype))
+        qk = scores(q, k, applied, scale, cap)
+        qk = attend.masked_softmax(qk) if qk_matmul_output_mode == 3 else qk
+        outputs.append(ops.cast(qk, q.dtype))
     return outputs
 
 
@@ -117,11 +125,10 @@ def flex_attention(
 ) -> Value:
     if score_mod is None and prob_mod is None:
         return ops.attention(q, k, v, scale=scale)
-    k, v = attend.share_heads(k, q.shape[1]), attend.share_heads(v, q.shape[1])
-    scores = attend.scores_of(q, k, *attend.score_steps(q, [], scale, 0))
+    qk, v = scores(q, k, [], scale), attend.share_heads(v, q.shape[1])
     if softmax_precision is not None:
-        scores = ops.cast(scores, host.dtype_of(softmax_precision))
-    weights = ops.softmax(scores if score_mod is None else import_graph(context, score_mod, scores))
+        qk = ops.cast(qk, host.dtype_of(softmax_precision))
+    weights = ops.softmax(qk if score_mod is None else import_graph(context, score_mod, qk))
     weights = weights if prob_mod is None else import_graph(context, prob_mod, weights)
     return ops.cast(weights, v.dtype) @ v
 

@@ -1,18 +1,25 @@
 """ONNX Runtime's fused operators, from the domain com.microsoft. We fuse for ourselves."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from anygpu import ops
-from anygpu.errors import InputError, UnsupportedError
+from anygpu.errors import InputError, ModelError, UnsupportedError
 from anygpu.ir import dtypes
 from anygpu.ir.graph import Value
-from anygpu.onnx.operators import activations, matrix
+from anygpu.onnx.operators import activations, experimental, matrix
 from anygpu.onnx.operators.convolution import Convolving
 from anygpu.onnx.registry import choose, grouped, operator
 from anygpu.ops.indexing import rows_at
 from anygpu.ops.norms import moments
 
 MICROSOFT = "com.microsoft"
+
+
+def refuse(**settings: int) -> None:
+    """Each of these attributes must be off."""
+    for name, setting in settings.items():
+        if setting:
+            raise UnsupportedError(f"its {name} is not implemented")
 
 
 def plus(x: Value, *others: Value | None) -> Value:
@@ -71,9 +78,44 @@ def skip_layer_norm(
 @operator("SkipSimplifiedLayerNormalization", domain=MICROSOFT)
 def skip_rms_norm(
     x: Value, skip: Value, gamma: Value, bias: Value | None = None, *, epsilon: float = 1e-12
-) -> list[Value | None]:
+) -> list[Value]:
     total = plus(x, bias, skip)
-    return [ops.rms_norm(total, gamma, epsilon=epsilon), None, None, total]
+    square = ops.reduce_mean(ops.cast(total, dtypes.widened(x.dtype)) ** 2, -1, keepdims=True)
+    mean = ops.full(x.graph, square.shape, 0, square.dtype)
+    return [
+        ops.rms_norm(total, gamma, epsilon=epsilon),
+        mean,
+        1 / ops.sqrt(square + epsilon),
+        total,
+    ]
+
+
+def embeddings(
+    tokens: Value,
+    segments: Value | None,
+    words: Value,
+    position_table: Value,
+    segment_table: Value | None,
+    positions: Value | None = None,
+) -> list[Value]:
+    """The rows for the words, the positions and, if there are any, the segments."""
+    if tokens.rank != 2:
+        raise InputError(f"expected (batch, length), but got {list(tokens.shape)}")
+    if (segments is None) != (segment_table is None):
+        raise ModelError("it has only one of segment_ids and segment_embedding")
+    rows = [rows_at(words, tokens)]
+    if positions is None:
+        rows.append(ops.narrow(position_table, 0, 0, tokens.shape[1]))
+    else:
+        rows.append(rows_at(position_table, positions))
+    if segments is not None and segment_table is not None:
+        rows.append(rows_at(segment_table, segments))
+    return rows
+
+
+def token_counts(mask: Value | None, tokens: Value) -> Value:
+    mask = ops.full(tokens.graph, tokens.shape, 0, dtypes.int32) if mask is None else mask
+    return ops.reduce_sum(ops.cast(ops.equal(mask, 1), dtypes.int32), 1)
 
 
 @operator("EmbedLayerNormalization", domain=MICROSOFT)
@@ -89,20 +131,10 @@ def embed_layer_norm(
     positions: Value | None = None,
     *,
     epsilon: float = 1e-12,
-    mask_index_type: int = 1,
+    mask_index_type: int = 1,  # only for the inference of shapes
 ) -> list[Value]:
-    if tokens.rank != 2:
-        raise InputError(f"expected (batch, length), but got {list(tokens.shape)}")
-    total = rows_at(words, tokens)
-    if positions is None:
-        total = total + ops.narrow(position_table, 0, 0, tokens.shape[1])
-    else:
-        total = total + rows_at(position_table, positions)
-    if segments is not None and segment_table is not None:
-        total = total + rows_at(segment_table, segments)
-    mask = ops.full(tokens.graph, tokens.shape, 0, dtypes.int32) if mask is None else mask
-    lengths = ops.reduce_sum(ops.cast(ops.equal(mask, 1), dtypes.int32), 1)
-    return [ops.layer_norm(total, gamma, beta, epsilon=epsilon), lengths, total]
+    total = plus(*embeddings(tokens, segments, words, position_table, segment_table, positions))
+    return [ops.layer_norm(total, gamma, beta, epsilon=epsilon), token_counts(mask, tokens), total]
 
 
 @operator("GroupNorm", domain=MICROSOFT)
@@ -161,22 +193,25 @@ def fused_matmul(
     return ops.gemm(matrix.transposed(a, transA), matrix.transposed(b, transB), alpha=alpha)
 
 
-def _activate(x: Value, name: str, parameters: Sequence[float]) -> Value:
-    """`parameters` are those that the node lists: the function's defaults stand for the rest."""
-    functions: dict[str, Callable[..., Value]] = {
-        "": lambda *_: x,
-        "Relu": lambda *_: ops.relu(x),
-        "Tanh": lambda *_: ops.tanh(x),
-        "Sigmoid": lambda *_: ops.sigmoid(x),
-        "Softplus": lambda *_: ops.softplus(x),
-        "Softsign": lambda *_: activations.softsign(x),
-        "HardSwish": lambda *_: activations.hard_swish(x),
-        "Elu": lambda alpha=1.0, *_: ops.elu(x, alpha),
-        "LeakyRelu": lambda alpha=0.01, *_: ops.leaky_relu(x, alpha),
-        "HardSigmoid": lambda alpha=0.2, beta=0.5, *_: ops.hard_sigmoid(x, alpha, beta),
-        "Clip": lambda low=None, high=None, *_: ops.clip(x, low, high),
-    }
-    return choose("activation", name, functions)(*parameters)
+# Each function, and its parameters in the order in which FusedConv lists them.
+_ACTIVATIONS: Mapping[str, tuple[Callable[..., Value], Sequence[str]]] = {
+    "": (lambda x: x, ()),
+    "Relu": (ops.relu, ()),
+    "Tanh": (ops.tanh, ()),
+    "Sigmoid": (ops.sigmoid, ()),
+    "Softplus": (ops.softplus, ()),
+    "Softsign": (ops.softsign, ()),
+    "HardSwish": (activations.hard_swish, ()),
+    "Elu": (activations.elu, ["alpha"]),
+    "Celu": (activations.celu, ["alpha"]),
+    "LeakyRelu": (activations.leaky_relu, ["alpha"]),
+    "ThresholdedRelu": (activations.thresholded_relu, ["alpha"]),
+    "Selu": (activations.selu, ["alpha", "gamma"]),
+    "HardSigmoid": (activations.hard_sigmoid, ["alpha", "beta"]),
+    "ScaledTanh": (experimental.scaled_tanh, ["alpha", "beta"]),
+    "ParametricSoftplus": (experimental.parametric_softplus, ["alpha", "beta"]),
+    "Clip": (lambda x, alpha=None, beta=None: ops.clip(x, alpha, beta), ["alpha", "beta"]),
+}
 
 
 @operator("FusedGemm", domain=MICROSOFT)
@@ -187,16 +222,17 @@ def fused_gemm(
     *,
     activation: str = "",
     activation_alpha: float | None = None,
-    activation_beta: float = 0.5,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
     alpha: float = 1.0,
     beta: float = 1.0,
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
     y = matrix.gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
-    return _activate(
-        y, activation, [] if activation_alpha is None else [activation_alpha, activation_beta]
-    )
+    activate, names = choose("activation", activation, _ACTIVATIONS)
+    given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
+    return activate(y, **{name: given[name] for name in names if given[name] is not None})
 
 
 @operator("FusedConv", domain=MICROSOFT)
@@ -211,7 +247,9 @@ def fused_conv(
     activation_params: Sequence[float] = (),
     how: Convolving,
 ) -> Value:
-    return _activate(plus(how.convolve(x, w, bias), residual), activation, activation_params)
+    activate, names = choose("activation", activation, _ACTIVATIONS)
+    given = dict(zip(names, activation_params, strict=False))
+    return activate(plus(how.convolve(x, w, bias), residual), **given)
 
 
 @operator("NhwcConv", domain=MICROSOFT)

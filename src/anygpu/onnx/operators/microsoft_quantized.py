@@ -6,8 +6,8 @@ from anygpu import ops
 from anygpu.errors import ModelError
 from anygpu.ir.graph import Value
 from anygpu.onnx.operators import activations, matrix, pooling, recurrent
-from anygpu.onnx.operators.microsoft import MICROSOFT, plus
-from anygpu.onnx.operators.microsoft_attention import attend_projected
+from anygpu.onnx.operators.microsoft import MICROSOFT, embeddings, plus, refuse, token_counts
+from anygpu.onnx.operators.microsoft_attention import Scoring
 from anygpu.onnx.operators.quantization import matmul_integer
 from anygpu.onnx.registry import grouped, operator
 from anygpu.ops.matrix import swap_last
@@ -162,6 +162,8 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
+    if (y_scale is None) != (y_zero is None):
+        raise ModelError("it has only one of y_scale and y_zero_point")
     a, b = matrix.transposed(a, transA), matrix.transposed(b, transB)
     total, scale = plus(matmul_integer(a, b, a_zero, b_zero), c), alpha * a_scale * b_scale
     if y_scale is None or y_zero is None:
@@ -231,6 +233,7 @@ def dynamic_lstm(
 
 
 @operator("QAttention", domain=MICROSOFT)
+@grouped
 def attention(
     x: Value,
     weights: Value,
@@ -242,11 +245,44 @@ def attention(
     weight_zero: Value | None = None,
     past: Value | None = None,
     *,
-    num_heads: int,
-    mask_filter_value: float = -10000.0,
-    scale: float = 0.0,
-    unidirectional: int = 0,
+    how: Scoring,
+    do_rotary: int = 0,
+    past_present_share_buffer: int = 0,
 ) -> list[Value | None]:
+    refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
     projected = matmul_to_float(x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
-    scoring = mask, None, unidirectional, mask_filter_value, scale
-    return attend_projected(projected, (), num_heads, past, scoring)
+    return how.attend_to_self(how.split(projected), past, mask, None)
+
+
+@operator("QEmbedLayerNormalization", domain=MICROSOFT)
+def quantized_embed_layer_norm(
+    tokens: Value,
+    segments: Value | None,
+    words: Value,
+    position_table: Value,
+    segment_table: Value | None,
+    gamma: Value,
+    beta: Value,
+    mask: Value | None,
+    words_scale: Value,
+    position_scale: Value,
+    segment_scale: Value | None,
+    gamma_scale: Value,
+    beta_scale: Value,
+    words_zero: Value,
+    position_zero: Value,
+    segment_zero: Value | None,
+    gamma_zero: Value,
+    beta_zero: Value,
+    *,
+    epsilon: float = 1e-12,
+) -> list[Value]:
+    """Rows are looked up first, so that the tables stay bytes."""
+    rows = embeddings(tokens, segments, words, position_table, segment_table)
+    total = _real(rows[0], words_scale, words_zero) + _real(rows[1], position_scale, position_zero)
+    if segments is not None:
+        if segment_scale is None:
+            raise ModelError("segment_embedding needs segment_embedding_scale")
+        total = total + _real(rows[2], segment_scale, segment_zero)
+    gamma, beta = _real(gamma, gamma_scale, gamma_zero), _real(beta, beta_scale, beta_zero)
+    return [ops.layer_norm(total, gamma, beta, epsilon=epsilon), token_counts(mask, tokens)]
