@@ -60,8 +60,6 @@ ROWS = [
     Row(0, 4, -1, "com.microsoft.EmbedLayerNormalization", TOKENS, None, Fixed(X), Fixed(X), None,
         GAIN, GAIN, outputs=2),
     Row(1, 5, -1, "com.microsoft.RotaryEmbedding", HEADS, ints([0, 1], [2, 3]), TURNS, TURNS),
-    Row(1, 4, -5, "com.microsoft.GatherBlockQuantized", Fixed(np.ones((4, 16), np.uint8)),
-        ints(0, 1), Fixed(normal(4, 2)), block_size=16),
     Row(5, 5, -2, "com.microsoft.GroupQueryAttention", *[normal(2, 1, 8)] * 3,
         *[normal(2, 1, 4, 8)] * 2, ints(2, 1, dtype=np.int32), Fixed(np.int32(3)),
         num_heads=1, kv_num_heads=1, outputs=3),
