@@ -78,8 +78,11 @@ class Case:
             return ReferenceEvaluator(model).run(None, feeds)
         return list(on_cpu(model.SerializeToString())(feeds).values())
 
+    def actual(self, session, feeds):
+        return list(session.run(feeds).values())
+
     def compare(self, session, model, feeds):
-        results = session.run(feeds).values()
+        results = self.actual(session, feeds)
         for actual, expected in zip(results, self.expected(model, feeds), strict=True):
             assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
             if actual.dtype.kind == "f":

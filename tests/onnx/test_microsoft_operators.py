@@ -1,230 +1,199 @@
 """The operators of the domain com.microsoft, against ONNX Runtime, which defines them."""
 
 import numpy as np
+import onnx
 import pytest
+from onnxruntime.capi import onnxruntime_pybind11_state as binding
 
-from tests.onnx.cases import Case, Fixed, each, integers, normal, uniform
+import anygpu.onnx.operators
+from anygpu.onnx.registry import OPERATORS
+from tests.models.matching import on_cpu
+from tests.onnx.cases import Case, Fixed, build, each, normal, open_session, run
+from tests.onnx.microsoft import ROWS, attention, fused, grouped_attention, quantised
+from tests.onnx.microsoft.grouped_attention import grouped
+from tests.onnx.microsoft.row import VERSION, Row
+
+DOMAIN = "com.microsoft"
+OURS = sorted(name for domain, name in OPERATORS if domain == DOMAIN)
+SCHEMAS = {x.name: x for x in binding.get_all_operator_schema() if x.domain == DOMAIN}
+
+# The attributes that change the result of no row.
+WITHOUT_EFFECT = {
+    ("EmbedLayerNormalization", "mask_index_type"): "it only serves the inference of shapes",
+    ("FusedConv", "kernel_shape"): "it repeats the shape of the weights",
+    ("NhwcConv", "kernel_shape"): "it repeats the shape of the weights",
+    ("QLinearConv", "kernel_shape"): "it repeats the shape of the weights",
+    ("MatMulBnb4", "training_mode"): "it only keeps ONNX Runtime's optimisers away",
+    ("MatMulNBits", "accuracy_level"): "it is the least accuracy, and ours is always the highest",
+    ("RotaryEmbedding", "scale"): "the schema gives it no meaning, and ONNX Runtime none either",
+}
+# Those that have another value than this one are refused.
+REFUSED = {
+    ("MatMulNBits", "weight_prepacked"): (0, "the layouts belong to CUDA's kernels"),
+    ("QAttention", "do_rotary"): (0, "the CPU provider ignores it, against the schema"),
+    ("QAttention", "past_present_share_buffer"): (0, "no input has the length of the past"),
+    ("SkipGroupNorm", "channels_last"): (1, "the skip's shapes are specified only for that"),
+}
 
 
-def fused(op, *inputs, **attributes):
-    return Case(f"com.microsoft.{op}", *inputs, **attributes)
+def rows_of(name):
+    return [row for row in ROWS if row.op == name]
 
 
-X, OTHER, THIRD = (normal(2, 5, 16, seed=i) for i in range(3))
-GAMMA, BETA, BIAS = (Fixed(normal(16, seed=i)) for i in range(3))
-FLAGS = np.array([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]], "int32")
-TOKENS = integers(0, 9, 2, 5, dtype="int32")
+def skip_if_too_new(*rows):
+    if any(row.since > VERSION for row in rows):
+        pytest.skip("this ONNX Runtime is too old to be the reference")
 
 
-@each(
-    fused("BiasGelu", X, BIAS),
-    fused("FastGelu", X, BIAS),
-    fused("QuickGelu", X),
-    fused("SkipLayerNormalization", X, OTHER, GAMMA, BETA, BIAS, outputs=[1, 0, 0, 1]),
-    fused("SkipSimplifiedLayerNormalization", X, OTHER, GAMMA, outputs=[1, 0, 0, 1]),
-    Case("SimplifiedLayerNormalization", X, GAMMA),
-    fused(
-        "EmbedLayerNormalization",
-        TOKENS,
-        FLAGS,
-        Fixed(normal(9, 16)),
-        Fixed(normal(7, 16)),
-        Fixed(normal(2, 16)),
-        GAMMA,
-        BETA,
-        FLAGS,
-        outputs=3,
-    ),
-    fused(
-        "EmbedLayerNormalization",
-        TOKENS,
-        None,
-        Fixed(normal(9, 16)),
-        Fixed(normal(7, 16)),
-        None,
-        GAMMA,
-        BETA,
-        outputs=2,
-    ),
-    fused("FusedMatMul", normal(5, 2, 16), OTHER, alpha=0.5, transB=1, transBatchA=1),
-    fused(
-        "FusedGemm",
-        normal(3, 4),
-        normal(4, 5),
-        normal(5),
-        activation="LeakyRelu",
-        activation_alpha=0.1,
-    ),
-    fused(
-        "FusedConv",
-        normal(1, 3, 5, 5),
-        normal(4, 3, 3, 3),
-        normal(4),
-        normal(1, 4, 3, 3),
-        activation="Clip",
-        activation_params=[0.0, 6.0],
-    ),
-)
-def test_fused(case, device):
+@each(*ROWS)
+def test_row(case, device):
+    skip_if_too_new(case)
     case.check(device)
 
 
-# ONNX Runtime's CPU provider has neither of these two, so it runs what they stand for.
-@pytest.mark.parametrize("shape", [(2, 3, 5, 16), (2, 1, 1, 16), (2, 16)])
-def test_skip_group_norm(shape, device):
-    x, skip = normal(2, 3, 5, 16, seed=1), normal(*shape)
-    case = fused("SkipGroupNorm", x, GAMMA, BETA, skip, BIAS, outputs=2, activation=1, groups=4)
-    y, total = case.run(device)
-    right = x + (skip[:, None, None] if skip.ndim == 2 else skip) + BIAS.array
-    plain = Case("GroupNormalization", np.moveaxis(right, 3, 1), GAMMA, BETA, num_groups=4)
-    normed = np.moveaxis(plain.expected(*plain.build())[0], 1, 3)
-    np.testing.assert_allclose(total, right, rtol=1e-4, atol=2e-5)
-    np.testing.assert_allclose(y, normed / (1 + np.exp(-normed)), rtol=1e-4, atol=2e-5)
-
-
-def test_channels_last_conv(device):
-    x, w, settings = normal(2, 6, 7, 4), normal(6, 3, 2, 2), {"group": 2, "pads": [1, 0, 1, 1]}
-    (y,) = fused("NhwcConv", x, Fixed(w), normal(6), **settings).run(device)
-    plain = Case("Conv", np.moveaxis(x, 3, 1), np.moveaxis(w, 3, 1), normal(6), **settings)
-    (right,) = plain.expected(*plain.build())
-    np.testing.assert_allclose(y, np.moveaxis(right, 1, 3), rtol=1e-4, atol=2e-5)
-
-
-WEIGHTS = Fixed(normal(16, 48) / 4), Fixed(normal(48))
-PAST = normal(2, 2, 3, 8), normal(2, 2, 3, 8, seed=1)
-TABLES = Fixed(np.cos(normal(20, 8))), Fixed(np.sin(normal(20, 8)))
-
-
-def grouped(length, capacity, totals, *more, packed=False, **attributes):
-    """Four heads of 16 share two. `totals` has each sequence's length after this step."""
-    parts = [normal(len(totals), length, width, seed=i) for i, width in enumerate([64, 32, 32])]
-    parts = [np.concatenate(parts, 2), None, None] if packed else parts
-    filled = np.arange(capacity)[:, None] < np.reshape(totals, (-1, 1, 1, 1)) - length
-    past = [normal(len(totals), 2, capacity, 16, seed=i) * filled for i in range(2)]
-    lengths = np.array(totals, "int32") - 1, np.array(max(totals), "int32")
-    inputs = *parts, *past, *lengths, *more
-    return fused(
-        "GroupQueryAttention", *inputs, outputs=3, num_heads=4, kv_num_heads=2, **attributes
+def has_effect(row, attribute):
+    """Whether the reference gives another result without it, or none."""
+    results, other = row.expected(*row.build()), row.without(attribute)
+    try:
+        others = other.expected(*other.build())
+    except Exception:  # ONNX Runtime's errors have no other base
+        return True
+    return not all(
+        x.shape == y.shape and np.allclose(x.astype(float), y, rtol=1e-3, atol=2 * row.atol)
+        for x, y in zip(results, others, strict=True)
     )
 
 
-@each(
-    fused("Attention", X, *WEIGHTS, FLAGS, num_heads=2),
-    fused(
-        "Attention",
-        X,
-        *WEIGHTS,
-        np.array([5, 4, 0, 2], "int32"),
-        None,
-        normal(1, 2, 5, 5),
-        num_heads=2,
-        scale=0.2,
-    ),
-    fused(
-        "Attention",
-        X,
-        *WEIGHTS,
-        np.array([8, 6], "int32"),
-        np.stack(PAST),
-        outputs=2,
-        num_heads=2,
-        unidirectional=1,
-    ),
-    fused("MultiHeadAttention", X, OTHER, THIRD, normal(48), FLAGS, num_heads=2),
-    fused(
-        "MultiHeadAttention",
-        X,
-        OTHER,
-        THIRD,
-        None,
-        None,
-        None,
-        *PAST,
-        outputs=3,
-        num_heads=2,
-        unidirectional=1,
-    ),
-    fused("MultiHeadAttention", X, *PAST, normal(48), num_heads=2),
-    fused("RotaryEmbedding", normal(2, 3, 32), np.array([4]), *TABLES),
-    fused("RotaryEmbedding", normal(2, 2, 3, 16), integers(0, 20, 2, 3), *TABLES, interleaved=1),
-    grouped(5, 0, [5, 5], *TABLES, do_rotary=1, packed=True),
-    grouped(1, 9, [7, 4], *TABLES, do_rotary=1, rotary_interleaved=1, local_window_size=3),
-    grouped(3, 4, [7], None, None, None, normal(1, 4, 3, 7), normal(4), softcap=3.0),
+def gaps(schema, rows):
+    """What the rows leave out. An optional input must be both given and omitted."""
+    for name in schema.attributes:
+        having = [row for row in rows if name in row.attributes]
+        is_excused = (schema.name, name) in WITHOUT_EFFECT | REFUSED
+        if not having:
+            yield f"no row has the attribute {name}"
+        elif any(has_effect(row, name) for row in having) == is_excused:
+            yield f"the attribute {name} has {'an' if is_excused else 'no'} effect"
+    for i, x in enumerate(schema.inputs):
+        given = {i < len(row.inputs) and row.inputs[i] is not None for row in rows}
+        if True not in given:
+            yield f"no row has the input {x.name}"
+        if x.option.name == "Optional" and False not in given:
+            yield f"no row omits the input {x.name}"
+    for i, x in enumerate(schema.outputs):
+        if not any(i < len(row.outputs) and row.outputs[i] for row in rows):
+            yield f"no row has the output {x.name}"
+
+
+@pytest.mark.parametrize("name", OURS)
+def test_the_rows_cover_the_schema(name):
+    skip_if_too_new(*rows_of(name))
+    assert list(gaps(SCHEMAS[name], rows_of(name))) == []
+
+
+def test_the_walk_finds_what_is_left_out():
+    idle = Row("FusedGemm", fused.A, fused.B, activation="Relu", alpha=1.0)
+    found = set(gaps(SCHEMAS["FusedGemm"], [idle]))
+    assert {"the attribute alpha has no effect", "no row has the attribute beta"} < found
+    assert "no row has the input C" in found
+
+
+@pytest.mark.parametrize("name", OURS)
+def test_defaults_are_the_schemas(name):
+    (entry,) = OPERATORS[DOMAIN, name]
+    for key, attribute in SCHEMAS[name].attributes.items():
+        stated = onnx.AttributeProto.FromString(attribute._default_value)
+        if stated.type:
+            right = onnx.helper.get_attribute_value(stated)
+            right = right.decode() if isinstance(right, bytes) else pytest.approx(right, 1e-6, 0)
+            assert entry.signature.parameters[key].default == right, key
+
+
+@pytest.mark.parametrize(("name", "attribute"), REFUSED)
+def test_what_is_not_implemented_is_refused(name, attribute, device):
+    row = rows_of(name)[0].without(attribute)
+    row.attributes[attribute] = 1 - REFUSED[name, attribute][0]
+    with pytest.raises(anygpu.UnsupportedError, match=attribute.replace("_", ".")):
+        row.run(device)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (grouped(1, 4, [5], q_norm=normal(16)), "only one of q_norm_weight and k_norm_weight"),
+        (grouped(1, 4, [5], causal=0, local_window_size=2), "need causal attention"),
+        (grouped(1, 4, [5], kv_cache_bit_width=8), "not quantised"),
+        (grouped(1, 4, [5], k_quant_type="PER_TENSOR"), "needs k_scale"),
+        (grouped(1, 4, [5], sliding_window_cache=1), "needs a past and a local_window_size"),
+        (grouped(1, 2, [5], **grouped_attention.SLIDING), "window exceeds its cache"),
+        (grouped(3, 4, [7], keys=2), "a key for each query"),
+        (grouped(3, 4, [7], keys=0), "the past must hold them all"),
+        (grouped(3, 9, [7], valid=attention.ints(4)), "length is out of range"),
+        (attention.multi_head(*[fused.X] * 3, *[None] * 3, attention.PAST[0]), "only one of past"),
+        (attention.multi_head(*[fused.X] * 3, None, attention.ints(1, 2, 3)), "mask of"),
+        (quantised.n_bits(4, None, np.full(48, 3, "int32")), "out of range"),
+    ],
 )
-def test_attention(case, device):
-    case.check(device)
+def test_a_node_that_its_schema_forbids(row, message, device):
+    with pytest.raises((anygpu.ModelError, anygpu.InputError), match=message):
+        row.run(device)
 
 
-def quantised(*shape, seed=0):
-    return (
-        integers(0, 256, *shape, dtype="uint8", seed=seed),
-        0.031 + seed / 97,
-        np.uint8(120 + seed),
+def halved(x):
+    if isinstance(x, Fixed):
+        return Fixed(halved(x.array))
+    return x.astype("float16") if isinstance(x, np.ndarray) and x.dtype == "float32" else x
+
+
+@each(
+    grouped(3, 4, [7], outputs=4, qk_output=2, sink=normal(4)),
+    grouped(4, 3, [9], **grouped_attention.SLIDING),
+    attention.multi_head(fused.X[:, :3], fused.OTHER, fused.THIRD, outputs=4, unidirectional=1),
+    quantised.gather(quantised.nibbles(quantised.INT4, 7, 41), attention.ints(3, -1), (7, 3)),
+    quantised.bnb4(25, quant_type=1),
+)
+def test_float16(case, device):
+    inputs = map(halved, case.inputs)
+    narrow = Case(f"{DOMAIN}.{case.op}", *inputs, outputs=case.outputs, **case.attributes)
+    for x, right in zip(narrow.run(device), case.run(device), strict=True):
+        assert x.dtype == "float16"
+        np.testing.assert_allclose(x, np.maximum(right, np.finfo("float16").min), atol=1e-2)
+
+
+def test_the_spare_rows_of_a_buffer_may_hold_anything(device):
+    row = grouped(1, 9, [7, 4], specified=grouped_attention.leading([1, 1], [7, 4]))
+    for past in row.inputs[3:5]:
+        past[0, :, 6:] = past[1, :, 3:] = np.nan
+    row.check(device)
+
+
+def test_a_sliding_cache_gives_what_a_whole_one_gives(device):
+    """The steps fill it, pass its end, and are longer than it."""
+    settings = {"do_rotary": 1, "local_window_size": 3}
+    whole = on_cpu(grouped(1, 0, [1], **settings).build()[0].SerializeToString())
+    session = open_session(
+        grouped(1, 4, [1], sliding_window_cache=1, **settings).build()[0], device
     )
+    state, total = anygpu.State({"y1": "x3", "y2": "x4"}), 0
+    past = dict.fromkeys(["x3", "x4"], normal(1, 2, 0, 16))
+    first = dict.fromkeys(past, np.full((1, 2, 4, 16), np.nan, "float32"))
+    for count in (2, 1, 1, 1, 1, 6, 1):
+        total += count
+        feeds = grouped(count, None, [total]).build()[1]
+        right = whole(feeds | past)
+        y = session.run(feeds | first, state)["y0"]
+        np.testing.assert_allclose(y, right["y0"], rtol=1e-4, atol=2e-5)
+        past, first = {"x3": right["y1"], "x4": right["y2"]}, {}
 
 
-A, B, IMAGE = quantised(5, 16), quantised(5, 16, seed=1), quantised(1, 6, 6, 3)
-OUT = 0.053, np.uint8(100)
-MATRIX = Fixed(integers(-60, 60, 16, 48, dtype="int8"))
-SCALES = Fixed(uniform(0.002, 0.004, 48))
-NIBBLES = Fixed(integers(0, 256, 7, 3, 8, dtype="uint8")), Fixed(uniform(0, 0.1, 7, 3))
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_an_embedding_from_onnx_runtimes_quantiser(symmetric, device):
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
-
-@each(
-    # These go through floats, so a result that is all but a tie may round either way.
-    fused("QLinearAdd", *A, *B, *OUT, atol=1),
-    fused("QLinearMul", *A, *B, *OUT, atol=1),
-    fused("QLinearSigmoid", *A, 1 / 256, np.uint8(0), atol=1),
-    fused("QLinearLeakyRelu", *A, *OUT, alpha=0.2, atol=1),
-    fused("QLinearSoftmax", *A, 1 / 256, np.uint8(0), opset_=13, atol=1),
-    fused("QLinearConcat", *OUT, *A, *B, axis=1, atol=1),
-    fused("QLinearWhere", normal(5, 16) > 0, *A, *B, *OUT, atol=1),
-    fused("QLinearGlobalAveragePool", *IMAGE, *OUT, channels_last=1, atol=1),
-    fused("QLinearAveragePool", *IMAGE, *OUT, kernel_shape=[3, 3], pads=[1, 1, 1, 1], atol=1),
-    fused("QGemm", *A, *B, integers(-999, 999, 5, dtype="int32"), 0.7, np.uint8(90), transB=1),
-    fused("DynamicQuantizeMatMul", X, MATRIX, SCALES, None, normal(48)),
-    fused("MatMulIntegerToFloat", A[0], MATRIX, A[1], SCALES, A[2]),
-    fused(
-        "QAttention",
-        quantised(2, 5, 16)[0],
-        MATRIX,
-        normal(48),
-        0.02,
-        SCALES,
-        FLAGS,
-        np.uint8(128),
-        num_heads=2,
-    ),
-    fused("MatMulNBits", normal(2, 3, 40), *NIBBLES, K=40, N=7, bits=4, block_size=16),
-    fused(
-        "MatMulNBits",
-        normal(3, 48),
-        *NIBBLES,
-        Fixed(integers(0, 256, 7, 2, dtype="uint8")),
-        None,
-        Fixed(normal(7)),
-        K=48,
-        N=7,
-        bits=4,
-        block_size=16,
-    ),
-    fused(
-        "GatherBlockQuantized",
-        Fixed(NIBBLES[0].array.reshape(7, 24)),
-        integers(0, 7, 2, 3),
-        NIBBLES[1],
-        block_size=16,
-    ),
-)
-def test_quantised(case, device):
-    case.check(device)
-
-
-@pytest.mark.parametrize("scales", [(2,), (2, 24)])
-def test_dynamic_lstm(scales, device):
-    """ONNX Runtime also rounds the state to 8 bits, which moves its results by about 1e-3."""
-    weights = [Fixed(integers(-60, 60, 2, depth, 24, dtype="int8")) for depth in (16, 6)]
-    scale, zero = Fixed(uniform(0.002, 0.004, *scales)), Fixed(np.zeros(scales, "int8"))
-    inputs = X, *weights, normal(2, 48), None, None, None, None, scale, zero, scale, zero
-    settings = {"direction": "bidirectional", "hidden_size": 6}
-    fused("DynamicQuantizeLSTM", *inputs, outputs=3, atol=2e-3, **settings).check(device)
+    node = onnx.helper.make_node("Gather", ["table", "tokens"], ["y"], "embedding")
+    model, feeds = build([node], {"table": Fixed(normal(9, 64)), "tokens": fused.TOKENS}, ["y"])
+    options = {"block_size": 32, "is_symmetric": symmetric, "op_types_to_quantize": ("Gather",)}
+    (quantiser := MatMulNBitsQuantizer(model, **options)).process()
+    model = quantiser.model.model
+    assert [x.op_type for x in model.graph.node] == ["GatherBlockQuantized"]
+    (y,) = run(model, feeds, device)
+    np.testing.assert_allclose(y, on_cpu(model.SerializeToString())(feeds)["y"], rtol=1e-6)
