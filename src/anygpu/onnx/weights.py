@@ -17,12 +17,13 @@ _PACKED = {
     np.dtype(ml_dtypes.int2): (dtypes.int8, 2),
     np.dtype(ml_dtypes.uint2): (dtypes.uint8, 2),
 }
+_DEQUANTISERS = ("DequantizeLinear", "GatherBlockQuantized")
 
 
 def weight_constant(graph: Graph, weight: onnx_ir.Value) -> Value:
-    """Narrow weights stay packed, and read as bytes. So only DequantizeLinear may read them."""
+    """Narrow weights stay packed, and read as bytes. So only a dequantiser may read them."""
     array = weight_array(weight)
-    dequantised = all(use.node.op_type == "DequantizeLinear" for use in weight.uses())
+    dequantised = all(use.node.op_type in _DEQUANTISERS for use in weight.uses())
     if array.dtype not in _PACKED or not dequantised or weight.is_graph_output():
         return graph.constant(array)
 
