@@ -9,17 +9,15 @@ from hypothesis import strategies as st
 from anygpu.ir.graph import walk
 from tests import masks
 from tests.differential import composites, layers, pictures, sequences  # noqa: F401 (their steps)
-from tests.differential.draft import Draft
+from tests.differential.draft import IMPORTS, Draft
 from tests.differential.steps import STEPS
 
 _KINDS = [step for step, weight in STEPS.items() for _ in range(weight)]
 # On both sides of what changes a plan: 1 and 4 rows, and the buckets' ends at 256 and 1,024.
 _LENGTHS = (2, 3, 1, 4, 5, 8, 1, 17, 32, 33, 64, 100, 256, 257, 300, 1025, 0)
 _MASKS = ("full", "floor", "full", "bound") * 3 + tuple(masks.SINGLE_MASKS)
-_HEADER = """\
-from math import inf
-
-from anygpu import ops
+_HEADER = f"""\
+{IMPORTS}\
 from tests.differential.checking import check
 
 

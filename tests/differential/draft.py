@@ -12,11 +12,17 @@ from typing import NamedTuple
 import numpy as np
 
 import anygpu
-from anygpu import ops
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import walk
 from tests.differential.operands import MAGNITUDES, Operands
 
+IMPORTS = """\
+from math import inf
+
+from anygpu import ops
+from anygpu.ops.resampling import resample
+from anygpu.ops.sorting import suppress_sorted
+"""
 FLOATS = ("float32", "float16", "bfloat16", "float64")
 INTEGERS = ("int32", "int8", "uint8", "int64", "uint32", "int16", "uint16", "uint64")
 NUMBERS = (*FLOATS, *INTEGERS)
@@ -76,7 +82,8 @@ class Draft:
         self.floats, self._sibling, self._extreme = floats, sibling, extreme
         self._operands = Operands(runs[0] if hinted else None)
         self._runs = [self._operands.bindings(lengths) for lengths in runs]
-        self._names = {"g": self._operands, "ops": ops, "inf": math.inf}
+        self._names = {"g": self._operands}
+        exec(IMPORTS, self._names)
         self.lines, self.terms, self.results = [], [], []
         self._bytes = iter(())
 

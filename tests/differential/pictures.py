@@ -30,7 +30,7 @@ def resample(d):
     shape = [x.shape[0], d.size(65)]
     first = d.let(f"ops.mod({d.fresh(shape, 'int32', 'normal')}, {x.length(axis)})")
     weights = d.fresh([*shape, d.pick(2, 1, 4, 7)], "float32")
-    return d.let(f"ops.resampling.resample({x}, {first}, {weights}, {axis})")
+    return d.let(f"resample({x}, {first}, {weights}, {axis})")
 
 
 @step(1)
@@ -56,5 +56,5 @@ def suppress(d):
         boxes = d.let(f"ops.gather_elements({boxes}, ops.broadcast_to({order}, {boxes}.shape), 1)")
     threshold, limit = d.pick(0.5, 0.25, 0, 0.1), d.pick(1000, 3, 1, 40, 0)
     scalars = f"g.graph.constant({threshold}), g.graph.constant({limit})"
-    kept = d.let(f"ops.sorting.suppress_sorted({boxes}, {scores} > {d.pick(-1, 0)}, {scalars})")
+    kept = d.let(f"suppress_sorted({boxes}, {scores} > {d.pick(-1, 0)}, {scalars})")
     return d.let(f"ops.where({kept}, {scores}, 0)") if d.chance(0.5) else kept

@@ -61,6 +61,29 @@ def whisper_decoder(source, path):
     _export(decoder, inputs, {"logits": {0: "batch"}}, path)
 
 
+class _T5(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens, mask, answer):
+        return self.model(tokens, mask, answer, torch.ones_like(answer), use_cache=False).logits
+
+
+def export_t5(model, path):
+    question, answer = {0: "batch", 1: "question"}, {0: "batch", 1: "answer"}
+    inputs = {
+        "input_ids": (torch.ones(2, 9, dtype=torch.int64), question),
+        "attention_mask": (torch.tensor([[1] * 8 + [0]] * 2), question),
+        "decoder_input_ids": (torch.ones(2, 4, dtype=torch.int64), answer),
+    }
+    _export(_T5(model), inputs, {"logits": answer}, path)
+
+
+def t5(source, path):
+    export_t5(_pretrained("T5ForConditionalGeneration", source), path)
+
+
 class _CachedDecoder(nn.Module):
     """A language model whose keys and values are plain inputs and outputs."""
 

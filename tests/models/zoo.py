@@ -13,6 +13,7 @@ import zipfile
 from functools import partial
 from pathlib import Path
 
+import onnx
 import platformdirs
 import pytest
 from filelock import FileLock
@@ -22,6 +23,10 @@ RESNET = ("microsoft/resnet-50", "34c2154c194f829b11125337b98c8f5f9965ff19")
 PIPER = ("rhasspy/piper-voices", "787e2bde51f316fdd6727dbe37b765f37c766413")
 WHISPER = ("openai/whisper-tiny", "169d4a4341b33bc18d8881c4b69c2e104e1cc0af")
 SMOLLM2 = ("HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac")
+FLAN_T5 = {
+    "small": ("google/flan-t5-small", "0fc9ddf78a1e988dac52e2dac162b0ede4fd74ab"),
+    "base": ("google/flan-t5-base", "7bcac572ce56db69c1ea7c8af255c5d7c9672fc2"),
+}
 RAPIDOCR = ("rapidocr", "3.10.0")
 MAGIKA = ("magika", "1.0.3")
 SILERO_VAD = ("silero-vad", "6.2.3")
@@ -139,6 +144,20 @@ def smollm2_tokenizer():
     return _hub_file(SMOLLM2, "tokenizer.json")
 
 
+def flan_t5(size="small"):
+    return _exported(FLAN_T5[size], "t5")
+
+
+def flan_t5_float16(size="small"):
+    def convert(path):
+        from onnxruntime.transformers.float16 import convert_float_to_float16
+
+        model = convert_float_to_float16(onnx.load(flan_t5(size)), keep_io_types=True)
+        onnx.save(model, path)
+
+    return cached(f"{_folder(FLAN_T5[size])}/float16.onnx", convert)
+
+
 def _folder(source):
     repository, revision = source
     return f"{repository.partition('/')[2]}-{revision[:8]}"
@@ -187,7 +206,7 @@ EVERYTHING = [
     *(minilm, minilm_int8, minilm_fused, minilm_tokenizer, resnet50, magika),
     *(ocr_detector, ocr_recogniser, ocr_classifier, silero_vad, piper, piper_settings),
     *(whisper_encoder, whisper_decoder, whisper_tokenizer),
-    *(smollm2, smollm2_int4, smollm2_tokenizer),
+    *(smollm2, smollm2_int4, smollm2_tokenizer, flan_t5_float16),
 ]
 
 if __name__ == "__main__":

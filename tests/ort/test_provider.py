@@ -29,6 +29,18 @@ def test_it_runs_a_model_at_any_size(tmp_path):
     assert TALLY.dispatches > before
 
 
+def test_a_late_overflow_of_float16_is_repeated(first_use):
+    """By then, runs take the shortcut that does not wait at the node."""
+    squared = model(
+        """g (float16[4, 4] x) => (float16[4, 4] y) {
+            a = MatMul(x, x) b = MatMul(a, x) c = Abs(b) d = Sqrt(c) y = Sqrt(d) }"""
+    )
+    ours = session(squared)
+    for size in (1, 1, 1, 1, 256, 256, 1):
+        (y,) = ours.run(None, {"x": np.eye(4, dtype=np.float16) * size})
+        np.testing.assert_allclose(y, np.eye(4) * size**0.75, rtol=1e-3)
+
+
 def test_it_is_also_among_the_devices():
     anygpu.ort.register()
     settings = onnxruntime.SessionOptions()

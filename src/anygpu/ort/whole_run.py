@@ -6,6 +6,7 @@ outlive the run. So the inputs need no copy, and its work on the outputs can ove
 
 import threading
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from anygpu import activity
 from anygpu.ir.dtypes import Array
@@ -17,6 +18,12 @@ from anygpu.runtime.frame import Frame
 from anygpu.runtime.launcher import Launcher
 
 
+class _Flight(NamedTuple):
+    launcher: Launcher
+    frame: Frame
+    inputs: Mapping[str, Array]  # for a repeat
+
+
 class WholeRun:
     """By their addresses: inputs that are not yet copies, and outputs that are not yet written."""
 
@@ -25,15 +32,15 @@ class WholeRun:
         self._results: dict[str, Array] | None = None
         self.inputs: dict[int, tuple[Array, Block]] = {}
         self._outputs: dict[int, tuple[str, Habit, Block]] = {}
-        self._flight: tuple[Launcher, Frame] | None = None
+        self._flight: _Flight | None = None
 
     def launch(self, launcher: Launcher, inputs: Mapping[str, Array]) -> None:
-        self._flight, self._results = (launcher, launcher.start(inputs)), None
+        self._flight, self._results = _Flight(launcher, launcher.start(inputs), inputs), None
 
-    def _finish(self, frame: Frame) -> dict[str, Array]:
+    def _finish(self, flight: _Flight) -> dict[str, Array]:
         if self._results is None:
             with activity.cancelled_by(self._is_terminated):
-                self._results = frame.finish()
+                self._results = flight.launcher.finish(flight.frame, flight.inputs)
         return self._results
 
     def expect(self, address: int, name: str, habit: Habit) -> None:
@@ -47,7 +54,7 @@ class WholeRun:
             self.inputs[target] = source.view, memory.write(target, source.view)
         elif self._flight and address in self._outputs and target < memory.FIRST_ADDRESS:
             view = values.located(target, source.element, *source.shape).view
-            copy_into(view, self._finish(self._flight[1])[self._outputs[address][0]])
+            copy_into(view, self._finish(self._flight)[self._outputs[address][0]])
         else:
             self.settle()
             memory.copy(source, target)
@@ -58,15 +65,14 @@ class WholeRun:
             if block.is_allocated:
                 memory.write(address, array.copy())
         self.inputs = {}
-        if self._flight is None:
+        if (flight := self._flight) is None:
             return
-        launcher, frame = self._flight
-        results = self._finish(frame)
+        results = self._finish(flight)
         for address, (name, habit, block) in self._outputs.items():
             if block.is_allocated:
                 memory.write(address, results[name].copy(), habit)
         self._flight = None
-        launcher.release(frame)
+        flight.launcher.release(flight.frame)
 
 
 class _Thread(threading.local):
