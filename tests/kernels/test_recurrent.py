@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
+import anygpu
+from anygpu import ops
 from anygpu.ops.recurrence import GATES, Activation, recurrent
-from tests.checking import check, random
+from tests.checking import build, check, random
 
 SIGMOID, TANH = Activation("sigmoid"), Activation("tanh")
 FUNCTIONS = {1: [TANH], 3: [SIGMOID, TANH], 4: [SIGMOID, TANH, TANH]}
@@ -42,6 +44,16 @@ def test_long_and_wide(device, cell, steps, hidden):
 @pytest.mark.parametrize("hidden", [5, 131])
 def test_symbolic_sizes_in_float16(any_device, hidden):
     run(any_device, "lstm", 7, hidden, dtype="float16", symbolic=[-3])
+
+
+@pytest.mark.parametrize("hidden", [5, 300])
+def test_float64_keeps_its_digits(device, hidden):
+    arrays = [random(*x, dtype="float64") / 9 for x in [(4, 2, 3), (1, 4 * hidden, 3)]]
+    arrays.append(random(1, 4 * hidden, hidden, dtype="float64") / 9)
+    graph = build(lambda *operands: ops.lstm(*operands)[0], arrays)
+    inputs = {f"x{n}": x for n, x in enumerate(arrays)}
+    ours, right = (x.compile(*graph).run(inputs)["y0"] for x in (device, anygpu.Device("cpu")))
+    np.testing.assert_allclose(ours, right, rtol=0, atol=1e-15)
 
 
 def test_other_activations(device):

@@ -4,10 +4,11 @@ import functools
 from collections.abc import Iterator
 
 from anygpu.ir import dtypes, sizes
+from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Graph
 from anygpu.kernels.codegen.builder import Builder
 from anygpu.kernels.codegen.function import Term
-from anygpu.kernels.codegen.passes import THREADS, Pass, bound, parameter
+from anygpu.kernels.codegen.passes import THREADS, Pass, bound, in_registers, parameter
 from anygpu.kernels.codegen.reader import Reader
 from anygpu.kernels.problem import Launch, Problem, Stored
 from anygpu.kernels.registry import Candidate, kernel
@@ -19,12 +20,14 @@ _WIDEST_TEAM = 32
 
 
 class _Activation(Reader):
-    def __init__(self, builder: Builder, name: str, activation: recurrence.Activation) -> None:
+    def __init__(
+        self, builder: Builder, name: str, activation: recurrence.Activation, dtype: DType
+    ) -> None:
         super().__init__(builder, 1)
-        x = Graph().input("x", (), dtypes.float32)
+        x = Graph().input("x", (), dtype)
         self._given[x] = Term("x")
         self.after.append(f"return {self.read(activation(x), ()).code};")
-        self.finish(f"float {name}(float x)")
+        self.finish(f"{builder.type(dtype)} {name}({builder.type(dtype)} x)")
 
 
 def _build(problem: Problem, team: int, resident: bool) -> list[Launch]:
@@ -32,7 +35,7 @@ def _build(problem: Problem, team: int, resident: bool) -> list[Launch]:
     inputs, weights, initial, extra, lengths = anchor.inputs
     (steps, batch, width), hidden = anchor.shape, weights.shape[1]
     # The states after even steps and after odd ones, unrounded, and a GRU's state once it is reset.
-    states = Stored.dense(dtypes.float32, (3, batch, width))
+    states = Stored.dense(in_registers(anchor.dtype), (3, batch, width))
     parts = sizes.ceil_divide(hidden, THREADS // team)
 
     def launch(time: int, *, resets: bool, advances: bool) -> Launch:
@@ -42,9 +45,10 @@ def _build(problem: Problem, team: int, resident: bool) -> list[Launch]:
         builder.stores(state=states, result=problem.target)
         names = ("gate", "candidate", "squash")
         for name, function in zip(names, anchor.attrs["functions"], strict=False):
-            _Activation(builder, name, function)
+            _Activation(builder, name, function, states.dtype)
         builder.define(
             CELL=f"CELL_{cell.upper()}",
+            NUMBER=builder.type(states.dtype),
             TEAM=team,
             RESIDENT=resident,
             RESETS=resets,
@@ -70,9 +74,10 @@ def _build(problem: Problem, team: int, resident: bool) -> list[Launch]:
 @kernel(recurrence.RECURRENT, epilogue=False)
 def recurrent(problem: Problem) -> Iterator[Candidate]:
     hidden = problem.guards.fix(problem.anchor.inputs[1].shape[1])
+    widest = 1 if problem.anchor.dtype == dtypes.float64 else _WIDEST_TEAM  # teams sum in float32
     if hidden <= _LARGEST_RESIDENT:
-        team = _WIDEST_TEAM
+        team = widest
         while team * hidden > THREADS:
             team //= 2
         yield Candidate("resident", functools.partial(_build, problem, team, True))
-    yield Candidate("stepped", functools.partial(_build, problem, _WIDEST_TEAM, False))
+    yield Candidate("stepped", functools.partial(_build, problem, widest, False))

@@ -12,11 +12,15 @@
 
 #include "rows/team.slang"
 
+typealias Real = NUMBER;
+typealias Real2 = vector<Real, 2>;
+typealias Real4 = vector<Real, 4>;
+
 static const int UNITS = THREADS / TEAM;
 static const int RESET = 2; // which of the three saved states is the one that was reset
 
 #if RESIDENT
-groupshared float resident[3][UNITS];
+groupshared Real resident[3][UNITS];
 #endif
 
 struct Unit
@@ -25,13 +29,13 @@ struct Unit
     bool writes; // one member of each team that has a unit
 
     // An element of the state before step `time`, as an earlier launch left it.
-    float saved(int time, int i)
+    Real saved(int time, int i)
     {
         if (time == 0) return load_initial(sequence, i);
         return load_state(time % 2 * BATCH + sequence, i);
     }
 
-    float fetch(int time, bool reset, int i)
+    Real fetch(int time, bool reset, int i)
     {
 #if RESIDENT
         return resident[reset ? RESET : time % 2][i];
@@ -40,7 +44,7 @@ struct Unit
 #endif
     }
 
-    void publish(int which, float h)
+    void publish(int which, Real h)
     {
 #if RESIDENT
         if (writes) resident[which][number] = h;
@@ -51,46 +55,48 @@ struct Unit
     }
 
     // The recurrent products of COUNT gates from `first`. Every thread must take part.
-    float4 products<let COUNT : int>(int time, int first, bool reset = false)
+    Real4 products<let COUNT : int>(int time, int first, bool reset = false)
     {
-        float4 sums = 0;
+        Real4 sums = 0;
         for (int i = thread % TEAM; i < HIDDEN; i += TEAM)
         {
-            float h = fetch(time, reset, i);
+            Real h = fetch(time, reset, i);
             [ForceUnroll] for (int g = 0; g < COUNT; g++)
                 sums[g] += h * load_weight((first + g) * HIDDEN + number, i);
         }
+#if TEAM > 1
         [ForceUnroll] for (int g = 0; g < COUNT; g++) sums[g] = team_sum(sums[g], thread);
+#endif
         return sums;
     }
 
-    float input(int time, int g)
+    Real input(int time, int g)
     {
         return load_input(time * BATCH + sequence, g * HIDDEN + number);
     }
 
     // This unit's (h, c) after step `time`.
-    float2 advance(int time, float h, float c)
+    Real2 advance(int time, Real h, Real c)
     {
 #if CELL == CELL_RNN
-        return float2(gate(input(time, 0) + products<1>(time, 0).x), 0);
+        return Real2(gate(input(time, 0) + products<1>(time, 0).x), 0);
 #elif CELL == CELL_GRU || CELL == CELL_GRU_RESET_AFTER
 #if CELL == CELL_GRU
-        float4 sums = products<1>(time, 0);
-        float recurrent = products<1>(time, 2, true).x + load_extra(2, number);
+        Real4 sums = products<1>(time, 0);
+        Real recurrent = products<1>(time, 2, true).x + load_extra(2, number);
 #else
-        float4 sums = products<3>(time, 0);
-        float recurrent = gate(input(time, 1) + sums.y) * (sums.z + load_extra(2, number));
+        Real4 sums = products<3>(time, 0);
+        Real recurrent = gate(input(time, 1) + sums.y) * (sums.z + load_extra(2, number));
 #endif
-        float update = gate(input(time, 0) + sums.x);
-        return float2((1 - update) * candidate(input(time, 2) + recurrent) + update * h, 0);
+        Real update = gate(input(time, 0) + sums.x);
+        return Real2((1 - update) * candidate(input(time, 2) + recurrent) + update * h, 0);
 #else
-        float4 sums = products<4>(time, 0);
-        float admit = gate(input(time, 0) + sums.x + load_extra(0, number) * c);
-        float forget = 1 - admit;
+        Real4 sums = products<4>(time, 0);
+        Real admit = gate(input(time, 0) + sums.x + load_extra(0, number) * c);
+        Real forget = 1 - admit;
         if (CELL == CELL_LSTM) forget = gate(input(time, 2) + sums.z + load_extra(2, number) * c);
         c = forget * c + admit * candidate(input(time, 3) + sums.w);
-        return float2(gate(input(time, 1) + sums.y + load_extra(1, number) * c) * squash(c), c);
+        return Real2(gate(input(time, 1) + sums.y + load_extra(1, number) * c) * squash(c), c);
 #endif
     }
 };
@@ -107,7 +113,7 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
     int length = load_length(0, unit.sequence);
 
     const bool has_cell = CELL >= CELL_LSTM;
-    float2 state = float2(unit.saved(FIRST, unit.number), 0);
+    Real2 state = Real2(unit.saved(FIRST, unit.number), 0);
     if (has_cell) state.y = unit.saved(FIRST, HIDDEN + unit.number);
 #if RESIDENT
     // A whole launch has an even number of steps, so it ends by overwriting what it began with.
@@ -121,7 +127,7 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
         unit.publish(RESET, gate(unit.input(time, 1) + unit.products<1>(time, 1).x) * state.x);
 #endif
 #if ADVANCES
-        float2 next = unit.advance(time, state.x, state.y);
+        Real2 next = unit.advance(time, state.x, state.y);
         if (time < length) state = next;
         int row = time * BATCH + unit.sequence;
         if (writes) store_result(row, number, state.x);
