@@ -48,8 +48,19 @@ def is_added(dtype: DType) -> bool:
     return dtype.type.__module__ == ml_dtypes.__name__
 
 
+def refuse_masked(data: object, what: str) -> None:
+    """NumPy would silently hand over whatever lies under a mask."""
+    if isinstance(data, list | tuple) and data and not isinstance(data[0], int | float):
+        for item in data:
+            refuse_masked(item, what)
+    elif hasattr(type(data), "mask") and isinstance(data, np.ndarray) and np.ma.is_masked(data):
+        raise InputError(f"{what} has masked elements; give them values with its `filled` method")
+
+
 def native(data: ArrayLike, dtype: DTypeLike | None = None) -> Array:
     """As a plain array in this machine's byte order."""
+    if type(data) is not np.ndarray:
+        refuse_masked(data, "an array")
     array = np.asarray(data, dtype)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 

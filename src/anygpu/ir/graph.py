@@ -170,7 +170,9 @@ class Graph:
 
     def unrounded(self, data: Array, dtype: DType) -> Value:
         """A constant whose data may be wider than its type, as an intermediate result may be."""
-        key = (dtype, data.dtype, data.shape, data.tobytes()) if data.size <= 64 else object()
+        key = object()
+        if data.size <= 64:  # later plans read it again, to write it into their shaders
+            key, data = (dtype, data.dtype, data.shape, data.tobytes()), data.copy()
         return self._intern(key, CONSTANT, (), {"array": data}, dtype, data.shape)
 
     def size_tensor(self, items: Sequence[Size], shape: Sequence[int], dtype: DType) -> Value:
