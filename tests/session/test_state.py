@@ -1,5 +1,6 @@
 """`State`: values that a model carries from run to run."""
 
+import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -311,3 +312,41 @@ def test_a_state_serves_one_thread_at_a_time(device):
             finish.set()
         first.result()
     assert_close(state["h"], np.tanh(2 * feed["x"]))
+
+
+@pytest.mark.parametrize(
+    ("fork", "name", "on_gpu"),
+    [
+        (anygpu.State.fork, "concat", True),
+        (copy.copy, "casts", True),
+        (copy.deepcopy, "concat", True),
+        (copy.copy, "concat", False),
+    ],
+)
+def test_forks_of_a_cache_go_their_own_ways(device, fork, name, on_gpu, transfers):
+    session = anygpu.Session(DECODERS[name], device if on_gpu else "cpu", fallback=not on_gpu)
+    start, *steps = tokens(1, [3, 1, 1, 1, 1])
+    session.run(start | past(1, 2), state := anygpu.State(KV))
+    before = dict(transfers)
+    states = [state, fork(state)]
+    assert transfers == before
+    arrays = [{name: state[name] for name in "kv"} for _ in states]
+    reference = anygpu.Session(DECODERS[name], "cpu")
+    for turn, step in enumerate(steps):
+        right = reference.run(step | arrays[turn % 2])
+        arrays[turn % 2] = {"k": right["k2"], "v": right["v2"]}
+        y = session.run(step, states[turn % 2])["y"]
+        assert_close(y, right["y"], 5e-3 if name == "casts" else None)
+    for each, right in zip(states, arrays, strict=True):
+        assert_close(each["v"], right["v"])
+
+
+def test_a_fork_of_a_value_that_keeps_its_shape(device):
+    session, x = anygpu.Session(CELL, device, fallback=False), random(2, 4)
+    feed, state = {"x": x, "i": [0]}, anygpu.State({"h2": "h"}).fork()
+    session.run(feed | {"h": x}, state)
+    fork = state.fork()
+    for _ in range(3):  # its two tensors take turns
+        session.run(feed, state)
+    assert_close(fork["h"], np.tanh(2 * x))
+    assert_close(session.run(feed, fork)["y"], np.tanh(x + np.tanh(2 * x))[:1])

@@ -1,4 +1,4 @@
-"""The memory of carried values that grow in place."""
+"""The memory of carried values, which grow in place and are copied for a fork."""
 
 import math
 from collections import defaultdict
@@ -73,6 +73,27 @@ def _move(device: Device, moves: Sequence[tuple[Data, Tensor]]) -> None:
             source = device.tensor(_converted(as_array(source), target))
         commands.copy(_as_stored(source), _as_stored(target))
     device.queue.submit(commands).wait()
+
+
+def duplicates(device: Device, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A cache keeps its spare room, so that its copy is one transfer and can grow at once."""
+    made: dict[str, Tensor] = {}
+    moves: list[tuple[Data, Tensor]] = []
+    for name, x in tensors.items():
+        source = x.whole if isinstance(x, Cache) else x
+        buffer = tensor.empty(device._queue, source.shape, source._stored)._buffer
+        target = Tensor(
+            device._queue, buffer, "device", source.dtype, source.shape, stored=source._stored
+        )
+        if 0 not in source.shape:
+            moves.append((source, target))
+        if isinstance(x, Cache):
+            made[name] = Cache(target, x.growth, x.shape[x.growth.axis])
+        else:
+            made[name] = Ragged(target) if isinstance(x, Ragged) else target
+    if moves:
+        _move(device, moves)
+    return made
 
 
 def reserve(

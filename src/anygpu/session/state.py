@@ -1,8 +1,9 @@
 """`State`: what a model carries from one run to the next."""
 
+import copy
 import threading
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from anygpu.onnx.tasks import Key
 from anygpu.onnx.trace import as_array
 from anygpu.runtime.device import Device
 from anygpu.runtime.tensor import Tensor
+from anygpu.session.caches import duplicates
 from anygpu.session.steady import Steady
 
 
@@ -65,6 +67,28 @@ class State:
                 raise InputError(f"the state has no value for {name!r} before its first run")
             return copied(values[source])
 
+    def fork(self) -> Self:
+        """A state with the same values, which goes its own way. They are copied on the device."""
+        with self._lock:
+            device, values = self._held.device, self._held.values()
+            if device is not None:
+                _check_present(values, values)
+                tensors = {name: x for name, x in values.items() if isinstance(x, Tensor)}
+                others = {name: copied(x) for name, x in values.items() if name not in tensors}
+                values = others | duplicates(device, tensors)
+        fork = object.__new__(type(self))
+        vars(fork).update(vars(self), _lock=threading.Lock(), _held=Held(device, dict(values).copy))
+        return fork
+
+    def __copy__(self) -> Self:
+        return self.fork()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        fork = memo[id(self)] = self.fork()
+        for name in vars(fork).keys() - {"_lock", "_held"}:  # a subclass may have its own
+            setattr(fork, name, copy.deepcopy(getattr(fork, name), memo))
+        return fork
+
     def _free_lock(self) -> threading.Lock:
         """For `with`, since Ctrl-C can come between an `acquire` and its `try`."""
         if self._lock.locked():
@@ -107,17 +131,22 @@ class State:
         if wanted and owner is None:
             raise InputError(f"input {wanted[0]!r} is missing: the state needs its first value")
         if owner is not None and owner.is_lost:
-            if lost := [name for name in wanted if isinstance(values[name], Tensor)]:
-                raise DeviceLostError(
-                    f"the device was lost, and with it the state's value for {lost[0]!r}; "
-                    "give the carried inputs to start again"
-                )
+            _check_present(wanted, values)
         elif wanted and owner is not None and owner._queue is not device._queue:
             raise InputError(
                 f"the state's values are on {owner}, and the session runs on another device, "
                 f"{device}; to move them, pass `state[name]` for each carried input"
             )
         return {**inputs, **{name: values[name] for name in wanted}}
+
+
+def _check_present(names: Iterable[str], values: Mapping[str, Any]) -> None:
+    for name in names:
+        if isinstance(values[name], Tensor) and values[name]._is_lost:
+            raise DeviceLostError(
+                f"the device was lost, and with it the state's value for {name!r}; "
+                "give the carried inputs to start again"
+            )
 
 
 def copied(value: Any) -> Any:
