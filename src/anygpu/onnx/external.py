@@ -1,9 +1,12 @@
 """Weights that a model keeps in files beside it."""
 
+import contextlib
 import mmap
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PureWindowsPath
+from typing import IO
 
 import numpy as np
 import onnx
@@ -15,6 +18,9 @@ from anygpu.ir.dtypes import Array
 from anygpu.onnx import hub
 from anygpu.onnx.reading import LFS_POINTER
 
+_MOST_COPIED_BYTES = 64 << 20  # of one model's files
+_SAMPLES, _SAMPLE_BYTES = 64, 16
+
 
 def _tensors_in(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
     for attribute in (x for node in nodes for x in node.attribute):
@@ -23,20 +29,44 @@ def _tensors_in(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
             yield from (*graph.initializer, *_tensors_in(graph.node))
 
 
-def without_links(proto: onnx.ModelProto, folder: Path) -> Path:
-    """Spell out where each link leads, for a reader that follows none. Returns the new folder."""
+def inline_nested(proto: onnx.ModelProto, contents: Mapping[str, Array]) -> None:
+    """Move the weights of attributes, subgraphs and functions from their files into the model."""
     nodes = (node for body in (proto.graph, *proto.functions) for node in body.node)
-    tensors = (*proto.graph.initializer, *_tensors_in(nodes))
-    entries = [x for tensor in tensors for x in tensor.external_data if x.key == "location"]
-    targets = [files.resolved(folder / entry.value) for entry in entries]
-    common = Path(os.path.commonpath([target.parent for target in targets] or [folder]))
-    for entry, target in zip(entries, targets, strict=True):
-        entry.value = target.relative_to(common).as_posix()
-    return common
+    for tensor in _tensors_in(nodes):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            place = onnx_ir.serde.deserialize_tensor(tensor)
+            assert isinstance(place, onnx_ir.ExternalTensor)
+            # A function that nothing calls has not had its files read.
+            if (data := contents.get(os.fsdecode(place.location))) is not None:
+                tensor.raw_data = data[place.offset or 0 :][: place.nbytes].tobytes()
+                tensor.ClearField("data_location")
+                tensor.ClearField("external_data")
 
 
-class ExternalWeights:
-    """Maps each file once.
+class _MappedFile:
+    """A mapping shows what is later written to its file, and faults beyond the file's new end."""
+
+    def __init__(self, file: IO[bytes], path: Path) -> None:
+        self._path, self._status = files.resolved(path), os.fstat(file.fileno())
+        self.data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._sample = self._sampled()
+
+    def _sampled(self) -> list[bytes]:
+        """For changes that leave no new time, as `cp -p` may, or that come after a renaming."""
+        starts = range(0, len(self.data), len(self.data) // _SAMPLES + 1)
+        return [self.data[start : start + _SAMPLE_BYTES] for start in starts]
+
+    def has_changed(self) -> bool:
+        """A file that was deleted, or that another has replaced, lives on under its mapping."""
+        with contextlib.suppress(OSError):
+            now = self._path.stat()
+            if os.path.samestat(now, self._status) and now.st_mtime_ns != self._status.st_mtime_ns:
+                return True
+        return self.data.size() != len(self.data) or self._sampled() != self._sample
+
+
+class ExternalWeights(contextlib.ContextDecorator):
+    """Copies small files, and maps each other one once. Read its arrays only within `with`.
 
     onnx-ir would keep a descriptor open for each tensor, and refuses the links in a hub's cache.
     """
@@ -53,6 +83,25 @@ class ExternalWeights:
             location: np.frombuffer(data, np.uint8) for location, data in brought.items()
         }
         self.files: set[Path] = set()
+        self._mappings: dict[str, _MappedFile] = {}
+        self._room = _MOST_COPIED_BYTES
+
+    def __enter__(self) -> None:
+        self._check()
+
+    def __exit__(self, *_: object) -> None:
+        self._check()
+
+    def evict(self) -> None:
+        """Take the mapped pages out of this process's memory, until they are next read."""
+        if sys.platform != "win32":
+            for mapping in self._mappings.values():
+                mapping.data.madvise(mmap.MADV_DONTNEED)
+
+    def _check(self) -> None:
+        for location, mapping in self._mappings.items():
+            if mapping.has_changed():
+                raise self._fault(location, "which has changed since it was loaded; load it again")
 
     def attach(self, model: onnx_ir.Model) -> None:
         """Replace each reference to a file by the bytes that it stands for."""
@@ -94,12 +143,17 @@ class ExternalWeights:
 
     def _read(self, location: str) -> Array:
         try:
-            with self._find(location).open("rb") as file:
-                head = file.read(len(LFS_POINTER))
-                data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if head else b""
+            with (path := self._find(location)).open("rb") as file:
+                data: bytes | mmap.mmap
+                if os.fstat(file.fileno()).st_size <= self._room:
+                    data = file.read()
+                    self._room = max(self._room - len(data), 0)
+                else:
+                    self._mappings[location] = _MappedFile(file, path)
+                    data = self._mappings[location].data
         except (OSError, ValueError) as error:
             raise self._fault(location, f"which cannot be read: {files.reason(error)}") from None
-        if head == LFS_POINTER:
+        if data[: len(LFS_POINTER)] == LFS_POINTER:
             raise self._fault(location, "which is a Git LFS pointer; fetch it with `git lfs pull`")
         return np.frombuffer(data, np.uint8)
 

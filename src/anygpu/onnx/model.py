@@ -84,13 +84,17 @@ def flattened(proto: onnx.ModelProto) -> onnx_ir.Model:
 
 
 class Model:
-    """A model that has been checked and flattened, with its weights found."""
+    """A model that has been checked and flattened, with its weights found.
+
+    It copies an `onnx.ModelProto`, unless that is `handed_over`.
+    """
 
     def __init__(
         self,
         source: Source | Packed,
         sizes: Mapping[str, int] | None = None,
         batch: int | None = None,
+        handed_over: bool = False,
     ) -> None:
         source, brought = source if isinstance(source, Packed) else (source, {})
         self.path = Path(source) if isinstance(source, str | os.PathLike) else None
@@ -100,11 +104,12 @@ class Model:
             self.path, self.label = self._remote.download(), f"the model {source!s}"
         if self.path is not None:
             self.proto = reading.parse(reading.read(self.path, self.label), self.label)
+            self.path = self.path.absolute()
         elif isinstance(source, bytes | bytearray | memoryview):
             self.proto = reading.parse(bytes(source), self.label)
         elif isinstance(source, onnx.ModelProto):
-            self.proto = source
             reading.check_complete(source, self.label)
+            self.proto = source if handed_over else copy.deepcopy(source)
         else:
             kind = type(source).__name__
             raise InputError(f"a model is a path, bytes or an onnx.ModelProto, but got {kind}")
@@ -113,9 +118,8 @@ class Model:
         fixed: dict[str, int] = {}
         self._declared_inputs = [copy.deepcopy(x) for x in self.proto.graph.input]
         if sizes is not None or batch is not None:
-            self.proto = copy.deepcopy(self.proto) if self.proto is source else self.proto
             fixed = description.fix_sizes(self.proto.graph, sizes or {}, batch)
-        self.edited = bool(sizes) or batch is not None
+        self._is_edited = bool(sizes) or batch is not None
 
         try:
             self.ir = flattened(self.proto)
@@ -126,9 +130,9 @@ class Model:
             while cause.__cause__ is not None:
                 cause = cause.__cause__
             raise ModelError(f"{self.label} is not valid: {cause}") from None
-        weights = ExternalWeights(self.path, self.label, self._remote, brought)
-        weights.attach(self.ir)
-        self.weight_files, self.weight_contents = sorted(weights.files), weights.contents
+        self.weights = ExternalWeights(self.path, self.label, self._remote, brought)
+        self.weights.attach(self.ir)
+        self.files = [self.path, *sorted(self.weights.files)] if self.path else []
 
         graph = self.ir.graph
         self.opsets = {"" if k == "ai.onnx" else k: v for k, v in graph.opset_imports.items()}
@@ -145,9 +149,10 @@ class Model:
     def packed(self) -> Packed:
         """As it was before any size was fixed."""
         proto = self.proto
-        if self.edited:
+        if self._is_edited:
             proto = copy.deepcopy(proto)
             del proto.graph.input[:]
             proto.graph.input.extend(self._declared_inputs)
-        weights = {location: data.tobytes() for location, data in self.weight_contents.items()}
+        with self.weights:
+            weights = {location: data.tobytes() for location, data in self.weights.contents.items()}
         return Packed(proto.SerializeToString(), weights)

@@ -73,7 +73,7 @@ class Subject:
 
     @property
     def files(self) -> list[Path]:
-        return [self.path, *self.model.weight_files]
+        return self.model.files
 
     def info(self) -> ModelInfo:
         digest = hashlib.sha256()

@@ -95,6 +95,12 @@ class Flows(Executor):
         return Flow(settings, tasks, results, on_host, around, job.carried), results
 
 
+class _OnNumpy(Flows):
+    def run(self, job: Job, log: Log) -> Data:
+        with self._model.weights:  # which it reads in every run
+            return super().run(job, log)
+
+
 class Whole(Executor):
     """Hands a model to ONNX Runtime. `fallbacks` are the nodes that it runs on the CPU."""
 
@@ -130,4 +136,4 @@ def on_cpu(model: Model, settings: Settings, tasks: Sequence[Task]) -> Executor:
     if not any((x.domain, x.op_type) in settings.operators for x in model.ir.graph.all_nodes()):
         with contextlib.suppress(UnsupportedError):
             return Whole(model, settings, provider.for_model(model))
-    return Flows(model, settings, tasks)
+    return _OnNumpy(model, settings, tasks)

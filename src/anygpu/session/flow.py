@@ -15,6 +15,7 @@ import onnx_ir
 from anygpu import activity
 from anygpu.errors import InputError, ModelError, UnsupportedError
 from anygpu.onnx.agenda import Agenda
+from anygpu.onnx.external import ExternalWeights
 from anygpu.onnx.formatting import Formatter
 from anygpu.onnx.model import weight_array
 from anygpu.onnx.nodes import decoded
@@ -42,6 +43,7 @@ class Settings:
     options: Mapping[str, Any]  # for `Device.compile`
     fallback: bool
     operators: Custom
+    weights: ExternalWeights
     lock: threading.RLock = field(default_factory=threading.RLock)  # guards tracing
 
     def for_tasks(self, tasks: Sequence[Task]) -> "Settings":
@@ -93,14 +95,16 @@ class Flow:
         while True:
             stage, steps, rest = branch
             for step in steps:
-                step(data, log)
+                with self._settings.weights:
+                    step(data, log)
             if rest is None:
-                return [
-                    data[k] if k in data else np.array(_fetch(k, data, stage.after))
-                    for k in self._results
-                ]
+                return [data[k] if k in data else self._constant(k, stage) for k in self._results]
             data = {key: data[key] for key in stage.carried if key in data}
             branch = rest.start(data, log)
+
+    def _constant(self, key: Key, stage: Stage) -> Any:
+        with self._settings.weights:
+            return np.array(_fetch(key, {}, stage.after))
 
     def start(self, data: Data, log: Log) -> Branch:
         """Run the first stage."""
@@ -120,7 +124,9 @@ class Flow:
                 return branch
             with self._settings.lock:
                 if branches is self._branches:  # or else another thread has traced meanwhile
-                    self._promote(branch := self._trace(data))
+                    with self._settings.weights:
+                        branch = self._trace(data)
+                    self._promote(branch)
                     break
         branch.stage.run(data, log)
         return branch
@@ -157,7 +163,7 @@ class Flow:
         for task, _ in tracer.outside:
             on_host.update(() if _is_loop(task) else task.reads)
         given = (self._results, left.needed(), on_host, self._state)
-        stage = Stage(tracer, around, *given, device, settings.options)
+        stage = Stage(tracer, around, *given, device, settings.options, settings.weights)
         stage.carried += [key for task, _ in tracer.outside for key in task.writes]
         steps = [make(stage.after) for make in makers]
         if left.is_empty:

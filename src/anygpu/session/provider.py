@@ -25,7 +25,6 @@ _LOG_ONLY_FATAL = 4  # its errors come to us as exceptions
 _MOST_THREAD_POOLS = 256
 _POLL_SECONDS = 0.02
 _SAFE_IR_VERSION = 10
-_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
 # Sets a session's options, and gives its providers unless it has added them to the options.
 Configure = Callable[[Any], list[Any] | None]
@@ -83,7 +82,7 @@ def _cancellable() -> Iterator[Any]:
 class Provider:
     """One ONNX Runtime session. Raises UnsupportedError if there can be none."""
 
-    def __init__(self, model: str | bytes, configure: Configure = _for_cpu) -> None:
+    def __init__(self, model: bytes, configure: Configure = _for_cpu) -> None:
         runtime = onnxruntime()
         if runtime is None:
             raise UnsupportedError("ONNX Runtime is not installed (anygpu's extra `cpu` brings it)")
@@ -92,6 +91,7 @@ class Provider:
         with raising(UnsupportedError, "ONNX Runtime cannot load it"):
             self._session = runtime.InferenceSession(model, options, configure(options))
         self._session.disable_fallback()  # or a provider's failure would move it to the CPU
+        self._session._model_bytes = None  # a copy of the weights, which only that fallback reads
         self.refusals: Mapping[str, str] = {}  # what the failure of a node of ours means
         self.output_types: dict[str, str] = {x.name: x.type for x in self._session.get_outputs()}
         self._gives_values = any(map(_needs_a_value, self.output_types.values()))
@@ -142,20 +142,24 @@ class Provider:
 
 
 def _from_proto(model: Model, proto: onnx.ModelProto, configure: Configure) -> Provider:
-    folder = None
-    if model.path is not None and model.weight_files:
-        folder = external.without_links(proto := copy.deepcopy(proto), model.path.parent.absolute())
+    """ONNX Runtime is given no path, since it would read and map the files as they are by now."""
+    contents = model.weights.contents
 
     def with_weights(options: Any) -> list[Any] | None:
-        if folder is not None:
-            options.add_session_config_entry(_WEIGHTS_FOLDER, str(folder))
-        elif contents := model.weight_contents:
+        if contents:  # it copies them, but only for the main graph's initializers
             options.add_external_initializers_from_files_in_memory(
                 list(contents), list(contents.values()), [x.size for x in contents.values()]
             )
+        if model.path is not None and any(x.op_type == "EPContext" for x in proto.graph.node):
+            options.add_session_config_entry("ep.context_file_path", str(model.path))
         return configure(options)
 
-    return Provider(proto.SerializeToString(), with_weights)
+    with model.weights:
+        if contents:
+            external.inline_nested(proto := copy.deepcopy(proto), contents)
+        provider = Provider(proto.SerializeToString(), with_weights)
+    model.weights.evict()
+    return provider
 
 
 def _with_tripwires(model: Model) -> Provider:
@@ -174,8 +178,6 @@ def for_model(model: Model, configure: Configure = _for_cpu) -> Provider:
     if configure is _for_cpu and any(map(tripwires.is_needed, model.ir.graph.all_nodes())):
         with suppress(UnsupportedError):  # the model as it is may yet load, or has a better error
             return _with_tripwires(model)
-    if model.path is not None and not model.edited:
-        return Provider(str(model.path), configure)
     return _from_proto(model, model.proto, configure)
 
 

@@ -1,6 +1,6 @@
 """What a run did."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -15,7 +15,7 @@ from anygpu.runtime.tensor import Tensor
 if TYPE_CHECKING:
     from anygpu.session.stage import Stage
 
-_NODES_IN_A_WARNING = 3
+_MOST_LISTED = 8
 _MOST_PLANS = 256
 
 
@@ -72,15 +72,19 @@ class ShaderCount:
         return len(self._hashes)
 
 
+def listed(names: Iterable[str], separator: str = ", ") -> str:
+    """Each once, or the first few and how many more."""
+    distinct = list(dict.fromkeys(names))
+    more = [f"and {len(distinct) - _MOST_LISTED} more"] if len(distinct) > _MOST_LISTED else []
+    return separator.join([*distinct[:_MOST_LISTED], *more])
+
+
 def explain(fallbacks: list[Fallback]) -> str:
     by_reason: dict[str, list[Fallback]] = {}
     for fallback in fallbacks:
         by_reason.setdefault(fallback.reason, []).append(fallback)
-    causes = [
-        f"{', '.join(list(dict.fromkeys(x.op for x in nodes))[:_NODES_IN_A_WARNING])}: {reason}"
-        for reason, nodes in list(by_reason.items())[:_NODES_IN_A_WARNING]
-    ]
+    causes = [f"{listed(x.op for x in nodes)}: {reason}" for reason, nodes in by_reason.items()]
     count = (
         f"{len(fallbacks)} nodes run" if len(fallbacks) > 1 else f"node {fallbacks[0].node!r} runs"
     )
-    return f"{count} on the CPU ({'; '.join(causes)})"
+    return f"{count} on the CPU ({listed(causes, '; ')})"

@@ -23,7 +23,7 @@ from anygpu.session.executors import Executor, Job
 from anygpu.session.flow import Settings
 from anygpu.session.image_inputs import Pictures
 from anygpu.session.imaging import Imaging
-from anygpu.session.report import Fallback, Log
+from anygpu.session.report import Fallback, Log, listed
 from anygpu.session.stage import Stage
 from anygpu.session.state import State, copied
 
@@ -61,7 +61,7 @@ class Runner:
         self.where = where or device.info.id
         self.stage: Stage | None = None  # if one made up the whole of the last run
         model, *_, options, fallback, operators = loaded
-        self.settings = Settings(device, model.opsets, options, fallback, operators)
+        self.settings = Settings(device, model.opsets, options, fallback, operators, model.weights)
 
         self.executor: Executor | None = None  # unless all runs on the CPU
         if choice.is_npu(self.where):
@@ -86,12 +86,18 @@ class Runner:
             self._states.add(state)
 
     def _check_operators(self) -> None:
-        for node, _, _ in self.loaded.tasks:
-            if node is None or (node.domain, node.op_type) in self.settings.operators:
-                continue
-            if not is_implemented(node):
-                where = f"{describe(node)} cannot run on {self.where}"
-                raise UnsupportedError(f"{where}: the operator is not implemented")
+        nodes = (node for node, _, _ in self.loaded.tasks if node is not None)
+        unknown = [
+            x
+            for x in nodes
+            if (x.domain, x.op_type) not in self.settings.operators and not is_implemented(x)
+        ]
+        if unknown:
+            others = [repr(x.op_type)[1:-1] for x in unknown if x.op_type != unknown[0].op_type]
+            raise UnsupportedError(
+                f"{describe(unknown[0])} cannot run on {self.where}: the operator is not "
+                f"implemented{f'; neither is {listed(others)}' if others else ''}"
+            )
 
     def run(self, request: Request) -> Result:
         data, carried, wanted, progress = request

@@ -13,6 +13,7 @@ from anygpu.ir.dtypes import Array
 from anygpu.ir.graph import Graph, Source, Value
 from anygpu.ir.sizes import Bindings, Symbol, evaluate
 from anygpu.onnx import host
+from anygpu.onnx.external import ExternalWeights
 from anygpu.onnx.tasks import Key
 from anygpu.onnx.trace import Dimensions, Surroundings, Tracer, as_array
 from anygpu.ops.known import LARGEST, is_foldable
@@ -45,6 +46,7 @@ class Stage:
         state: Mapping[Key, Key],
         device: Device,
         options: Mapping[str, Any],
+        weights: ExternalWeights,
     ) -> None:
         """`results` are what the model gives, and `needed` what later stages read.
 
@@ -52,6 +54,7 @@ class Stage:
         result becomes in the next run.
         """
         read = (key for task, _ in tracer.outside for key in task.reads)
+        self._weights = weights
         self.carried, given = list(dict.fromkeys([*results, *read, *needed])), set(results)
 
         found: dict[Key, Array] = {}
@@ -97,7 +100,7 @@ class Stage:
     def _compile(
         self, graph: Graph, outputs: Mapping[str, Value], options: Mapping[str, Any]
     ) -> None:
-        compile = functools.partial(self._device.compile, graph)
+        compile = self._weights(functools.partial(self._device.compile, graph))
         if not self.carries or self._device.capabilities is None:
             self.program = compile(outputs, **options)
             return
