@@ -3,8 +3,8 @@
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -22,6 +22,25 @@ def resolved(path: str | Path) -> Path:
         return Path(os.path.realpath(path))
     except OSError:  # Windows cannot say where every path leads
         return Path(os.path.abspath(path))
+
+
+def _identity(path: Path) -> object:
+    """What all names of one file share, through links of both kinds and in any letter case."""
+    with suppress(ValueError):  # a NUL, which is refused later
+        path = resolved(path)  # `new/..` leads somewhere, although `new` does not exist
+        with suppress(OSError):
+            status = path.stat()
+            return status.st_dev, status.st_ino
+    return path
+
+
+def check_overwrites(targets: Iterable[Path], sources: Iterable[Path]) -> None:
+    """Refuse to write over a file that the same work reads, or to write one twice."""
+    taken = {_identity(source): f"the input {source}" for source in sources}
+    for target in targets:
+        if (identity := _identity(target)) in taken:
+            raise InputError(f"writing {target} would overwrite {taken[identity]}")
+        taken[identity] = f"the output {target}"
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import pytest
 
 import anygpu
 import anygpu.ort
+from anygpu.runtime import choice
 
 
 def test_lists_every_device(cli):
@@ -84,3 +85,22 @@ def test_plugins_and_a_variant_in_another_folder_are_no_conflict(cli, install, t
 def test_the_version(cli):
     result = cli("--version")
     assert (result.status, result.out) == (0, f"anygpu {anygpu.__version__}\n")
+
+
+def test_no_word_is_broken_at_eighty_columns(cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    text = cli("devices").out
+    assert max(map(len, text.splitlines())) <= 80
+    assert set(anygpu.devices()[0].features) <= set(text.replace(",", " ").split())
+    for text in (cli("--help").out, cli("run", "--help").out):
+        assert "bool" not in text.lower() and "…" not in text
+
+
+@pytest.mark.filterwarnings("always::anygpu.FallbackWarning")
+def test_advice_names_options(cli, model, monkeypatch):
+    info = anygpu.devices()[0]
+    monkeypatch.delenv("ANYGPU_DEVICE", raising=False)
+    monkeypatch.setitem(choice._POLICIES, "auto", ())
+    path = model("(float[1] x) => (float[1] y)", "y = Neg(x)")
+    for option in ("--fallback", "--no-fallback"):
+        assert f"--device {info.api} would use" in cli("bench", path, "--seconds", 0.01, option).err

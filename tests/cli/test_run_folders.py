@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 
@@ -115,6 +116,7 @@ def test_the_options_for_pictures(run, inverter):
     ("arguments", "message"),
     [
         ("photos -o photos", "could overwrite its inputs"),
+        ("photos -o photos/new/..", "could overwrite its inputs"),
         ("photos -o model.onnx", "must be one too"),
         ("photos --labels comma.json", "comma.json is not JSON: "),
         ("photos -o out --format txt", "--format must be"),
@@ -135,3 +137,17 @@ def test_mistakes(refused, classifier, arguments, message):
     Path("two.txt").write_text("a\nb\n")
     Path("latin.txt").write_bytes("a\né\nc".encode("latin-1"))
     assert message in refused(classifier, *arguments.split())
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+@pytest.mark.parametrize("victim", ["photos/a.PNG", "model.onnx", "labels.txt", "weights"])
+def test_no_result_overwrites_any_file_that_is_read(refused, classifier, link, victim):
+    proto = onnx.load(classifier)
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(np.zeros(999), "w"))
+    onnx.save(proto, classifier, save_as_external_data=True, location="weights")
+    Path("labels.txt").write_text("a\nb\nc")
+    Path("out").mkdir()
+    link(Path(victim).absolute(), "out/b.npy")
+    for source, output in (("photos", "out"), ("photos/a.PNG", "out/b.npy")):
+        message = refused(classifier, source, "--labels", "labels.txt", "-o", output)
+        assert "would overwrite the input" in message

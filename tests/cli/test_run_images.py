@@ -1,8 +1,10 @@
 """`anygpu run` on images."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
-from PIL import ExifTags, Image, ImageCms
+from PIL import ExifTags, Image, ImageCms, ImageSequence
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
 PHOTO = Image.fromarray(PIXELS)
@@ -130,3 +132,57 @@ def test_warns_of_an_output_in_another_range(run, copier):
     np.save("bytes.npy", PIXELS.astype(np.float32))
     result = run(copier("h, w, 3"), "bytes.npy", "-o", "y.png", "--range", "0..1")
     assert "far outside 0..1" in result.err
+
+
+@pytest.mark.parametrize(
+    ("options", "levels"),
+    [
+        ("--mean 0.5 --std 0.5", [0, 255]),
+        ("--range 0..255", [0, 255]),
+        ("--range 0..255 --channels bgr --output-range -1..1", [128, 255]),
+        ("--range 0..255 --output-mean 0.2 --output-std 0.2", [51, 102]),
+    ],
+)
+def test_a_mask_has_levels_of_its_own(run, model, options, levels):
+    body = """one = Constant <value_ints = [1]> () k = Constant <value_float = 50.0> ()
+        g = ReduceMax(x, one) m = ReduceMean(g) d = Sub(g, m) z = Mul(d, k) y = Sigmoid(z)"""
+    path = model("(float[1, 3, h, w] x) => (float[1, 1, h, w] y)", body)
+    Image.fromarray(np.uint8([[0, 255]])).save("a.png")
+    run(path, "a.png", "-o", "y.png", *options.split())
+    np.testing.assert_allclose(pixels_of("y.png"), [levels], atol=0.5 + (levels[0] == 128))
+
+
+def pages_of(*paths):
+    found = []
+    for path in paths:
+        with Image.open(path) as image:
+            found += [np.asarray(page.convert("RGB")) for page in ImageSequence.Iterator(image)]
+    return found
+
+
+PAGES = [PIXELS, 255 - PIXELS, PIXELS // 2]
+
+
+def test_every_page_is_processed(run, refused, copier):
+    Path("in").mkdir()
+    PHOTO.save("in/scan.tif", save_all=True, append_images=[*map(Image.fromarray, PAGES[1:])])
+    path = copier("1, 3, h, w")
+    for output in ("y.tif", "y.png", "y.npy"):
+        run(path, "in/scan.tif", "-o", output)
+    run(path, "in", "-o", "out")
+    for written in (["y.tif"], ["out/scan.tif"], [f"y-page-{n}.png" for n in (1, 2, 3)]):
+        np.testing.assert_array_equal(pages_of(*written), PAGES)
+    np.testing.assert_allclose(np.load("y.npy").transpose(0, 2, 3, 1) * 255, PAGES, atol=1e-3)
+
+    Path("z-page-2.png").symlink_to("in/scan.tif")
+    assert "would overwrite the input" in refused(path, "in/scan.tif", "-o", "z.png")
+
+
+@pytest.mark.parametrize("suffix", ["gif", "png"])
+def test_an_animation_keeps_its_frames_and_their_times(run, copier, suffix):
+    others = [*map(Image.fromarray, PAGES[1:])]
+    PHOTO.save("a.gif", save_all=True, append_images=others, duration=[20, 40, 60], loop=0)
+    run(copier(), "a.gif", "-o", f"y.{suffix}")
+    np.testing.assert_array_equal(pages_of(f"y.{suffix}"), pages_of("a.gif"))
+    with Image.open(f"y.{suffix}") as image:
+        assert [x.info["duration"] for x in ImageSequence.Iterator(image)] == [20, 40, 60]

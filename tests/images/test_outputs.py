@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from PIL import Image
+from PIL import Image, ImageSequence
 
 import anygpu
 from anygpu.runtime import counts
@@ -190,3 +190,68 @@ def test_what_cannot_be_tiled_or_a_picture_says_so(device):
         copier(device, "5").run({"x": np.zeros(5, np.float32)}, outputs={"y": "image"})
     with pytest.raises(anygpu.InputError, match="but not to 'png'"):
         upscale(upscaler(device), PHOTO, "png")
+
+
+HALF = "half = Constant <value_float = 0.5> ()"
+
+
+@pytest.mark.parametrize("format", [{"mean": 0.5, "std": 0.25}, {"range": (0, 255)}])
+@pytest.mark.parametrize(
+    "end",
+    [
+        "y = Sigmoid(z)",
+        "s = Sigmoid(z) y = Transpose <perm = [0, 1, 2, 3]> (s)",
+        "y = Tanh(z)",
+        f"{HALF} t = Tanh(z) m = Mul(t, half) y = Add(m, half)",
+        "k = Constant <value_float = 255.0> () s = Sigmoid(z) y = Mul(s, k)",
+        "lo = Constant <value_float = 0.0> () hi = Constant <value_float = 1.0> () "
+        "y = Clip(z, lo, hi)",
+        f"{HALF} g = Greater(z, half) y = Cast <to = 1> (g)",
+    ],
+)
+def test_the_last_nodes_tell_an_outputs_levels(format, end):
+    body = "c = ReduceMean(x) d = Sub(x, c) big = Constant <value_float = 99.0> () z = Mul(d, big)"
+    model = parse("(float[1, 1, h, w] x) => (float[1, 1, h, w] y)", f"{body} {end}")
+    session = anygpu.Session(model, "cpu", images=anygpu.ImageFormat(**format))
+    y = session.run({"x": np.uint8([[0, 255]])}, outputs={"y": "pixels"})["y"]
+    np.testing.assert_array_equal(y, [[0, 255]])
+
+
+def test_an_outputs_own_format_goes_first(device):
+    model = parse("(float[1, 1, h, w] x) => (float[1, 1, h, w] y)", "y = Sigmoid(x)")
+    own, shared = anygpu.ImageFormat(range=(0, 2.5)), anygpu.ImageFormat(range=(0, 255))
+    for options in ({"images": {"x": shared, "y": own}}, {"images": shared, "output_images": own}):
+        session = anygpu.Session(model, device, fallback=False, **options)
+        y = session.run({"x": np.uint8([[0, 255]])}, outputs={"y": "pixels"})["y"]
+        np.testing.assert_array_equal(y, [[51, 102]])
+
+
+def test_every_page_of_a_file(tmp_path):
+    pages = [PHOTO, NOISE, PHOTO.convert("L")]
+    PHOTO.save(path := tmp_path / "scan.tif", save_all=True, append_images=pages[1:])
+    session = copier("cpu")
+    assert len(session.run({"x": [path, NOISE]}, outputs={"y": "image"})["y"]) == 4
+    session.run({"x": path}, outputs={"y": tmp_path / "out.tiff"})
+    with Image.open(tmp_path / "out.tiff") as written:
+        for result, page in zip(ImageSequence.Iterator(written), pages, strict=True):
+            np.testing.assert_array_equal(result, page.convert("RGB"))
+    with pytest.raises(anygpu.InputError, match="has 3 pictures, but 1 places"):
+        session.run({"x": path}, outputs={"y": tmp_path / "out.png"})
+
+
+def test_previews_are_no_pages(tmp_path):
+    preview = NOISE.copy()
+    preview.encoderinfo = {"tiffinfo": {254: 1}}
+    for name, format in (("a.tif", "TIFF"), ("a.jpg", "MPO")):
+        PHOTO.save(tmp_path / name, format, save_all=True, append_images=[preview])
+        assert copier("cpu").run({"x": tmp_path / name})["y"].shape == (1, 3, 102, 151)
+
+
+def test_no_destination_overwrites_an_input_or_another(tmp_path):
+    PHOTO.save(path := tmp_path / "a.png")
+    (tmp_path / "hard.png").hardlink_to(path)
+    before, session = path.read_bytes(), copier("cpu")
+    for other in ("a.png", "hard.png", "new/../a.png", "b.png"):
+        with pytest.raises(anygpu.InputError, match="would overwrite"):
+            session.run({"x": [path, NOISE]}, outputs={"y": [tmp_path / "b.png", tmp_path / other]})
+    assert path.read_bytes() == before and not (tmp_path / "b.png").exists()

@@ -74,6 +74,16 @@ def test_a_session_takes_any_layout(where, entrance, tmp_path):
     check_layouts(lambda x: ENTRANCES[entrance](session, x)["y"], tmp_path)
 
 
+@pytest.mark.parametrize("entrance", ENTRANCES)
+def test_masked_elements_are_refused(device, entrance):
+    masked = np.ma.masked_greater(X, 0)
+    for given in (masked, list(masked)):
+        with pytest.raises(anygpu.InputError, match="input 'x' has masked elements"):
+            ENTRANCES[entrance](anygpu.Session(DOUBLE, device), given)
+    with pytest.raises(anygpu.InputError, match="has masked elements"):
+        device.tensor(masked)
+
+
 def test_large_arrays_which_several_threads_copy(device, tmp_path):
     session = anygpu.Session(DOUBLE, device)
     check_layouts(lambda x: session.run({"x": x})["y"], tmp_path, normal(700, 801))

@@ -63,6 +63,7 @@ def test_every_argument_comes_along():
         "metacommands": False,
         "operators": {"Relu": doubled},
         "images": {"x": anygpu.ImageFormat(range=(0, 1), mean=(0.1, 0.2, 0.3), fit="crop")},
+        "output_images": anygpu.ImageFormat(range=(0, 2)),
         "sizes": {"h": 16, "w": 24},
         "batch": 1,
     }

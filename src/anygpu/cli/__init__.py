@@ -14,6 +14,7 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # its tables cut long options short, and give flags a type
 )
 app.command()(devices.devices)
 app.command()(run.run)
@@ -52,7 +53,7 @@ def main() -> None:
             # On Windows, Typer would expand the wildcards and variables in a program's arguments.
             app(prog_name="anygpu", windows_expand_args=sys.argv[1:2] != ["exec"])
     except Error as error:
-        console.error(str(error))
+        console.error(console.with_options(str(error)))
         sys.exit(1)
     except MemoryError as error:
         console.error(f"out of memory. {error}")

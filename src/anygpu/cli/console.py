@@ -1,5 +1,6 @@
 """Messages for the terminal. They quote models and files, so none is read as markup."""
 
+import re
 import sys
 import unicodedata
 import warnings
@@ -28,17 +29,24 @@ def error(message: str) -> None:
     _write(f"error: {message}", sys.stderr)
 
 
+def with_options(message: str) -> str:
+    """The library's advice names its arguments, which here are options."""
+    message = re.sub(r"\b(device|precision|fit)='([\w:-]+)'", r"--\1 \2", message)
+    return message.removesuffix(" Session.report() has the details.")
+
+
 @contextmanager
 def plain_warnings() -> Iterator[None]:
     """Show each of Python's warnings once, as one line with no source code."""
     shown: set[str] = set()
 
     def show(message: Warning | str, *_: object, **__: object) -> None:
-        text = str(message)
+        text = with_options(str(message))
         if text not in shown:
             shown.add(text)
             assumed = isinstance(message, anygpu.AssumptionWarning)
-            hint = " (--range sets it)" if assumed and "range" in text else ""
+            option = "--output-range" if text.startswith("output ") else "--range"
+            hint = f" ({option} sets it)" if assumed and "range" in text else ""
             (note if assumed else warn)(text + hint)
 
     with warnings.catch_warnings():

@@ -1,6 +1,8 @@
 """`anygpu devices`: list what can run a model."""
 
+import shutil
 import sys
+import textwrap
 
 import anygpu
 from anygpu.cli import console
@@ -16,34 +18,42 @@ def devices() -> None:
     if found:
         _show(found)
     else:
-        console.say("No GPU was found, so models will run on the CPU.")
-        console.say(_driver_advice())
+        _say("No GPU was found, so models will run on the CPU.")
+        _say(_driver_advice())
     others = [info for api in APIS for info in anygpu.devices(api) if info not in found]
     if others:
         names = ", ".join(f"{info.id} ({info.name})" for info in others)
-        console.say(f"Through other APIs, --device also takes {names}.")
+        _say(f"Through other APIs, --device also takes {names}.")
     for problem in filter(None, [*map(crash_of, found + others), diagnosis()]):
         console.warn(problem)
 
 
-def _show(found: "list[anygpu.DeviceInfo]") -> None:
-    from rich.console import Console
-    from rich.table import Column, Table
+def _say(text: str, heading: str = "") -> None:
+    """In lines that fit the terminal, and break only between words."""
+    wrapper = textwrap.TextWrapper(
+        shutil.get_terminal_size().columns,
+        heading,
+        " " * len(heading),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    for line in wrapper.wrap(text):
+        console.say(line)
 
-    headings = ("Device", "Name", "Kind", "Memory", "Driver", "Features")
-    table = Table(*(Column(heading, overflow="fold") for heading in headings), box=None)
-    table.columns[0].no_wrap = True
+
+def _show(found: "list[anygpu.DeviceInfo]") -> None:
     for info in found:
-        memory = f"{info.memory / 2**30:.1f} GiB"
-        table.add_row(info.id, info.name, info.kind, memory, info.driver, ", ".join(info.features))
-    Console(markup=False, emoji=False, highlight=False).print(table)
+        _say(f"{info.id}  {info.name}")
+        _say(f"{info.kind}, {info.memory / 2**30:.1f} GiB", "  Kind      ")
+        _say(info.driver, "  Driver    ")
+        _say(", ".join(info.features) or "none", "  Features  ")
 
     if all(info.kind == "software" for info in found):
-        console.say(
+        _say(
             "There is only a software driver, which is slower than the CPU path. "
             f"Models use it only when asked to, with --device {found[0].id}."
         )
-        console.say(_driver_advice())
+        _say(_driver_advice())
 
 
 def _driver_advice() -> str:

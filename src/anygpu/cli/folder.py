@@ -10,6 +10,7 @@ from anygpu import TensorInfo, files
 from anygpu.cli import console
 from anygpu.cli.outputs import ARRAY_SUFFIXES
 from anygpu.errors import InputError
+from anygpu.images.decoding import has_several
 from anygpu.images.delivery import writable_format
 
 
@@ -40,7 +41,7 @@ def _suffix(outputs: Sequence[TensorInfo], source: Path, chosen: str | None) -> 
         return ".npz"
     if outputs[0].kind != "image" or source.suffix.lower() in ARRAY_SUFFIXES:
         return ".npy"
-    return ".png"
+    return source.suffix if writable_format(source) and has_several(source) else ".png"
 
 
 def results_for(
@@ -50,9 +51,10 @@ def results_for(
     suffixes = [_suffix(outputs, source, suffix) for source in sources]
     if suffixes[0].lower() not in ARRAY_SUFFIXES and not writable_format(Path(f"a{suffixes[0]}")):
         raise InputError(f"--format must be npy, npz or an image's suffix, not {suffix!r}")
-    if os.path.exists(folder) and not folder.is_dir():
+    real = files.resolved(folder)
+    if os.path.exists(real) and not real.is_dir():
         raise InputError(f"the input is a folder, so the output {folder} must be one too")
-    if folder.is_dir() and folder.samefile(sources[0].parent):
+    if real.is_dir() and real.samefile(sources[0].parent):
         raise InputError(f"results in {folder} could overwrite its inputs; choose another folder")
 
     # Some file systems ignore the letter case.
@@ -71,6 +73,6 @@ def results_for(
 
 def create(folder: Path) -> None:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        files.resolved(folder).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot create {folder}: {files.reason(error)}") from error

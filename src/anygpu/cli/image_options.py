@@ -2,6 +2,7 @@
 
 import enum
 import math
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -20,7 +21,7 @@ class FitName(enum.Enum):
 
 
 def _option(name: str, metavar: str, help: str) -> Any:
-    return typer.Option(name, metavar=metavar, help=help, rich_help_panel="Pictures")
+    return typer.Option(name, metavar=metavar, help=help)
 
 
 Range = Annotated[
@@ -41,6 +42,20 @@ Size = Annotated[
 ]
 Multiple = Annotated[int, _option("--multiple", "N", "What open sides must be a multiple of.")]
 Fit = Annotated[FitName, _option("--fit", "HOW", "stretch, crop, letterbox or tile.")]
+OutputRange = Annotated[
+    str | None,
+    _option(
+        "--output-range",
+        "LOW..HIGH",
+        "An output's values for black and white. By default, what the model's last nodes show, "
+        "or else the input's.",
+    ),
+]
+OutputMean = Annotated[str | None, _option("--output-mean", "A,B,C", "An output's own mean.")]
+OutputStd = Annotated[str | None, _option("--output-std", "A,B,C", "An output's own deviation.")]
+OutputChannels = Annotated[
+    str | None, _option("--output-channels", "ORDER", "An output's own order of channels.")
+]
 
 
 def _numbers(option: str, text: str, separator: str, example: str) -> list[float]:
@@ -52,6 +67,34 @@ def _numbers(option: str, text: str, separator: str, example: str) -> list[float
     if not all(map(math.isfinite, numbers)) or (is_pair and len(numbers) != 2):
         raise InputError(f"{option} must be like {example}, not {text!r}")
     return numbers
+
+
+def _levels(prefix: str, range: str | None, mean: str | None, std: str | None) -> dict[str, Any]:
+    given: dict[str, Any] = {}
+    if range is not None:
+        option = f"{prefix}range"
+        low, high = given["range"] = tuple(_numbers(option, range, "..", "0..1 or -1..1"))
+        if low >= high:
+            raise InputError(f"{option} must be like 0..1, with the lower first, not {range!r}")
+    for name, text in {"mean": mean, "std": std}.items():
+        if text is not None:
+            given[name] = _numbers(prefix + name, text, ",", "0.5 or 0.485,0.456,0.406")
+    return given
+
+
+def output_arguments(
+    images: "ImageFormat",
+    range: str | None,
+    mean: str | None,
+    std: str | None,
+    channels: str | None,
+) -> dict[str, Any]:
+    """For `Session`. A range, a mean or a deviation replaces all three of the input's."""
+    given = _levels("--output-", range, mean, std)
+    given = {"range": None, "mean": 0, "std": 1, **given} if given else {}
+    if channels is not None:
+        given["channels"] = channels
+    return {"output_images": replace(images, **given)} if given else {}
 
 
 def format_of(
@@ -66,13 +109,7 @@ def format_of(
     from anygpu import ImageFormat
 
     given: dict[str, Any] = {"channels": channels, "multiple": multiple, "fit": fit.value}
-    if range is not None:
-        low, high = given["range"] = tuple(_numbers("--range", range, "..", "0..1 or -1..1"))
-        if low >= high:
-            raise InputError(f"--range must be like 0..1, with the lower first, not {range!r}")
-    for name, text in {"mean": mean, "std": std}.items():
-        if text is not None:
-            given[name] = _numbers(f"--{name}", text, ",", "0.5 or 0.485,0.456,0.406")
+    given |= _levels("--", range, mean, std)
     if size is not None:
         given["size"] = tuple(map(round, _numbers("--resize", size, "x", "640x480")))
     return ImageFormat(**given)

@@ -11,12 +11,13 @@ from typing import Any
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from anygpu import Session
+from anygpu import Session, files
 from anygpu.cli import console, folder, outputs
 from anygpu.cli.inputs import Source, read_inputs
 from anygpu.cli.labels import top_classes
 from anygpu.errors import InputError, OutOfMemoryError, UnsupportedError
-from anygpu.images.picture import Picture, picture_of
+from anygpu.images.decoding import Timing
+from anygpu.images.picture import Picture, pictures_of
 
 _WARM_RUNS = 20
 _WARM_SECONDS = 0.5
@@ -35,37 +36,59 @@ def _progress_bar() -> Progress:
     )
 
 
+def _timings(pages: Sequence[dict[str, Any]]) -> list[Timing]:
+    """Those of the first input that is an animation, if any is."""
+    for name, given in pages[0].items():
+        if isinstance(given, Picture) and all(timings := [page[name].timing for page in pages]):
+            return timings
+    return []
+
+
 @dataclass(frozen=True)
 class Jobs:
     session: Session
-    model: Path
+    protected: Sequence[Path]  # the files of the model and of the labels
     labels: Sequence[str] | None
     top: int
 
-    def _check(self, sources: Sequence[Source], output: Path | None) -> None:
-        if output is not None:
-            read = [self.model, *(source.path for source in sources)]
-            outputs.check_outputs_fit(self.session.outputs, output, read)
-
-    def _read(self, sources: Sequence[Source]) -> dict[str, Any]:
-        """Pictures are decoded here, so that a run's time leaves that out."""
+    def _read(self, sources: Sequence[Source]) -> list[dict[str, Any]]:
+        """The inputs for each page. They are decoded here, so that a run's time leaves that out."""
         feeds = read_inputs(sources, self.session.inputs)
-        return {k: picture_of(x) if isinstance(x, Path) else x for k, x in feeds.items()}
+        pages = {k: pictures_of(x, True) if isinstance(x, Path) else [x] for k, x in feeds.items()}
+        counts = {name: len(each) for name, each in pages.items() if len(each) > 1}
+        if len({*counts.values()}) > 1:
+            raise InputError(f"the inputs' numbers of pages differ: {counts}")
+        return [
+            {name: each[number % len(each)] for name, each in pages.items()}
+            for number in range(max(counts.values(), default=1))
+        ]
 
-    def _classes(self, results: dict[str, Any]) -> list[list[str]]:
-        return [] if self.labels is None else list(top_classes(results, self.labels, self.top))
+    def _paths(self, pages: Sequence[dict[str, Any]], output: Path | None) -> list[Path]:
+        if output is None:
+            return []
+        outputs.check_outputs_fit(self.session.outputs, output)
+        return outputs.files_for(output, len(pages), bool(_timings(pages)))
+
+    def _classes(self, pages: Sequence[dict[str, Any]]) -> list[list[str]]:
+        if self.labels is None:
+            return []
+        return [row for results in pages for row in top_classes(results, self.labels, self.top)]
 
     def one(self, sources: Sequence[Source], output: Path | None, loading: float) -> None:
-        self._check(sources, output)
-        feeds, wanted = self._read(sources), outputs.destinations(self.session.outputs, output)
+        pages, wanted = self._read(sources), outputs.destinations(self.session.outputs, output)
+        paths, feeds = self._paths(pages, output), pages[0]
+        files.check_overwrites(paths, [*self.protected, *(source.path for source in sources)])
         started = time.perf_counter()
-        results = self.session.run(feeds, outputs=wanted)
+        results = [self.session.run(feeds, outputs=wanted)]
         first = time.perf_counter() - started
+        results += [self.session.run(page, outputs=wanted) for page in pages[1:]]
         self._note_resizing(feeds)
 
         classes = self._classes(results)
-        if output is not None:
-            console.say(f"Wrote   {output} ({outputs.write_outputs(results, output)})")
+        if paths:
+            names = paths[0] if len(paths) == 1 else f"{paths[0]} to {paths[-1].name}"
+            written = outputs.write_outputs(results, paths, _timings(pages))
+            console.say(f"Wrote   {names} ({written})")
         for row, lines in enumerate(classes):
             for line in [f"Row {row}", *lines] if len(classes) > 1 else lines:
                 console.say(line)
@@ -101,9 +124,12 @@ class Jobs:
         """Run on each file of the folder `many`. Returns whether all succeeded."""
         paths = folder.inputs_in(many.path)
         targets: Sequence[Path | None] = [None] * len(paths)
+        kept = [*self.protected, *paths, *(source.path for source in sources)]
         if output is not None:
-            targets = folder.results_for(paths, output, self.session.outputs, suffix)
-            self._check([], targets[0])
+            targets = planned = folder.results_for(paths, output, self.session.outputs, suffix)
+            outputs.check_outputs_fit(self.session.outputs, planned[0])
+            files.check_overwrites(planned, kept)
+            kept += planned
             folder.create(output)
 
         failed, started = 0, time.perf_counter()
@@ -111,7 +137,7 @@ class Jobs:
             for path, target in bar.track(list(zip(paths, targets, strict=True)), description=""):
                 given = [replace(x, path=path) if x is many else x for x in sources]
                 try:
-                    self._file(given, path, target)
+                    self._file(given, path, target, kept)
                 except (InputError, OutOfMemoryError, UnsupportedError, MemoryError) as error:
                     failed += 1
                     console.error(f"{error}" if str(path) in str(error) else f"{path}: {error}")
@@ -122,12 +148,15 @@ class Jobs:
         console.say(f"Time    {console.duration(time.perf_counter() - started)} in all")
         return not failed
 
-    def _file(self, sources: Sequence[Source], path: Path, target: Path | None) -> None:
-        self._check(sources, target)
-        wanted = outputs.destinations(self.session.outputs, target)
-        results = self.session.run(self._read(sources), outputs=wanted)
-        if target is not None:
-            outputs.write_outputs(results, target)
+    def _file(
+        self, sources: Sequence[Source], path: Path, target: Path | None, kept: Sequence[Path]
+    ) -> None:
+        pages, wanted = self._read(sources), outputs.destinations(self.session.outputs, target)
+        if len(paths := self._paths(pages, target)) > 1:  # names that nothing has checked yet
+            files.check_overwrites(paths, kept)
+        results = [self.session.run(page, outputs=wanted) for page in pages]
+        if paths:
+            outputs.write_outputs(results, paths, _timings(pages))
         for lines in self._classes(results):
             console.say(path.name)
             for line in lines:

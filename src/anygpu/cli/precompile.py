@@ -55,6 +55,10 @@ def precompile(
     resize: image_options.Size = None,
     multiple: image_options.Multiple = 1,
     fit: image_options.Fit = image_options.FitName.STRETCH,
+    output_range: image_options.OutputRange = None,
+    output_mean: image_options.OutputMean = None,
+    output_std: image_options.OutputStd = None,
+    output_channels: image_options.OutputChannels = None,
 ) -> None:
     """Write the shaders that models need on any GPU and at any size."""
     from anygpu.backends import precompiled, slang
@@ -66,7 +70,10 @@ def precompile(
     if unknown := [name for name in profiles or () if name not in PROFILES]:
         raise InputError(f"--profile takes one of {', '.join(PROFILES)}, not {unknown[0]!r}")
     images = image_options.format_of(pixel_range, mean, std, channels, resize, multiple, fit)
-    common = {"images": None if images == anygpu.ImageFormat() else images, "batch": batch}
+    apart = image_options.output_arguments(
+        images, output_range, output_mean, output_std, output_channels
+    )
+    common = {"images": None if images == anygpu.ImageFormat() else images, "batch": batch, **apart}
     tasks = []
     for model in dict.fromkeys(models):
         settings, shapes = _settings(model, common, sizes or [], fixed or [])

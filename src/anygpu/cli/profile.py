@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 import anygpu
+from anygpu import files
 from anygpu.cli import console, options
 from anygpu.errors import InputError
 
@@ -24,6 +25,7 @@ def profile(
 ) -> None:
     """Time each dispatch of a model, and compare it with the most that the GPU can do."""
     from anygpu.cli import profile_report
+    from anygpu.cli.inputs import find_sources
     from anygpu.cli.samples import sample_inputs
     from anygpu.runtime import ceilings
 
@@ -31,6 +33,8 @@ def profile(
     trace = trace or Path(f"{Path(model).stem}.trace.json")
     if trace.exists() and trace.suffix != ".json":
         raise InputError(f"{trace} exists and is no .json file, so the trace will not replace it")
+    sources = [source.path for source in find_sources(inputs or [], session.inputs)]
+    files.check_overwrites([trace], [*session._loaded.model.files, *sources])
     feeds = sample_inputs(session, inputs, sizes)
     session.run(feeds)
     dispatches = session.profile(feeds)
@@ -39,8 +43,6 @@ def profile(
     for line in profile_report.table(dispatches, limits):
         console.say(line)
     console.say(f"Device    {console.device_of(session)}")
-    try:
-        trace.write_text(profile_report.trace(dispatches, limits, session.device.info.name))
-    except OSError as error:
-        raise InputError(f"cannot write {trace}: {console.reason(error)}") from None
+    with files.replacing(trace) as file:
+        file.write(profile_report.trace(dispatches, limits, session.device.info.name).encode())
     console.say(f"Trace     {trace}, for ui.perfetto.dev")

@@ -46,6 +46,10 @@ def run(
     size: image_options.Size = None,
     multiple: image_options.Multiple = 1,
     fit: image_options.Fit = image_options.FitName.STRETCH,
+    output_range: image_options.OutputRange = None,
+    output_mean: image_options.OutputMean = None,
+    output_std: image_options.OutputStd = None,
+    output_channels: image_options.OutputChannels = None,
     device: options.Device = "auto",
     precision: options.Precision = options.PrecisionName.MODEL,
     fallback: options.Fallback = True,
@@ -60,13 +64,18 @@ def run(
     if output is None and labels is None:
         raise typer.BadParameter("give -o for the results, or --labels to print the top classes")
     images = image_options.format_of(pixel_range, mean, std, channels, size, multiple, fit)
+    apart = image_options.output_arguments(
+        images, output_range, output_mean, output_std, output_channels
+    )
     names = None if labels is None else read_labels(labels)
 
     started = time.perf_counter()
-    session = anygpu.Session(model, device, precision.value, fallback, metacommands, images=images)
+    session = anygpu.Session(
+        model, device, precision.value, fallback, metacommands, images=images, **apart
+    )
     loading = time.perf_counter() - started
 
-    jobs = Jobs(session, Path(model), names, top)
+    jobs = Jobs(session, [*session._loaded.model.files, *filter(None, [labels])], names, top)
     sources = find_sources(inputs or [], session.inputs)
     folders = [source for source in sources if os.path.isdir(source.path)]
     if len(folders) > 1:

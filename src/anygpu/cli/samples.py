@@ -1,6 +1,7 @@
 """Inputs to time a model on: those that the user gives, and made-up ones for the rest."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
@@ -9,6 +10,7 @@ from anygpu import Session, TensorInfo
 from anygpu.cli import console
 from anygpu.cli.inputs import find_sources, read_inputs
 from anygpu.errors import InputError
+from anygpu.images.picture import pictures_of
 from anygpu.session.samples import Shapes, made_up, names_of, shape_of
 
 
@@ -36,7 +38,9 @@ def sample_inputs(
 ) -> dict[str, NDArray[Any]]:
     sizes = parse_sizes(size_arguments or [], session.inputs)
     sources = find_sources(files or [], session.inputs)
-    feeds = session.preprocess(read_inputs(sources, session.inputs))
+    read = read_inputs(sources, session.inputs)
+    first_pages = {name: pictures_of(x)[0] for name, x in read.items() if isinstance(x, Path)}
+    feeds = session.preprocess(read | first_pages)
     given: dict[str, tuple[int, ...]] = {}
     for info in (info for info in session.inputs if info.name in feeds):
         pairs = zip(info.shape or (), feeds[info.name].shape, strict=False)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from anygpu.ir.dtypes import Array, DType
 
 T = TypeVar("T")
 Dimension = int | str | None
+# What a format was given for: this tensor alone, each of the outputs, or the whole model.
+Scope = Literal["tensor", "outputs", "model"]
 
 _RANGES = {
     "nominalrange_0_255": (0.0, 255.0),
@@ -164,13 +166,14 @@ def _range(
 
 
 def convention_of(
-    what: str, axes: Axes, dtype: DType, format: ImageFormat, metadata: Metadata, strict: bool
+    what: str, axes: Axes, dtype: DType, format: ImageFormat, metadata: Metadata, scope: Scope
 ) -> Convention:
-    """Unless `strict`, the format was not meant for this tensor alone and may not all apply."""
+    """The wider the `scope`, the less of the format has to apply."""
+    strict = scope != "model"
     notes: list[str] = []
     channels = _channels(what, axes, format, metadata, notes)
     count = _COUNTS[channels]
-    if strict and format.channels not in (None, channels):
+    if scope == "tensor" and format.channels not in (None, channels):
         raise InputError(f"{what} has {count} channels, so they cannot be {format.channels!r}")
     lengths = {np.size(format.mean), np.size(format.std)}
     if strict and not lengths <= {1, count}:

@@ -1,12 +1,17 @@
 """The upright pixels of a file or a Pillow image."""
 
+import contextlib
+import io
+import os
 import sys
 import threading
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from anygpu import files
+from anygpu import files, limits
 from anygpu.errors import InputError
 from anygpu.ir.dtypes import Array
 
@@ -25,24 +30,87 @@ _TURNS = {
 }
 # Threads that share an image must not read its file at once. One lock would stall all the others.
 _LOCKS = [threading.Lock() for _ in range(251)]
+# The further frames of other formats are previews, gain maps or layers, as in a phone's JPEG.
+_PAGED_FORMATS = {"TIFF", "DCX"}
+_ANIMATED_FORMATS = {"GIF", "PNG", "WEBP", "AVIF", "FLI"}
+_SUBFILE_TYPE, _THUMBNAIL_OR_MASK = 254, 0b101  # a tag of TIFF's
+
+
+@dataclass(frozen=True)
+class ReadFile:
+    """A file's bytes at the time of a call, to be decoded later."""
+
+    path: str
+    contents: bytes
+
+    def __fspath__(self) -> str:
+        return self.path
+
+
+class Timing(NamedTuple):
+    """Of a frame of an animation."""
+
+    milliseconds: float
+    loops: int | None
+
+
+class Page(NamedTuple):
+    levels: Array  # of 0 to 255 in grey or RGB, perhaps with alpha
+    colour_profile: bytes | None
+    timing: Timing | None = None
 
 
 def is_pillow(given: object) -> bool:
-    """Pillow is imported only by those who use it."""
-    module = sys.modules.get("PIL.Image")
-    return module is not None and isinstance(given, module.Image)
+    """Pillow is imported only by those who use it, and another thread may be in the middle."""
+    return isinstance(given, getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
 
-def decode(source: Any) -> tuple[Array, bytes | None]:
-    """Levels of 0 to 255 in grey or RGB, perhaps with alpha, and their colour profile."""
-    from PIL import Image, UnidentifiedImageError
+def decode(source: Any, animated: bool = False) -> list[Page]:
+    """A file's pages and, if `animated`, its frames. A Pillow image is the one that it is at."""
+    from PIL import Image
 
-    name = (getattr(source, "filename", "") or "an image") if is_pillow(source) else source
+    if is_pillow(source):
+        with _reading(getattr(source, "filename", "") or "an image"):
+            return [Page(*_levels(_upright(source)))]
+    file = io.BytesIO(source.contents) if isinstance(source, ReadFile) else source
+    with _reading(os.fspath(source)), Image.open(file) as image:
+        pages, pixels = [], 0
+        is_animation = animated and image.format in _ANIMATED_FORMATS
+        for _ in _seek_each(image, is_animation):
+            if (pixels := pixels + image.width * image.height) > limits.MOST_PIXELS:
+                raise InputError(f"its pages have more than {limits.MOST_PIXELS:,} pixels")
+            page = Page(*_levels(_upright(image)))
+            if is_animation and "duration" in image.info:
+                page = page._replace(timing=Timing(image.info["duration"], image.info.get("loop")))
+            pages.append(page)
+        return pages
+
+
+def has_several(path: os.PathLike[str]) -> bool:
+    """Whether a file has several pages or frames. Damage is left for `decode` to report."""
+    from PIL import Image
+
+    with contextlib.suppress(InputError), _reading(""), Image.open(path) as image:
+        return any(_seek_each(image, image.format in _ANIMATED_FORMATS))
+    return False
+
+
+def _seek_each(image: Any, is_animation: bool) -> Iterator[int]:
+    """Turn to each page, and give its number."""
+    yield 0
+    if is_animation or image.format in _PAGED_FORMATS:
+        for number in range(1, getattr(image, "n_frames", 1)):
+            image.seek(number)
+            if not getattr(image, "tag_v2", {}).get(_SUBFILE_TYPE, 0) & _THUMBNAIL_OR_MASK:
+                yield number
+
+
+@contextlib.contextmanager
+def _reading(name: str) -> Iterator[None]:
+    from PIL import UnidentifiedImageError
+
     try:
-        if is_pillow(source):
-            return _levels(_upright(source))
-        with Image.open(source) as image:
-            return _levels(_upright(image))
+        yield
     except UnidentifiedImageError as error:
         raise InputError(f"cannot read {name}: it is not an image") from error
     except MemoryError:

@@ -9,6 +9,7 @@ import numpy as np
 
 from anygpu import files
 from anygpu.errors import InputError
+from anygpu.images.decoding import Timing
 from anygpu.images.outlet import Packing
 from anygpu.images.video import PACKED, VideoFrame
 from anygpu.ir.dtypes import Array
@@ -20,6 +21,8 @@ _FORMATS_WITH_ALPHA = {"PNG", "WEBP", "TIFF", "AVIF"}
 _ICONS = {"ICO", "ICNS"}  # Pillow would resize these
 _LOSSY_FORMATS = {"JPEG", "WEBP", "AVIF"}
 _LOSSY_QUALITY = 95
+_FORMATS_WITH_PAGES = {"TIFF", "PDF"}
+_FORMATS_WITH_FRAMES = {"GIF", "PNG", "WEBP", "AVIF"}
 
 
 def writable_format(path: Path) -> str | None:
@@ -28,6 +31,22 @@ def writable_format(path: Path) -> str | None:
 
     name = Image.registered_extensions().get(path.suffix.lower())
     return name if name in Image.SAVE and name not in _ICONS else None
+
+
+def holds_several(path: Path, animated: bool = False) -> bool:
+    name = writable_format(path)
+    return name in _FORMATS_WITH_PAGES or (animated and name in _FORMATS_WITH_FRAMES)
+
+
+def is_path(destination: Any) -> bool:
+    """The words for destinations have no suffix."""
+    is_named = isinstance(destination, str | os.PathLike)
+    return is_named and bool(os.path.splitext(destination)[1])
+
+
+def paths_in(destination: Any) -> list[Path]:
+    targets = destination if isinstance(destination, list | tuple) else [destination]
+    return [Path(target) for target in targets if is_path(target)]
 
 
 def _packing(what: str, target: Any) -> Packing:
@@ -74,6 +93,9 @@ def deliver(
         ]
         return results if as_list or count != 1 else results[0]
 
+    if is_path(destination) and count > 1 and holds_several(Path(destination)):
+        save([*map(_image, pictures, profiles)], Path(destination), warn)
+        return destination
     targets = destination if isinstance(destination, list | tuple) else [destination]
     if len(targets) != count:
         raise InputError(f"{what} has {count} pictures, but {len(targets)} places were given")
@@ -81,7 +103,7 @@ def deliver(
         if isinstance(target, VideoFrame):
             _fill(what, target, picture)
         else:
-            save(_image(picture, profile), Path(target), warn)
+            save([_image(picture, profile)], Path(target), warn)
     return destination
 
 
@@ -112,12 +134,28 @@ def _fill(what: str, frame: VideoFrame, planes: Mapping[str, Array]) -> None:
         frame._pixels[..., place] = planes["alpha"][..., 0]
 
 
-def save(image: "Image.Image", path: Path, warn: Callable[[str], None]) -> None:
-    name, profile = writable_format(path), image.info.get("icc_profile")
-    if image.has_transparency_data and name not in _FORMATS_WITH_ALPHA:
-        if image.getchannel("A").getextrema() != (255, 255):
+def save(
+    images: Sequence["Image.Image"],
+    path: Path,
+    warn: Callable[[str], None],
+    timings: Sequence[Timing] = (),
+) -> None:
+    """Several are the pages of one file or, with `timings`, its frames."""
+    name = writable_format(path)
+    if name not in _FORMATS_WITH_ALPHA:
+        clear = (x for x in images if x.has_transparency_data)
+        if any(x.getchannel("A").getextrema() != (255, 255) for x in clear):
             warn(f"{path} is written without its transparency; .png keeps it")
-        image = image.convert(image.mode.removesuffix("A"))
-    options = {"quality": _LOSSY_QUALITY} if name in _LOSSY_FORMATS else {}
+        images = [x.convert(x.mode[:-1]) if x.has_transparency_data else x for x in images]
+    first, *others = images
+    options: dict[str, Any] = {"quality": _LOSSY_QUALITY} if name in _LOSSY_FORMATS else {}
+    if others:
+        options |= {"save_all": True, "append_images": others}
+    if others and timings:
+        options["duration"] = [round(x.milliseconds) for x in timings]
+        if timings[0].loops is not None or name != "GIF":  # which plays once by saying nothing
+            options["loop"] = 1 if timings[0].loops is None else timings[0].loops
+    if not others or name != "TIFF":  # there, each page has its own
+        options["icc_profile"] = first.info.get("icc_profile")
     with files.replacing(path) as file:
-        image.save(file, name, icc_profile=profile, **options)
+        first.save(file, name, **options)

@@ -68,6 +68,10 @@ class ImageFormat:
         self._require("multiple", _is_count(self.multiple, 1), "a whole number above 0")
         self._require("overlap", _is_count(self.overlap, 0), "a whole number of pixels")
 
+        for name in ("range", "mean", "std", "size", "fill"):
+            if not isinstance(given := getattr(self, name), numbers.Real | None):
+                object.__setattr__(self, name, tuple(given))  # the caller may change a list later
+
     def _require(self, name: str, holds: bool, expected: str) -> None:
         if not holds:
             given = getattr(self, name)

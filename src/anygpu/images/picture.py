@@ -3,13 +3,15 @@
 import numbers
 import os
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from anygpu import files
 from anygpu.errors import InputError
 from anygpu.images import decoding
-from anygpu.images.decoding import is_pillow
+from anygpu.images.decoding import Timing, is_pillow
 from anygpu.images.video import PACKED, VideoFrame
 from anygpu.ir.dtypes import Array
 
@@ -30,6 +32,8 @@ class Picture:
     colour_profile: bytes | None = None
     chroma: Array | None = None  # of NV12, whose `pixels` are its luma
     to_rgb: Array | None = None
+    file: Path | None = None  # that it was read from
+    timing: Timing | None = None
 
     @property
     def size(self) -> tuple[int, int]:
@@ -69,29 +73,39 @@ def of_array(array: Array, colour_profile: bytes | None = None) -> Picture:
     return Picture(pixels, _ORDERS[pixels.shape[2]], colour_profile)
 
 
-def picture_of(given: Any) -> Picture:
+def pictures_of(given: Any, animated: bool = False) -> list[Picture]:
+    """One, or each page of a file. An animation gives its first frame, unless `animated`."""
     if isinstance(given, Picture):
-        return given
+        return [given]
     if isinstance(given, VideoFrame):
         order = PACKED.get(given.format, _ORDERS[1])
-        return Picture(given._pixels, order, None, given._chroma, given._to_rgb)
+        return [Picture(given._pixels, order, None, given._chroma, given._to_rgb)]
     if is_pixels(given):
-        picture = of_array(given)
+        pictures = [of_array(given)]
     elif is_picture(given):
-        picture = of_array(*decoding.decode(given))
+        pages = decoding.decode(given, animated)
+        file = None if is_pillow(given) else files.resolved(given)
+        pictures = [
+            replace(of_array(levels, profile), file=file, timing=timing)
+            for levels, profile, timing in pages
+        ]
     else:
         is_array = isinstance(given, np.ndarray)
         kind = f"{given.dtype}{list(given.shape)}" if is_array else type(given).__name__
         raise InputError(f"a picture is {KINDS}, but got {kind}")
-    if 0 in picture.size:
-        raise InputError(f"a picture cannot be {picture.size[0]}×{picture.size[1]}")
-    return picture
+    for width, height in (picture.size for picture in pictures):
+        if 0 in (width, height):
+            raise InputError(f"a picture cannot be {width}×{height}")
+    return pictures
 
 
 def size_of(given: Any) -> tuple[int, int]:
     """The width and the height of a picture, or those two numbers themselves."""
     if not isinstance(given, tuple):
-        return picture_of(given).size
+        first, *others = dict.fromkeys(picture.size for picture in pictures_of(given))
+        if others:
+            raise InputError(f"the pages of {given} differ in size; give one's (width, height)")
+        return first
     if len(given) != 2 or not all(isinstance(x, numbers.Integral) and int(x) > 0 for x in given):
         raise InputError(f"a picture's size is (width, height), not {given!r}")
     return int(given[0]), int(given[1])

@@ -110,7 +110,10 @@ class Mosaic:
         shares = shares.reshape(*shares.shape, *[1] * (new.ndim - 2))
         if not self._smooth:
             return np.where(shares < 0.5, old, new)
-        mixed: Array = old.astype(np.float32) * (1 - shares) + new.astype(np.float32) * shares
+        wide = np.float64 if new.itemsize > 2 else np.float32
+        with np.errstate(invalid="ignore"):  # infinities that agree
+            between = old.astype(wide) * (1 - shares) + new.astype(wide) * shares
+        mixed: Array = np.where(old == new, new, between)
         return mixed.round() if new.dtype.kind in "iu" else mixed
 
 

@@ -1,9 +1,13 @@
 """The nodes that are still to be run, with all that each one reads."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import onnx_ir
+
+from anygpu.ir.dtypes import Array
+from anygpu.ops.known import LARGEST
 
 # A value of the model, or the answer to a node's n-th question about a value's elements.
 Key = onnx_ir.Value | tuple[onnx_ir.Node, int]
@@ -43,6 +47,18 @@ def tasks_of(graph: onnx_ir.Graph, outputs: Iterable[Key] | None = None) -> list
 
 def renames(sources: Sequence[onnx_ir.Value], targets: Iterable[onnx_ir.Value]) -> list[Task]:
     return [Task(None, (x,), (y,)) for x, y in zip(sources, targets, strict=True)]
+
+
+def constant_of(value: onnx_ir.Value | None) -> Array | None:
+    """The elements of a small weight or `Constant` of numbers."""
+    node = None if value is None else value.producer()
+    held: Any = None if value is None else value.const_value
+    if node is not None and node.op_type == "Constant":
+        held = next((x.value for x in node.attributes.values()), None)
+    if held is None or getattr(held, "size", 0) > LARGEST:
+        return None
+    array = np.asarray(held.numpy() if hasattr(held, "numpy") else held)
+    return None if array.dtype.kind in "OSU" else array
 
 
 def describe(node: onnx_ir.Node) -> str:

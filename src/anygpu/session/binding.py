@@ -9,36 +9,19 @@ import numpy as np
 
 from anygpu.activity import Callback
 from anygpu.background import Pending
-from anygpu.errors import DeviceLostError, OutOfMemoryError, host_memory
-from anygpu.images.decoding import is_pillow
-from anygpu.images.picture import picture_of
-from anygpu.images.video import VideoFrame
+from anygpu.errors import DeviceLostError, OutOfMemoryError
 from anygpu.ir import dtypes
 from anygpu.ir.dtypes import Array
 from anygpu.ops.known import LARGEST
 from anygpu.runtime.device import Device
 from anygpu.runtime.tensor import Tensor
-from anygpu.session.image_inputs import Pictures
+from anygpu.session.snapshots import anchored, snapshot
 from anygpu.session.state import State
 
 if TYPE_CHECKING:
     from anygpu.session.session import Session
 
 Outputs = dict[str, Any]
-
-
-def snapshot(given: Any) -> Any:
-    """A copy that the caller cannot change. Tensors and files stay where they are."""
-    if isinstance(given, Pictures):
-        return given._replace(items=[picture.copy() for picture in given.items])
-    if isinstance(given, VideoFrame) or is_pillow(given):
-        return picture_of(given).copy()
-    if isinstance(given, list | tuple):
-        return [snapshot(item) for item in given]
-    if hasattr(given, "dtype") and not isinstance(given, Tensor):  # PyTorch's tensors too
-        with host_memory():
-            return np.asarray(given).copy()
-    return given.copy() if isinstance(given, dict) else given
 
 
 class Uploaded(Tensor):
@@ -70,7 +53,7 @@ class Binding:
         self, session: "Session", state: State | None, outputs: Mapping[str, Any] | None
     ) -> None:
         self._session, self._state, self._device = session, state, session.device
-        self._outputs = None if outputs is None else dict(outputs)
+        self._outputs = anchored(outputs)
         self._inputs: dict[str, Any] = {}
 
     __iter__ = None

@@ -9,7 +9,7 @@ import numpy as np
 
 from anygpu.errors import InputError
 from anygpu.images.picture import KINDS
-from anygpu.ir.dtypes import native
+from anygpu.ir.dtypes import native, refuse_masked
 from anygpu.onnx.description import TensorInfo
 from anygpu.onnx.model import Model
 from anygpu.onnx.tasks import Key
@@ -125,6 +125,7 @@ class Feeds:
                 if len(shape) == len(info.shape or ()) and fixed.of(shape) == fixed.sizes:
                     data[key] = given
                     continue
+            refuse_masked(given, f"input {name!r}")
             image = self._images[key]
             pictures = image.pictures(given, functools.partial(_fits, info))
             data[key] = pictures or _checked(info, given, image.expects_pictures)
@@ -137,6 +138,11 @@ class Feeds:
     def one(self, name: str, given: Any) -> Any:
         key = self.key(name)
         return self.checked({name: given})[key]
+
+    def takes_numbers(self, name: str) -> bool:
+        """A string is then a picture's path."""
+        dtype = self._inputs[name][1].dtype if name in self._inputs else None
+        return dtype is not None and dtype.kind != "O"
 
     def _check_known(self, names: Iterable[str]) -> None:
         if unknown := [name for name in names if name not in self._inputs]:

@@ -12,7 +12,7 @@ from anygpu.errors import InputError
 from anygpu.images import host, intake
 from anygpu.images.convention import Axes, Convention, Metadata, axes_of, convention_of
 from anygpu.images.format import ImageFormat
-from anygpu.images.picture import Picture, is_picture, is_pixels, picture_of
+from anygpu.images.picture import Picture, is_picture, is_pixels, pictures_of
 from anygpu.images.placement import Placement
 from anygpu.ir import dtypes
 from anygpu.onnx.description import TensorInfo
@@ -23,7 +23,7 @@ from anygpu.session.flow import Data
 
 class Pictures(NamedTuple):
     items: Sequence[Picture]
-    listed: bool  # whether the caller gave a list, and so expects one
+    listed: bool  # whether the caller gave a list or several pages, and so expects a list
 
 
 class Feeder:
@@ -86,7 +86,7 @@ class ImageInput:
                     f"input {name!r} is fixed at {fixed}, so its size cannot be {size}"
                 )
         what = f"input {name!r}"
-        convention = convention_of(what, self.axes, dtype, self._format, self._metadata, True)
+        convention = convention_of(what, self.axes, dtype, self._format, self._metadata, "tensor")
         if dtype.kind in "iu":
             (least, most), limits = convention.extremes, np.iinfo(dtype)
             if least < limits.min - 0.5 or most > limits.max + 0.5:
@@ -121,6 +121,7 @@ class ImageInput:
             return None
         _ = self.feeder  # an input that takes no picture says so before any file is read
         try:
-            return Pictures([picture_of(item) for item in items], listed)
+            pictures = [page for item in items for page in pictures_of(item)]
         except InputError as error:
             raise InputError(f"input {self.info.name!r}: {error}") from error.__cause__
+        return Pictures(pictures, listed or len(pictures) > 1)

@@ -1,19 +1,23 @@
 """A model's outputs as pictures."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import onnx_ir
 
 from anygpu import ops
 from anygpu.errors import InputError
-from anygpu.images.convention import Axes, Convention, Metadata, axes_of, convention_of
+from anygpu.images.convention import Axes, Convention, Metadata, Scope, axes_of, convention_of
 from anygpu.images.format import ImageFormat
 from anygpu.images.outlet import Packing, to_planes
 from anygpu.ir import dtypes
 from anygpu.ir.graph import Value
 from anygpu.ir.sizes import Shape
 from anygpu.onnx.description import TensorInfo
+from anygpu.onnx.spans import span_of
 from anygpu.session.conversion import Conversion
+
+_USUAL_SPANS = ((0, 1), (-1, 1), (0, 255))
 
 
 class ImageOutput:
@@ -24,15 +28,14 @@ class ImageOutput:
         key: onnx_ir.Value,
         info: TensorInfo,
         format: ImageFormat,
-        named: bool,
+        scope: Scope,
         metadata: Metadata,
         input_channels_last: bool,
     ) -> None:
-        """`named` says that the format is this output's own."""
         self.what = f"output {key.name!r}"
         self._key, self._info, self._metadata = key, info, metadata
-        self._format, self._named = format, named
-        self._layout, self._prefer_last = format.layout if named else None, input_channels_last
+        self._format, self._scope, self._prefer_last = format, scope, input_channels_last
+        self._layout = None if scope == "model" else format.layout
         self._conversions: dict[tuple[Packing, bool], Conversion] = {}
         self.convention: Convention | None = None
 
@@ -72,10 +75,22 @@ class ImageOutput:
 
         shape, channels = [*x.shape], -1 if axes.channels_last else -3
         shape[channels] = x.graph.guards.fix(shape[channels])
-        self.convention = convention_of(
-            self.what, axes, x.dtype, self._format, self._metadata, self._named
-        )
+        self.convention = self._convention(axes, x.dtype)
         return ops.reshape(x, shape), self.convention
+
+    def _convention(self, axes: Axes, dtype: dtypes.DType) -> Convention:
+        """Levels that the model's last nodes show go before those that were meant for inputs."""
+        format, scope = self._format, self._scope
+        given = convention_of(self.what, axes, dtype, format, self._metadata, scope)
+        plain = replace(format, range=None, mean=0, std=1)
+        if dtype not in dtypes.FLOATS or (scope != "model" and format != plain):
+            return given
+        span = span_of(self._key)
+        # A model may well have learnt to keep a last Tanh within 0..1.
+        if span not in _USUAL_SPANS or (span == (-1, 1) and given.extremes == (0, 1)):
+            return given
+        own = replace(plain, range=span)
+        return convention_of(self.what, axes, dtype, own, self._metadata, scope)
 
     def _axes(self, shape: Shape, sizes: Sequence[int | None]) -> Axes | None:
         """A side can be 1, 3 or 4 too, so the sizes that never change are the better evidence."""

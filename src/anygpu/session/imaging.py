@@ -1,19 +1,22 @@
 """Runs a model with pictures at either end."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from anygpu import files
 from anygpu.activity import Progress
 from anygpu.errors import InputError, OutOfMemoryError, TooLarge
 from anygpu.images import delivery
-from anygpu.images.convention import Metadata, looks_like_images
+from anygpu.images.convention import Metadata, Scope, looks_like_images
 from anygpu.images.format import ImageFormat
 from anygpu.images.outlet import Packing
 from anygpu.images.picture import Picture
 from anygpu.images.placement import Placement, place
 from anygpu.images.video import PACKED
 from anygpu.onnx.description import TensorInfo
+from anygpu.onnx.locality import Field, fields_of
 from anygpu.onnx.model import Model
 from anygpu.onnx.tasks import Key
 from anygpu.onnx.trace import as_array
@@ -23,7 +26,7 @@ from anygpu.session.flow import Data
 from anygpu.session.image_inputs import Feeder, ImageInput, Pictures
 from anygpu.session.image_outputs import ImageOutput
 from anygpu.session.report import Log
-from anygpu.session.tiling import Planes
+from anygpu.session.tiling import Grid, Planes
 
 Formats = ImageFormat | Mapping[str, ImageFormat] | None
 
@@ -44,7 +47,16 @@ def _by_name(model: Model, formats: Formats) -> Mapping[str, ImageFormat]:
 
 
 class Imaging:
-    def __init__(self, model: Model, formats: Formats) -> None:
+    def __init__(
+        self,
+        model: Model,
+        formats: Formats,
+        of_outputs: ImageFormat | None,
+        custom: Collection[tuple[str, str]],
+    ) -> None:
+        if not isinstance(of_outputs, ImageFormat | None):
+            raise InputError(f"output_images is an ImageFormat, not {of_outputs!r}")
+        self._model, self._custom = model, custom
         named, metadata = _by_name(model, formats), Metadata(model.metadata)
         shared = formats if isinstance(formats, ImageFormat) else None
         self._named, graph = named, model.ir.graph
@@ -61,8 +73,12 @@ class Imaging:
         last = bool(layouts) and max(layouts, key=lambda axes: axes.batched).channels_last
         self.outputs: dict[Key, ImageOutput] = {}
         for x, info in zip(graph.outputs, model.outputs, strict=True):
-            format = named.get(info.name, shared or ImageFormat())
-            self.outputs[x] = ImageOutput(x, info, format, info.name in named, metadata, last)
+            format = named.get(info.name, of_outputs or shared or ImageFormat())
+            scope: Scope = "tensor" if info.name in named else "outputs" if of_outputs else "model"
+            self.outputs[x] = ImageOutput(x, info, format, scope, metadata, last)
+
+    def follow(self, key: Key, start: Field) -> list[Field | None] | None:
+        return fields_of(self._model.ir.graph, key, start, self._custom)
 
     def described(self, info: TensorInfo) -> TensorInfo:
         is_image = info.name in self._named or looks_like_images(info.dtype, info.shape)
@@ -74,7 +90,10 @@ class Imaging:
             key: delivery.packing_for(self.outputs[key].what, destination)
             for key, destination in destinations.items()
         }
-        run = _Run(self.inputs, self.outputs, executor, job, packings, log)
+        run = _Run(self, executor, job, packings, log)
+        if paths := [path for x in destinations.values() for path in delivery.paths_in(x)]:
+            read = {x.file for pictures in run.pictures.values() for x in pictures.items if x.file}
+            files.check_overwrites(paths, [*self._model.files, *read])
         results = run.all()
         listed = any(pictures.listed for pictures in run.pictures.values())
         profiles = (
@@ -87,20 +106,20 @@ class Imaging:
 
     def converted(self, executor: Executor, job: Job, log: Log) -> Job:
         """The job with conversions in place of its pictures."""
-        return _Run(self.inputs, self.outputs, executor, job, {}, log).together()[0]
+        return _Run(self, executor, job, {}, log).together()[0]
 
 
 class _Run:
     def __init__(
         self,
-        inputs: Mapping[Key, ImageInput],
-        outputs: Mapping[Key, ImageOutput],
+        imaging: Imaging,
         executor: Executor,
         job: Job,
         packings: Mapping[Key, Packing],
         log: Log,
     ) -> None:
-        self._inputs, self._outputs, self._executor = inputs, outputs, executor
+        self._inputs, self._outputs, self._executor = imaging.inputs, imaging.outputs, executor
+        self._follow = imaging.follow
         self._job, self._packings, self._log = job, packings, log
         self._progress = log.progress or Progress()
         self.pictures = {key: x for key, x in job.data.items() if isinstance(x, Pictures)}
@@ -124,7 +143,8 @@ class _Run:
             try:
                 return self._once(*self.together())
             except (TooLarge, OutOfMemoryError):
-                if not alone or isinstance(convention.axes.batch, int):
+                is_fixed = not alone or isinstance(convention.axes.batch, int)
+                if is_fixed or self._follow(key, Field(4, 0)) is None:
                     raise
         self._join_on_host()
         return tiling.joined(self._in_turn(key, items), self._outputs)
@@ -132,8 +152,9 @@ class _Run:
     def _in_turn(self, key: Key, pictures: Sequence[Picture]) -> list[Data]:
         convention = self._inputs[key].feeder.convention
         if convention.format.fit == "tile":
-            self._progress.expect(sum(len(tiling.tiles_of(x, convention, None)) for x in pictures))
-            return [self._in_tiles(key, picture, None) for picture in pictures]
+            grid = tiling.asked_grid(convention)
+            self._progress.expect(sum(len(tiling.tiles_of(x, convention, grid)) for x in pictures))
+            return [self._in_tiles(key, picture, grid) for picture in pictures]
         self._progress.expect(len(pictures))
         return [self._one(key, picture) for picture in pictures]
 
@@ -162,30 +183,30 @@ class _Run:
         except (TooLarge, OutOfMemoryError) as error:
             return self._in_smaller_tiles(key, picture, error)
 
-    def _in_tiles(self, key: Key, picture: Picture, side: int | None) -> Data:
+    def _in_tiles(self, key: Key, picture: Picture, grid: Grid) -> Data:
         feeder = self._inputs[key].tile_feeder
         self._join_on_host()
 
         def run(tile: Picture, placement: Placement) -> Data:
             return self._once(self._fed({key: (feeder, [tile], [placement])}), [placement], [tile])
 
-        return tiling.in_tiles(run, picture, feeder.convention, side, self._outputs)
+        return tiling.in_tiles(run, picture, feeder.convention, grid, self._outputs)
 
     def _in_smaller_tiles(self, key: Key, picture: Picture, error: Exception) -> Data:
         convention = self._inputs[key].feeder.convention
-        for side in tiling.sides_to_try(picture, convention):
-            done, more = self._progress.done, len(tiling.tiles_of(picture, convention, side)) - 1
+        for grid in tiling.exact_grids(picture, convention, functools.partial(self._follow, key)):
+            done, more = self._progress.done, len(tiling.tiles_of(picture, convention, grid)) - 1
             self._progress.expect(more)
             try:
-                results = self._in_tiles(key, picture, side)
+                results = self._in_tiles(key, picture, grid)
             except (TooLarge, OutOfMemoryError):
                 self._progress.total += self._progress.done - done - more
                 continue
             except InputError:  # the outputs are no pictures
                 break
             self._log.assumptions.append(
-                f"the picture is too large for the device, so it runs in tiles of {side} pixels "
-                f"that overlap by {convention.format.overlap}; ImageFormat's fit='tile' sets these"
+                f"the picture is too large for the device, so it runs in tiles of {grid.side} "
+                f"pixels that overlap by {grid.overlap}, which give the same result"
             )
             return results
         raise error

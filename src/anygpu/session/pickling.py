@@ -12,6 +12,7 @@ from anygpu.session.imaging import Formats
 from anygpu.session.supervisor import Wanted
 
 _VERSION = 1
+_FORMATS = ("images", "output_images")  # the earliest pickles lack the second
 
 
 def _plain(images: Formats) -> list[tuple[str | None, dict[str, Any]]] | None:
@@ -40,7 +41,7 @@ def dump(model: Model, device: Wanted, options: Mapping[str, Any]) -> dict[str, 
         "model": packed.model,
         "weights": dict(packed.weights),
         "device": dict(device),
-        "options": {**options, "images": _plain(options["images"])},
+        "options": {**options, **{name: _plain(options[name]) for name in _FORMATS}},
     }
 
 
@@ -50,5 +51,5 @@ def load(state: Mapping[str, Any]) -> tuple[Packed, Wanted, dict[str, Any]]:
             f"the session was pickled in format {state['version']}, and this anygpu reads up to "
             f"{_VERSION}; upgrade it"
         )
-    options = {**state["options"], "images": _formats(state["options"]["images"])}
+    options = state["options"] | {name: _formats(state["options"].get(name)) for name in _FORMATS}
     return Packed(state["model"], state["weights"]), state["device"], options

@@ -1,17 +1,21 @@
 """`Session`: a model on a device."""
 
 import contextlib
+import copy
 import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 
-from anygpu import activity
+from anygpu import activity, files
 from anygpu.activity import Callback, Progress
 from anygpu.backends.precompiled import Location
 from anygpu.background import Background, Pending
 from anygpu.errors import AssumptionWarning, FallbackWarning, InputError, OutOfMemoryError
+from anygpu.images.delivery import paths_in
+from anygpu.images.format import ImageFormat
 from anygpu.images.picture import size_of
 from anygpu.images.placement import Placement, place
 from anygpu.ir.graph import Value
@@ -24,7 +28,7 @@ from anygpu.runtime.device import Device, options_of
 from anygpu.runtime.fence import FailedCheck
 from anygpu.runtime.profile import DispatchTime
 from anygpu.session import carrying, pickling, samples, timing
-from anygpu.session.binding import Binding, Outputs, snapshot
+from anygpu.session.binding import Binding, Outputs
 from anygpu.session.destinations import NOWHERE, destinations_of
 from anygpu.session.executors import Job
 from anygpu.session.feeds import Feeds
@@ -32,6 +36,7 @@ from anygpu.session.image_inputs import Pictures
 from anygpu.session.imaging import Formats, Imaging
 from anygpu.session.report import Log, Report, ShaderCount, explain
 from anygpu.session.runner import Loaded, Request
+from anygpu.session.snapshots import anchored, snapshot_input
 from anygpu.session.state import State
 from anygpu.session.supervisor import Supervisor, Wanted
 
@@ -61,14 +66,14 @@ class Session:
     function takes the node's inputs as values and its attributes as keyword-only parameters.
 
     `images` says how the model's tensors hold pictures: one `ImageFormat`, or one for each name.
-    `sizes` fixes named dimensions of the inputs, and `batch` their first. `shaders` is a folder
-    from `anygpu precompile`.
+    `output_images` is one for the outputs alone. `sizes` fixes named dimensions of the inputs, and
+    `batch` their first. `shaders` is a folder from `anygpu precompile`.
 
     With `fallback`, a run also survives a device that is lost or out of memory. A session can be
     pickled, and is a context manager that closes it.
     """
 
-    _rescues = True
+    _is_strict = False
 
     def __init__(
         self,
@@ -80,6 +85,7 @@ class Session:
         *,
         operators: Mapping[str, Callable[..., Value | Sequence[Value]]] | None = None,
         images: Formats = None,
+        output_images: ImageFormat | None = None,
         sizes: Mapping[str, int] | None = None,
         batch: int | None = None,
         shaders: Location | None = None,
@@ -98,6 +104,7 @@ class Session:
             metacommands=metacommands,
             operators=operators,
             images=images,
+            output_images=output_images,
             sizes=sizes,
             batch=batch,
         )
@@ -107,11 +114,14 @@ class Session:
     def _load(self, source: Source | Packed, device: Wanted, **options: Any) -> None:
         """All but opening the device."""
         before = set(vars(self))
+        options = {k: dict(x) if isinstance(x, Mapping) else x for k, x in options.items()}
+        options["metacommands"] = copy.copy(options["metacommands"])
         compiling = {name: options[name] for name in ("precision", "metacommands")}
         options_of(**compiling)
         operators = custom_operators(options["operators"] or {})
-        model = Model(source, options["sizes"], options["batch"])
-        imaging, graph = Imaging(model, options["images"]), model.ir.graph
+        model = Model(source, options["sizes"], options["batch"], self._is_strict)
+        graph = model.ir.graph
+        imaging = Imaging(model, options["images"], options["output_images"], operators)
         self.info: ModelInfo = model.info
         self.inputs: tuple[TensorInfo, ...] = (*map(imaging.described, model.inputs),)
         self.outputs: tuple[TensorInfo, ...] = (*map(imaging.described, model.outputs),)
@@ -121,10 +131,11 @@ class Session:
         self._loaded = Loaded(
             model, imaging, tasks_of(graph), results, compiling, fallback, operators
         )
-        self._supervisor = Supervisor(self._loaded, device, fallback and self._rescues)
+        self._supervisor = Supervisor(self._loaded, device, fallback and not self._is_strict)
         self._wanted, self._options = device, options
         self._feeds = Feeds(model, imaging.inputs)
         self._background = Background()
+        self._unwritten: list[Path] = []  # the destinations of runs in the background
         self._shaders = ShaderCount()
         self._last: Log | None = None
         self._warned: set[str] = set()  # of fallbacks from each device, and of each assumption
@@ -217,14 +228,21 @@ class Session:
     ) -> Pending[Outputs]:
         """`run` in the background, as a `concurrent.futures.Future` that can also be awaited.
 
-        Runs are made in the order of these calls. Arrays and frames may be reused at once.
+        Runs are made in the order of these calls. Arrays, frames and files may be reused at once.
         """
         self._feeds.check_kind(inputs)
-        copies = {name: snapshot(given) for name, given in inputs.items()}
-        wanted = dict(outputs) if isinstance(outputs, Mapping) else outputs
-        return self._background.start(
+        unwritten = {*self._unwritten}
+        copies = {k: snapshot_input(self._feeds, k, x, unwritten) for k, x in inputs.items()}
+        wanted = anchored(outputs)
+        destinations = wanted.values() if isinstance(wanted, dict) else ()
+        paths = [files.resolved(path) for x in destinations for path in paths_in(x)]
+        future = self._background.start(
             lambda: self.run(copies, state, outputs=wanted, progress=progress, cancel=cancel)
         )
+        if paths:
+            self._unwritten += paths
+            future.add_done_callback(lambda _: [*map(self._unwritten.remove, paths)])
+        return future
 
     def prepare(
         self,
@@ -259,6 +277,7 @@ class Session:
         cancel: threading.Event | None = None,
     ) -> Pending[None]:
         """`prepare` in the background. Later calls of `run_async` follow it."""
+        sizes, outputs = copy.deepcopy(sizes), copy.copy(outputs)
         return self._background.start(
             lambda: self.prepare(sizes, outputs=outputs, progress=progress, cancel=cancel)
         )
@@ -349,6 +368,9 @@ class Session:
 
 
 class StrictSession(Session):
-    """For front ends, which must see it when the device is lost or out of memory."""
+    """For front ends, which must see it when the device is lost or out of memory.
 
-    _rescues = False
+    They hand their `onnx.ModelProto` over, so it is not copied.
+    """
+
+    _is_strict = True

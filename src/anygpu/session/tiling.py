@@ -1,17 +1,19 @@
 """Runs a model on a picture in parts, or on pictures in turn, and joins the results."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from anygpu.errors import InputError
 from anygpu.images.convention import Convention
 from anygpu.images.picture import Picture
-from anygpu.images.placement import Placement, Size, fixed_sides, whole
+from anygpu.images.placement import Placement, Size, fixed_sides, place, whole
 from anygpu.images.tiles import Mosaic, Stretch, out_of_proportion, stretches
 from anygpu.ir import dtypes
 from anygpu.ir.dtypes import Array
+from anygpu.onnx.locality import Field
 from anygpu.onnx.tasks import Key
 from anygpu.onnx.trace import as_array
 from anygpu.session.flow import Data
@@ -19,6 +21,17 @@ from anygpu.session.image_outputs import ImageOutput
 
 _USUAL_SIDE = 512
 _SIDES = (2048, 1024, 512, 256, 128)
+_MOST_WASTE = 4  # a tile's side over that of the part which it contributes
+_ALPHA_REACH = 2  # of the bicubic filter
+
+# The outputs' fields for an axis of the input, as `locality.fields_of` gives them.
+Follow = Callable[[Field], Sequence[Field | None] | None]
+
+
+class Grid(NamedTuple):
+    side: int  # unless the model or the format has a size
+    overlap: int
+    multiple: int  # of where tiles start
 
 
 class Planes(dict[str, Array]):
@@ -29,10 +42,34 @@ def _is_pictures(result: Any) -> bool:
     return isinstance(result, list) and all(isinstance(item, Planes) for item in result)
 
 
-def sides_to_try(picture: Picture, convention: Convention) -> Iterator[int]:
-    """For a picture that is too large. Tiles cannot stand in for a size that was asked for."""
-    if fixed_sides(convention) == (None, None) and convention.format.centre == 1:
-        yield from (side for side in _SIDES if side < max(picture.size))
+def asked_grid(convention: Convention) -> Grid:
+    return Grid(_USUAL_SIDE, convention.format.overlap, convention.format.multiple)
+
+
+def exact_grids(picture: Picture, convention: Convention, follow: Follow) -> Iterator[Grid]:
+    """Ever finer grids whose tiles give the whole picture's result. For many models, none does."""
+    axes, format = convention.axes, convention.format
+    is_resized = place(picture.size, convention) != whole(picture.size)
+    if is_resized or fixed_sides(convention) != (None, None):
+        return
+    rank = 3 + axes.batched
+    down = rank - 2 - axes.channels_last
+    rows, columns = follow(Field(rank, down)), follow(Field(rank, down + 1))
+    if rows is None or columns is None:
+        return
+    fields: list[Field] = []
+    for y, x in zip(rows, columns, strict=True):
+        if y is None or x is None or y.extra or x.extra or (y.axis + 1, y.step) != (x.axis, x.step):
+            return
+        fields += [y, x]
+    multiple = math.lcm(format.multiple, *(x.period for x in fields))
+    if any(length % multiple for length in picture.size):  # padding may depend on the remainder
+        return
+    reach = max(x.reach + _ALPHA_REACH * math.ceil(x.step) for x in fields)
+    overlap = max(format.overlap, math.ceil(reach * 4 / 3))  # neighbours fade within a quarter
+    for side in (side // multiple * multiple for side in _SIDES if side < max(picture.size)):
+        if side - 2 * overlap >= max(side / _MOST_WASTE, math.lcm(multiple, 2)):
+            yield Grid(side, overlap, multiple)
 
 
 def _mosaic(output: ImageOutput, result: Any, given: Size, size: Size) -> Mosaic:
@@ -54,13 +91,10 @@ def _is_smooth(dtype: dtypes.DType, channels: int) -> bool:
     return dtype in dtypes.FLOATS or channels in (3, 4)
 
 
-def tiles_of(
-    picture: Picture, convention: Convention, side: int | None
-) -> list[tuple[Stretch, Stretch]]:
+def tiles_of(picture: Picture, convention: Convention, grid: Grid) -> list[tuple[Stretch, Stretch]]:
     """Each one's rows and columns."""
-    format = convention.format
     columns, rows = (
-        stretches(length, chosen or side or _USUAL_SIDE, format.overlap, format.multiple)
+        stretches(length, chosen or grid.side, grid.overlap, grid.multiple)
         for length, chosen in zip(picture.size, fixed_sides(convention), strict=True)
     )
     return [(row, column) for row in rows for column in columns]
@@ -70,13 +104,13 @@ def in_tiles(
     run: Callable[[Picture, Placement], Data],
     picture: Picture,
     convention: Convention,
-    side: int | None,
+    grid: Grid,
     outputs: Mapping[Key, ImageOutput],
 ) -> Data:
     format, fixed = convention.format, (convention.axes.width, convention.axes.height)
     tensors: dict[Key, Mosaic] = {}
     pictures: dict[Key, dict[str, Mosaic]] = {}
-    for down, across in tiles_of(picture, convention, side):
+    for down, across in tiles_of(picture, convention, grid):
         tile = picture.part(across.start, down.start, across.end, down.end)
         width, height = (
             size if isinstance(size, int) else -(-length // format.multiple) * format.multiple
