@@ -29,6 +29,18 @@ def test_it_runs_a_model_at_any_size(tmp_path):
     assert TALLY.dispatches > before
 
 
+def test_a_late_overflow_of_float16_is_repeated(first_use):
+    """By then, runs take the shortcut that does not wait at the node."""
+    squared = model(
+        """g (float16[4, 4] x) => (float16[4, 4] y) {
+            a = MatMul(x, x) b = MatMul(a, x) c = Abs(b) d = Sqrt(c) y = Sqrt(d) }"""
+    )
+    ours = session(squared)
+    for size in (1, 1, 1, 1, 256, 256, 1):
+        (y,) = ours.run(None, {"x": np.eye(4, dtype=np.float16) * size})
+        np.testing.assert_allclose(y, np.eye(4) * size**0.75, rtol=1e-3)
+
+
 def test_it_is_also_among_the_devices():
     anygpu.ort.register()
     settings = onnxruntime.SessionOptions()
@@ -89,6 +101,19 @@ def test_a_branch_that_we_lack_leaves_us_the_other(tmp_path, monkeypatch):
         results = [ours.run(None, {"c": np.array(c), "x": x})[0] for c in (True, False)]
     np.testing.assert_allclose(results, [-2, 10], rtol=1e-6)
     assert profiled(ours) == (1, {"If": 2, "Det": 1})
+
+
+def test_a_scan_that_we_lack_a_part_of_leaves_us_the_rest(tmp_path, monkeypatch):
+    monkeypatch.delitem(anygpu.onnx.registry.OPERATORS, ("", "Det"), raising=False)
+    graph = """g (float[2, 2] x, float[3, 2, 2] rows) => (float[2, 2] y, float[3, 2, 2] all) {
+        y, all = Scan(x, rows) <num_scan_inputs = 1, body = b (float[2, 2] s, float[2, 2] r)
+            => (float[2, 2] t, float[2, 2] u) { d = Det(r) t = Add(s, d) u = Mul(t, r) }> }"""
+    ours, rows = session(model(graph), tmp_path), X[:12].reshape(3, 2, 2)
+    with pytest.warns(anygpu.FallbackWarning, match="Det"):
+        y, scanned = ours.run(None, {"x": np.zeros((2, 2), np.float32), "rows": rows})
+    np.testing.assert_allclose(y, -6, rtol=1e-3)
+    np.testing.assert_allclose(scanned, rows * [[[-2]], [[-4]], [[-6]]], rtol=1e-3)
+    assert profiled(ours) == (3, {"Scan": 1, "Det": 3})
 
 
 def test_a_weight_that_is_also_an_input_can_be_fed():

@@ -65,7 +65,7 @@ class _MappedFile:
         return self.data.size() != len(self.data) or self._sampled() != self._sample
 
 
-class ExternalWeights(contextlib.ContextDecorator):
+class ExternalWeights:
     """Copies small files, and maps each other one once. Read its arrays only within `with`.
 
     onnx-ir would keep a descriptor open for each tensor, and refuses the links in a hub's cache.
