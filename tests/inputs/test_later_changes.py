@@ -19,6 +19,7 @@ from anygpu.onnx import external
 from tests.images.models import copier
 from tests.inputs.models import parse
 from tests.inputs.test_external_weights import FEEDS, PLACES, W, write
+from tests.inputs.test_external_weights import external as stored
 
 X = np.float32([[1, 2]])
 
@@ -96,6 +97,20 @@ class TestMappedWeights:
         for others in (-W, W[:0]):
             others.tofile(weights)
             np.testing.assert_array_equal(session.run(FEEDS)["y"], 2 * W)
+
+    def test_a_change_before_an_overflow(self, device, weights, first_use):
+        model = parse(
+            "g (float[n, 300] x) => (float[n, 300] y) { p = MatMul(x, w) y = MatMul(p, w) }"
+        )
+        w = np.eye(300, dtype=np.float32)
+        model.graph.initializer.append(stored("w", w.shape, location="w.bin"))
+        w.tofile(weights)
+        (path := weights.with_name("m.onnx")).write_bytes(model.SerializeToString())
+        session = session_on(device, path, precision="fp16")
+        np.testing.assert_array_equal(session.run({"x": [W]})["y"], [W])
+        W[:0].tofile(weights)
+        with pytest.raises(anygpu.ModelError, match="which has changed"):
+            session.run({"x": [W * 1e4]})
 
     def test_a_file_that_another_takes_the_place_of(self, where, weights):
         session = session_on(where, write(weights.parent))

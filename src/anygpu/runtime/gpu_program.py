@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from anygpu.backends.base import ALIGNMENT, Barrier, Command, Span, Timestamp
@@ -60,6 +61,9 @@ def _spans(inputs: Mapping[str, Data], outputs: Mapping[str, Tensor]) -> dict[Ke
 
 
 class GpuProgram(Program):
+    # Widening reads the constants again, and they may lie in a file that has changed since.
+    reading_weights: AbstractContextManager[None] = nullcontext()
+
     def __init__(
         self,
         queue: Queue,
@@ -98,9 +102,11 @@ class GpuProgram(Program):
         weights = weights_of(optimised)
         weights |= {k: x for k, x in self._weights.items() if x.dtype == weights[k].dtype}
         new = [x for x in weights.values() if (Area.WEIGHT, x) not in self._resident]
+        with self.reading_weights:
+            buffers = self._queue.resident(new)
         self._resident = self._resident | {
             (Area.WEIGHT, weight): Span(buffer, 0, buffer.size)
-            for weight, buffer in self._queue.resident(new).items()
+            for weight, buffer in buffers.items()
         }
         self._optimised, self._weights = optimised, weights
         self.persistent_size = sum(span.size for span in set(self._resident.values()))
@@ -115,7 +121,7 @@ class GpuProgram(Program):
     def widens(self, overflow: Overflow) -> bool:
         """Whether another run would store the value in float32."""
         assert overflow.value is not None
-        with self._lock:
+        with self._lock, self.reading_weights:
             is_ours = self._widening.learn_from_overflow(overflow.value)
             self._reload()
         return is_ours
@@ -129,7 +135,7 @@ class GpuProgram(Program):
         if self._watches_inputs and (small := self._widening.small_inputs(inputs)):
             if self._is_pinned:
                 raise Mismatch("an input is smaller than those before")
-            with self._lock:
+            with self._lock, self.reading_weights:
                 self._widening.learn_from_inputs(small)
                 self._reload()
 
