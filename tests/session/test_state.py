@@ -183,11 +183,11 @@ def test_a_layers_appends_share_a_dispatch(device):
     assert kernels(session.report().dispatches).count("elementwise") == 1
 
 
-def test_float16_overflow_of_a_first_value_is_refused(device):
+def test_a_first_value_beyond_float16_is_kept(device):
     session = anygpu.Session(DECODERS["concat"], device, "fp16")
     inputs = tokens(1, [1])[0] | {name: x * 1e6 for name, x in past(1, 2).items()}
-    with pytest.raises(anygpu.InputError, match="float16's range"):
-        session.run(inputs, anygpu.State(KV))
+    session.run(inputs, state := anygpu.State(KV))
+    np.testing.assert_array_equal(state.fork()["v"][:, :, :2], inputs["v"])
 
 
 def cell_feeds(count):

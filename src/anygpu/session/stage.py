@@ -38,11 +38,12 @@ def _compile(
     device: Device,
     weights: ExternalWeights,
     graph: Graph,
+    options: Mapping[str, Any],
     outputs: Mapping[str, Value],
-    **options: Any,
+    aliases: Mapping[str, str] | None = None,
 ) -> Program:
     with weights:
-        program = device.compile(graph, outputs, **options)
+        program = device.compile(graph, outputs, aliases=aliases, **options)
     if isinstance(program, GpuProgram):
         program.reading_weights = weights
     return program
@@ -111,7 +112,7 @@ class Stage:
         )
         self._growths: dict[str, Growth] = {}
         self._copying: Callable[[], Program] | None = None  # for when rows are not appended
-        self._compile = functools.partial(_compile, device, weights, tracer.graph, **options)
+        self._compile = functools.partial(_compile, device, weights, tracer.graph, options)
         if not self.carries or self._device.capabilities is None:
             self.program = self._compile(outputs)
             return
