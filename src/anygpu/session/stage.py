@@ -11,9 +11,10 @@ import onnx_ir
 
 from anygpu.compiler.append import MISPLACED, Growth, append_in_place
 from anygpu.ir.dtypes import Array
-from anygpu.ir.graph import Source, Value
+from anygpu.ir.graph import Graph, Source, Value
 from anygpu.ir.sizes import Bindings, Symbol, evaluate
 from anygpu.onnx import host
+from anygpu.onnx.external import ExternalWeights
 from anygpu.onnx.tasks import Key
 from anygpu.onnx.trace import Dimensions, Surroundings, Tracer, as_array
 from anygpu.ops.known import LARGEST, is_foldable
@@ -33,6 +34,21 @@ def _is_small(value: Value) -> bool:
     return (value.graph.guards.example(value.size) or 0) <= LARGEST
 
 
+def _compile(
+    device: Device,
+    weights: ExternalWeights,
+    graph: Graph,
+    options: Mapping[str, Any],
+    outputs: Mapping[str, Value],
+    aliases: Mapping[str, str] | None = None,
+) -> Program:
+    with weights:
+        program = device.compile(graph, outputs, aliases=aliases, **options)
+    if isinstance(program, GpuProgram):
+        program.reading_weights = weights
+    return program
+
+
 class Misplaced(Mismatch):
     """A run took rows to be appended that were not. It has changed nothing that is in use."""
 
@@ -48,6 +64,7 @@ class Stage:
         state: Mapping[Key, Key],
         device: Device,
         options: Mapping[str, Any],
+        weights: ExternalWeights,
     ) -> None:
         """`results` are what the model gives, and `needed` what later stages read.
 
@@ -95,8 +112,7 @@ class Stage:
         )
         self._growths: dict[str, Growth] = {}
         self._copying: Callable[[], Program] | None = None  # for when rows are not appended
-        self._compile: Callable[..., Program]
-        self._compile = functools.partial(self._device.compile, tracer.graph, **options)
+        self._compile = functools.partial(_compile, device, weights, tracer.graph, options)
         if not self.carries or self._device.capabilities is None:
             self.program = self._compile(outputs)
             return
