@@ -129,6 +129,25 @@ def test_a_state_survives_the_repeat(device, w, v, first):
         assert error(result["y"], expected) < 0.01 and error(state["past"], past) < 0.01
 
 
+def test_a_command_list_reports_an_overflow_and_the_next_is_right(device):
+    def there_and_back(x):
+        factors = (x.graph.constant(np.eye(16, dtype=np.float16) * n) for n in (4096, 1 / 4096))
+        return x @ next(factors) @ next(factors)
+
+    x = random(9, 16, dtype="float16") * 100
+    program, y = device.compile(*build(there_and_back, [x])), device.empty(x.shape, x.dtype)
+
+    def submit():
+        commands = device.commands()
+        commands.dispatch(program, inputs={"x0": device.tensor(x)}, outputs={"y0": y})
+        device.queue.submit(commands).wait()
+
+    with pytest.raises(anygpu.InputError, match="now kept in float32"):
+        submit()
+    submit()
+    np.testing.assert_array_equal(y.numpy(), x)
+
+
 def test_a_launcher_repeats_too(device):
     def normalised(x):
         return ops.softmax(x @ x.graph.constant(np.eye(16, dtype=np.float16) * 60000) / 60000)

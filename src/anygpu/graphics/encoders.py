@@ -111,7 +111,7 @@ class _EncodingRecorder:
         for texture, texels, pitch in writes:
             source = (backend.native(texels)[0], 0, texels.size, pitch)
             encoder.copy_buffer_to_texture(texture._resource, 0, 0, origin, *source)
-        if self._work.checks:
+        if self._work.failure:
             self._report(encoder)
 
     def status(self) -> int:

@@ -107,7 +107,7 @@ class Pass:
         for texture, texels, _ in self._writes.values():
             if texture._format.is_depth and texture.dtype == np.float32:
                 work = _followed_by(work, _clamping(queue, texels))
-        self._checks = work.checks
+        self._failure = work.failure
         self._recorder: Recorder | None = api.recorder(work)
 
     def record(self, commands: Any, textures: Mapping[str, Texture] | None = None) -> None:
@@ -130,8 +130,8 @@ class Pass:
         """Raise InputError if a kernel's check has failed in any run that has ended."""
         if self._recorder is None:
             raise InputError("the pass has been closed")
-        if self._checks and (number := self._recorder.status()):
-            raise FailedCheck(self._checks[number - 1].message)
+        if self._failure and (status := self._recorder.status()):
+            raise FailedCheck(self._failure(status))
 
     def close(self) -> None:
         """Wait for the queue, and free its memory. What it is in cannot be submitted again."""

@@ -127,7 +127,7 @@ class GpuProgram(Program):
         return is_ours
 
     def _reload(self) -> None:
-        if self._optimised is not self._widening.optimised:
+        if self._optimised is not self._widening.optimised and not self._is_pinned:
             self._load()
 
     def watch(self, inputs: Mapping[str, Data]) -> None:
@@ -243,6 +243,7 @@ class GpuProgram(Program):
         self._backend.check()
         bindings = self._bind(inputs, outputs, known)
         with self._lock:
+            self._reload()
             executable = self._executable(inputs, outputs, bindings)
             fixed = self._located[executable]
         made = {
@@ -291,9 +292,20 @@ class GpuProgram(Program):
         encode(scratch, scratch)  # so that what the device cannot bind is refused now
         written = [*outputs.values(), *(inputs[source] for source in self._aliases.values())]
         reads, writes = ([x._range() for x in tensors] for tensors in (inputs.values(), written))
-        return Work(
-            reads, [*writes, scratch], encode, executable.parameter_bytes, executable.checks
-        )
+        failure = self._failure(executable)
+        return Work(reads, [*writes, scratch], encode, executable.parameter_bytes, failure)
+
+    def _failure(self, executable: Executable) -> Callable[[int], str] | None:
+        """What a caller has recorded cannot be repeated here, but the next recording learns."""
+        checks, widening = executable.checks, self._widening
+
+        def failure(status: int) -> str:
+            message, overflowing = checks[status - 1]
+            if overflowing is not None and widening.learn_from_overflow(overflowing):
+                return f"{message}. Dispatch or prepare it again: it is now kept in float32"
+            return message
+
+        return failure if checks else None
 
     def execute(
         self,

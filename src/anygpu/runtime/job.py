@@ -53,4 +53,4 @@ class Job:
             table = executable.table(numbers, fixed, scratch, placed | {STATUS: status})
             return executable.levels(numbers, table, parameters), executable.parameters(table)
 
-        return Work((), [scratch], encode, self.parameter_bytes, executable.checks)
+        return Work((), [scratch], encode, self.parameter_bytes, self._program._failure(executable))

@@ -8,7 +8,6 @@ import numpy as np
 
 from anygpu.backends.base import Backend, Barrier, Buffer, Command, Copy, Memory, Span
 from anygpu.ir.dtypes import Array
-from anygpu.kernels.problem import Check
 from anygpu.runtime.queue import for_upload, mapped
 from anygpu.runtime.tensor import TENSOR_ALIGNMENT
 
@@ -26,7 +25,7 @@ class Work(NamedTuple):
     # Takes the places of the parameters and the status word. Also gives the parameters' bytes.
     encode: Callable[[Span, Span], tuple[Levels, Array]]
     parameter_bytes: int = 0
-    checks: Sequence[Check] = ()
+    failure: Callable[[int], str] | None = None  # explains a status word, if it has checks
 
 
 def copying(source: Span, target: Span) -> Work:
@@ -76,7 +75,7 @@ class Replay:
     """
 
     def __init__(self, backend: Backend, works: Sequence[Work]) -> None:
-        self._checks = [work.checks for work in works]
+        self._failures = [work.failure for work in works]
         total = sum(work.parameter_bytes for work in works)
         if backend.emulates_mapping:
             upload = parameters = backend.allocate(total, Memory.UPLOAD)
@@ -104,6 +103,6 @@ class Replay:
         if not self._status.any():
             return None
         number = int(self._status.nonzero()[0][0])
-        check = self._checks[number][int(self._status[number]) - 1]
+        failure, status = self._failures[number], int(self._status[number])
         self._status[:] = 0
-        return check.message
+        return failure(status) if failure else None

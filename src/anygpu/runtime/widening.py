@@ -2,6 +2,7 @@
 
 import functools
 import json
+import threading
 from collections.abc import Mapping
 
 import numpy as np
@@ -31,7 +32,7 @@ class Widening:
     """`optimised` keeps in float32 what has overflowed, or small inputs would make vanish."""
 
     def __init__(self, optimised: Optimised, options: Options) -> None:
-        self._start, self._options = optimised, options
+        self._start, self._options, self._lock = optimised, options, threading.Lock()
         self._wide: set[Value] = set()
         self._overflowed: list[int] = []  # places in `_order`, in the order of their discovery
         self.optimised, self.has_outgrown_an_output = optimised, False
@@ -73,10 +74,11 @@ class Widening:
         """False if it lies in the caller's memory, whose type is not ours to change."""
         start = self._start
         is_ours = value not in start.unwidenable and any(x.root is value for x in start.groups)
-        if not (value in self._wide if is_ours else self.has_outgrown_an_output):  # else a repeat
-            self._note(self._order.index(value) if is_ours else -1)
-            cache.store(_FOLDER, self._key, json.dumps(self._overflowed).encode())
-            self._apply()
+        with self._lock:
+            if not (value in self._wide if is_ours else self.has_outgrown_an_output):
+                self._note(self._order.index(value) if is_ours else -1)
+                cache.store(_FOLDER, self._key, json.dumps(self._overflowed).encode())
+                self._apply()
         return is_ours
 
     def small_inputs(self, inputs: Mapping[str, object]) -> dict[str, float]:
@@ -90,6 +92,7 @@ class Widening:
         return found
 
     def learn_from_inputs(self, sizes: Mapping[str, float]) -> None:
-        self._inputs = {**self._inputs, **sizes}
-        self._wide |= delicate(self._order, self._inputs)
-        self._apply()
+        with self._lock:
+            self._inputs = {**self._inputs, **sizes}
+            self._wide |= delicate(self._order, self._inputs)
+            self._apply()
