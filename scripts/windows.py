@@ -18,6 +18,7 @@ from pathlib import Path
 import conda
 import drivers
 import system
+import vkd3d
 from environment import CACHE, PYTHON, ROOT, build_once, prepare, project, require
 
 HOME = CACHE / "windows"
@@ -29,7 +30,7 @@ VERSION = "3.12"
 DEBIAN_PACKAGES = ("wine64", "wine64-preloader", "xvfb", "libvulkan1")
 CONDA_PACKAGES = [f"python={VERSION}", "ucrt", "vc14_runtime"]
 # pip evaluates markers for the system it runs on, so what only Windows needs has to be named.
-TOOLS = ["pip", "pytest", "colorama", "pyinstaller", "pefile", "pywin32-ctypes"]
+TOOLS = ["pip", "pytest", "hypothesis", "colorama", "pyinstaller", "pefile", "pywin32-ctypes"]
 # With these, the README's commands install a checkout without an index.
 BUILDERS = ["hatchling", "editables"]
 # Typer imports it, and later builds need bcryptprimitives.dll, which Wine 8 lacks.
@@ -156,9 +157,10 @@ def python(arguments: list[str]) -> int:
         recipe = CONDA_PACKAGES, requirements
         build_once(WINDOWS_PYTHON, recipe, lambda: build_python(requirements))
         (WINDOWS_PYTHON / "Lib" / "sitecustomize.py").write_text(CUSTOMISATION)
-        wine = Wine(driver | {"DISPLAY": name})
+        wine = Wine(driver | vkd3d.VARIABLES | {"DISPLAY": name})
         # A new prefix claims to be Windows 7, which Python no longer supports.
         build_once(WINE_PREFIX, "win10", lambda: wine.require("winecfg", "-v", "win10"))
+        vkd3d.install(WINE_PREFIX)
         install_wheel(wine)
         return wine.run(WINDOWS_PYTHON / "python.exe", "-c", WITH_DESKTOP, *arguments)
 
