@@ -1,4 +1,4 @@
-"""The code that only Direct3D takes gives right results when Vulkan runs it."""
+"""The code that only Direct3D takes, and vkd3d refuses in part, is right when Vulkan runs it."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,6 @@ import pytest
 import anygpu
 from anygpu import ops
 from anygpu.kernels.codegen import builder
-from tests.checking import check, random
 
 
 @pytest.fixture
@@ -34,8 +33,3 @@ def test_float64(device, ours, reference, units):
     program = device.compile(graph, {"y": ours(graph.input("x", x.shape, "float64"))})
     with np.errstate(invalid="ignore"):
         np.testing.assert_allclose(program(x=x)["y"], reference(x), rtol=units * limits.eps)
-
-
-@pytest.mark.parametrize("length", [20, 3000])
-def test_a_teams_sum(device, length):
-    check(device, ops.softmax, random(5, length))

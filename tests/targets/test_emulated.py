@@ -13,6 +13,7 @@ from anygpu.runtime import opening
 from anygpu.runtime.queue import Queue
 from anygpu.runtime.trust import Trust
 from tests.checking import check, random
+from tests.kernels.test_teams import check_team
 from tests.targets.emulation import kernels
 from tests.targets.emulation.backend import EmulatedBackend
 
@@ -43,6 +44,11 @@ def test_a_product(device, rows):
 @pytest.mark.parametrize("queries", [1, 9])
 def test_attention(device, queries):
     check(device, ops.attention, random(2, queries, 32), random(2, 37, 32), random(2, 37, 16))
+
+
+@pytest.mark.parametrize("parts", [3, 19, 96])
+def test_a_team_that_is_no_power_of_two(device, parts):
+    check_team(device, parts)
 
 
 def test_a_vector_is_not_taken_for_its_first_element():

@@ -90,7 +90,8 @@ def _build(
         TEAM=team,
         WIDTH=width,
         ACROSS=across,
-        UNROLL="UNROLL_FOR_SPEED" * short,
+        # Otherwise ITEMS is a parameter, up to which DXC refuses to unroll.
+        UNROLL="UNROLL_FOR_SPEED" * (short and problem.specialised),
     )
     builder.sizes(
         OUTPUTS=outputs,

@@ -85,10 +85,7 @@ void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
     [unroll] for (int i = 0; i < WIDTH; i++) totals[i] = identity();
     if (output < OUTPUTS)
     {
-#ifndef ANYGPU_D3D12 // ITEMS may be a parameter, up to which DXC refuses to unroll
-        UNROLL
-#endif
-        for (int item = member; item < ITEMS; item += TEAM)
+        UNROLL for (int item = member; item < ITEMS; item += TEAM)
         {
             NUMBER values[WIDTH];
             load_item(output, item, values);

@@ -1,7 +1,8 @@
 // Sums and maxima over a team of TEAM consecutive threads. Every member gets the answer, and
-// every thread of the workgroup must take part.
+// every thread of the workgroup must take part. TEAM divides SUBGROUP, or is a multiple of it.
 
 static const int SHUFFLED = SUBGROUP == 0 ? 1 : (SUBGROUP < TEAM ? SUBGROUP : TEAM);
+static const int MOST_SERIAL = 8; // partial results that every member combines for itself
 
 #if TEAM > 1 && TEAM > SUBGROUP
 groupshared float team_partials[THREADS / SHUFFLED];
@@ -22,21 +23,19 @@ float team_reduce<let LARGEST : bool>(float x, int thread)
     if (thread % SHUFFLED == 0) team_partials[own] = x;
     GroupMemoryBarrierWithGroupSync();
     int remaining = parts;
-    [unroll] for (; remaining > 8; remaining /= 2)
+    [unroll] for (; remaining > MOST_SERIAL; remaining = (remaining + 1) / 2)
     {
         if (thread % SHUFFLED == 0 && own - first < remaining / 2)
         {
-            x = team_combine<LARGEST>(x, team_partials[own + remaining / 2]);
+            x = team_combine<LARGEST>(x, team_partials[own + (remaining + 1) / 2]);
             team_partials[own] = x;
         }
         GroupMemoryBarrierWithGroupSync();
     }
     x = team_partials[first];
-#ifdef ANYGPU_D3D12
-    remaining = parts < 8 ? parts : 8; // DXC refuses to unroll up to what another loop leaves
-#endif
-    [unroll] for (int i = 1; i < remaining; i++)
-        x = team_combine<LARGEST>(x, team_partials[first + i]);
+    // DXC refuses to unroll up to what another loop leaves.
+    [unroll] for (int i = 1; i < MOST_SERIAL; i++)
+        if (i < remaining) x = team_combine<LARGEST>(x, team_partials[first + i]);
 #endif
     return x;
 }
