@@ -154,7 +154,7 @@ def test_subgroups_shared_memory_and_float16(any_device, threads):
         return kernel(x, outputs=[(x.shape[:1], x.dtype)], groups=x.shape[:1])
 
     support = any_device.query(totals, ((5, 64), "float16"))
-    if any_device.info.features:
+    if "float16" in any_device.info.features:
         assert kernels(support.dispatches) == ["custom"]
         check(any_device, totals, random(5, 64, dtype="float16"))
     else:
