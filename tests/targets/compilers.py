@@ -13,7 +13,7 @@ from anygpu.errors import CompileError
 
 
 def _translate(shader, target, format, *options, profile=None):
-    modules = slang.modules_for(shader, target)
+    modules = slang.modules_for(shader, target, pins_waves=profile == "sm_6_6")
     return slang.translate(modules, format, "-loop-inversion", *options, profile=profile)
 
 

@@ -5,7 +5,7 @@ from anygpu.backends.slang import FEATURES
 
 PROFILES = {
     "floor": Capabilities(),
-    "d3d12": Capabilities(FEATURES["d3d12"], threads=1024),
+    "d3d12": Capabilities(FEATURES["d3d12"], threads=1024, subgroup=32),
     "metal": Capabilities(FEATURES["metal"], threads=1024),
     "cuda": Capabilities(
         FEATURES["cuda"], threads=1024, shared_memory=48 * 1024, subgroup=32, cores=132

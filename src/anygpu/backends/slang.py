@@ -29,7 +29,7 @@ _WIDE = frozenset({Feature.INT64, Feature.FLOAT64})
 _HALF = frozenset({Feature.FLOAT16, Feature.INT16})
 # The most that kernels can use of a device whose shaders come from `modules_for`.
 FEATURES: dict[Target, frozenset[Feature]] = {
-    "d3d12": _WIDE | {Feature.FLOAT16},
+    "d3d12": _WIDE | {Feature.FLOAT16, Feature.SUBGROUPS},
     "metal": _HALF | {Feature.INT64, Feature.INT8},
     "cuda": _WIDE | _HALF | {Feature.INT8, Feature.SUBGROUPS},
     "vulkan": _WIDE | _HALF | {Feature.INT8},
@@ -39,6 +39,7 @@ _CONSTANT = re.compile(r"^\[vk::constant_id\(\d+\)\] const int (\w+) = 1;$", re.
 # SlangPy finds only an entry point that names its stage.
 _STAGE = re.compile(r'\[\s*shader\s*\(\s*"compute"\s*\)\s*\]')
 _ENTRY = re.compile(r"(?=\[\s*numthreads\s*\()", re.IGNORECASE)
+_WAVE_SIZE = re.compile(r"\[\s*WaveSize\s*\(")  # a custom kernel may have its own
 
 
 class Format(enum.IntEnum):
@@ -170,22 +171,34 @@ def to_spirv(source: str) -> bytes:
     return _without_language(code)
 
 
-def _keeping_ieee(widths: Collection[int]) -> str:
-    """Does what `spirv.keeping_ieee` does, for SlangPy, which never shows us its SPIR-V."""
-    name = "SignedZeroInfNanPreserve"
-    modes = "".join(f"OpExecutionMode __entryPoint {name} {width}; " for width in widths)
-    return f"#define ANYGPU_KEEP_IEEE spirv_asm {{ OpCapability {name}; {modes}}};\n"
+def _keeping_ieee(modes: Collection[tuple[str, int]]) -> str:
+    """Does what `spirv.keeping_ieee` does, for SlangPy, which never shows us its SPIR-V.
+
+    Each is an execution mode, which has the name of its capability, and a width of float.
+    """
+    instructions = [
+        'OpExtension "SPV_KHR_float_controls"',  # SlangPy may make SPIR-V 1.3, which lacks them
+        *dict.fromkeys(f"OpCapability {mode}" for mode, _ in modes),
+        *(f"OpExecutionMode __entryPoint {mode} {width}" for mode, width in modes),
+    ]
+    return f"#define ANYGPU_KEEP_IEEE spirv_asm {{ {'; '.join(instructions)}; }};\n"
 
 
-def modules_for(shader: Shader, target: Target, ieee_widths: Collection[int] = ()) -> list[str]:
+def modules_for(
+    shader: Shader, target: Target, ieee_widths: Collection[int] = (), *, pins_waves: bool = False
+) -> list[str]:
     """Slang for SlangPy to link, since only Vulkan's own pipelines have specialisation.
 
     The constants are a module apart, so that Slang parses a source once for all its sizes.
+    `pins_waves` needs Direct3D's Shader Model 6.6.
     """
     source = _CONSTANT.sub(r"extern static const int \1;", shader.source)
-    source = _ENTRY.sub('[shader("compute")] ', _STAGE.sub("", source))
+    attributes = '[shader("compute")] '
+    if pins_waves and shader.subgroup and not _WAVE_SIZE.search(source):
+        attributes += f"[WaveSize({shader.subgroup})] "
+    source = _ENTRY.sub(attributes, _STAGE.sub("", source))
     if ieee_widths and shader.custom is None:
-        source = _keeping_ieee(ieee_widths) + source
+        source = _keeping_ieee([("SignedZeroInfNanPreserve", x) for x in ieee_widths]) + source
     values = zip(_CONSTANT.findall(shader.source), shader.constants, strict=True)
     constants = "".join(f"export static const int {name} = {x};" for name, x in values)
     return [f"#define ANYGPU_{target.upper()} 1\n{source}", *filter(None, [constants])]

@@ -33,9 +33,12 @@ APIS: dict[Target, str] = {
 # A slot's offset has 32 bits, and counts from the start of a whole buffer.
 _LARGEST_BUFFER = 2**31
 _LIMITS = Capabilities(binding_range=_LARGEST_BUFFER)
-_CUDA_WARP = 32
+_CUDA_WARP = _PREFERRED_WAVE = 32
 # An integrated GPU reports none of its own, or the little that the firmware sets aside.
 _MOST_INTEGRATED_MEMORY = 2**30
+# Beyond this share of the memory, Metal may allocate and then fail a command buffer, on which
+# SlangPy aborts. It is the least that Apple recommends as a working set.
+_METAL_SHARE = 2 / 3
 
 # SlangPy's names for features. It reports none for Metal, nor for bytes.
 _REPORTED = {
@@ -64,11 +67,15 @@ class Adapter:
             features -= {feature for feature, name in _REPORTED.items() if name not in reported}
         if Feature.INT64 not in features:
             features.discard(Feature.FLOAT64)
+        limits = device.info.limits
+        # For Metal, SlangPy multiplies the limits of the three axes, and each is that of all.
+        threads = min(limits.max_compute_threads_per_group, limits.max_compute_thread_group_size.x)
+        subgroup = _wave(device) if self.target == "d3d12" else self.limits.subgroup
         return dataclasses.replace(
             self.limits,
             features=frozenset(features),
-            threads=device.info.limits.max_compute_threads_per_group,
-            subgroup=self.limits.subgroup if Feature.SUBGROUPS in features else 0,
+            threads=threads,
+            subgroup=subgroup if Feature.SUBGROUPS in features else 0,
         )
 
     def open(
@@ -86,6 +93,19 @@ class Adapter:
     def forget_device(self) -> None:
         """It has been lost, so `open` is to create another."""
         _device.cache_clear()
+
+
+def pins_waves(device: spy.Device) -> bool:
+    """Whether a shader can ask for a size of wave."""
+    return device.info.type.name == "d3d12" and "sm_6_6" in {x.name for x in device.features}
+
+
+def _wave(device: spy.Device) -> int:
+    """The size that Direct3D's waves can be held to, or 0 if its driver chooses for each shader."""
+    smallest, largest = device.info.limits.min_wave_size, device.info.limits.max_wave_size
+    if smallest != largest and not pins_waves(device):
+        return 0
+    return min(max(_PREFERRED_WAVE, smallest), largest)
 
 
 def _require_slangpy() -> None:
@@ -107,7 +127,8 @@ def _device(adapter: Adapter) -> spy.Device:
 def _adapter(
     target: Target, index: int, luid: bytes, info: DeviceInfo, limits: Capabilities
 ) -> Adapter:
-    # SlangPy cannot pin the size of subgroups, which our kernels rely on and a user's need not.
+    # Our kernels rely on the size of subgroups, which SlangPy cannot pin on every API. A user's
+    # need not.
     subgroup = limits.subgroup if Feature.SUBGROUPS in slang.FEATURES[target] else 0
     features = limits.features & (slang.FEATURES[target] | {Feature.SUBGROUPS})
     api, names = APIS[target], tuple(sorted(map(str, features)))
@@ -177,7 +198,7 @@ def _metal() -> list[Adapter]:
     _require_slangpy()
     import slangpy as spy
 
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    memory = int(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") * _METAL_SHARE)
     driver, found = f"macOS {platform.mac_ver()[0]}", []
     for index, each in enumerate(spy.Device.enumerate_adapters(spy.DeviceType.metal)):
         unique = bytes.fromhex(cache.key_of(each.name, index))[:16]

@@ -52,6 +52,8 @@ class SlangPyBackend:
         self.info = dataclasses.replace(adapter.info, features=features)
         self._access = Access(device)
         self.on_shortage: Callable[[], None] = lambda: None
+        if adapter.target == "metal" and memory_limit is None:
+            memory_limit = adapter.info.memory  # since running out would abort the process
         largest, limit = self.capabilities.binding_range, MemoryLimit(memory_limit)
         self._allocator = Allocator(self._access, largest, limit, self._make_room)
         self._pipelines = Pipelines(self._access, self.capabilities, adapter.ieee_widths)

@@ -18,6 +18,8 @@ from anygpu.errors import DeviceError, DeviceLostError, OutOfMemoryError
 _PLACE = re.compile(r"^.*\.cpp:\d+ in function .*$", re.MULTILINE)
 _CLOSED = "the SlangPy device has been closed"
 _LOST = ("DEVICE_LOST", "DEVICE_REMOVED", "DEVICE_HUNG", "DEVICE_RESET", "ILLEGAL_ADDRESS")
+# Windows sets every fence of a removed device to this, so all its work seems to have ended.
+_FENCE_OF_REMOVED = 2**64 - 1
 
 _shader_caches: dict[spy.Device, ShaderCache] = {}  # of the devices that we have created
 
@@ -48,7 +50,8 @@ def _create(target: Target, luid: bytes, shader_cache: Path | None) -> spy.Devic
         shader_cache_size=MOST_BYTES,
         enable_rhi_validation=False,
         enable_hot_reload=False,
-        enable_ray_tracing=False,
+        # On Vulkan, SlangPy's barriers name its stage wherever the GPU has it, enabled or not.
+        enable_ray_tracing=target == "vulkan",
         enable_cuda_launch_from_gfx=False,
     )
     spy.pop_current_device()  # or it would displace an application's own
@@ -110,6 +113,8 @@ class Access:
         """A closed device crashes the process when it is used, so a call under way ends first."""
         patience = 0 if forks.has_inherited_driver else ending.PATIENCE
         is_locked = self._lock.acquire(timeout=patience)
+        if is_locked and not forks.has_inherited_driver:
+            self.notice_removal()
         self.device = None
         if is_locked:
             self._lock.release()
@@ -125,10 +130,18 @@ class Access:
             raise DeviceLostError(self.loss)
         return device
 
-    def error_of(self, error: RuntimeError) -> DeviceError:
+    def notice_removal(self) -> None:
+        """For before the end of any work is trusted, or a failure is blamed on something else."""
+        with contextlib.suppress(RuntimeError):  # an API that can fail here does so elsewhere too
+            if self.device is not None and self.device.is_submit_finished(_FENCE_OF_REMOVED):
+                self.loss = "the device was lost: the system has removed or reset it"
+
+    def error_of(self, error: Exception) -> DeviceError:
         message = reason(error)
+        self.notice_removal()
         if any(word in message for word in _LOST):
             self.loss = f"the device was lost: {message}"
+        if self.loss is not None:
             return DeviceLostError(self.loss)
         if "OUTOFMEMORY" in message or "OUT_OF_" in message:
             return OutOfMemoryError(f"out of memory: {message}")

@@ -8,6 +8,7 @@ import slangpy as spy
 from anygpu import activity
 from anygpu.backends import cache, slang, spirv
 from anygpu.backends.base import Capabilities, Shader
+from anygpu.backends.slangpy.adapter import pins_waves
 from anygpu.backends.slangpy.device import Access, keep_shaders, only_errors, reason
 from anygpu.errors import CompileError
 
@@ -45,6 +46,8 @@ class Pipelines:
                     try:
                         pipeline = self._create(device, session, modules, shader)
                     except (RuntimeError, spy.SlangCompileError) as error:
+                        self._access.notice_removal()
+                        self._access.check()
                         raise CompileError(reason(error)) from None
                     self._live[shader] = pipeline
             found[shader] = pipeline
@@ -78,7 +81,9 @@ class Pipelines:
         if shader.custom is not None:
             most = [device.info.limits.max_compute_thread_group_size[axis] for axis in range(3)]
             spirv.checked_group(shader, slang.to_spirv(shader.source), self._capabilities, most)
-        sources = slang.modules_for(shader, self._access.target, self._ieee_widths)
+        sources = slang.modules_for(
+            shader, self._access.target, self._ieee_widths, pins_waves=pins_waves(device)
+        )
         parts = [module(source) for source in sources]
         program = session.link_program(parts, [parts[0].entry_point("run")])
         return SlangPyPipeline(program, device.create_compute_pipeline(program))

@@ -112,11 +112,13 @@ class Queue:
             self._spare.append(readback)
 
     def completed(self) -> int:
-        if self._pending:
+        if self._completed < self.newest:
             with self._access() as device:
                 if self._access.target == "cuda":  # whose fences are signalled by the submit itself
                     device.wait_for_idle()
                 while self._pending and device.is_submit_finished(self._pending[0].ticket):
+                    self._access.notice_removal()
+                    self._access.check()
                     self._retire()
                 self._allocator.collect()
         return self._completed

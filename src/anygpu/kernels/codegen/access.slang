@@ -20,16 +20,12 @@
 
 #define SLOT_PARAMETER(Unit, slot) uint2 slot
 #define SLOT_BINDING(Unit, slot, number) \
-    [[vk::binding(number)]] RWStructuredBuffer<Unit> slot##_buffer;
+    [root] [[vk::binding(number)]] RWStructuredBuffer<Unit> slot##_buffer;
 #define UNIT(Unit, slot, index) slot##_buffer[parameters.slot.x / sizeof(Unit) + (index)]
-#if defined(ANYGPU_D3D12) || defined(ANYGPU_METAL) || defined(ANYGPU_CUDA)
 // Without a call, Slang loads a vector's elements one by one, and on Metal takes the whole vector
 // for its first element.
 Unit loaded_whole<Unit>(Unit unit) { return unit; }
 #define LOAD(Unit, slot, index) loaded_whole(UNIT(Unit, slot, index))
-#else
-#define LOAD(Unit, slot, index) UNIT(Unit, slot, index)
-#endif
 #define LOAD_PAST(Unit, slot, index, constant) LOAD(Unit, slot, (index) + (constant))
 #define STORE(Unit, slot, index, bits) UNIT(Unit, slot, index) = bits
 
@@ -62,7 +58,9 @@ int group_number(uint3 id)
 // A thread's number in its workgroup. Where subgroups are used, each has consecutive numbers.
 int thread_number(uint local)
 {
-#if SUBGROUP && !defined(ANYGPU_CUDA) // where a warp is consecutive threads already
+    // A warp is consecutive threads. So is a wave on the drivers that pass the self-test: Shader
+    // Model 6.6 has no number for one.
+#if SUBGROUP && !defined(ANYGPU_CUDA) && !defined(ANYGPU_D3D12)
     uint subgroup = spirv_asm {
         OpCapability GroupNonUniform;
         result:$$uint = OpLoad builtin(SubgroupId:uint);

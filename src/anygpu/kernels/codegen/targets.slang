@@ -9,6 +9,11 @@
 #define ANYGPU_ROUNDED_PRODUCT(a, b) (a) * (b)
 #endif
 
+// On Direct3D 12, SlangPy binds a buffer with this attribute by its address, as a root descriptor.
+// A view in a table would have at most 2^27 elements.
+[__AttributeUsage(_AttributeTargets.Var)]
+struct rootAttribute {};
+
 // A statement that every kernel must reach. By default, Metal assumes that nothing is NaN or
 // infinite.
 #ifdef ANYGPU_METAL

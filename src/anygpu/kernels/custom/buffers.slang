@@ -14,7 +14,8 @@
 #else
 #define ANYGPU_MEMORY RWStructuredBuffer<T> data;
 #define ANYGPU_PARAMETER(T, slot) uint2 slot
-#define ANYGPU_BINDING(T, slot, number) [[vk::binding(number)]] RWStructuredBuffer<T> anygpu_##slot;
+#define ANYGPU_BINDING(T, slot, number) \
+    [root] [[vk::binding(number)]] RWStructuredBuffer<T> anygpu_##slot;
 #define ANYGPU_DATA(slot) anygpu_##slot
 #define ANYGPU_FIRST(T, slot) (anygpu_parameters.slot.x / sizeof(T))
 #define ANYGPU_STATUS anygpu_status[ANYGPU_FIRST(uint, status)]
