@@ -14,11 +14,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO
 
+import conda
+import direct3d
 import drivers
 import oldest_runtime
 import system
 import windows
-from environment import PYTHON, ROOT, prepare, require
+from environment import CACHE, PYTHON, ROOT, build_once, prepare, require
 
 HAS_NO_DEVICE = 3
 SLANGPY_PROBE = "import anygpu; anygpu.Device('slangpy-vulkan')"
@@ -92,6 +94,13 @@ def bring_emulator() -> None:
         system.install(["qemu-user"], "QEMU")
 
 
+def bring_validation() -> None:
+    """Only SlangPy's test needs this layer. Debian's is older than what SlangPy asks of Vulkan."""
+    prefix, packages = CACHE / "validation", ["vulkan-validation-layers=1.4"]
+    if sys.platform == "linux" and shutil.which("micromamba"):
+        build_once(prefix, packages, lambda: conda.create(prefix, packages, "a validation layer"))
+
+
 def this_machines_driver() -> dict[str, str]:
     has_none = subprocess.run([PYTHON, "-c", PROBE], cwd=ROOT).returncode == HAS_NO_DEVICE
     return drivers.any_driver() if has_none else {}
@@ -114,12 +123,17 @@ def on_oldest_runtime(arguments: list[str], driver: dict[str, str]) -> int:
     return pytest([*quick_tests(PROVIDER_TESTS), *arguments], driver | oldest_runtime.variables())
 
 
-def on_windows(arguments: list[str], *corpus: str) -> int:
+def windows_tests(arguments: list[str], *corpus: str) -> list[str]:
     require(PYTHON, "-m", "tests.targets.corpus", *corpus)
     # Collecting the models' tests imports packages that this Python lacks.
     options = [*quick_tests(WINDOWS_TESTS), "--ignore=tests/ort/test_models.py"]
-    # The cache would make this system's next `--last-failed` run Windows' failures.
-    return windows.python(["-m", "pytest", *options, "-p", "no:cacheprovider", *arguments])
+    return windows.pytest([*options, *arguments])
+
+
+def on_direct3d(arguments: list[str]) -> int:
+    tests = direct3d.pytest(direct3d.EVERYTHING, arguments)
+    runs = [tests] if arguments else [tests, direct3d.DIFFERENTIAL]
+    return windows.python(*runs, variables=direct3d.fetched_models())
 
 
 def on_windows_and_oldest_runtime(arguments: list[str], driver: dict[str, str]) -> int:
@@ -127,8 +141,11 @@ def on_windows_and_oldest_runtime(arguments: list[str], driver: dict[str, str]) 
     variables = driver | oldest_runtime.variables()
     with tempfile.TemporaryFile("w+", errors="replace") as log, ThreadPoolExecutor() as pool:
         oldest = pool.submit(pytest, [*quick_tests(PROVIDER_TESTS), *arguments], variables, log)
-        print("The installed wheel, on a Windows Python under Wine", flush=True)
-        first = on_windows([*(f"--deselect={test}" for test in LONG_UNDER_WINE), *arguments])
+        print("The installed wheel, on a Windows Python under Wine, and Direct3D 12", flush=True)
+        first = windows.python(
+            windows_tests([*(f"--deselect={test}" for test in LONG_UNDER_WINE), *arguments]),
+            direct3d.pytest(direct3d.PART, arguments),
+        )
         second = oldest.result()
         log.seek(0)
         print("The provider, in the oldest ONNX Runtime", log.read(), sep="\n", flush=True)
@@ -138,7 +155,7 @@ def on_windows_and_oldest_runtime(arguments: list[str], driver: dict[str, str]) 
 def for_all_targets(arguments: list[str]) -> int:
     slow = ["-m", "slow", "--capture=no", *arguments]
     first = pytest(["tests/targets/test_sources.py", *slow], {})
-    second = on_windows(["tests/targets/test_dxil.py", *slow], "--all")
+    second = windows.python(windows_tests(["tests/targets/test_dxil.py", *slow], "--all"))
     return first or second
 
 
@@ -164,7 +181,7 @@ def main() -> int:
         "--all-drivers",
         action="store_true",
         help="test on Debian's and conda-forge's software drivers, and then as with each of the "
-        "next two options, as CI does (needs apt and micromamba)",
+        "next two options and a part of the third, as CI does (needs apt and micromamba)",
     )
     where.add_argument(
         "--oldest-runtime",
@@ -178,6 +195,12 @@ def main() -> int:
         "(needs apt and micromamba on x86-64)",
     )
     where.add_argument(
+        "--direct3d",
+        action="store_true",
+        help="run the kernels, the runtime, a renderer, three real models and, without other "
+        "arguments, 500 generated graphs on Direct3D 12 under Wine (needs the same)",
+    )
+    where.add_argument(
         "--all-targets",
         action="store_true",
         help="compile all the tests' shaders to Metal, PTX and DXIL (needs the same)",
@@ -185,7 +208,9 @@ def main() -> int:
     options, arguments = parser.parse_known_args()
     prepare("test")
     if options.windows:
-        return on_windows(arguments)
+        return windows.python(windows_tests(arguments))
+    if options.direct3d:
+        return on_direct3d(arguments)
     if options.oldest_runtime:
         return on_oldest_runtime(arguments, this_machines_driver())
     bring_compiler()
@@ -194,6 +219,7 @@ def main() -> int:
     bring_browser()
     bring_desktop()
     bring_emulator()
+    bring_validation()
     if options.all_drivers:
         return everywhere(arguments)
     return pytest(arguments, driver_for_slangpy_too())

@@ -42,6 +42,8 @@ static HRESULT join_thread(void *thread)
 
 static HRESULT signal_event(HANDLE event) { return SetEvent(event) ? S_OK : E_FAIL; }
 
+static HRESULT WINAPI succeed(void) { return S_OK; }
+
 HRESULT WINAPI D3D12CreateDevice(
     IUnknown *adapter, D3D_FEATURE_LEVEL level, REFIID interface_id, void **device)
 {
@@ -65,6 +67,15 @@ HRESULT WINAPI D3D12CreateDevice(
 }
 
 HRESULT WINAPI D3D12GetDebugInterface(REFIID interface_id, void **debug) { return E_NOTIMPL; }
+
+/* SlangPy prints a warning unless it can choose a version of Microsoft's runtime. It calls only
+   `SetSDKVersion` and `Release` of the ID3D12SDKConfiguration, and both may return zero. */
+HRESULT WINAPI D3D12GetInterface(REFCLSID class_id, REFIID interface_id, void **configuration)
+{
+    static void *methods[] = {NULL, NULL, succeed, succeed}, *instance = methods;
+    *configuration = &instance;
+    return S_OK;
+}
 
 HRESULT WINAPI D3D12SerializeRootSignature(
     const D3D12_ROOT_SIGNATURE_DESC *signature, D3D_ROOT_SIGNATURE_VERSION version,

@@ -1,5 +1,6 @@
 """Build a Direct3D 12 for Wine that executes Shader Model 6.0, from Debian's newest vkd3d."""
 
+import os
 import re
 import shutil
 import struct
@@ -19,11 +20,13 @@ TOOLS = ("wine64-tools", "libwine-dev", "libvulkan-dev", "g++")
 EXPORTS = """
 101 stdcall D3D12CreateDevice(ptr long ptr ptr)
 102 stdcall D3D12GetDebugInterface(ptr ptr)
+@ stdcall D3D12GetInterface(ptr ptr ptr)
 @ stdcall D3D12SerializeRootSignature(ptr long ptr ptr)
 @ stdcall D3D12SerializeVersionedRootSignature(ptr ptr ptr)
 """
 # SlangPy opens nothing below this level, for which lavapipe lacks only what we do not use.
 VARIABLES = {"VKD3D_CAPS_OVERRIDE": "feature_level=12.0,resource_binding_tier=3"}
+VARIABLES["VKD3D_DEBUG"] = os.environ.get("VKD3D_DEBUG", "err")
 
 _DEBIAN_12_GLIBC = 36
 _C23_PREFIX = b"__isoc23_"

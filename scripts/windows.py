@@ -1,7 +1,7 @@
 """Run a Windows Python under Wine, with anygpu installed from a wheel of this checkout.
 
 The arguments go to that Python, as in `python scripts/windows.py -m anygpu devices`. It needs apt
-and micromamba on x86-64, and keeps what it builds in .cache/windows.
+and micromamba on x86-64, and keeps what it builds in .cache/windows and .cache/vkd3d.
 """
 
 import os
@@ -30,10 +30,13 @@ VERSION = "3.12"
 DEBIAN_PACKAGES = ("wine64", "wine64-preloader", "xvfb", "libvulkan1")
 CONDA_PACKAGES = [f"python={VERSION}", "ucrt", "vc14_runtime"]
 # pip evaluates markers for the system it runs on, so what only Windows needs has to be named.
-TOOLS = ["pip", "pytest", "hypothesis", "colorama", "pyinstaller", "pefile", "pywin32-ctypes"]
+TOOLS = ["pip", "pytest", "colorama", "pyinstaller", "pefile", "pywin32-ctypes"]
+# For the differential tests and the real models.
+TESTS = ["hypothesis", "filelock", "tokenizers==0.15.2"]
 # With these, the README's commands install a checkout without an index.
 BUILDERS = ["hatchling", "editables"]
-# Typer imports it, and later builds need bcryptprimitives.dll, which Wine 8 lacks.
+# Typer imports it. Later builds of it, and of tokenizers, need bcryptprimitives.dll, which Wine 8
+# lacks.
 PYDANTIC = "pydantic<2.7"
 # Wine's own C runtime lacks functions that NumPy calls. The rest would open dialogs and wait.
 DLL_OVERRIDES = "ucrtbase=n,b;mscoree,mshtml,winemenubuilder.exe,winedbg.exe="
@@ -144,25 +147,34 @@ def install_wheel(wine: Wine) -> None:
         wine.require(WINDOWS_PYTHON / "python.exe", "-m", "pip", "install", *options, wanted)
 
 
-def python(arguments: list[str]) -> int:
-    """Bring all that is missing, and run the Windows Python in the root of the checkout."""
+def pytest(arguments: list[str]) -> list[str]:
+    # The cache would make this system's next `--last-failed` run Windows' failures.
+    return ["-m", "pytest", "-p", "no:cacheprovider", *arguments]
+
+
+def python(*runs: list[str], variables: dict[str, str] | None = None) -> int:
+    """Bring all that is missing, and run the Windows Python with each list of arguments.
+
+    It runs in the root of the checkout, and goes on after a failure.
+    """
     if (sys.platform, platform.machine()) != ("linux", "x86_64") or not shutil.which("apt-get"):
         sys.exit("The Windows Python runs under Debian's Wine, which needs apt on x86-64 Linux.")
     system.install(DEBIAN_PACKAGES, "Wine and a display for it")
     ours = project()
     requirements = [*ours["dependencies"], *ours["optional-dependencies"]["cpu"]]
-    requirements += [*TOOLS, *BUILDERS, PYDANTIC]
+    requirements += [*TOOLS, *TESTS, *BUILDERS, PYDANTIC]
     driver = drivers.conda_driver(loader=False)
     with alone(), display() as name:
         recipe = CONDA_PACKAGES, requirements
         build_once(WINDOWS_PYTHON, recipe, lambda: build_python(requirements))
         (WINDOWS_PYTHON / "Lib" / "sitecustomize.py").write_text(CUSTOMISATION)
-        wine = Wine(driver | vkd3d.VARIABLES | {"DISPLAY": name})
+        wine = Wine(driver | vkd3d.VARIABLES | {"DISPLAY": name} | (variables or {}))
         # A new prefix claims to be Windows 7, which Python no longer supports.
         build_once(WINE_PREFIX, "win10", lambda: wine.require("winecfg", "-v", "win10"))
         vkd3d.install(WINE_PREFIX)
         install_wheel(wine)
-        return wine.run(WINDOWS_PYTHON / "python.exe", "-c", WITH_DESKTOP, *arguments)
+        codes = [wine.run(WINDOWS_PYTHON / "python.exe", "-c", WITH_DESKTOP, *x) for x in runs]
+    return next(filter(None, codes), 0)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """The installed wheel on Windows. `scripts/test.py --windows` runs this under Wine."""
 
-import ctypes
 import os
 import re
 import shutil
@@ -47,11 +46,6 @@ def assert_upscaled(path):
         assert picture.getpixel((20, 12)) == pytest.approx(COLOUR, abs=3)
 
 
-def has_direct3d():
-    """Wine's stops at Shader Model 5.1, though it lists an adapter."""
-    return not hasattr(ctypes.windll.ntdll, "wine_get_version")
-
-
 @pytest.mark.parametrize("device", ["vulkan", "slangpy-vulkan"])
 def test_it_compiles_runs_and_caches_where_paths_are_long_and_not_ascii(tmp_path, device):
     folder = tmp_path.joinpath(*["Zoë 写真 " + "x" * 50] * 5)
@@ -89,7 +83,7 @@ def test_an_entry_that_another_process_is_reading_stays(tmp_path, monkeypatch):
     assert os.listdir(tmp_path / "shaders") == ["key"]
 
 
-@pytest.mark.parametrize("device", ["vulkan", "slangpy-vulkan"])
+@pytest.mark.parametrize("device", ["vulkan", "slangpy-vulkan", "d3d12"])
 @pytest.mark.parametrize(("precision", "tolerance"), [("model", 1e-4), ("fp16", 1e-2)])
 def test_a_model_agrees_with_onnx_runtime(device, precision, tolerance):
     import onnxruntime
@@ -100,14 +94,6 @@ def test_a_model_agrees_with_onnx_runtime(device, precision, tolerance):
     (result,) = session.run(feeds).values()
     assert session.report().device.startswith(f"{device}:")
     np.testing.assert_allclose(result, expected, atol=tolerance)
-
-
-def test_direct3d_runs_or_says_why_not():
-    if has_direct3d():
-        assert anygpu.Device("d3d12").info.api == "d3d12"
-    else:
-        with pytest.raises(anygpu.DeviceError, match=r"^d3d12:0 \(.+\) fails its self-test: \w"):
-            anygpu.Device("d3d12")
 
 
 @pytest.mark.parametrize("device", ["metal", "d3d12:99"])

@@ -6,7 +6,9 @@ import time
 import warnings
 
 import anygpu
+from tests.differential.checking import Report, WrongResult
 from tests.differential.search import search
+from tests.targets import vkd3d
 
 _BATCH = 1000  # recipes in one search
 _MOST_SIBLINGS = 128
@@ -22,7 +24,11 @@ def work(connection, seed, is_behind, siblings, shrink_seconds):
 
     def check(case):
         connection.send(("started", case))
-        return case.run()
+        try:
+            with vkd3d.known_limits(WrongResult):
+                return case.run()
+        except vkd3d.Limit as limit:
+            return Report(refusal=str(limit))
 
     def run(case, is_shrinking):
         nonlocal allowance

@@ -1,4 +1,7 @@
-"""Passes in SlangPy's encoders: through Vulkan itself, and by the route that D3D12 takes."""
+"""Passes in SlangPy's encoders: through Vulkan itself, and by the route that D3D12 takes.
+
+`--device d3d12` runs them in a renderer on that API.
+"""
 
 import runpy
 
@@ -10,28 +13,32 @@ from PIL import Image
 import anygpu
 from anygpu import graphics, ops
 from anygpu.graphics.formats import FORMATS
+from tests import tested
 from tests.docs import ROOT, run_page
 from tests.images.models import EXAMPLES, PHOTO, UPSCALER, assert_within, copier, parse, seen
 
 DRAWN = spy.TextureUsage.render_target | spy.TextureUsage.shader_resource
 RANDOM = np.random.default_rng(0)
+API = "d3d12" if tested.name().startswith("d3d12") else "vulkan"
+# With the API that anygpu then uses.
+ROUTES = {"portable": API} if API == "d3d12" else {"native": API, "portable": "slangpy-vulkan"}
 
 
 @pytest.fixture(scope="module")
 def spy_device():
-    device = spy.Device(spy.DeviceType.vulkan, enable_hot_reload=False)
+    device = spy.Device(spy.DeviceType[API], enable_hot_reload=False)
     yield device
     device.close()
 
 
-@pytest.fixture(scope="module", params=["native", "portable"])
+@pytest.fixture(scope="module", params=ROUTES)
 def gpu(request, spy_device):
     with graphics.SlangPyDevice(spy_device, native=request.param == "native") as gpu:
-        assert gpu.info.api == ("vulkan" if request.param == "native" else "slangpy-vulkan")
+        assert gpu.info.api == ROUTES[request.param]
         yield gpu
 
 
-once = pytest.mark.parametrize("gpu", ["native"], indirect=True)
+once = pytest.mark.parametrize("gpu", list(ROUTES)[:1], indirect=True)
 
 
 def texture(gpu, format, size=(7, 5), texels=None, gamma=None):
@@ -103,7 +110,8 @@ def test_conversions_join_the_first_and_last_kernels(gpu):
     session.run({"image": np.zeros((1, 3, 28, 50), np.float32)})
     small, large = (texture(gpu, "rgba8_unorm", (50 * n, 28 * n)) for n in (1, 2))
     prepared = gpu.prepare(session, {"image": small}, {"upscaled": large})
-    assert len(prepared.dispatches) == len(session.report().dispatches)
+    packs_words = "int8" not in gpu.info.features  # since it cannot store a channel by itself
+    assert len(prepared.dispatches) == len(session.report().dispatches) + packs_words
 
 
 @pytest.mark.parametrize("format", [x for x in FORMATS if not x.is_depth], ids=lambda x: x.name)
@@ -281,7 +289,7 @@ def test_bad_arguments_are_named(gpu, spy_device):
 
 @pytest.mark.parametrize("native", [True, False])
 def test_it_closes_with_slangpys_device(native):
-    device = spy.Device(spy.DeviceType.vulkan, enable_hot_reload=False)
+    device = spy.Device(spy.DeviceType[API], enable_hot_reload=False)
     gpu = graphics.SlangPyDevice(device, native=native)
     session, picture = copier(gpu), texture(gpu, "rgba8_unorm")
     frame(gpu, prepared := gpu.prepare(session, {"x": picture}, {"y": picture}))

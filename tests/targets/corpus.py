@@ -39,6 +39,8 @@ SAMPLED_FOR_DIRECT3D = [("d3d12", "kernels"), ("unspecialised", "kernels")]
 _FOLDER = ROOT / ".cache" / "targets"
 _SOURCES = ("src", "tests")
 _SAMPLES_OF_A_FAMILY = 2
+# These use cooperative matrices, which only Vulkan is offered.
+_NOT_PORTABLE = r"cooperative|fragment|matrices|subgroup_grid"
 
 
 def _state():
@@ -75,6 +77,12 @@ def shaders_of(profile, tests):
 
 def files_of(shader):
     return frozenset(re.findall(r'^#line 1 "(.+\.slang)"', shader.source, re.MULTILINE))
+
+
+def portable_files():
+    folder = ROOT / "src" / "anygpu" / "kernels"
+    files = {path.relative_to(folder).as_posix() for path in folder.rglob("*.slang")}
+    return {name for name in files if not re.search(_NOT_PORTABLE, name)}
 
 
 def sample(profile):

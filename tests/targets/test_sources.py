@@ -2,11 +2,9 @@
 
 import re
 import sys
-from pathlib import Path
 
 import pytest
 
-from anygpu import kernels
 from anygpu.backends.base import Shader
 from anygpu.errors import CompileError
 from tests.targets import compilers, corpus
@@ -14,8 +12,6 @@ from tests.targets.emulation import kernels as emulation
 
 needs_nvrtc = pytest.mark.skipif(sys.platform == "darwin", reason="NVRTC has no build for macOS")
 
-# These use cooperative matrices, which only Vulkan is offered.
-NOT_PORTABLE = r"cooperative|fragment|matrices|subgroup_grid"
 # Slang passes these on, though Metal has none of them.
 NOT_METAL = r"\b(precise|double|groupshared|Interlocked\w+|Wave\w+|as(float|u?int))\b"
 
@@ -59,6 +55,14 @@ RWStructuredBuffer<int> y;
     assert "[int(7)] = int(-2147483648)" in compilers.to_hlsl(Shader(source, (7, -(2**31))))
 
 
+@pytest.mark.parametrize(("own", "size"), [("", 32), ("[WaveSize(16)]", 16)])
+def test_direct3ds_waves_are_pinned_unless_the_kernel_does_that(own, size):
+    source = f"""RWStructuredBuffer<uint> y;
+        {own} [numthreads(64, 1, 1)] void run() {{ y[0] = WaveGetLaneCount(); }}"""
+    code = compilers.to_hlsl(Shader(source, subgroup=32))
+    assert re.findall(r"WaveSize\((\d+)\)", code) == [str(size)]
+
+
 def test_metal():
     compilers.assert_all_pass(corpus.sample("metal"), check_metal)
 
@@ -66,11 +70,7 @@ def test_metal():
 def test_hlsl_and_that_the_corpus_has_every_portable_kernel():
     shaders = corpus.sample("d3d12")
     compilers.assert_all_pass(shaders, check_hlsl)
-
-    folder = Path(kernels.__file__).parent
-    files = {path.relative_to(folder).as_posix() for path in folder.rglob("*.slang")}
-    used = set().union(*map(corpus.files_of, shaders))
-    assert not {name for name in files - used if not re.search(NOT_PORTABLE, name)}
+    assert not corpus.portable_files().difference(*map(corpus.files_of, shaders))
 
 
 @needs_nvrtc
