@@ -36,8 +36,8 @@ _LIMITS = Capabilities(binding_range=_LARGEST_BUFFER)
 _CUDA_WARP = _PREFERRED_WAVE = 32
 # An integrated GPU reports none of its own, or the little that the firmware sets aside.
 _MOST_INTEGRATED_MEMORY = 2**30
-# Beyond this share of the memory, Metal may allocate and then fail a command buffer, on which
-# SlangPy aborts. It is the least that Apple recommends as a working set.
+# Metal's recommended working set is this share of a smaller Mac's memory. Beyond that it may still
+# allocate, and then fail a command buffer, on which SlangPy aborts.
 _METAL_SHARE = 2 / 3
 
 # SlangPy's names for features. It reports none for Metal, nor for bytes.

@@ -136,7 +136,7 @@ class Access:
             if self.device is not None and self.device.is_submit_finished(_FENCE_OF_REMOVED):
                 self.loss = "the device was lost: the system has removed or reset it"
 
-    def error_of(self, error: Exception) -> DeviceError:
+    def error_of(self, error: RuntimeError) -> DeviceError:
         message = reason(error)
         self.notice_removal()
         if any(word in message for word in _LOST):

@@ -58,8 +58,8 @@ int group_number(uint3 id)
 // A thread's number in its workgroup. Where subgroups are used, each has consecutive numbers.
 int thread_number(uint local)
 {
-    // A warp is consecutive threads. So is a wave on the drivers that pass the self-test: Shader
-    // Model 6.6 has no number for one.
+    // A warp is consecutive threads already. Direct3D cannot number its waves, so the self-test
+    // checks that they are too.
 #if SUBGROUP && !defined(ANYGPU_CUDA) && !defined(ANYGPU_D3D12)
     uint subgroup = spirv_asm {
         OpCapability GroupNonUniform;
