@@ -75,7 +75,12 @@ def test_float16s_modes_bring_the_widths_that_are_tied_to_it(independence, lacki
 
 def test_the_modes_in_the_source_that_slangpy_gets(monkeypatch):
     modules_for, made = slang.modules_for, []
-    monkeypatch.setattr(slang, "modules_for", lambda *x: made.append(modules_for(*x)) or made[-1])
+
+    def noting(*arguments, **options):
+        made.append(modules_for(*arguments, **options))
+        return made[-1]
+
+    monkeypatch.setattr(slang, "modules_for", noting)
     x = np.ones(11, "float16")
     program = anygpu.Device("slangpy-vulkan").compile(*build(lambda x: x * 3 + x, [x]))
     assert (program(x0=x)["y0"] == 4).all()

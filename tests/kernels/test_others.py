@@ -24,6 +24,7 @@ def test_random_numbers(device):
 def test_the_peak_does_the_operations_that_it_counts(device):
     """With a seed of 1, each multiplication and addition adds a thread's number to its sum."""
     graph = anygpu.Graph()
-    result, operations = peak.calculate(graph.input("seed", (1,)), 3, device.capabilities, None)
+    result = peak.calculate(graph.input("seed", (1,)), 2, 3, None)
+    operations = 2 * 3 * peak.operations(None, 0)
     sums = device.compile(graph, {"y": result})(seed=np.ones(1, np.float32))["y"]
     np.testing.assert_array_equal(np.diff(sums), operations / 2 / sums.size)

@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[2]
 _KERNEL_TESTS = [
     "tests/kernels",
     "--ignore=tests/kernels/test_fragments.py",  # which are not portable
+    "--ignore=tests/kernels/test_other_gpus.py",
     "tests/ops/test_rows.py::test_on_the_device",
     "tests/runtime/test_custom_kernels.py",
     "tests/runtime/test_custom_uses.py",

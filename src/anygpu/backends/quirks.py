@@ -86,8 +86,3 @@ def of(vendor_id: int, driver_id: int = 0) -> Quirks:
 
 def vendor_name(vendor_id: int) -> str:
     return next((x.name for x in Vendor if x == vendor_id), f"0x{vendor_id:04x}")
-
-
-def usual_cores(kind: str) -> int:
-    """For a device that does not say how many it has."""
-    return {"discrete": 32, "software": 2}.get(kind, 8)

@@ -8,7 +8,7 @@ import re
 import struct
 import sys
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import Literal, TypeAlias
@@ -16,6 +16,7 @@ from typing import Literal, TypeAlias
 from anygpu import activity
 from anygpu.backends import cache, spirv
 from anygpu.backends.base import Feature, Shader
+from anygpu.backends.spirv import FloatModes
 from anygpu.errors import CompileError, MissingShader
 
 Target: TypeAlias = Literal["d3d12", "metal", "cuda", "vulkan"]
@@ -171,21 +172,18 @@ def to_spirv(source: str) -> bytes:
     return _without_language(code)
 
 
-def _keeping_ieee(modes: Collection[tuple[str, int]]) -> str:
-    """Does what `spirv.keeping_ieee` does, for SlangPy, which never shows us its SPIR-V.
-
-    Each is an execution mode, which has the name of its capability, and a width of float.
-    """
+def _keeping_ieee(modes: FloatModes) -> str:
+    """Does what `spirv.with_float_controls` does, for SlangPy, which hides its SPIR-V."""
     instructions = [
         'OpExtension "SPV_KHR_float_controls"',  # SlangPy may make SPIR-V 1.3, which lacks them
-        *dict.fromkeys(f"OpCapability {mode}" for mode, _ in modes),
-        *(f"OpExecutionMode __entryPoint {mode} {width}" for mode, width in modes),
+        *dict.fromkeys(f"OpCapability {mode.name}" for mode, _ in modes),
+        *(f"OpExecutionMode __entryPoint {mode.name} {width}" for mode, width in modes),
     ]
     return f"#define ANYGPU_KEEP_IEEE spirv_asm {{ {'; '.join(instructions)}; }};\n"
 
 
 def modules_for(
-    shader: Shader, target: Target, ieee_widths: Collection[int] = (), *, pins_waves: bool = False
+    shader: Shader, target: Target, modes: FloatModes = (), *, pins_waves: bool = False
 ) -> list[str]:
     """Slang for SlangPy to link, since only Vulkan's own pipelines have specialisation.
 
@@ -197,8 +195,8 @@ def modules_for(
     if pins_waves and shader.subgroup and not _WAVE_SIZE.search(source):
         attributes += f"[WaveSize({shader.subgroup})] "
     source = _ENTRY.sub(attributes, _STAGE.sub("", source))
-    if ieee_widths and shader.custom is None:
-        source = _keeping_ieee([("SignedZeroInfNanPreserve", x) for x in ieee_widths]) + source
+    if modes:
+        source = _keeping_ieee(modes) + source
     values = zip(_CONSTANT.findall(shader.source), shader.constants, strict=True)
     constants = "".join(f"export static const int {name} = {x};" for name, x in values)
     return [f"#define ANYGPU_{target.upper()} 1\n{source}", *filter(None, [constants])]

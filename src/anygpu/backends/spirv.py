@@ -42,8 +42,9 @@ class FloatMode(enum.Enum):
     RoundingModeRTE = 4462, 4467
 
 
+FloatModes: TypeAlias = Sequence[tuple[FloatMode, int]]  # each with a width of float
 # For floats of each width, the modes that a kernel which uses them declares, and for what widths.
-FloatControls: TypeAlias = Mapping[int, Sequence[tuple[FloatMode, int]]]
+FloatControls: TypeAlias = Mapping[int, FloatModes]
 
 _HEADER_WORDS, _BOUND_WORD = 5, 3
 _LOCAL_SIZE = 17

@@ -1,13 +1,14 @@
 """Records into SlangPy's encoders, through Vulkan itself or through SlangPy on any of its APIs."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import slangpy as spy
 
 from anygpu.backends import gaps
-from anygpu.backends.base import Buffer, Memory, Span
+from anygpu.backends.base import Buffer, Feature, Memory, Span
+from anygpu.backends.slangpy.adapter import of_device
 from anygpu.backends.slangpy.backend import SlangPyBackend
 from anygpu.backends.slangpy.recording import fence_copies
 from anygpu.backends.vulkan import constants as c
@@ -19,6 +20,7 @@ from anygpu.graphics.native import NativeApi, NativeRecorder, adapter_of
 from anygpu.graphics.recorder import Transfer
 from anygpu.graphics.texture import Texture
 from anygpu.runtime import opening
+from anygpu.runtime.examination import Gpu
 from anygpu.runtime.queue import mapped
 from anygpu.runtime.replay import Work, in_order
 from anygpu.runtime.tensor import TENSOR_ALIGNMENT
@@ -121,10 +123,14 @@ class _EncodingRecorder:
 class ThroughSlangPy:
     def __init__(self, device: spy.Device) -> None:
         wished = opening.wishes()
-        self.backend = SlangPyBackend(
-            device, wished.without, is_low=wished.is_low, memory_limit=wished.memory_limit
-        )
-        self.gpu = opening.trusting(self.backend)
+        adapter, options = of_device(device), (wished.is_low, wished.memory_limit)
+
+        def open(unused: frozenset[Feature]) -> Gpu:
+            without = wished.without | unused
+            return opening.trusting(SlangPyBackend(device, without, adapter, *options))
+
+        self.gpu = opening.adopted(adapter.info, wished, open)
+        self.backend = cast(SlangPyBackend, self.gpu[0].backend)
 
     def wrap_buffer(self, buffer: spy.Buffer) -> Buffer:
         return self.backend.wrap(buffer)

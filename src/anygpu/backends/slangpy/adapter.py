@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import os
 import platform
 import sys
@@ -16,6 +17,7 @@ from anygpu.backends import cache, crashes, dxgi, quirks, slang
 from anygpu.backends.base import Backend, Capabilities, DeviceInfo, Feature
 from anygpu.backends.slang import Target
 from anygpu.backends.slangpy import cuda
+from anygpu.backends.spirv import FloatModes
 from anygpu.backends.vulkan import adapter as vulkan
 from anygpu.backends.vulkan import layers
 from anygpu.errors import DeviceError, UnsupportedError
@@ -56,7 +58,7 @@ class Adapter:
     luid: bytes
     info: DeviceInfo
     limits: Capabilities  # with the most features that the device may have
-    ieee_widths: tuple[int, ...] = ()  # of the floats whose NaN Vulkan can be told to keep
+    float_modes: FloatModes = ()  # on Vulkan
 
     def capabilities(self, device: spy.Device, without: Collection[Feature] = ()) -> Capabilities:
         reported = {feature.name for feature in device.features}
@@ -86,9 +88,7 @@ class Adapter:
         _require_slangpy()
         from anygpu.backends.slangpy.backend import SlangPyBackend
 
-        return SlangPyBackend(
-            _device(self), without, self, is_low=is_low, memory_limit=memory_limit
-        )
+        return SlangPyBackend(_device(self), without, self, is_low, memory_limit)
 
     def forget_device(self) -> None:
         """It has been lost, so `open` is to create another."""
@@ -142,10 +142,10 @@ def _info(name: str, vendor: str, unique: bytes, kind: str, driver: str, memory:
     return DeviceInfo("", identity, name, vendor, "", kind, driver, memory, ())
 
 
-def _limits(kind: str) -> Capabilities:
-    cores = quirks.usual_cores(kind)
+def _limits(kind: str, vendor: int) -> Capabilities:
+    registers, unrolls = quirks.of(vendor).registers, kind != "software"
     return dataclasses.replace(
-        _LIMITS, features=frozenset(Feature), cores=cores, unrolls=kind != "software"
+        _LIMITS, features=frozenset(Feature), registers=registers, unrolls=unrolls
     )
 
 
@@ -156,7 +156,8 @@ def _vulkan() -> list[Adapter]:
         limits = dataclasses.replace(own, binding_range=min(own.binding_range, _LARGEST_BUFFER))
         luid = each.property("deviceLUID" if each.property("deviceLUIDValid") else "deviceUUID")
         adapter = _adapter("vulkan", index, bytes(luid), each.info, limits)
-        found.append(dataclasses.replace(adapter, ieee_widths=(32,)))
+        modes = dict.fromkeys(itertools.chain(*each.float_controls.values()))
+        found.append(dataclasses.replace(adapter, float_modes=tuple(modes)))
     return found
 
 
@@ -167,7 +168,11 @@ def _cuda() -> list[Adapter]:
         kind = "integrated" if each.is_integrated else "discrete"
         info = _info(each.name, "NVIDIA", each.uuid, kind, each.driver, each.memory)
         limits = dataclasses.replace(
-            _limits(kind), cores=each.cores, shared_memory=each.shared_memory, subgroup=_CUDA_WARP
+            _limits(kind, quirks.Vendor.NVIDIA),
+            cores=each.cores,
+            counts_cores=True,
+            shared_memory=each.shared_memory,
+            subgroup=_CUDA_WARP,
         )
         found.append(_adapter("cuda", index, each.luid, info, limits))
     return found
@@ -186,7 +191,7 @@ def _d3d12() -> list[Adapter]:
         # A LUID changes with each boot, so it cannot name what is cached for the device.
         unique = bytes.fromhex(cache.key_of(each.pci, each.name, index))[:16]
         info = _info(each.name, quirks.vendor_name(each.pci[0]), unique, kind, each.driver, memory)
-        found.append(_adapter("d3d12", index, each.luid, info, _limits(kind)))
+        found.append(_adapter("d3d12", index, each.luid, info, _limits(kind, each.pci[0])))
     return found
 
 
@@ -203,7 +208,8 @@ def _metal() -> list[Adapter]:
     for index, each in enumerate(spy.Device.enumerate_adapters(spy.DeviceType.metal)):
         unique = bytes.fromhex(cache.key_of(each.name, index))[:16]
         info = _info(each.name, "Apple", unique, "integrated", driver, memory)
-        found.append(_adapter("metal", index, bytes(each.luid), info, _limits("integrated")))
+        limits = _limits("integrated", quirks.Vendor.Apple)
+        found.append(_adapter("metal", index, bytes(each.luid), info, limits))
     return found
 
 

@@ -44,7 +44,6 @@ class SlangPyBackend:
         device: spy.Device,
         without: Collection[Feature] = (),
         adapter: adapters.Adapter | None = None,
-        *,
         is_low: bool = False,
         memory_limit: int | None = None,
     ) -> None:
@@ -58,7 +57,7 @@ class SlangPyBackend:
             memory_limit = adapter.info.memory  # since running out would abort the process
         largest, limit = self.capabilities.binding_range, MemoryLimit(memory_limit)
         self._allocator = Allocator(self._access, largest, limit, self._make_room)
-        self._pipelines = Pipelines(self._access, self.capabilities, adapter.ieee_widths)
+        self._pipelines = Pipelines(self._access, self.capabilities, adapter.float_modes)
         polls = not is_low and self.info.kind != "software"
         self._queue = Queue(self._access, self._allocator, polls)
 

@@ -7,7 +7,7 @@ import slangpy as spy
 
 from anygpu import activity
 from anygpu.backends import cache, slang, spirv
-from anygpu.backends.base import Capabilities, Shader
+from anygpu.backends.base import Capabilities, Refusal, Shader
 from anygpu.backends.slangpy.adapter import pins_waves
 from anygpu.backends.slangpy.device import Access, keep_shaders, only_errors, reason
 from anygpu.errors import CompileError
@@ -24,16 +24,14 @@ class SlangPyPipeline:
 
 
 class Pipelines:
-    def __init__(
-        self, access: Access, capabilities: Capabilities, ieee_widths: Sequence[int]
-    ) -> None:
-        self._access, self._capabilities, self._ieee_widths = access, capabilities, ieee_widths
+    def __init__(self, access: Access, capabilities: Capabilities, modes: spirv.FloatModes) -> None:
+        self._access, self._capabilities, self._modes = access, capabilities, modes
         self._live: weakref.WeakValueDictionary[Shader, SlangPyPipeline]
         self._live = weakref.WeakValueDictionary()
         access.on_close(self._release)
 
-    def get(self, shaders: Sequence[Shader]) -> list[SlangPyPipeline]:
-        found: dict[Shader, SlangPyPipeline] = {}
+    def get(self, shaders: Sequence[Shader]) -> list[SlangPyPipeline | Refusal]:
+        found: dict[Shader, SlangPyPipeline | Refusal] = {}
         modules: dict[str, spy.SlangModule] = {}
         session = None
         distinct, progress = dict.fromkeys(shaders), activity.pipeline_progress()
@@ -48,9 +46,12 @@ class Pipelines:
                     except (RuntimeError, spy.SlangCompileError) as error:
                         self._access.notice_removal()
                         self._access.check()
-                        raise CompileError(reason(error)) from None
-                    self._live[shader] = pipeline
-            found[shader] = pipeline
+                        if shader.custom is not None or isinstance(error, spy.SlangCompileError):
+                            raise CompileError(reason(error)) from None
+                        refusal = Refusal(reason(error))
+                    else:
+                        self._live[shader] = pipeline
+            found[shader] = pipeline or refusal
             progress.step()
         if session is not None:
             with self._access() as device:
@@ -82,7 +83,7 @@ class Pipelines:
             most = [device.info.limits.max_compute_thread_group_size[axis] for axis in range(3)]
             spirv.checked_group(shader, slang.to_spirv(shader.source), self._capabilities, most)
         sources = slang.modules_for(
-            shader, self._access.target, self._ieee_widths, pins_waves=pins_waves(device)
+            shader, self._access.target, self._modes, pins_waves=pins_waves(device)
         )
         parts = [module(source) for source in sources]
         program = session.link_program(parts, [parts[0].entry_point("run")])

@@ -1,12 +1,8 @@
 // What Slang leaves to us on the APIs other than Vulkan. Custom kernels get it too.
 
-// Slang hands this word on to languages that lack it. Neither reorders arithmetic, but both may
-// fuse a product with a sum, and adding zero rounds the product first.
+// Slang hands this word on to languages that lack it. Neither reorders arithmetic.
 #if defined(ANYGPU_CUDA) || defined(ANYGPU_METAL)
 #define precise
-#define ANYGPU_ROUNDED_PRODUCT(a, b) fma(a, b, 0.0)
-#else
-#define ANYGPU_ROUNDED_PRODUCT(a, b) (a) * (b)
 #endif
 
 // On Direct3D 12, SlangPy binds a buffer with this attribute by its address, as a root descriptor.
