@@ -69,13 +69,13 @@ def test_fused_minilm(precision):
 @pytest.mark.parametrize("size", ["small", pytest.param("base", marks=pytest.mark.slow)])
 def test_flan_t5_in_float16(size):
     """Its residual stream passes 65,504, so that plain float16 gives only NaN."""
-    question = np.array([[13959, 1566, 12, 2968, 10, 37, 629, 19, 1627, 5, 1, 0]])
+    question = np.array([[13959, 1566, 12, 2968, 10, *[37, 629, 19, 1627, 5] * 7, 1, 0]])
     feeds = {"input_ids": question, "attention_mask": (question > 0).astype(np.int64)}
     feeds["decoder_input_ids"] = np.array([[0, 644, 4598, 229, 19250]])
     (expected,) = onnxruntime.InferenceSession(zoo.flan_t5(size)).run(None, feeds)
     session = anygpu.Session(zoo.flan_t5_float16(size), tested.name(), fallback=False)
     error = np.linalg.norm(session.run(feeds)["logits"] - expected) / np.linalg.norm(expected)
-    assert error < 0.02
+    assert error < 0.003
 
 
 @each_precision

@@ -148,6 +148,20 @@ def test_a_command_list_reports_an_overflow_and_the_next_is_right(device):
     np.testing.assert_array_equal(y.numpy(), x)
 
 
+@pytest.mark.parametrize("where", ["input", "constant"])
+def test_t5s_buckets_of_distances(device, where):
+    """The file's log(16) is rounded up, so an unrounded log(2) falls short of a quarter of it."""
+    distances = np.arange(8, 128)
+    weights = {"eight": np.float16(8), "span": np.float16(np.log(16))}
+    head, inputs = "g (int64[n] d) => (int64[n] y)", {"d": distances}
+    if where == "constant":
+        head, weights, inputs = "g () => (int64[n] y)", weights | inputs, {}
+    text = "x = Cast<to=10>(d) a = Div(x, eight) b = Log(a) c = Div(b, span) e = Mul(c, eight)"
+    model = parse(f"{head} {{ {text} y = Cast<to=7>(e) }}", **weights)
+    result = anygpu.Session(model, device, fallback=False).run(inputs)["y"]
+    np.testing.assert_array_equal(result, np.floor(2 * np.log2(distances / 8)))
+
+
 def test_a_launcher_repeats_too(device):
     def normalised(x):
         return ops.softmax(x @ x.graph.constant(np.eye(16, dtype=np.float16) * 60000) / 60000)

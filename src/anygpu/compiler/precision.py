@@ -43,6 +43,10 @@ def _narrow(x: Array) -> Array:
 NARROW = Op("narrow", Kind.POINTWISE, _narrow)
 
 
+def narrow(x: Value) -> Value:
+    return x.graph.add(NARROW, [elementwise.cast(x, dtypes.float32)], dtypes.float16, x.shape)
+
+
 class _Nature(enum.IntEnum):
     """A pointwise result has the greatest nature among its operands."""
 
@@ -150,8 +154,7 @@ def without_overflowing_casts(outputs: Sequence[Value]) -> list[Value]:
         if value.dtype == dtypes.bool_ or not (is_layer or computed.intersection(value.inputs)):
             return None
         if value.op is elementwise.CAST and value.dtype == dtypes.float16:
-            wide = elementwise.cast(value.inputs[0], dtypes.float32)
-            value = value.graph.add(NARROW, [wide], value.dtype, value.shape)
+            value = narrow(value.inputs[0])
         computed.add(value)
         return value
 

@@ -9,6 +9,7 @@ from anygpu.ir import dtypes
 from anygpu.ir.graph import Value
 from anygpu.onnx import host
 from anygpu.onnx.registry import choose, operator
+from anygpu.onnx.stepwise import rounded_stepwise
 from anygpu.ops.elementwise import in_floats
 
 _UNARY: dict[str, Callable[[Value], Value]] = {
@@ -152,7 +153,8 @@ def where(condition: Value, a: Value, b: Value) -> Value:
 # `saturate` and `round_mode` concern only 8-bit floats, which `dtype_of` refuses.
 @operator("Cast", since=6)
 def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    return ops.cast(x, host.dtype_of(to))
+    dtype = host.dtype_of(to)
+    return ops.cast(rounded_stepwise(x) if dtype in dtypes.INTEGERS else x, dtype)
 
 
 @operator("CastLike")
