@@ -50,9 +50,20 @@ def conda_driver(*, loader: bool) -> dict[str, str]:
     return variables
 
 
+def swiftshader() -> dict[str, str]:
+    """Chromium's driver shares no code with Mesa's, and has no 8-, 16- or 64-bit types."""
+    system.install(["libvulkan1", "chromium-common"], "SwiftShader")
+    return _select(Path("/usr/lib/chromium").glob("vk_swiftshader_icd.json"))
+
+
+def with_subgroups_of(lanes: int) -> dict[str, str]:
+    """For lavapipe, whose cooperative matrices are right only at its usual width."""
+    return {"LP_NATIVE_VECTOR_WIDTH": str(32 * lanes), "ANYGPU_WITHOUT": "cooperative-matrix"}
+
+
 def _select(manifests: Iterable[Path]) -> dict[str, str]:
     files = os.pathsep.join(sorted(map(str, manifests)))
     if not files:
-        sys.exit("The software Vulkan driver was installed, but its lvp_icd manifest is missing.")
+        sys.exit("The software Vulkan driver was installed, but its manifest is missing.")
     # Older loaders know only the first name; in newer ones the second overrides it.
     return {"VK_ICD_FILENAMES": files, "VK_DRIVER_FILES": files}

@@ -159,6 +159,18 @@ def for_all_targets(arguments: list[str]) -> int:
     return first or second
 
 
+def on_other_subgroups(arguments: list[str], lavapipe: dict[str, str]) -> int:
+    """The masks without subgroups would run the same shaders at every width."""
+    kernels, results = [*TWO_WORKERS, "--override-ini", "testpaths=tests/kernels"], []
+    for lanes in (4, 16):
+        print(f"Kernels, with subgroups of {lanes}", flush=True)
+        options = ["--ignore=tests/kernels/test_other_gpus.py", "-k", "not floor and not bound"]
+        variables = lavapipe | drivers.with_subgroups_of(lanes)
+        results.append(pytest([*kernels, *options, *arguments], variables))
+    print("Kernels, on SwiftShader", flush=True)
+    return pytest([*kernels, *arguments], drivers.swiftshader()) or max(results)
+
+
 def everywhere(arguments: list[str]) -> int:
     """Only the newer driver has cooperative matrices; the older one runs the portable kernels."""
     debian = drivers.debian_driver(validation=True) | {"ANYGPU_VALIDATE": "1"}
@@ -171,7 +183,7 @@ def everywhere(arguments: list[str]) -> int:
     print("Kernels, runtime and three real models, through SlangPy", flush=True)
     third = pytest([*TWO_WORKERS, "--device=slangpy-vulkan", *SLANGPY_TESTS, *arguments], conda)
     fourth = on_windows_and_oldest_runtime(arguments, conda)
-    return first or second or third or fourth
+    return on_other_subgroups(arguments, conda) or first or second or third or fourth
 
 
 def main() -> int:
@@ -181,7 +193,12 @@ def main() -> int:
         "--all-drivers",
         action="store_true",
         help="test on Debian's and conda-forge's software drivers, and then as with each of the "
-        "next two options and a part of the third, as CI does (needs apt and micromamba)",
+        "next three options and a part of the fourth, as CI does (needs apt and micromamba)",
+    )
+    where.add_argument(
+        "--other-subgroups",
+        action="store_true",
+        help="run the kernels' tests with subgroups of 4 and 16, and on SwiftShader",
     )
     where.add_argument(
         "--oldest-runtime",
@@ -211,6 +228,8 @@ def main() -> int:
         return windows.python(windows_tests(arguments))
     if options.direct3d:
         return on_direct3d(arguments)
+    if options.other_subgroups:
+        return on_other_subgroups(arguments, drivers.conda_driver(loader=True))
     if options.oldest_runtime:
         return on_oldest_runtime(arguments, this_machines_driver())
     bring_compiler()

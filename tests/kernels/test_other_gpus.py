@@ -38,7 +38,10 @@ def test_products(name):
 
 
 @pytest.mark.parametrize("name", WITH_MATRICES)
-def test_integer_products(name):
+def test_integer_products(device, name):
+    if "int8" not in device.info.features:
+        pytest.skip("the emulation needs the driver's 8-bit integers")
+
     def product(a, b):
         return ops.cast(a, "int32") @ ops.transpose(ops.cast(b, "int32"))
 

@@ -41,13 +41,14 @@ uint2 long_divide(uint2 a, uint2 b)
     return a;
 }
 
-// It rounds once: the bits that the leading word leaves out still decide a tie.
+// It rounds once: the bits that the leading word leaves out still decide a tie. It converts
+// 31 bits, since some drivers round an unsigned word twice.
 float long_to_float(uint2 a)
 {
-    if (a.y == 0) return float(a.x);
-    int dropped = int(firstbithigh(a.y)) + 1;
-    uint leading = long_right(a, dropped, 0).x | uint(a.x << (32 - dropped) != 0);
-    return float(leading) * asfloat((127 + dropped) << 23);
+    int dropped = a.y == 0 ? 0 : int(firstbithigh(a.y)) + 1;
+    uint leading = long_right(a, dropped, 0).x | uint(a.y != 0 && a.x << (32 - dropped) != 0);
+    if (int(leading) >= 0) return float(int(leading));
+    return float(int(leading >> 1 | leading & 1)) * asfloat((128 + dropped) << 23);
 }
 
 uint2 long_of_float(float x)

@@ -54,13 +54,14 @@ float op_fmod(float a, float b)
     return copy_sign(rest, a);
 }
 
-float op_exp(float x) { return exp(x); }
+// What `exp` and `log` make of NaN is up to the driver.
+float op_exp(float x) { return isnan(x) ? x : exp(x); }
 
 float op_expm1(float x)
 {
     float series = 1.0 / 720 + x * (1.0 / 5040);
     series = x + x * x * (0.5 + x * (1.0 / 6 + x * (1.0 / 24 + x * (1.0 / 120 + x * series))));
-    return abs(x) < 0.35 ? series : exp(x) - 1;
+    return abs(x) >= 0.35 ? exp(x) - 1 : series;
 }
 
 // log((1 + s) / (1 - s)), for |s| up to 0.25.
@@ -73,7 +74,7 @@ float log_ratio(float s)
 
 float op_log(float x)
 {
-    if (x <= 0) return x == 0 ? -INFINITY : NOT_A_NUMBER;
+    if (!(x > 0)) return x == 0 ? -INFINITY : NOT_A_NUMBER;
     return abs(x - 1) < 0.4 ? log_ratio((x - 1) / (x + 1)) : log(x);
 }
 
