@@ -57,8 +57,9 @@ def swiftshader() -> dict[str, str]:
 
 
 def with_subgroups_of(lanes: int) -> dict[str, str]:
-    """For lavapipe, whose cooperative matrices are right only at its usual width."""
-    return {"LP_NATIVE_VECTOR_WIDTH": str(32 * lanes), "ANYGPU_WITHOUT": "cooperative-matrix"}
+    """For lavapipe. Its matrices crash at other widths than 8, and at 16 so does a 64-bit `or`."""
+    without = "cooperative-matrix" if lanes < 16 else "cooperative-matrix,int64"
+    return {"LP_NATIVE_VECTOR_WIDTH": str(32 * lanes), "ANYGPU_WITHOUT": without}
 
 
 def _select(manifests: Iterable[Path]) -> dict[str, str]:

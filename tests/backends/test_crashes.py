@@ -34,7 +34,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.delenv("ANYGPU_DEVICE", raising=False)
     monkeypatch.delenv("PYTHONFAULTHANDLER", raising=False)
     monkeypatch.setattr(crashes, "_loaded", set())
-    monkeypatch.setattr(opening, "_passed", set())
+    monkeypatch.setattr(opening, "_verdicts", {})
     return tmp_path / "crashes"
 
 

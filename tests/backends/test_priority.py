@@ -76,7 +76,7 @@ def test_only_normal_priority_polls(priority):
     wished = opening.wishes(priority=priority)
     native, other = vulkan.adapters()[0], slangpy.adapters("vulkan")[0]
     native.info = dataclasses.replace(native.info, kind="discrete")
-    backend = opening.on_vulkan(native, wished)[0].backend
+    backend = opening.on_vulkan(native, wished, frozenset())[0].backend
     backend.close()
     other = dataclasses.replace(other, info=dataclasses.replace(other.info, kind="discrete"))
     waiters = backend._waiter, other.open((), wished.is_low)._queue.waiter

@@ -167,7 +167,7 @@ def capabilities_on(target, *features, waves=(0, 0), threads=1024):
 
 def adapter_for(target, memory=0):
     info = adapter._info("a GPU", "", b"", "integrated", "", memory)
-    return adapter._adapter(target, 0, b"", info, adapter._limits("integrated"))
+    return adapter._adapter(target, 0, b"", info, adapter._limits("integrated", 0))
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import pytest
 import anygpu
 from anygpu.backends.base import Capabilities, DeviceInfo, Feature
 from anygpu.backends.idle import IdleBackend
-from anygpu.runtime.queue import Queue
+from anygpu.runtime import opening
 from anygpu.session.flow import Flow
 from benchmarks import large_graphs
 from benchmarks.scaling import FAMILIES, first_run
@@ -36,7 +36,7 @@ def idle_device():
     info = DeviceInfo("none:0", "", "idle", "", "none", "discrete", "", 0, ())
     features = frozenset({Feature.INT64, Feature.FLOAT64, Feature.DEVICE_ADDRESSES})
     device = anygpu.Device("cpu")
-    device._attach((Queue(Backend(info, Capabilities(features, buffers=24))), lambda _: False))
+    device._attach(opening.trusting(Backend(info, Capabilities(features, buffers=24))))
     return device
 
 

@@ -119,9 +119,7 @@ def _inexact(*operands):
 # Where the values at the corners of the operands' ranges do not bound the others. The sign of a
 # zero is not promised, and algebra may take 0 * x and 0 / x for 0 whatever x is.
 _UNBOUNDED = {
-    "divide": lambda a, b: (
-        _may_be_zero(b) | _is_huge(b.centre) | _may_be_zero(a) & np.isnan(b.wide)
-    ),
+    "divide": lambda a, b: _may_be_zero(b) | _may_be_zero(a) & np.isnan(b.wide),
     "multiply": lambda a, b: (
         _may_be_zero(a) & ~np.isfinite(b.wide) | _may_be_zero(b) & ~np.isfinite(a.wide)
     ),

@@ -58,8 +58,8 @@ def test_a_stale_read_is_caught(monkeypatch):
     assert check(sums).verdict == "clean"
     plan = lower.Lowering.plan
 
-    def without_first_step(lowering):
-        whole = plan(lowering)
+    def without_first_step(*arguments):
+        whole = plan(*arguments)
         return dataclasses.replace(whole, levels=whole.levels[1:])
 
     monkeypatch.setattr(lower.Lowering, "plan", without_first_step)
@@ -71,8 +71,8 @@ def test_a_missing_barrier_is_caught(monkeypatch):
     """A software driver runs dispatches one after another, so its results would be right."""
     plan = lower.Lowering.plan
 
-    def in_one_level(lowering):
-        whole = plan(lowering)
+    def in_one_level(*arguments):
+        whole = plan(*arguments)
         return dataclasses.replace(whole, levels=(sum(whole.levels, ()),))
 
     monkeypatch.setattr(lower.Lowering, "plan", in_one_level)

@@ -227,8 +227,8 @@ def test_an_outputs_own_format_goes_first(device):
 
 
 def test_every_page_of_a_file(tmp_path):
-    pages = [PHOTO, NOISE, PHOTO.convert("L")]
-    PHOTO.save(path := tmp_path / "scan.tif", save_all=True, append_images=pages[1:])
+    pages = [PHOTO.copy(), NOISE.copy(), PHOTO.convert("L")]  # Pillow leaves settings on them
+    pages[0].save(path := tmp_path / "scan.tif", save_all=True, append_images=pages[1:])
     session = copier("cpu")
     assert len(session.run({"x": [path, NOISE]}, outputs={"y": "image"})["y"]) == 4
     session.run({"x": path}, outputs={"y": tmp_path / "out.tiff"})

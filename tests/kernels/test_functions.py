@@ -15,9 +15,9 @@ FUNCTIONS = {
     "erf": np.vectorize(math.erf),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "softplus": lambda x: np.logaddexp(0, x),
-    **{"power": np.power, "atan2": np.arctan2, "fmod": np.fmod},
+    **{"power": np.power, "atan2": np.arctan2, "fmod": np.fmod, "divide": np.divide},
 }
-OF_TWO = ("power", "atan2", "fmod")
+OF_TWO = ("power", "atan2", "fmod", "divide")
 # In float32, their error is what one rounding of an exponent of up to 89 makes of the result.
 EXPONENTIAL = ("exp", "expm1", "sinh", "cosh", "sigmoid", "softplus", "power")
 

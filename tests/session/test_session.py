@@ -10,6 +10,7 @@ import pytest
 import anygpu
 from anygpu.runtime import choice
 from anygpu.session import provider
+from tests import masks
 from tests.checking import assert_close, random
 
 
@@ -115,11 +116,12 @@ def test_without_fallback_they_are_an_error(device):
     with pytest.raises(anygpu.UnsupportedError, match="pack"):
         anygpu.Session(MIXED, device, fallback=False)
     with pytest.raises(anygpu.UnsupportedError, match=r"growth|float64"):
-        anygpu.Session(DOUBLE, device, fallback=False).run({"x": np.ones(3)})
+        anygpu.Session(DOUBLE, masks.opened("floor"), fallback=False).run({"x": np.ones(3)})
 
 
 def test_without_onnxruntime_numpy_takes_such_nodes(device, no_onnxruntime):
-    session, outputs, caught = run_twice(lambda: anygpu.Session(DOUBLE, device), {"x": np.ones(3)})
+    floor = masks.opened("floor")
+    session, outputs, caught = run_twice(lambda: anygpu.Session(DOUBLE, floor), {"x": np.ones(3)})
     assert_close(outputs["y"], np.sin(-np.ones(3)))
     assert len(caught) == 1 and "growth" in [f.node for f in session.report().fallbacks]
     with pytest.raises(anygpu.UnsupportedError, match=r"pack.*not installed"):

@@ -68,7 +68,7 @@ def no_compiler(monkeypatch, tmp_path):
     monkeypatch.setenv("ANYGPU_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(slang, "library_path", lambda: None)
     monkeypatch.setattr(slang, "_compiler", slang._compiler.__wrapped__)
-    monkeypatch.setattr(opening, "_passed", set())
+    monkeypatch.setattr(opening, "_verdicts", {})
 
 
 def check_product(session, *rows):

@@ -59,6 +59,7 @@ class Waiter:
         else:
             poll_from = start + (expected - _EARLY if expected > _MOST_POLLING else 0)
         poll_until, deadline, has_slept = poll_from + _MOST_POLLING, now + timeout, False
+        halfway = now  # through the driver's last sleep
 
         while self._completed() < ticket:
             now = time.perf_counter()
@@ -69,12 +70,12 @@ class Waiter:
             if has_slept:
                 activity.check()
             until = min(deadline, now + _LONGEST_SLEEP, poll_from if now < poll_from else math.inf)
-            if self._sleep is not None:
-                self._sleep(ticket, until - now)
             # A broken driver may end its sleep at once, with the work still not done.
-            if self._sleep is None or self._completed() < ticket:
-                nap = max(_SHORTEST_NAP, (now - start) * _NAP_SHARE)
-                time.sleep(max(min(until - time.perf_counter(), nap), 0))
+            if self._sleep is None or now < halfway:
+                time.sleep(min(until - now, max(_SHORTEST_NAP, (now - start) * _NAP_SHARE)))
+            else:
+                self._sleep(ticket, until - now)
+                halfway = (now + until) / 2
             has_slept = True
         submission.pace.seconds = time.perf_counter() - start
         submission.pace = Pace()  # a later wait for the same ticket says nothing of the recording

@@ -31,6 +31,9 @@ float upper_half(float x) { return asfloat(asuint(x) & 0xFFFFF000); }
 // residual is taken in halves, since Vulkan lets `fma` round its product.
 float op_divide(float a, float b)
 {
+    float scale = abs(b) > 1e37 ? 0.125 : 1.0; // or the reciprocal would be flushed to zero
+    a *= scale;
+    b *= scale;
     float quotient = a / b, q = upper_half(quotient), d = upper_half(b);
     float residual = strict_sum(a, -q * d) - (q * strict_sum(b, -d) + strict_sum(quotient, -q) * b);
     float better = strict_sum(quotient, residual * (1.0 / b));

@@ -34,7 +34,7 @@ REAL op_maximum(REAL a, REAL b) { return a > b || isnan(a) ? a : b; }
 REAL op_atan2(REAL y, REAL x)
 {
     REAL small = min(abs(x), abs(y)), large = max(abs(x), abs(y));
-    REAL t = large == 0 ? REAL(0) : small == large ? REAL(1) : small / large;
+    REAL t = large == 0 ? REAL(0) : small == large ? REAL(1) : op_divide(small, large);
     bool shifted = t > 0.41421356;
     t = shifted ? (t - 1) / (t + 1) : t;
     REAL series = 0;
