@@ -273,10 +273,10 @@ def branches_on_data(net: Network) -> str:
 
 @_family
 def fallbacks(net: Network) -> str:
-    """Shaders have no sine in float64, so each one ends a stage and runs on the CPU."""
+    """Each sequence ends a stage, and is made on the CPU."""
 
     def step(x: str) -> str:
         x = net("Add", net.dense(x), net.weights(WIDTH))
-        return net("Cast", net("Sin", net("Cast", x, to=11)), to=1)
+        return net("ConcatFromSequence", net("SequenceConstruct", x), axis=0)
 
     return net.chain(net.input(), step)
