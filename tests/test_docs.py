@@ -22,7 +22,7 @@ from tests import tested
 from tests.docs import ROOT, blocks_of, run_page
 
 DOCS = sorted((ROOT / "docs").glob("*.md"))
-PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *DOCS]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "examples/README.md", *DOCS]
 RUN_ELSEWHERE = {
     *("adding-a-kernel.md", "adding-an-operator.md", "custom-kernels.md", "graphics.md"),
     *("low-level-api.md", "pytorch.md"),

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from anygpu.compiler.precision import MEANT_AS_INFINITY
 from anygpu.ir import dtypes
+from anygpu.kernels.codegen.overflow import MEANT_AS_INFINITY
 
 
 class Arithmetic(NamedTuple):

@@ -162,6 +162,16 @@ def test_t5s_buckets_of_distances(device, where):
     np.testing.assert_array_equal(result, np.floor(2 * np.log2(distances / 8)))
 
 
+def test_a_mask_hides_no_overflow_beside_it(device):
+    def scores(x, mask):
+        masked = x @ x.graph.constant(np.eye(16, dtype=np.float16) * 4096) + mask
+        return ops.cumulative_max(masked, 0) / 4096
+
+    x, mask = np.full((9, 16), 100, np.float16), np.float16([0, -np.inf] * 8)
+    result = device.compile(*build(scores, [x, mask]))(x0=x, x1=mask)["y0"]
+    np.testing.assert_array_equal(result, x + mask)
+
+
 def test_a_launcher_repeats_too(device):
     def normalised(x):
         return ops.softmax(x @ x.graph.constant(np.eye(16, dtype=np.float16) * 60000) / 60000)

@@ -259,7 +259,8 @@ def test_sizes_that_were_not_tried_need_no_new_shader(architecture, profile, mon
         lowering = program._lowering(bindings, layouts, {})
         cores = int(random.integers(2, 200))
         capabilities = dataclasses.replace(lowering.capabilities, cores=cores)
-        plan = dataclasses.replace(lowering, capabilities=capabilities).plan()
+        lowering = dataclasses.replace(lowering, capabilities=capabilities)
+        plan = lowering.plan(lowering.schedule())
         assert {x.launch.shader.source for level in plan.levels for x in level} <= found
         plans.append(bindings)
 

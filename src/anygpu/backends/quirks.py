@@ -31,6 +31,7 @@ class Driver(enum.IntEnum):
     """As in VkDriverId."""
 
     MESA_RADV = 3
+    NVIDIA_PROPRIETARY = 4
     INTEL_OPEN_SOURCE_MESA = 6
     MOLTENVK = 14
     MESA_TURNIP = 18
@@ -44,6 +45,7 @@ class Quirks:
     registers: int = 128
     subgroup: int = 32  # the size to be nearest to, where there is a choice
     full_subgroups: bool = True  # whether they are safe to ask for
+    keeps_subnormals: bool = False  # of float16, without being asked; the self-test checks it
     without: frozenset[Feature] = frozenset()
     second_choice: bool = False  # where another driver offers the same GPU
     # The names of a pipeline's statistics that count its spills, and its waves on a SIMD.
@@ -54,6 +56,8 @@ class Quirks:
 # A row applies to a vendor, a driver, or both.
 _TABLE: list[tuple[Vendor | None, Driver | None, dict[str, Any]]] = [
     (Vendor.NVIDIA, None, {"registers": 255}),
+    # Asked to keep them, it makes a product's code a quarter longer, and up to 18% slower.
+    (None, Driver.NVIDIA_PROPRIETARY, {"keeps_subnormals": True}),
     # The lanes of a subgroup share one file of registers, so each has most in the narrowest.
     # That is 128, but the compiler needs a third more of them than others do.
     (Vendor.Intel, None, {"subgroup": 8, "registers": 96}),

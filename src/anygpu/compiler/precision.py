@@ -15,6 +15,7 @@ from anygpu.ir import dtypes
 from anygpu.ir.dtypes import Array, DType
 from anygpu.ir.graph import CONSTANT, SIZES, Kind, Op, Source, Value, walk
 from anygpu.ir.rewrite import rewrite, users
+from anygpu.kernels.codegen.overflow import MEANT_AS_INFINITY
 from anygpu.kernels.problem import PACK, PLAIN_VIEWS, base_of
 from anygpu.ops import (
     attend,
@@ -31,7 +32,6 @@ _SMALLEST_TABLE = 1 << 16  # elements; a constant this large is an embedding or 
 
 _PRODUCTS = (matrix.MATMUL, convolution.CONV)
 _BOUNDED = {"sqrt", "log", "log1p", "tanh", "erf", "normal_cdf", "sin", "cos"}
-MEANT_AS_INFINITY = 1e30  # as a mask's lowest float32 is; formats.slang has it too
 
 
 def _narrow(x: Array) -> Array:
@@ -60,6 +60,11 @@ def matrix_operands(value: Value) -> Sequence[Value]:
     """The inputs that a kernel multiplies as matrices."""
     count = 2 if value.op in _PRODUCTS else 3 if value.op is attend.ATTENTION else 0
     return value.inputs[:count]
+
+
+def _fits_float16(array: Array) -> bool:
+    with np.errstate(over="ignore"):
+        return np.array_equal(array.astype(np.float16), array)
 
 
 def _constant_nature(value: Value) -> _Nature:
@@ -133,7 +138,7 @@ def storage_types(outputs: Sequence[Value], fp16: bool) -> dict[Value, DType]:
         array = value.attrs.get("array")
         table = array is not None and array.size >= _SMALLEST_TABLE
         if value.dtype == dtypes.float16:
-            is_folded = array is not None and array.dtype != dtypes.float16 and not table
+            is_folded = array is not None and not table and not _fits_float16(array)
             is_large = nature is _Nature.LARGE and value.op not in (elementwise.CAST, NARROW)
             if (is_large or is_folded) and value not in multiplied:
                 types[value] = dtypes.float32

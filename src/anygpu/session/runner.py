@@ -4,7 +4,7 @@ import functools
 import sys
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import onnx_ir
@@ -72,9 +72,9 @@ class Runner:
             if not fallback:
                 self._check_operators()
 
-    def __del__(self) -> None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         """The last run that uses it has ended, so its memory goes back to the driver."""
-        if hasattr(self, "_states") and (queue := self.device._queue) and not sys.is_finalizing():
+        if hasattr(self, "_states") and (queue := self.device._queue) and not is_finalizing():
             for state in self._states:
                 state._drop_shortcut(self)
             vars(self).clear()

@@ -94,7 +94,7 @@ class Adapter:
         self.controls_subgroups = all(map(self.has, FULL_SUBGROUPS))
         pinnable = self.property("requiredSubgroupSizeStages") & c.SHADER_STAGE_COMPUTE_BIT
         self.pins_subgroups = self.controls_subgroups and bool(pinnable)
-        self.float_controls = float_controls(self.property)
+        self.float_controls = float_controls(self.property, self.quirks.keeps_subnormals)
         limits = self.property("maxMemoryAllocationSize"), self.property("maxBufferSize")
         self.largest_buffer: int = min(filter(None, limits))
         self.info = self._describe(index)

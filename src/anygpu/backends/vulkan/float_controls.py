@@ -19,7 +19,9 @@ _OF_FLOAT16 = {
 }
 
 
-def float_controls(property_of: Callable[[str], int]) -> FloatControls:
+def float_controls(
+    property_of: Callable[[str], int], keeps_subnormals: bool = False
+) -> FloatControls:
     def offers(mode: FloatMode, width: int) -> bool:
         return bool(property_of(f"shader{mode.name}Float{width}"))
 
@@ -28,6 +30,7 @@ def float_controls(property_of: Callable[[str], int]) -> FloatControls:
     controls = {width: [(special, width)] * offers(special, width) for width in _WIDTHS}
     for mode, independence in _OF_FLOAT16.items():
         widths = _TIED[property_of(independence)]
-        if all(offers(mode, width) for width in widths):
+        is_needed = not (keeps_subnormals and mode is FloatMode.DenormPreserve)
+        if is_needed and all(offers(mode, width) for width in widths):
             controls[16] += [(mode, width) for width in widths]
     return controls

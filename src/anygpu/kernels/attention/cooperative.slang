@@ -64,9 +64,7 @@ MatrixC row_factors(float factor, int own, int row, int member)
     return MatrixC.Load<BY_ROWS>(memory, own + FACTORS, PITCH_S);
 }
 
-[shader("compute")]
-[numthreads(THREADS, 1, 1)]
-void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
+void work(uint3 id, uint local)
 {
     if (group_number(id) >= GROUPS) return;
     int thread = thread_number(local);

@@ -66,9 +66,7 @@ struct Block
     }
 };
 
-[shader("compute")]
-[numthreads(THREADS, 1, 1)]
-void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
+void work(uint3 id, uint local)
 {
     if (group_number(id) >= GROUPS) return;
     int thread = thread_number(local);

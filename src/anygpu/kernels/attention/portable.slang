@@ -29,9 +29,7 @@ groupshared float4 weights[BLOCK_QUERIES * (TEAM + 1)];
 // Key 4·member + i lies in line TEAM·i + member, so that a team reads from different banks.
 int line_of(int key) { return key % RUN * TEAM + key / RUN; }
 
-[shader("compute")]
-[numthreads(THREADS, 1, 1)]
-void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
+void work(uint3 id, uint local)
 {
     if (group_number(id) >= GROUPS) return;
     int thread = thread_number(local);

@@ -58,7 +58,7 @@ class Builder:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self.functions: list[str] = []
-        self._defines: dict[str, object] = {}
+        self._defines: dict[str, object] = {"LAST_STATEMENT": ""}
         self._constants: list[int] = []
         self._parameters: list[Size | Check] = []
         self._exact: set[Size | Check] = set()
@@ -165,6 +165,7 @@ class Builder:
             *(f"[vk::constant_id({i})] const int c{i} = 1;" for i in range(len(self._constants))),
             *self.functions,
             template(path),
+            template("codegen/entry.slang"),
         ]
         return Launch(
             Shader(_shared("\n".join(lines)), tuple(self._constants), subgroup),

@@ -77,6 +77,8 @@ uint pack_8(uint a, uint b, uint c, uint d)
     return (a & 0xFF) | (b & 0xFF) << 8 | (c & 0xFF) << 16 | d << 24;
 }
 
+static float peak_stored = 0; // of this thread, for overflow.py
+
 // As precision.py defines it.
 float op_narrow(float x)
 {

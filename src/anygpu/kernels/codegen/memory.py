@@ -1,9 +1,7 @@
 """Generated loads and stores. Neighbouring lanes move together, up to 16 bytes at a time."""
 
 from anygpu.backends.base import stores_singly
-from anygpu.ir import dtypes, sizes
-from anygpu.ir.graph import Value
-from anygpu.ir.interpret import describe
+from anygpu.ir import sizes
 from anygpu.ir.sizes import Size
 from anygpu.kernels.codegen import scalars
 from anygpu.kernels.codegen.builder import UNITS
@@ -13,7 +11,6 @@ from anygpu.kernels.problem import STATUS, Check, Stored
 _WORD = 4
 _WIDEST_UNIT = 16
 # The bits of 65,520, the smallest float32 that rounds to infinity in float16, and of infinity.
-_FLOAT16_OVERFLOW, _INFINITY = 0x477FF000, 0x7F800000
 
 
 def _word(array: str, unit: int, number: str) -> str:
@@ -132,15 +129,3 @@ def report(function: Function, check: Check) -> str:
     """A statement that fails the run with the message of `check`."""
     builder = function.builder
     return f"STORE({builder.slot(STATUS, _WORD)}, 0, uint({builder.size(check)}));"
-
-
-def check_float16_range(function: Function, term: Term, value: Value) -> None:
-    """In bits without the sign, counted from the limit's, so that infinities and NaN are out."""
-    if term.raw and term.raw.dtype == dtypes.float16:
-        return
-    check = Check(f"{describe(value)} gives values beyond float16's range", value)
-    least = function.let("uint", "~0u")
-    beyond = f"asuint({term.code}) * 2 - {2 * _FLOAT16_OVERFLOW}u"
-    function.emit(f"{least.code} = min({least.code}, {beyond});", term.varying)
-    overflows = f"{least.code} < {2 * (_INFINITY - _FLOAT16_OVERFLOW)}u"
-    function.after.append(f"if ({overflows}) {report(function, check)}")

@@ -11,8 +11,9 @@ from anygpu.ir.sizes import Expr, Shape, Size
 from anygpu.kernels.codegen import memory, scalars
 from anygpu.kernels.codegen.builder import Builder
 from anygpu.kernels.codegen.function import Function, Mask, Term, all_of
+from anygpu.kernels.codegen.overflow import check_float16_range
 from anygpu.kernels.problem import Check, Problem
-from anygpu.ops import creation, indexing, views
+from anygpu.ops import creation, elementwise, indexing, views
 
 
 class Reader(Function):
@@ -51,6 +52,8 @@ class Reader(Function):
         operands = [self.read(x, index, mask) for x in value.inputs]
         source = value.inputs[-1].dtype
         code = scalars.pointwise(value.op, source, value.dtype, [x.code for x in operands])
+        if _is_reciprocal(value):  # as in a sigmoid; only quotients need the repair of `op_divide`
+            code = f"1 / {operands[1].code}"
         if code == operands[0].code:
             return operands[0]
         return self.let(self.builder.type(value.dtype), code, *operands)
@@ -64,7 +67,7 @@ class Reader(Function):
         root, target = self.problem.root, self.problem.target
         term = term or self.read(root, index)
         if target.narrowed:
-            memory.check_float16_range(self, term, root)
+            check_float16_range(self, term)
         position = target.position(index)
         self.scattered += self.width > 1 and not memory.is_run(self, target, position, ())
         memory.store(self, target, position, term)
@@ -92,6 +95,11 @@ class Reader(Function):
 
     def write_lanes(self, results: str, term: Term) -> None:
         self.emit(f"{results}[{self.integer(self.lane).code}] = {term.code};", self.width > 1)
+
+
+def _is_reciprocal(value: Value) -> bool:
+    is_quotient = value.op is elementwise.divide.op and value.dtype in dtypes.FLOATS
+    return is_quotient and elementwise.constant_number(value.inputs[0]) == 1
 
 
 def _counts(value: Value) -> Shape:

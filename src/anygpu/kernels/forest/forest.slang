@@ -59,9 +59,7 @@ Partial combine(Partial a, Partial b) { return Partial(op_maximum(a.x, b.x), 0);
 
 groupshared Partial partials[THREADS];
 
-[shader("compute")]
-[numthreads(THREADS, 1, 1)]
-void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
+void work(uint3 id, uint local)
 {
     if (group_number(id) >= GROUPS) return;
     int teams = THREADS / TEAM, member = int(local) / teams;

@@ -61,9 +61,7 @@ void put(FetchedA a, FetchedB b, int stage, int thread)
             put_b(stage, FetchedB.place(turn, thread), Run(b.runs[turn].get()));
 }
 
-[shader("compute")]
-[numthreads(THREADS, 1, 1)]
-void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
+void work(uint3 id, uint local)
 {
     if (group_number(id) >= GROUPS) return;
     int thread = thread_number(local);

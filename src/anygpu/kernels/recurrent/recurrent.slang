@@ -101,9 +101,7 @@ struct Unit
     }
 };
 
-[shader("compute")]
-[numthreads(THREADS, 1, 1)]
-void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
+void work(uint3 id, uint local)
 {
     int group = group_number(id), thread = thread_number(local);
     if (group >= GROUPS) return;

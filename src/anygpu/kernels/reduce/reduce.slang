@@ -69,9 +69,7 @@ Partial combine(Partial a, Partial b)
 groupshared Partial partials[RESULTS][THREADS];
 #endif
 
-[shader("compute")]
-[numthreads(THREADS, 1, 1)]
-void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
+void work(uint3 id, uint local)
 {
     if (group_number(id) >= GROUPS) return;
 

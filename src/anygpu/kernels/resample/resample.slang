@@ -2,9 +2,7 @@
 //
 // Generated: `load_first`, `load_weight` and `load` give the operands, and `store` is the epilogue.
 
-[shader("compute")]
-[numthreads(THREADS, 1, 1)]
-void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
+void work(uint3 id, uint local)
 {
     uint pixel = uint(group_number(id)) * THREADS + local;
     if (pixel >= uint(PIXELS)) return;

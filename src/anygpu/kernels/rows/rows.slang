@@ -24,9 +24,7 @@
         [unroll] for (int i = 0; i < WIDTH; i++) { float x = values[i]; statement; } \
     }
 
-[shader("compute")]
-[numthreads(THREADS, 1, 1)]
-void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
+void work(uint3 id, uint local)
 {
     if (group_number(id) >= GROUPS) return;
     int thread = thread_number(local);

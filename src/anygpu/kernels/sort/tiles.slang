@@ -36,9 +36,7 @@ bool locate(int group, int place, out int row, out int column)
     return row < ROWS && column < LENGTH;
 }
 
-[shader("compute")]
-[numthreads(THREADS, 1, 1)]
-void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
+void work(uint3 id, uint local)
 {
     int group = group_number(id), row, column;
     if (group >= GROUPS) return;

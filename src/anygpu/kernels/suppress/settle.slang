@@ -5,9 +5,7 @@
 groupshared float4 boxes[CHUNK];
 groupshared bool alive[CHUNK];
 
-[shader("compute")]
-[numthreads(THREADS, 1, 1)]
-void run(uint3 id: SV_GroupID, uint local: SV_GroupIndex)
+void work(uint3 id, uint local)
 {
     int row = group_number(id), count = min(LENGTH - START, CHUNK);
     if (row >= GROUPS) return;
