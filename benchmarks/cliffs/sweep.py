@@ -1,0 +1,103 @@
+"""Checks and times cases, and sets each beside the least time that the device's ceilings allow."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+import anygpu
+from anygpu.compiler.work import work_of
+from anygpu.runtime import ceilings
+from anygpu.runtime.gpu_program import GpuProgram
+from benchmarks.cliffs.draw import Draw
+from benchmarks.cliffs.families import FAMILIES
+from benchmarks.models import TOLERANCE
+
+_LOADED_AT_ONCE = 32
+_HEATS, _REPEATS = 3, 8
+
+
+class Result(NamedTuple):
+    case: str  # a family and a number, such as norm:7
+    description: str
+    fault: str = ""  # why it was refused, or how it is wrong
+    kernels: tuple[str, ...] = ()
+    operations: int = 0
+    bytes: int = 0
+    seconds: float = math.nan
+    least_seconds: float = math.nan
+
+    @property
+    def family(self) -> str:
+        return self.case.partition(":")[0]
+
+    @property
+    def share(self) -> float:
+        """Of its ceiling. Operands that stay in a cache can take it beyond 1."""
+        return self.least_seconds / self.seconds
+
+
+class _Loaded(NamedTuple):
+    result: Result
+    multiplied: str = ""
+    program: GpuProgram | None = None
+    inputs: Mapping[str, anygpu.Tensor] = {}
+
+
+def _error(result: object, expected: object) -> float:
+    ours, right = (np.asarray(x).astype(np.float64) for x in (result, expected))
+    return float(np.linalg.norm(ours - right) / (np.linalg.norm(right) or 1))
+
+
+def _load(device: anygpu.Device, case: str, most: int) -> _Loaded:
+    draw = Draw(case, most)
+    outputs = {"y": FAMILIES[case.partition(":")[0]](draw)}
+    result = Result(case, " ".join(draw.words))
+    try:
+        program = device.compile(draw.graph, outputs)
+        assert isinstance(program, GpuProgram)
+        outcome = program.execute(draw.inputs, {}, (), {})
+    except anygpu.Error as error:
+        return _Loaded(result._replace(fault=str(error)))
+    expected = anygpu.Device("cpu").compile(draw.graph, outputs).run(draw.inputs)["y"]
+    if not (off := _error(outcome.outputs["y"], expected)) <= TOLERANCE:
+        return _Loaded(result._replace(fault=f"its relative error is {off:.2g}"))
+    problems = program._lowering({}, {}, {}).problems
+    result = result._replace(
+        kernels=tuple(dispatch.kernel for dispatch in outcome.dispatches),
+        operations=round(draw.needed * sum(work_of(*each).operations for each in problems)),
+        bytes=draw.bytes + np.asarray(expected).nbytes,
+    )
+    inputs = {name: device.tensor(x) for name, x in draw.inputs.items()}
+    return _Loaded(result, draw.multiplied, program, inputs)
+
+
+def _seconds(program: anygpu.Program, inputs: Mapping[str, anygpu.Tensor]) -> float:
+    return min(program.time(inputs, _REPEATS) for _ in range(_HEATS))
+
+
+def _dispatch_seconds(device: anygpu.Device) -> float:
+    graph = anygpu.Graph()
+    program = device.compile(graph, {"y": -graph.input("x", (1,))})
+    return _seconds(program, {"x": device.tensor(np.ones(1, np.float32))})
+
+
+def sweep(device: anygpu.Device, cases: Sequence[str], most: int) -> Iterator[Result]:
+    """A case's least time is one dispatch, and its arithmetic or its operands' bytes.
+
+    Its type's rate counts, whichever kernel it gets. A second pass is not allowed for.
+    """
+    limits, dispatch = ceilings.measure(device, ["float16", "int8"]), _dispatch_seconds(device)
+    rates = limits.rates | {"bfloat16": limits.rates["float16"]}
+    for start in range(0, len(cases), _LOADED_AT_ONCE):
+        with ThreadPoolExecutor() as pool:
+            part = cases[start : start + _LOADED_AT_ONCE]
+            loaded = list(pool.map(lambda case: _load(device, case, most), part))
+        for result, multiplied, program, inputs in loaded:
+            if program is not None:
+                work = max(result.operations / rates[multiplied], result.bytes / limits.bandwidth)
+                seconds = _seconds(program, inputs)
+                result = result._replace(seconds=seconds, least_seconds=dispatch + work)
+            yield result
