@@ -75,7 +75,8 @@ class AdoptedDevice(Device):
                 raise InputError(f"expected a Session or a Program, not {type(model).__name__}")
             if model.device is not self:
                 raise InputError(f"the session runs on {model.device}, and not on {self}")
-            program, inputs = models.whole(model, inputs, outputs, carried or {})
+            with model._loaded.model.weights:
+                program, inputs = models.whole(model, inputs, outputs, carried or {})
         if not isinstance(program, GpuProgram) or program._queue is not self._queue:
             raise InputError(f"{program!r} is not a program of {self}")
         placed = {

@@ -123,16 +123,6 @@ def whole(
     carried: Mapping[str, str],
 ) -> Whole:
     """Arrays become constants. Only what `outputs` and `carried` need is computed."""
-    with session._loaded.model.weights:
-        return _whole(session, inputs, outputs, carried)
-
-
-def _whole(
-    session: Session,
-    inputs: Mapping[str, Any],
-    outputs: Mapping[str, Tensor | Texture],
-    carried: Mapping[str, str],
-) -> Whole:
     session._feeds.check_names(inputs)
     State(carried)._keys(session._loaded.model)  # refuses wrong names and types
     known = session._loaded.results
