@@ -148,6 +148,8 @@ def test_no_result_overwrites_any_file_that_is_read(refused, classifier, link, v
     Path("labels.txt").write_text("a\nb\nc")
     Path("out").mkdir()
     link(Path(victim).absolute(), "out/b.npy")
+    if not os.path.lexists("out/b.npy"):
+        pytest.skip("Wine only pretends to make symbolic links")
     for source, output in (("photos", "out"), ("photos/a.PNG", "out/b.npy")):
         message = refused(classifier, source, "--labels", "labels.txt", "-o", output)
         assert "would overwrite the input" in message

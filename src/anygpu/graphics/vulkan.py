@@ -66,7 +66,8 @@ class VulkanDevice(AdoptedDevice):
         """The `features` and device `extensions` that this GPU offers and anygpu would use."""
         theirs = Instance(handle_of("instance", instance), ())
         adapter = adapter_of(theirs, handle_of("physical_device", physical_device))
-        features, extensions = requirements(adapter.features())
+        offered = adapter.features()
+        features, extensions = requirements(offered, *adapter.for_validation(offered))
         return Wanted(tuple(sorted(features)), tuple(extensions))
 
     def wrap_buffer(self, buffer: Any, size: int, usage: int) -> Buffer:

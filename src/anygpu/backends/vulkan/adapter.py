@@ -16,6 +16,7 @@ from anygpu.backends.vulkan.flags import (
     DOT_PRODUCT,
     FLAGS,
     FULL_SUBGROUPS,
+    IN_UNIFORMS,
     NEEDS,
     SIZE_CONTROL,
     feature_chain,
@@ -259,13 +260,18 @@ class Adapter:
                 return self._create_device(features, is_low, offered[0]), True
         return self._create_device(features, is_low, None), False
 
+    def for_validation(self, features: Collection[Feature]) -> list[str]:
+        """Older validation layers take a parameter that points to narrow elements for one."""
+        return [
+            flag for feature, flag in IN_UNIFORMS.items() if feature in features and self.has(flag)
+        ]
+
     def _create_device(
         self, features: Collection[Feature], is_low: bool, global_priority: str | None
     ) -> int:
         """With only `features` enabled, so that validation catches any other."""
-        flags, extensions = requirements(
-            features, *["pipelineExecutableInfo"] * self.has_statistics
-        )
+        statistics = ["pipelineExecutableInfo"] * self.has_statistics
+        flags, extensions = requirements(features, *statistics, *self.for_validation(features))
         extensions += self._extensions & {_PORTABILITY_SUBSET, _MEMORY_BUDGET}
         head, holders = feature_chain(extensions)
         for flag in flags:

@@ -25,6 +25,12 @@ _FEATURE_STRUCTURES = {
 _STORAGE_16 = ("shaderInt16", "storageBuffer16BitAccess")
 FULL_SUBGROUPS = ("subgroupSizeControl", "computeFullSubgroups")
 
+IN_UNIFORMS = {
+    Feature.INT8: "uniformAndStorageBuffer8BitAccess",
+    Feature.INT16: "uniformAndStorageBuffer16BitAccess",
+    Feature.FLOAT16: "uniformAndStorageBuffer16BitAccess",
+}
+
 # The Vulkan flags behind each of our features.
 FLAGS = {
     Feature.FLOAT16: ("shaderFloat16", *_STORAGE_16),

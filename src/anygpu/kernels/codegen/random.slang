@@ -20,4 +20,7 @@ uint2 threefry(uint counter, uint low, uint high)
 }
 
 uint op_threefry_first(uint counter, uint low, uint high) { return threefry(counter, low, high).x; }
-uint op_threefry_second(uint counter, uint low, uint high) { return threefry(counter, low, high).y; }
+uint op_threefry_second(uint counter, uint low, uint high)
+{
+    return threefry(counter, low, high).y;
+}

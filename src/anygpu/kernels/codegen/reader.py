@@ -54,6 +54,8 @@ class Reader(Function):
         code = scalars.pointwise(value.op, source, value.dtype, [x.code for x in operands])
         if _is_reciprocal(value):  # as in a sigmoid; only quotients need the repair of `op_divide`
             code = f"1 / {operands[1].code}"
+        elif _multiplies_by_zero(value):  # which some drivers take for 0, even beside a NaN
+            code = f"zero_product({operands[0].code}, {operands[1].code})"
         if code == operands[0].code:
             return operands[0]
         return self.let(self.builder.type(value.dtype), code, *operands)
@@ -100,6 +102,11 @@ class Reader(Function):
 def _is_reciprocal(value: Value) -> bool:
     is_quotient = value.op is elementwise.divide.op and value.dtype in dtypes.FLOATS
     return is_quotient and elementwise.constant_number(value.inputs[0]) == 1
+
+
+def _multiplies_by_zero(value: Value) -> bool:
+    is_product = value.op is elementwise.multiply.op and value.dtype in dtypes.FLOATS
+    return is_product and 0 in map(elementwise.constant_number, value.inputs)
 
 
 def _counts(value: Value) -> Shape:

@@ -19,6 +19,13 @@
 DEFINE_STRICT(strict_sum, OpFAdd, a + b)
 DEFINE_STRICT(strict_product, OpFMul, fma(a, b, REAL(0)))
 
+// Of two numbers, one of which is zero.
+REAL zero_product(REAL a, REAL b)
+{
+    REAL zero_or_nan = strict_sum(a, -a) + strict_sum(b, -b);
+    return copy_sign(zero_or_nan, has_sign(a) != has_sign(b) ? REAL(-1) : REAL(1));
+}
+
 // HLSL's `round` leaves halves to the driver.
 REAL round_even(REAL x)
 {

@@ -27,8 +27,8 @@ void put_run<let ALONG_DEPTH : int>(int start, int pitch, int2 at, Run run)
             memory[start + (at.y * RUN + i) * pitch + (at.x >> 2)][at.x & 3] = run[i];
 }
 
-void put_a(int stage, int2 at, Run run) { put_run<A_ALONG_DEPTH>(start_a(stage), PITCH_A, at, run); }
-void put_b(int stage, int2 at, Run run) { put_run<B_ALONG_DEPTH>(start_b(stage), PITCH_B, at, run); }
+void put_a(int stage, int2 at, Run x) { put_run<A_ALONG_DEPTH>(start_a(stage), PITCH_A, at, x); }
+void put_b(int stage, int2 at, Run x) { put_run<B_ALONG_DEPTH>(start_b(stage), PITCH_B, at, x); }
 
 // With DOT_PRODUCTS, each number of an operand is a word of four signed bytes along the depth.
 void add_products(inout Run sums, NUMBER a, Run b)
@@ -90,7 +90,8 @@ struct Accumulator
         int first = place_of(thread).z * OWN;
 #if LAYERS > 1
         GroupMemoryBarrierWithGroupSync();
-        [unroll] for (int i = 0; i < RUN; i++) memory[i * THREADS + thread] = sums[block * RUN + i][j];
+        [unroll] for (int i = 0; i < RUN; i++)
+            memory[i * THREADS + thread] = sums[block * RUN + i][j];
         GroupMemoryBarrierWithGroupSync();
 #endif
         Finished finished[OWN];
