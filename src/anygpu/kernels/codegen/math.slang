@@ -126,11 +126,9 @@ float reduced_from_afar(float x, out int quadrant)
     uint significand = asuint(x) & 0x7FFFFF | 0x800000, first = (asuint(x) >> 23 & 0xFF) - 120;
     uint4 words = uint4(0, 0xA2F9836E, 0x4E441529, 0xFC2757D1);
     uint4 later = uint4(0xF534DDC0, 0xDB629599, 0x3C439041, 0xFE5163AB);
-    [loop] for (; first >= 32; first -= 32)
-    {
-        words = uint4(words.yzw, later.x);
-        later = later.yzwx;
-    }
+    [ForceUnroll] for (int i = 0; i < 4; i++)
+        words = select(first / 32 > i, uint4(words.yzw, later[i]), words);
+    first %= 32;
     uint3 bits = words.xyz << first | words.yzw >> 1 >> (31 - first);
     uint carried = upper_word(significand, bits.z), low = significand * bits.y + carried;
     uint high = significand * bits.x + upper_word(significand, bits.y) + uint(low < carried);
