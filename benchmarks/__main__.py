@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks import hardware, report, results, schedule
 from benchmarks.cells import Cell
 from benchmarks.contenders import CONTENDERS
-from benchmarks.workloads import GROUPS, WORKLOADS, select
+from benchmarks.workloads import GROUPS, SETS, WORKLOADS, select
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
@@ -18,11 +18,12 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add(
         "--workloads",
         nargs="+",
-        choices=GROUPS | WORKLOADS,
+        choices=[*SETS, *GROUPS, *WORKLOADS],
         default=list(GROUPS),
         metavar="NAME",
-        help=f"groups ({', '.join(GROUPS)}) or their members, such as bert-32; default: all",
+        help=f"{', '.join([*SETS, *GROUPS])}, or their members, such as bert-32; default: all",
     )
+    add("--held-out", action="store_true", help="include the models that are not to be tuned for")
     add("--contenders", nargs="+", choices=CONTENDERS, default=usual, help="default: all but cpu")
     add("--device", default="auto", help="anygpu's device; the peers use their default GPU")
     add("--keep", type=Path, metavar="FOLDER", help="keep and reuse models and references here")
@@ -30,7 +31,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add(
         "--timeout",
         type=float,
-        default=180,
+        default=300,
         metavar="SECONDS",
         help="for loading a cell, and again for timing it; default: %(default)s",
     )
@@ -58,7 +59,7 @@ def main(arguments: list[str] | None = None) -> int:
         folder = (options.keep or Path(temporary)).resolve()
         cells = [
             Cell(workload, contender, options.device, folder)
-            for workload in select(options.workloads)
+            for workload in select(options.workloads, held_out=options.held_out)
             for contender in workload.contenders
             if contender in options.contenders
         ]

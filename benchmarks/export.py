@@ -1,15 +1,23 @@
 """Writes one model's ONNX files."""
 
+import contextlib
 import io
 import warnings
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import onnx
 import torch
+from torch.utils._pytree import tree_map_only
 
 from benchmarks import networks, quantise
+from benchmarks.architectures import Architecture
 from benchmarks.models import Decoder, Inference
 from benchmarks.prepare import Files
+
+PRODUCTS = ("_convolution", "mm", "addmm", "bmm", "_scaled_dot_product_flash_attention_for_cpu")
 
 
 def write(wanted: list[Files]) -> None:
@@ -30,11 +38,13 @@ def with_batch(model: onnx.ModelProto, batch: int) -> bytes:
 def export(inference: Inference) -> onnx.ModelProto:
     # Fused attention exports with an IsNaN, which the WebGPU provider leaves to the CPU.
     network = networks.build(inference.model, inference.dtype, fused=False)
-    example = replace(inference, batch=1).example()
+    # A library's network may hold its batch size in its nodes.
+    batch = inference.batch if isinstance(inference.sizes, Architecture) else 1
+    example = replace(inference, batch=batch).example()
     carried = inference.sizes.carried if isinstance(inference.sizes, Decoder) else {}
     exported = io.BytesIO()
     # The TorchScript exporter is deprecated, but several times as fast as its successor.
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), _without_products():
         torch.onnx.export(
             network,
             tuple(torch.from_numpy(array) for array in example.values()),
@@ -46,9 +56,33 @@ def export(inference: Inference) -> onnx.ModelProto:
             dynamo=False,
         )
     model = onnx.load_from_string(exported.getvalue())
+    if inference.precision == "qdq":
+        return quantise.to_qdq(model, example)
     if inference.precision == "int8":
         return quantise.to_int8(model)
     return quantise.to_int4(model) if inference.precision == "int4" else model
+
+
+@contextlib.contextmanager
+def _without_products() -> Iterator[None]:
+    """Tracing needs only their shapes, and most CPUs are very slow at them in float16."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for name in PRODUCTS:
+            library.impl(name, partial(_zeros, getattr(torch.ops.aten, name).default), "CPU")
+        yield
+
+
+def _zeros(operator: Any, *arguments: Any, **options: Any) -> Any:
+    tracing = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)
+    try:
+        arguments, options = tree_map_only(
+            torch.Tensor, lambda x: x.to("meta"), (arguments, options)
+        )
+        results = operator(*arguments, **options)
+        return tree_map_only(torch.Tensor, lambda x: torch.zeros_like(x, device="cpu"), results)
+    finally:
+        torch._C._set_tracing_state(tracing)
 
 
 def _changing_axes(inference: Inference) -> dict[str, dict[int, str]]:

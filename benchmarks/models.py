@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from benchmarks.architectures import ARCHITECTURES
+
 Array = NDArray[Any]
 Inputs = dict[str, Array]
 
@@ -55,8 +57,6 @@ class Encoder:
             lengths = random.permutation(np.arange(self.shortest, self.length + 1))
         mask = (np.arange(self.length) < lengths[:, None]).astype(np.int64)
         ids = random.integers(1, self.vocabulary, mask.shape) * mask
-        # The same first token, so that the output differs only through attention.
-        ids[:, 0] = 101
         return {"input_ids": ids, "attention_mask": mask}
 
     def calls(self, inputs: Inputs) -> list[Inputs]:
@@ -129,6 +129,7 @@ MODELS: dict[str, Any] = {
     "whisper": Speech(layers=4, width=384, heads=6),
     "upscaler": Picture(540, 960),
     "ocr": Picture(48, 320),
+    **ARCHITECTURES,
 }
 
 
@@ -148,7 +149,12 @@ class Inference:
     @property
     def dtype(self) -> str:
         """The type of its activations."""
-        return "float32" if self.precision in ("float32", "int8") else "float16"
+        return "float32" if self.precision == "float32" or self.int8 else "float16"
+
+    @property
+    def int8(self) -> bool:
+        """Quantised as it runs, or beforehand with QuantizeLinear and DequantizeLinear."""
+        return self.precision in ("int8", "qdq")
 
     @property
     def quantisation(self) -> str | None:

@@ -109,7 +109,8 @@ def _write(module: str, wanted: list[Files]) -> None:
 @cache
 def _digest() -> str:
     """Files are named after the code that makes them, so that editing it retires the old ones."""
-    names = ("models.py", "networks/*.py", "export.py", "quantise.py", "references.py")
+    names = ["architectures.py", "models.py", "networks/*.py"]
+    names += ["export.py", "quantise.py", "references.py"]
     paths = sorted(x for name in names for x in Path(__file__).parent.glob(name))
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:8]
 

@@ -1,13 +1,15 @@
 """Quantises exported models: weights to 4 bits, or weights and activations to 8."""
 
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from benchmarks.models import Array
+from benchmarks.models import Array, Inputs
 
 BLOCK = 32
 ZERO_POINT = 8  # what MatMulNBits assumes when it is given none
@@ -50,11 +52,28 @@ def to_int8(model: onnx.ModelProto) -> onnx.ModelProto:
     """Make every product with weights a MatMulInteger, with ONNX Runtime's dynamic quantiser."""
     from onnxruntime.quantization import quantize_dynamic
 
+    return _quantised(model, partial(quantize_dynamic, op_types_to_quantize=["MatMul"]))
+
+
+def to_qdq(model: onnx.ModelProto, example: Inputs) -> onnx.ModelProto:
+    """Put QuantizeLinear and DequantizeLinear around the products, with this example's ranges."""
+    from onnxruntime.quantization import CalibrationDataReader, quantize_static
+
+    examples = iter([example])
+
+    class Reader(CalibrationDataReader):
+        def get_next(self) -> Inputs | None:
+            return next(examples, None)
+
+    return _quantised(model, partial(quantize_static, calibration_data_reader=Reader()))
+
+
+def _quantised(model: onnx.ModelProto, quantiser: Callable[..., None]) -> onnx.ModelProto:
     with tempfile.TemporaryDirectory() as folder:
         source, result = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
         onnx.save(model, source)
         # With the full range, the reference's products would saturate on CPUs without VNNI.
-        quantize_dynamic(source, result, ["MatMul"], per_channel=True, reduce_range=True)
+        quantiser(source, result, per_channel=True, reduce_range=True)
         quantised = onnx.load(result)
     # These shapes have a batch of one.
     del quantised.graph.value_info[:]

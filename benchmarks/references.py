@@ -16,7 +16,7 @@ LARGEST_BATCH = 32  # that is computed; a larger one has these rows, in a random
 def write(wanted: list[Files]) -> None:
     """The files must have the same weights."""
     first = wanted[0].inference
-    compute = _int8_reference(first) if first.precision == "int8" else _reference(first)
+    compute = (_int8_reference if first.int8 else _reference)(first)
     random = np.random.default_rng()
 
     # Weights and inputs are exact in float16, so both precisions share their references.

@@ -3,11 +3,12 @@
 import statistics
 from collections import defaultdict
 
+from benchmarks.architectures import FIELDS
 from benchmarks.contenders import CONTENDERS
 from benchmarks.models import TOLERANCE
 from benchmarks.results import BEST_CUDA, Figures, Result, known
 from benchmarks.targets import TARGETS
-from benchmarks.workloads import GROUPS, WORKLOADS
+from benchmarks.workloads import GROUPS, HELD_OUT, WIDE, WORKLOADS
 
 BLANK = "–"
 MEAN = "geometric mean"
@@ -16,7 +17,8 @@ MEAN = "geometric mean"
 TABLES = {
     "The six in float16, ms": ["six"],
     "The six in float32, ms": ["float32"],
-    "Other workloads, ms": ["decoding", "others", "lengths", "scaling", "start"],
+    "Other architectures in float16, ms": [*FIELDS],
+    "Other workloads, ms": ["decoding", "others", "qdq", "lengths", "scaling", "start"],
     "A training step, ms": ["training"],
     "Kernels, ms": ["matmul", "bandwidth"],
 }
@@ -28,6 +30,7 @@ RATIOS = {
     "WebGPU / anygpu": ("webgpu", "anygpu"),
     "WebGPU / portable": ("webgpu", "portable"),
 }
+WORST = {"anygpu / best CUDA": max, "WebGPU / anygpu": min}
 
 # Further columns, from the details of anygpu's results.
 DETAILS = {
@@ -42,7 +45,8 @@ def markdown(results: list[Result]) -> str:
     results = sorted(results, key=lambda x: (order[x.contender], order[x.workload]))
     tables = (_times(title, groups, results) for title, groups in TABLES.items())
     # The targets come last, so that they stay on the screen.
-    parts = [*tables, _conditions(results), _notes(results), _targets(Figures(results))]
+    parts = [*tables, _conditions(results), _notes(results), _summary(results)]
+    parts.append(_targets(Figures(results)))
     return "\n\n".join(part for part in parts if part)
 
 
@@ -75,11 +79,34 @@ def _times(title: str, groups: list[str], results: list[Result]) -> str:
                 columns[heading][result.workload] = text
 
     rows = [
-        [name, *(column.get(name, "" if name == MEAN else BLANK) for column in columns.values())]
+        [
+            _label(name),
+            *(column.get(name, "" if name == MEAN else BLANK) for column in columns.values()),
+        ]
         for name in (*names, MEAN)
         if any(name in column for column in columns.values())
     ]
     return _table([title, *columns], rows, numbers=True)
+
+
+def _label(name: str) -> str:
+    return f"{name} (held out)" if name in HELD_OUT else name
+
+
+def _summary(results: list[Result]) -> str:
+    """Unlike a target's, these means are over whichever rows were measured, and say how many."""
+    sets = {"All": WIDE, "Not held out": [x for x in WIDE if x not in HELD_OUT]}
+    rows = []
+    for title, names in (sets | {"Held out": HELD_OUT}).items():
+        columns = ratios(results, names, mean=False)
+        for heading, worst_of in WORST.items():
+            if column := columns.get(heading):
+                mean = statistics.geometric_mean(column.values())
+                worst = worst_of(column, key=column.__getitem__)
+                count = f"{len(column)} of {len(names)}"
+                rows.append([title, heading, count, f"{mean:.2f}", f"{column[worst]:.2f}, {worst}"])
+    headings = ["Models in float16", "Ratio", "Rows", "Geometric mean", "Worst"]
+    return _table(headings, rows, numbers=False) if rows else ""
 
 
 def _cell(result: Result) -> str:

@@ -1,5 +1,6 @@
 """A cell's result, and the JSON file that holds them all."""
 
+import contextlib
 import json
 import math
 from collections.abc import Callable
@@ -79,16 +80,26 @@ def known(figure: Callable[..., T], *arguments: Any) -> T | None:
         return None
 
 
-def load(path: Path) -> list[Result]:
-    document = json.loads(path.read_text())
-    if not isinstance(document, dict) or document.get("version") != FORMAT_VERSION:
-        raise ValueError(f"expected results in version {FORMAT_VERSION} of the format")
+def load(*paths: Path) -> list[Result]:
+    """Combine runs on one kind of GPU. Of two results for a cell, the later file's is kept."""
+    documents = [_document(path) for path in paths]
+    if len(gpus := {str(each["hardware"].get("gpu")) for each in documents}) > 1:
+        raise ValueError(f"these runs are from different GPUs: {', '.join(sorted(gpus))}")
 
     def result(wrong: bool, timing: Any, error: float | None, **others: Any) -> Result:
         error = math.inf if wrong and error is None else error
         return Result(timing=timing and Timing(**timing), error=error, **others)
 
-    return [result(**entry) for entry in document["results"]]
+    found = (result(**entry) for document in documents for entry in document["results"])
+    return list({(each.workload, each.contender): each for each in found}.values())
+
+
+def _document(path: Path) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        document = json.loads(path.read_text())
+        if isinstance(document, dict) and document.get("version") == FORMAT_VERSION:
+            return document
+    raise ValueError(f"{path}: expected results in version {FORMAT_VERSION} of the format")
 
 
 def save(path: Path, results: list[Result], hardware: dict[str, Any]) -> None:

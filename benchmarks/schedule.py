@@ -51,9 +51,12 @@ def run(cells: Sequence[Cell], limits: Limits) -> Iterator[Result]:
 def _process_of(cell: Cell) -> Hashable:
     """Cells share a process where they share compiled kernels."""
     entry, inference = CONTENDERS[cell.contender], cell.workload.inference
-    if entry.slow_to_load or cell.workload.own_process:
+    if cell.workload.own_process:
         return cell
-    return entry.shares_with or cell.contender, inference and (inference.model, inference.precision)
+    owner = entry.shares_with or cell.contender
+    if entry.slow_to_load:
+        return owner, cell.workload
+    return owner, inference and (inference.model, inference.precision)
 
 
 def _load(groups: dict[Worker, list[Cell]], seconds: float) -> dict[Cell, Worker | Result]:

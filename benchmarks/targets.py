@@ -2,14 +2,16 @@
 
 import statistics
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 
 from benchmarks.results import BEST_CUDA, CUDA, Figures, known
-from benchmarks.workloads import GROUPS, THREE, WORKLOADS
+from benchmarks.workloads import GROUPS, HELD_OUT, INFERENCES, THREE, WIDE, WORKLOADS
 
 Verdict = tuple[str, bool]
 
 SIX = [workload.name for workload in GROUPS["six"]]
+ON_WEBGPU = [name for name in WIDE if "webgpu" in WORKLOADS[name].contenders]
 
 
 def _listed(values: dict[str, float], style: str = ".2f") -> str:
@@ -27,11 +29,11 @@ def _absent(figures: Figures, workloads: Iterable[str]) -> str:
     return f" (CUDA without {', '.join(sorted(absent))})" if absent else ""
 
 
-def _the_six(figures: Figures) -> Verdict:
-    ratios = {name: figures.ratio(name, "anygpu", BEST_CUDA) for name in SIX}
+def _against_cuda(names: list[str], most: float, highest: float, figures: Figures) -> Verdict:
+    ratios = {name: figures.ratio(name, "anygpu", BEST_CUDA) for name in names}
     mean, worst = statistics.geometric_mean(ratios.values()), max(ratios, key=ratios.__getitem__)
-    figure = f"{mean:.2f}; highest {ratios[worst]:.2f}, {worst}{_absent(figures, SIX)}"
-    return figure, mean <= 1 and ratios[worst] <= 1.4
+    figure = f"{mean:.2f}; highest {ratios[worst]:.2f}, {worst}{_absent(figures, names)}"
+    return figure, mean <= most and ratios[worst] <= highest
 
 
 def _batch_one(figures: Figures) -> Verdict:
@@ -39,8 +41,8 @@ def _batch_one(figures: Figures) -> Verdict:
     return _listed(ratios) + _absent(figures, ratios), max(ratios.values()) <= 0.8
 
 
-def _against_webgpu(contender: str, least: float, figures: Figures) -> Verdict:
-    ratios = [figures.ratio(name, "webgpu", contender) for name in SIX]
+def _against_webgpu(names: list[str], contender: str, least: float, figures: Figures) -> Verdict:
+    ratios = [figures.ratio(name, "webgpu", contender) for name in names]
     return f"{min(ratios):.1f}× to {max(ratios):.1f}×", min(ratios) >= least
 
 
@@ -72,6 +74,15 @@ def _decoding(figures: Figures) -> Verdict:
 def _int4(figures: Figures) -> Verdict:
     int4, float16 = figures.time("smollm2-int4"), figures.time("smollm2")
     return f"{int4:.2f} against {float16:.2f} ms", int4 <= float16
+
+
+def _int8(figures: Figures) -> Verdict:
+    ratios = {
+        name: figures.time(name) / figures.time(replace(each, precision="float16").name)
+        for name, each in INFERENCES.items()
+        if each.int8
+    }
+    return _listed(ratios), max(ratios.values()) <= 1
 
 
 def _lengths(figures: Figures) -> Verdict:
@@ -118,13 +129,17 @@ def _training(contender: str, most: float, figures: Figures) -> Verdict:
 
 
 TARGETS: list[tuple[str, str, Callable[[Figures], Verdict]]] = [
-    ("The six, time over best CUDA", "Geometric mean ≤ 1.0, none above 1.4", _the_six),
+    (
+        "The six, time over best CUDA",
+        "Geometric mean ≤ 1.0, none above 1.4",
+        partial(_against_cuda, SIX, 1, 1.4),
+    ),
     ("BERT-base and MiniLM at batch 1, time over best CUDA", "≤ 0.8", _batch_one),
-    ("The six against WebGPU", "≥ 5× as fast", partial(_against_webgpu, "anygpu", 5)),
+    ("The six against WebGPU", "≥ 5× as fast", partial(_against_webgpu, SIX, "anygpu", 5)),
     (
         "The six against WebGPU, with `metacommands=False`",
         "≥ 1.5× as fast",
-        partial(_against_webgpu, "portable", 1.5),
+        partial(_against_webgpu, SIX, "portable", 1.5),
     ),
     ("float16 4096³ matmul", "≥ 0.5 of cuBLAS", _matmul),
     ("Element-wise, norm and softmax kernels", "≥ 0.8 of the copy bandwidth", _bandwidth),
@@ -142,4 +157,16 @@ TARGETS: list[tuple[str, str, Callable[[Figures], Verdict]]] = [
     ("The six through ONNX Runtime", "≤ 0.1 ms or 10% over `Session`", _provider),
     ("A compiled training step, over CUDA eager", "≤ 2", partial(_training, "torch-compiled", 2)),
     ("An eager training step, over CUDA eager", "≤ 4", partial(_training, "torch-eager", 4)),
+    (
+        "All models in float16, time over best CUDA",
+        "Geometric mean ≤ 0.9, none above 1.6",
+        partial(_against_cuda, WIDE, 0.9, 1.6),
+    ),
+    (
+        "The held-out models, time over best CUDA",
+        "Geometric mean ≤ 1.0, none above 1.6",
+        partial(_against_cuda, HELD_OUT, 1, 1.6),
+    ),
+    ("All models against WebGPU", "≥ 5× as fast", partial(_against_webgpu, ON_WEBGPU, "anygpu", 5)),
+    ("int8 models, time over float16", "≤ 1", _int8),
 ]

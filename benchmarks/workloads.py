@@ -1,7 +1,10 @@
 """What is measured, and who takes part. The most important comes first, and is timed first."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from benchmarks.architectures import ARCHITECTURES, FIELDS, first_by_digest
 from benchmarks.models import Inference
 
 
@@ -45,16 +48,36 @@ def _training(each: Training) -> Workload:
 THREE = ("resnet50", "bert", "minilm")
 SIX = [Inference(model, batch) for model in THREE for batch in (1, 32)]
 OTHERS = [Inference("whisper"), Inference("upscaler"), Inference("ocr", 6)]
+QDQ = [Inference("resnet50", 32, "qdq"), Inference("bert", 32, "qdq")]
+
+PEERS = ("webgpu", "eager", "cuda-graph", "compile", "compile-graph")
+
+
+def _field(models: Iterable[str]) -> list[Workload]:
+    workloads = []
+    for model in models:
+        # torch.compile refuses recurrent layers.
+        peers = [x for x in PEERS if model != "lstm" or not x.startswith("compile")]
+        workloads += _latency([Inference(model, ARCHITECTURES[model].batch)], "anygpu", *peers)
+    return workloads
+
 
 GROUPS = {
     "six": _latency(
         SIX,
         *("anygpu", "portable", "slangpy-vulkan", "cuda", "provider"),
-        *("webgpu", "eager", "cuda-graph", "compile"),
+        *PEERS,
     ),
+    **{name: _field(models) for name, models in FIELDS.items()},
+    "qdq": _latency(QDQ, "anygpu"),
     "matmul": [Workload("matmul", "matmul", ("anygpu", "eager"), shape=(4096, 4096))],
     "decoding": [
-        Workload("smollm2", "decoding", ("anygpu", "cuda-graph", "compile"), Inference("smollm2")),
+        Workload(
+            "smollm2",
+            "decoding",
+            ("anygpu", "cuda-graph", "compile", "compile-graph"),
+            Inference("smollm2"),
+        ),
         Workload("smollm2-int4", "decoding", ("anygpu",), Inference("smollm2", precision="int4")),
     ],
     "bandwidth": [
@@ -83,20 +106,43 @@ GROUPS = {
         _training(Training("train-gpt2", "GPT2", (8, 512))),
     ],
     "others": [
-        *_latency(OTHERS, "anygpu", "webgpu", "cuda-graph", "compile"),
+        *_latency(OTHERS, "anygpu", *PEERS),
         *_latency([Inference("whisper", precision="int8")], "anygpu"),
     ],
-    "float32": _latency([replace(x, precision="float32") for x in SIX], "anygpu", "cuda-graph"),
+    "float32": _latency(
+        [replace(x, precision="float32") for x in SIX], "anygpu", "cuda-graph", "tf32"
+    ),
 }
 WORKLOADS = {workload.name: workload for group in GROUPS.values() for workload in group}
 INFERENCES = {each.inference.name: each.inference for each in WORKLOADS.values() if each.inference}
 
+# Every model in float16. The headline is their geometric mean.
+WIDE = [
+    workload.name
+    for group in ("six", "decoding", "others", *FIELDS)
+    for workload in GROUPS[group]
+    if workload.inference and workload.inference.precision == "float16"
+]
 
-def select(names: list[str]) -> list[Workload]:
-    """Return the workloads that are named, alone or by their group."""
-    return [
-        workload
-        for group, members in GROUPS.items()
-        for workload in members
-        if group in names or workload.name in names
-    ]
+
+def _held_out() -> list[str]:
+    """A third of the models. Those outside FIELDS have been tuned for, and cannot be among them."""
+    models = {name: each.model for name in WIDE if (each := WORKLOADS[name].inference)}
+    chosen = first_by_digest(ARCHITECTURES, math.ceil(len(set(models.values())) / 3))
+    return [name for name, model in models.items() if model in chosen]
+
+
+HELD_OUT = _held_out()
+SETS = {"wide": WIDE, "held-out": HELD_OUT}
+
+
+def select(names: list[str], *, held_out: bool = False) -> list[Workload]:
+    """Return the workloads that are named, alone or by their group or set.
+
+    Groups and `wide` bring their held-out members only with `held_out`.
+    """
+    groups = {name: [each.name for each in members] for name, members in GROUPS.items()} | SETS
+    members = {member for name in names for member in groups.get(name, ())}
+    if not held_out and "held-out" not in names:
+        members -= set(HELD_OUT)
+    return [workload for name, workload in WORKLOADS.items() if name in members or name in names]

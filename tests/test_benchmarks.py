@@ -26,15 +26,17 @@ from benchmarks import (
     timing,
 )
 from benchmarks.__main__ import main
+from benchmarks.architectures import ARCHITECTURES, Signal, Text
 from benchmarks.cells import Cell
 from benchmarks.contenders import CONTENDERS, Contender, Kernel, Model
+from benchmarks.contenders.pytorch import to_channels_last
 from benchmarks.isolation import Failure, Worker
-from benchmarks.models import MODELS, TOLERANCE, relative_error
+from benchmarks.models import MODELS, TOLERANCE, Inference, relative_error
 from benchmarks.networks.decoder import StaticLlama
 from benchmarks.prepare import Files, Sample, model_and_inputs
 from benchmarks.results import Result
 from benchmarks.targets import TARGETS
-from benchmarks.workloads import GROUPS, WORKLOADS, Training
+from benchmarks.workloads import GROUPS, HELD_OUT, WIDE, WORKLOADS, Training, select
 
 SMALLEST = WORKLOADS["minilm-1"]
 
@@ -212,6 +214,118 @@ def test_a_start_and_memory_are_measured_on_a_right_result(ours, tmp_path, monke
     assert found.error < TOLERANCE and found.details["bytes"] > 0
 
 
+def sized(*shapes, **options):
+    return [x if isinstance(x, Text) else Signal(x) for x in shapes], options
+
+
+ONE_LAYER = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+TWO_STAGES = {"depths": [2, 1], "num_labels": 40}
+VIT = ONE_LAYER | {"num_hidden_layers": 4, "reshape_hidden_states": False, "image_size": 28}
+VITDET = ARCHITECTURES["vitmatte"].options["backbone_config"] | ONE_LAYER
+VITDET |= {"window_size": 2, "residual_block_indices": [0], "out_features": ["stage1"]}
+WORDS = {"vocab_size": 99, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+TINY = {
+    "sd-vae": sized((4, 4, 4), widths=(64, 32)),
+    "sd-unet": sized((4, 8, 8), (1,), (5, 16), widths=(32, 64), text=16),
+    "dit": sized((4, 8, 8), (1,), layers=1, width=32, heads=2, side=4),
+    "flux": sized((12, 64), (4, 16), (1,), (16, 3), heads=2, axes=(4, 6, 6), text=16),
+    "convnext": sized((3, 32, 32), num_stages=2, hidden_sizes=[16, 32], **TWO_STAGES),
+    "swin": sized(
+        (3, 32, 32), image_size=32, embed_dim=16, num_heads=[1, 2], window_size=4, **TWO_STAGES
+    ),
+    "efficientnet": sized((3, 64, 64)),
+    "r3d": sized((3, 4, 16, 16)),
+    "yolo": sized((3, 64, 64), width=8),
+    "sam": sized(
+        (3, 64, 64),
+        **ONE_LAYER | {"num_hidden_layers": 2},
+        **{"image_size": 64, "window_size": 3, "global_attn_indexes": [1], "mlp_dim": 32},
+        output_channels=16,
+    ),
+    "deeplab": sized((3, 32, 32)),
+    "segformer": sized((3, 64, 64), num_encoder_blocks=2, hidden_sizes=[16, 32], **TWO_STAGES),
+    "vitmatte": sized((4, 32, 32), hidden_size=32, backbone_config=VITDET),
+    "unet3d": sized((1, 8, 8, 8), widths=(8, 16)),
+    "esrgan": sized((3, 8, 8), groups=1, width=8),
+    "style": sized((3, 16, 16), blocks=1, width=4),
+    "depth-anything": sized(
+        (3, 28, 28),
+        backbone_config=VIT | {"model_type": "dinov2", "out_indices": [1, 2, 3, 4]},
+        **{"reassemble_hidden_size": 32, "neck_hidden_sizes": [8] * 4, "fusion_hidden_size": 8},
+    ),
+    "raft": sized((3, 32, 48), (3, 32, 48), steps=2, width=16, levels=2, radius=1),
+    "whisper-small": sized(
+        (80, 32), max_source_positions=16, encoder_layers=1, d_model=48, encoder_ffn_dim=32
+    ),
+    "wav2vec2": sized((4000,), conv_dim=[16] * 7, intermediate_size=32, **ONE_LAYER),
+    "hifigan": sized(
+        (8, 80), upsample_initial_channel=32, upsample_rates=[4], upsample_kernel_sizes=[8]
+    ),
+    "lstm": sized((6, 8), inputs=8, width=16),
+    "modernbert": sized(
+        Text(24, 99), local_attention=8, **WORDS, **ONE_LAYER | {"num_hidden_layers": 2}
+    ),
+    "qwen3": sized(Text(24, 99), num_key_value_heads=1, head_dim=16, **WORDS, **ONE_LAYER),
+    "t5": sized(Text(24, 99), vocab_size=99, num_layers=1, d_model=32, d_ff=32, num_heads=2),
+}
+
+
+def tiny(model, folder, monkeypatch):
+    whole, (inputs, options) = ARCHITECTURES[model], TINY[model]
+    if "Torchvision" in whole.builder:
+        pytest.importorskip("torchvision")
+    inputs, options = dict(zip(whole.inputs, inputs, strict=True)), whole.options | options
+    name = Inference(model, whole.batch).name
+    return shrunk(name, folder, monkeypatch, inputs=inputs, options=options)
+
+
+@pytest.mark.parametrize("model", ARCHITECTURES)
+def test_each_architecture_exports_what_its_peers_compute(model, tmp_path, monkeypatch):
+    workload = tiny(model, tmp_path, monkeypatch)
+    assert measure.latency(CONTENDERS["cpu"].open("auto"), workload, tmp_path)().error < TOLERANCE
+
+    sample = Files(workload.inference, tmp_path).samples()[0]
+    network = networks.build(model, "float16", fused=True)
+    to_channels_last(network)
+    output = network(*map(torch.from_numpy, sample.inputs.values()))
+    assert output.dtype == torch.float16
+    assert relative_error(output.numpy(), sample.reference) < TOLERANCE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ARCHITECTURES)
+def test_each_architecture_runs_on_the_gpu(ours, model, tmp_path, monkeypatch):
+    workload = tiny(model, tmp_path, monkeypatch)
+    assert measure.latency(ours, workload, tmp_path)().error < TOLERANCE
+
+
+def test_a_static_quantisation_is_checked(ours, tmp_path, monkeypatch):
+    workload = shrunk("bert-32-qdq", tmp_path, monkeypatch, **TINY_ENCODER)
+    graph = onnx.load(Files(workload.inference, tmp_path).onnx).graph
+    makers = {name: node.op_type for node in graph.node for name in node.output}
+    operands = {makers[x] for node in graph.node if node.op_type == "MatMul" for x in node.input}
+    assert operands == {"DequantizeLinear"}
+    assert measure.latency(ours, workload, tmp_path)().error < TOLERANCE
+
+
+def test_webgpus_captured_graph_reads_each_new_input(tmp_path, monkeypatch):
+    pytest.importorskip("onnxruntime_ep_webgpu")
+    workload = shrunk("minilm-1-float32", tmp_path, monkeypatch, **TINY_ENCODER)
+    found = measure.latency(CONTENDERS["webgpu"].open("auto"), workload, tmp_path)()
+    assert found.error < 1e-4 and found.details["cpu_nodes"] == 0
+
+
+def test_a_third_of_the_models_is_left_out_unless_asked_for():
+    def names(*asked, **options):
+        return {workload.name for workload in select(list(asked), **options)}
+
+    models = {WORKLOADS[name].inference.model for name in WIDE}
+    assert len(models) <= 3 * len(HELD_OUT) < len(models) + 3
+    assert not names(*GROUPS, "wide") & set(HELD_OUT)
+    assert names("wide") | names("held-out") == names("wide", held_out=True) == set(WIDE)
+    assert names(HELD_OUT[0]) == {HELD_OUT[0]}
+
+
 @pytest.mark.parametrize("workload", GROUPS["bandwidth"], ids=lambda workload: workload.name)
 def test_large_kernels_are_checked_to_their_last_row(ours, workload, tmp_path):
     workload = replace(workload, shape=(1025, 16))
@@ -271,6 +385,28 @@ def test_one_run_judges_every_target():
     text = report.markdown(list(found.values()))
     assert verdicts(text)[:5] == ["**missed**", "met", "**missed**", "met", "not measured"]
     assert "CUDA without compile" in text
+
+
+def test_the_summary_gives_each_mean_with_its_worst_row():
+    times = {"bert-1": 1, HELD_OUT[0]: 2, HELD_OUT[1]: 32}
+    found = [timed(name, "anygpu", ms) for name, ms in times.items()]
+    found += [timed(name, "compile-graph", 1) for name in times]
+    found += [timed(name, "tf32", 0.1) for name in times]
+    rows = [[x.strip() for x in row.split("|")[1:-1]] for row in report.markdown(found).split("\n")]
+    ratio, worst = "anygpu / best CUDA", f"32.00, {HELD_OUT[1]}"
+    assert ["All", ratio, f"3 of {len(WIDE)}", "4.00", worst] in rows
+    assert ["Held out", ratio, f"2 of {len(HELD_OUT)}", "8.00", worst] in rows
+
+
+def test_runs_on_one_gpu_combine_and_the_later_counts(tmp_path):
+    first, second, other = (tmp_path / f"{name}.json" for name in ("first", "second", "other"))
+    peer, old, new = (timed("bert-1", *x) for x in (("eager", 3), ("anygpu", 2), ("anygpu", 1)))
+    results.save(first, [peer, old], {"gpu": "H100"})
+    results.save(second, [new], {"gpu": "H100"})
+    results.save(other, [new], {"gpu": "H200"})
+    assert results.load(first, second) == [peer, new]
+    with pytest.raises(ValueError, match="different GPUs: H100, H200"):
+        results.load(first, other)
 
 
 def test_tables_and_the_chart_are_redrawn_from_the_file(tmp_path, capsys):

@@ -107,5 +107,13 @@ CONTENDERS = {
     "eager": Entry("Eager", "pytorch.Eager", cuda=True),
     "cuda-graph": Entry("CUDA graph", "pytorch.CudaGraph", cuda=True, shares_with="eager"),
     "compile": Entry("torch.compile", "pytorch.Compiled", cuda=True, slow_to_load=True),
+    "compile-graph": Entry(
+        "Graph of torch.compile",
+        "pytorch.CompiledGraph",
+        cuda=True,
+        slow_to_load=True,
+        shares_with="compile",
+    ),
+    "tf32": Entry("CUDA graph, TF32", "pytorch.Tf32"),
     "cpu": Entry("CPU provider", "ort.Cpu", reads_onnx=True, default=False),
 }

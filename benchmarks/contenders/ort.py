@@ -4,14 +4,17 @@ import json
 import os
 import tempfile
 from collections import Counter
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnxruntime
+from onnxruntime import OrtValue
 
 from benchmarks.contenders import Contender, Model
-from benchmarks.models import Inputs
+from benchmarks.models import Array, Inputs
 from benchmarks.prepare import Files
 
 CPU = "CPUExecutionProvider"
@@ -35,10 +38,14 @@ class PlugIn(Contender):
         if on_cpu.total() == len(nodes):
             raise RuntimeError("no node ran on the provider")
         note = f"unfair to it: the CPU ran {', '.join(on_cpu)}" if on_cpu else ""
-        session = self._session(files.onnx, onnxruntime.SessionOptions())
-        session.run(None, example)
-        details = {"nodes": len(nodes), "cpu_nodes": on_cpu.total()}
-        return Model(lambda inputs: session.run(None, inputs)[0], details, note)
+        run = self._runner(files.onnx, example, whole=not on_cpu)
+        run(example)
+        return Model(run, {"nodes": len(nodes), "cpu_nodes": on_cpu.total()}, note)
+
+    def _runner(self, model: Path, example: Inputs, *, whole: bool) -> Callable[[Inputs], Array]:
+        """`whole` says that the provider takes every node."""
+        session = self._session(model, onnxruntime.SessionOptions())
+        return lambda inputs: session.run(None, inputs)[0]
 
     def _profile(self, model: Path, inputs: Inputs) -> list[dict[str, Any]]:
         """Say which provider ran each node. Profiling costs time, so this has its own session."""
@@ -72,9 +79,39 @@ class WebGpu(PlugIn):
     def describe(self) -> dict[str, Any]:
         return {"onnxruntime": onnxruntime.__version__, "webgpu": version("onnxruntime-ep-webgpu")}
 
-    def _session(self, model: Path, options: Any) -> Any:
+    def _runner(self, model: Path, example: Inputs, *, whole: bool) -> Callable[[Inputs], Array]:
+        """Graph capture needs every node on the GPU, and inputs and outputs that stay in place."""
+        plain = super()._runner(model, example, whole=whole)
+        if not whole:
+            return plain
+        # The file may not state the output's shape.
+        output = plain(example)
+        del plain
+        session = self._session(model, onnxruntime.SessionOptions(), capture=True)
+        memory = self.devices[0].memory_info(onnxruntime.OrtDeviceMemoryType.DEFAULT)
+        *resident, result = (
+            OrtValue.ortvalue_from_shape_and_type(x.shape, x.dtype.type, memory_info=memory)
+            for x in (*example.values(), output)
+        )
+        binding = session.io_binding()
+        for name, value in zip(example, resident, strict=True):
+            binding.bind_ortvalue_input(name, value)
+        binding.bind_ortvalue_output("output", result)
+
+        def run(inputs: Inputs) -> Array:
+            given = [OrtValue.ortvalue_from_numpy(inputs[name]) for name in example]
+            onnxruntime.copy_tensors(given, resident)
+            session.run_with_iobinding(binding)
+            array = np.empty_like(output)
+            onnxruntime.copy_tensors([result], [OrtValue.ortvalue_from_numpy(array)])
+            return array
+
+        return run
+
+    def _session(self, model: Path, options: Any, *, capture: bool = False) -> Any:
         # Without int64, the attention mask's Cast would run on the CPU.
-        options.add_provider_for_devices(self.devices, {"enableInt64": "1"})
+        settings = {"enableInt64": "1", "enableGraphCapture": str(int(capture))}
+        options.add_provider_for_devices(self.devices, settings)
         return onnxruntime.InferenceSession(model, options, enable_fallback=False)
 
 

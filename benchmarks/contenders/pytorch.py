@@ -28,11 +28,13 @@ COMPILING_PROCESSES = 4
 
 
 class Eager(Contender):
+    tf32 = False
+
     def __init__(self, device: str) -> None:
         if not torch.cuda.is_available():
             raise RuntimeError("PyTorch finds no CUDA device")
         torch.backends.cudnn.benchmark = True
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = self.tf32
         torch.set_grad_enabled(False)
 
     def describe(self) -> dict[str, Any]:
@@ -137,43 +139,61 @@ class CudaGraph(Eager):
         return replay
 
 
+class Tf32(CudaGraph):
+    """Rounds float32 operands to ten bits, so it is shown, but is not among best CUDA."""
+
+    tf32 = True
+
+
 class _NotYet(Exception):
     """Ends the call that compiles a network, before any of it runs."""
 
 
 class Compiled(Eager):
     def step(self, network: nn.Module, inputs: list[Tensor]) -> Step:
-        from torch._inductor import config, list_mode_options
-        from torch._inductor.compile_fx import compile_fx
-
-        config.compile_threads = COMPILING_PROCESSES
-        for tensor in (*inputs, *network.buffers()):
-            # Otherwise each run would copy them once more, into the graph's own buffers.
-            torch._dynamo.mark_static_address(tensor)
-        loading = True
-
-        def reduce_overhead(graph: Any, examples: list[Tensor]) -> Callable[..., Any]:
-            """The backend that `mode="reduce-overhead"` gives, which can compile and not run."""
-            options = list_mode_options("reduce-overhead", dynamic=False)
-            function: Any = compile_fx(graph, examples, config_patches=options)
-
-            def guarded(*arguments: Any) -> Any:
-                if loading:
-                    raise _NotYet
-                return function(*arguments)
-
-            return guarded
-
-        compiled = torch.compile(network, backend=reduce_overhead, fullgraph=True, dynamic=False)
-        with contextlib.suppress(_NotYet):
-            compiled(*inputs)
-        loading = False
+        compiled = _compiled(network, inputs, "reduce-overhead")
 
         def replay() -> Any:
             torch.compiler.cudagraph_mark_step_begin()
             return compiled(*inputs)
 
         return replay
+
+
+class CompiledGraph(CudaGraph):
+    """Unlike `reduce-overhead`, this checks no guards when it replays."""
+
+    def step(self, network: nn.Module, inputs: list[Tensor]) -> Step:
+        return super().step(_compiled(network, inputs, "default"), inputs)
+
+
+def _compiled(network: nn.Module, inputs: list[Tensor], mode: str) -> Any:
+    from torch._inductor import config, list_mode_options
+    from torch._inductor.compile_fx import compile_fx
+
+    config.compile_threads = COMPILING_PROCESSES
+    for tensor in (*inputs, *network.buffers()):
+        # Otherwise each run would copy them once more, into the graph's own buffers.
+        torch._dynamo.mark_static_address(tensor)
+    loading = True
+
+    def backend(graph: Any, examples: list[Tensor]) -> Callable[..., Any]:
+        """The backend that the mode gives, which can compile and not run."""
+        options = list_mode_options(mode, dynamic=False)
+        function: Any = compile_fx(graph, examples, config_patches=options)
+
+        def guarded(*arguments: Any) -> Any:
+            if loading:
+                raise _NotYet
+            return function(*arguments)
+
+        return guarded
+
+    compiled = torch.compile(network, backend=backend, fullgraph=True, dynamic=False)
+    with contextlib.suppress(_NotYet):
+        compiled(*inputs)
+    loading = False
+    return compiled
 
 
 def _network(files: Files) -> nn.Module:
@@ -183,14 +203,22 @@ def _network(files: Files) -> nn.Module:
     network = networks.build(inference.model, inference.dtype, fused=True).cuda()
     torch.set_num_threads(threads)
     # Activations follow the weights' layout. Without tensor cores, cuDNN's own is channels-first.
-    if inference.dtype == "float16":
-        network.to(memory_format=torch.channels_last)
+    if inference.dtype == "float16" or torch.backends.cudnn.allow_tf32:
+        to_channels_last(network)
     return network
+
+
+def to_channels_last(network: nn.Module) -> None:
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
+            layer.to(memory_format=torch.channels_last)
+        elif isinstance(layer, nn.Conv3d | nn.ConvTranspose3d):
+            layer.to(memory_format=torch.channels_last_3d)
 
 
 def _rehearse(network: nn.Module, inputs: list[Tensor]) -> Tensor:
     """Return the network's output, having made the libraries load their kernels."""
-    if not any(isinstance(layer, nn.Conv1d | nn.Conv2d) for layer in network.modules()):
+    if not any(isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d) for layer in network.modules()):
         return network(*inputs)
     # cuDNN keeps its choices by shape, so those for one more row are never used.
     output: Tensor = network(*(torch.cat([x, x[:1]]) for x in inputs))[:-1]

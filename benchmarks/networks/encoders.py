@@ -41,7 +41,7 @@ class Layer(nn.Module):
 
 
 class Bert(nn.Module):
-    """Gives the first token's state. All tokens have one type, folded into their positions."""
+    """Gives the mean of all tokens. All tokens have one type, folded into their positions."""
 
     def __init__(self, sizes: Encoder, fused_attention: bool) -> None:
         super().__init__()
@@ -64,7 +64,7 @@ class Bert(nn.Module):
         for layer in self.layers:
             x = layer.attention_norm(layer.attend(x, length, bias) + x)
             x = layer.output_norm(layer.feed_forward(x) + x)
-        return x[:, 0]
+        return x.mean(dim=1)
 
 
 class Whisper(nn.Module):
