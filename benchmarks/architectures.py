@@ -176,7 +176,7 @@ FIELDS = {
             "libraries.TextEncoder", {"input_ids": Text(4096, 50368)}, {"model": "ModernBertModel"}
         ),
         "qwen3": Architecture(
-            "libraries.TextEncoder",
+            "libraries.Causal",
             {"input_ids": Text(2048, 151669)},
             {
                 "model": "Qwen3Model",
@@ -186,7 +186,6 @@ FIELDS = {
                 "num_hidden_layers": 28,
                 "num_attention_heads": 16,
                 "num_key_value_heads": 8,
-                "use_cache": False,
             },
         ),
         "t5": Architecture(

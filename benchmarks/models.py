@@ -12,6 +12,8 @@ Array = NDArray[Any]
 Inputs = dict[str, Array]
 
 TOLERANCE = 2e-2
+# Each rounding that flips moves later ones, so ONNX Runtime's own optimisations exceed TOLERANCE.
+QDQ_TOLERANCE = 1e-1
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ def to_int8(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def to_qdq(model: onnx.ModelProto, example: Inputs) -> onnx.ModelProto:
-    """Put QuantizeLinear and DequantizeLinear around the products, with this example's ranges."""
+    """Put QuantizeLinear and DequantizeLinear around its operators, with this example's ranges."""
     from onnxruntime.quantization import CalibrationDataReader, quantize_static
 
     examples = iter([example])
@@ -65,7 +65,10 @@ def to_qdq(model: onnx.ModelProto, example: Inputs) -> onnx.ModelProto:
         def get_next(self) -> Inputs | None:
             return next(examples, None)
 
-    return _quantised(model, partial(quantize_static, calibration_data_reader=Reader()))
+    # A range that held an attention mask's bias would round every score to zero.
+    kinds = ["MatMul"] if "attention_mask" in example else None
+    quantiser = partial(quantize_static, calibration_data_reader=Reader())
+    return _quantised(model, partial(quantiser, op_types_to_quantize=kinds))
 
 
 def _quantised(model: onnx.ModelProto, quantiser: Callable[..., None]) -> onnx.ModelProto:

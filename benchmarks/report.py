@@ -5,7 +5,6 @@ from collections import defaultdict
 
 from benchmarks.architectures import FIELDS
 from benchmarks.contenders import CONTENDERS
-from benchmarks.models import TOLERANCE
 from benchmarks.results import BEST_CUDA, Figures, Result, known
 from benchmarks.targets import TARGETS
 from benchmarks.workloads import GROUPS, HELD_OUT, WIDE, WORKLOADS
@@ -157,7 +156,7 @@ def _notes(results: list[Result]) -> str:
     for result in results:
         title = CONTENDERS[result.contender].title
         if result.wrong:
-            note = f"**WRONG RESULT**: relative error {result.error:.1e}, over {TOLERANCE:.0e}"
+            note = f"**WRONG RESULT**: error {result.error:.1e}, over {result.tolerance:.0e}"
             notes[title, note].append(result.workload)
         if result.note:
             notes[title, result.note].append(result.workload)

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from benchmarks.contenders import CONTENDERS
-from benchmarks.models import TOLERANCE
+from benchmarks.models import QDQ_TOLERANCE, TOLERANCE
 from benchmarks.prepare import write_whole
 from benchmarks.timing import Timing
+from benchmarks.workloads import QDQ
 
 T = TypeVar("T")
 
@@ -33,8 +34,12 @@ class Result:
     details: dict[str, Any] = field(default_factory=dict)
 
     @property
+    def tolerance(self) -> float:
+        return QDQ_TOLERANCE if any(x.name == self.workload for x in QDQ) else TOLERANCE
+
+    @property
     def wrong(self) -> bool:
-        return self.error is not None and not self.error < TOLERANCE
+        return self.error is not None and not self.error < self.tolerance
 
     @property
     def milliseconds(self) -> float | None:

@@ -308,6 +308,12 @@ def test_a_static_quantisation_is_checked(ours, tmp_path, monkeypatch):
     assert measure.latency(ours, workload, tmp_path)().error < TOLERANCE
 
 
+def test_only_qdq_models_have_the_wider_tolerance():
+    assert not timed("bert-32-qdq", "anygpu", 1, error=0.05).wrong
+    assert timed("bert-32-qdq", "anygpu", 1, error=0.15).wrong
+    assert timed("bert-32", "anygpu", 1, error=0.05).wrong
+
+
 def test_webgpus_captured_graph_reads_each_new_input(tmp_path, monkeypatch):
     pytest.importorskip("onnxruntime_ep_webgpu")
     workload = shrunk("minilm-1-float32", tmp_path, monkeypatch, **TINY_ENCODER)

@@ -57,6 +57,20 @@ class TextEncoder(Transformers):
         return super().forward(x).mean(dim=1)
 
 
+class Causal(Transformers):
+    """Reads a prompt. With no mask, fused attention takes its fastest kernel, the causal one."""
+
+    def __init__(self, model: str, fused: bool, **sizes: Any) -> None:
+        super().__init__(model, fused, use_cache=False, **sizes)
+        self.fused = fused
+
+    def forward(self, x: Tensor) -> Tensor:
+        mask, length, dtype = None, x.shape[1], self.network.dtype
+        if not self.fused:
+            mask = torch.full((length, length), torch.finfo(dtype).min, dtype=dtype).triu(1)
+        return self.network(x, {"full_attention": mask}).last_hidden_state.mean(dim=1)
+
+
 class WhisperEncoder(Transformers):
     def __init__(self, fused: bool, **sizes: Any) -> None:
         module = "transformers.models.whisper.modeling_whisper"
