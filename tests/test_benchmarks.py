@@ -285,7 +285,8 @@ def test_each_architecture_exports_what_its_peers_compute(model, tmp_path, monke
     assert measure.latency(CONTENDERS["cpu"].open("auto"), workload, tmp_path)().error < TOLERANCE
 
     sample = Files(workload.inference, tmp_path).samples()[0]
-    network = networks.build(model, "float16", fused=True)
+    with torch.no_grad():
+        network = networks.build(model, "float16", fused=True)
     to_channels_last(network)
     output = network(*map(torch.from_numpy, sample.inputs.values()))
     assert output.dtype == torch.float16

@@ -20,6 +20,8 @@ class Library(nn.Module):
             _fold_batch_norms(parent)
             if parametrize.is_parametrized(parent, "weight"):
                 parametrize.remove_parametrizations(parent, "weight")
+                # Where gradients are off, that leaves a buffer, which would not be drawn.
+                parent.weight = nn.Parameter(parent.weight)
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.network(x)
