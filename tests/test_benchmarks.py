@@ -318,8 +318,11 @@ def test_only_qdq_models_have_the_wider_tolerance():
 def test_webgpus_captured_graph_reads_each_new_input(tmp_path, monkeypatch):
     pytest.importorskip("onnxruntime_ep_webgpu")
     workload = shrunk("minilm-1-float32", tmp_path, monkeypatch, **TINY_ENCODER)
-    found = measure.latency(CONTENDERS["webgpu"].open("auto"), workload, tmp_path)()
-    assert found.error < 1e-4 and found.details["cpu_nodes"] == 0
+    webgpu = CONTENDERS["webgpu"].open("auto")
+    found = measure.latency(webgpu, workload, tmp_path)()
+    assert found.error < 1e-4 and not found.note
+    # Version 0.4.0 replays this one wrongly.
+    assert measure.latency(webgpu, tiny("dit", tmp_path, monkeypatch), tmp_path)().error < TOLERANCE
 
 
 def test_a_third_of_the_models_is_left_out_unless_asked_for():

@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,11 @@ import onnxruntime
 from onnxruntime import OrtValue
 
 from benchmarks.contenders import Contender, Model
-from benchmarks.models import Array, Inputs
+from benchmarks.models import TOLERANCE, Array, Inputs, relative_error
 from benchmarks.prepare import Files
 
 CPU = "CPUExecutionProvider"
+RUNS_TO_CAPTURE = 3
 
 
 class Cpu(Contender):
@@ -38,14 +40,10 @@ class PlugIn(Contender):
         if on_cpu.total() == len(nodes):
             raise RuntimeError("no node ran on the provider")
         note = f"unfair to it: the CPU ran {', '.join(on_cpu)}" if on_cpu else ""
-        run = self._runner(files.onnx, example, whole=not on_cpu)
-        run(example)
-        return Model(run, {"nodes": len(nodes), "cpu_nodes": on_cpu.total()}, note)
-
-    def _runner(self, model: Path, example: Inputs, *, whole: bool) -> Callable[[Inputs], Array]:
-        """`whole` says that the provider takes every node."""
-        session = self._session(model, onnxruntime.SessionOptions())
-        return lambda inputs: session.run(None, inputs)[0]
+        session = self._session(files.onnx, onnxruntime.SessionOptions())
+        session.run(None, example)
+        details = {"nodes": len(nodes), "cpu_nodes": on_cpu.total()}
+        return Model(lambda inputs: session.run(None, inputs)[0], details, note)
 
     def _profile(self, model: Path, inputs: Inputs) -> list[dict[str, Any]]:
         """Say which provider ran each node. Profiling costs time, so this has its own session."""
@@ -79,14 +77,23 @@ class WebGpu(PlugIn):
     def describe(self) -> dict[str, Any]:
         return {"onnxruntime": onnxruntime.__version__, "webgpu": version("onnxruntime-ep-webgpu")}
 
-    def _runner(self, model: Path, example: Inputs, *, whole: bool) -> Callable[[Inputs], Array]:
-        """Graph capture needs every node on the GPU, and inputs and outputs that stay in place."""
-        plain = super()._runner(model, example, whole=whole)
-        if not whole:
+    def load(self, files: Files, example: Inputs) -> Model:
+        """Replay a captured graph, if every node is on the GPU and the replay is right."""
+        plain = super().load(files, example)
+        if plain.details["cpu_nodes"]:
             return plain
-        # The file may not state the output's shape.
-        output = plain(example)
-        del plain
+        other = files.inference.draw(np.random.default_rng(1))
+        expected = plain.run(other)
+        replay = self._captured(files.onnx, example, expected)
+        for _ in range(RUNS_TO_CAPTURE):
+            replay(example)
+        # For some models, it goes on giving the result for the inputs that it was captured with.
+        if relative_error(replay(other), expected) < TOLERANCE:
+            return replace(plain, run=replay)
+        return replace(plain, note="without graph capture, whose replays are wrong")
+
+    def _captured(self, model: Path, example: Inputs, output: Array) -> Callable[[Inputs], Array]:
+        """Its inputs and its output stay in place on the device."""
         session = self._session(model, onnxruntime.SessionOptions(), capture=True)
         memory = self.devices[0].memory_info(onnxruntime.OrtDeviceMemoryType.DEFAULT)
         *resident, result = (
