@@ -4,17 +4,22 @@ import json
 import os
 import tempfile
 from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnxruntime
+from onnxruntime import OrtValue
 
 from benchmarks.contenders import Contender, Model
-from benchmarks.models import Inputs
+from benchmarks.models import TOLERANCE, Array, Inputs, relative_error
 from benchmarks.prepare import Files
 
 CPU = "CPUExecutionProvider"
+RUNS_TO_CAPTURE = 3
 
 
 class Cpu(Contender):
@@ -72,9 +77,48 @@ class WebGpu(PlugIn):
     def describe(self) -> dict[str, Any]:
         return {"onnxruntime": onnxruntime.__version__, "webgpu": version("onnxruntime-ep-webgpu")}
 
-    def _session(self, model: Path, options: Any) -> Any:
+    def load(self, files: Files, example: Inputs) -> Model:
+        """Replay a captured graph, if every node is on the GPU and the replay is right."""
+        plain = super().load(files, example)
+        if plain.details["cpu_nodes"]:
+            return plain
+        other = files.inference.draw(np.random.default_rng(1))
+        expected = plain.run(other)
+        replay = self._captured(files.onnx, example, expected)
+        for _ in range(RUNS_TO_CAPTURE):
+            replay(example)
+        # For some models, it goes on giving the result for the inputs that it was captured with.
+        if relative_error(replay(other), expected) < TOLERANCE:
+            return replace(plain, run=replay)
+        return replace(plain, note="without graph capture, whose replays are wrong")
+
+    def _captured(self, model: Path, example: Inputs, output: Array) -> Callable[[Inputs], Array]:
+        """Its inputs and its output stay in place on the device."""
+        session = self._session(model, onnxruntime.SessionOptions(), capture=True)
+        memory = self.devices[0].memory_info(onnxruntime.OrtDeviceMemoryType.DEFAULT)
+        *resident, result = (
+            OrtValue.ortvalue_from_shape_and_type(x.shape, x.dtype.type, memory_info=memory)
+            for x in (*example.values(), output)
+        )
+        binding = session.io_binding()
+        for name, value in zip(example, resident, strict=True):
+            binding.bind_ortvalue_input(name, value)
+        binding.bind_ortvalue_output("output", result)
+
+        def run(inputs: Inputs) -> Array:
+            given = [OrtValue.ortvalue_from_numpy(inputs[name]) for name in example]
+            onnxruntime.copy_tensors(given, resident)
+            session.run_with_iobinding(binding)
+            array = np.empty_like(output)
+            onnxruntime.copy_tensors([result], [OrtValue.ortvalue_from_numpy(array)])
+            return array
+
+        return run
+
+    def _session(self, model: Path, options: Any, *, capture: bool = False) -> Any:
         # Without int64, the attention mask's Cast would run on the CPU.
-        options.add_provider_for_devices(self.devices, {"enableInt64": "1"})
+        settings = {"enableInt64": "1", "enableGraphCapture": str(int(capture))}
+        options.add_provider_for_devices(self.devices, settings)
         return onnxruntime.InferenceSession(model, options, enable_fallback=False)
 
 
