@@ -127,7 +127,7 @@ float reduced_from_afar(float x, out int quadrant)
     uint4 words = uint4(0, 0xA2F9836E, 0x4E441529, 0xFC2757D1);
     uint4 later = uint4(0xF534DDC0, 0xDB629599, 0x3C439041, 0xFE5163AB);
     [ForceUnroll] for (int i = 0; i < 4; i++)
-        words = select(first / 32 > i, uint4(words.yzw, later[i]), words);
+        words = select(bool4(first / 32 > i), uint4(words.yzw, later[i]), words);
     first %= 32;
     uint3 bits = words.xyz << first | words.yzw >> 1 >> (31 - first);
     uint carried = upper_word(significand, bits.z), low = significand * bits.y + carried;
