@@ -34,6 +34,7 @@ TWO_WORKERS = ["-n", "2", "--dist", "worksteal"]
 QUICK = ["-m", "not models and not slow"]
 VALIDATED_TESTS = [
     *("tests/kernels", "tests/runtime", "tests/graphics/test_vulkan.py"),
+    "--ignore=tests/kernels/test_other_gpus.py",  # emulating takes shared memory beyond the limit
     "tests/faults/test_watchdog.py::test_results_are_the_same",
     "tests/faults/test_out_of_memory.py::test_any_call_may_fail_and_nothing_is_spoilt_or_leaked",
 ]
