@@ -15,7 +15,7 @@ from anygpu.ir import dtypes
 from anygpu.ir.dtypes import Array, DType
 from anygpu.ir.graph import CONSTANT, SIZES, Kind, Op, Source, Value, walk
 from anygpu.ir.rewrite import rewrite, users
-from anygpu.kernels.codegen.overflow import MEANT_AS_INFINITY
+from anygpu.kernels.codegen.overflow import FLOAT16_LARGEST, MEANT_AS_INFINITY
 from anygpu.kernels.problem import PACK, PLAIN_VIEWS, base_of
 from anygpu.ops import (
     attend,
@@ -27,7 +27,6 @@ from anygpu.ops import (
     reductions,
 )
 
-_FLOAT16_LARGEST = 65504.0
 _SMALLEST_TABLE = 1 << 16  # elements; a constant this large is an embedding or the like
 
 _PRODUCTS = (matrix.MATMUL, convolution.CONV)
@@ -71,9 +70,9 @@ def _constant_nature(value: Value) -> _Nature:
     array = value.attrs["array"]
     if array.dtype == dtypes.float16 or not array.size:
         return _Nature.UNKNOWN
-    if not -_FLOAT16_LARGEST <= array.min() <= array.max() <= _FLOAT16_LARGEST:
+    if not -FLOAT16_LARGEST <= array.min() <= array.max() <= FLOAT16_LARGEST:
         finite = np.abs(array[np.isfinite(array)])
-        return _Nature.LARGE if finite.max(initial=0) > _FLOAT16_LARGEST else _Nature.UNKNOWN
+        return _Nature.LARGE if finite.max(initial=0) > FLOAT16_LARGEST else _Nature.UNKNOWN
     return _Nature.UNKNOWN
 
 

@@ -7,9 +7,10 @@ from anygpu.ir.graph import CONSTANT, INPUT, Kind, Source, Value, walk
 from anygpu.ir.interpret import describe
 from anygpu.kernels.codegen.function import Function, Term
 from anygpu.kernels.codegen.memory import report
-from anygpu.kernels.problem import PLAIN_VIEWS, Check, Problem
+from anygpu.kernels.problem import Check, Problem, base_of
 from anygpu.ops import attend, convolution, elementwise, matrix, norms, views
 
+FLOAT16_LARGEST = 65504.0
 MEANT_AS_INFINITY = 1e30  # as a mask's lowest float32 is; formats.slang has it too
 
 _FIRST, _END = (int(np.float32(x).view(np.uint32)) for x in (65520, MEANT_AS_INFINITY))
@@ -17,9 +18,7 @@ _LAYERS = (matrix.MATMUL, convolution.CONV, attend.ATTENTION, norms.NORMALIZE)
 
 
 def _is_average_of_halves(problem: Problem) -> bool:
-    value = problem.root
-    while value.op in PLAIN_VIEWS:
-        value = value.inputs[0]
+    value = base_of(problem.root)
     return (
         value is problem.anchor
         and value.op is attend.ATTENTION
@@ -30,7 +29,7 @@ def _is_average_of_halves(problem: Problem) -> bool:
 def _may_mask(value: Value) -> bool:
     if value.op is CONSTANT:
         array = value.attrs["array"]
-        return value.dtype in dtypes.FLOATS and not (np.abs(array) < 65504).all()
+        return value.dtype in dtypes.FLOATS and not (np.abs(array) < FLOAT16_LARGEST).all()
     is_spread = value.op is views.BROADCAST and value.source is not Source.CONSTANTS
     return is_spread or value.op in (INPUT, elementwise.WHERE)
 
