@@ -10,7 +10,6 @@ from anygpu.kernels.problem import STATUS, Check, Stored
 
 _WORD = 4
 _WIDEST_UNIT = 16
-# The bits of 65,520, the smallest float32 that rounds to infinity in float16, and of infinity.
 
 
 def _word(array: str, unit: int, number: str) -> str:
