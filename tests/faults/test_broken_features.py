@@ -84,7 +84,7 @@ def halves(size):
 
 def test_a_wrong_tiling_costs_only_itself(miscompile):
     device = anygpu.Device("vulkan")
-    shape = cooperative.half_shapes(device.capabilities)[0]
+    shape = cooperative.shapes_for(device.capabilities, np.dtype("float16"))[0]
     *_, tiling = cooperative.tilings(shape, device.capabilities)
     name = f"cooperative_product {tiling} m{shape.m}n{shape.n}k{shape.k}"
     assert device._gpu[1](registry.named("cooperative_product"))

@@ -2,12 +2,13 @@
 
 typealias Left = uint4;
 typealias Right = uint2;
-typealias Sums = float4;
+typealias Values = vector<ACCUMULATOR, 4>;
+typealias Sums = Values;
 
 Left make_left(uint4 words) { return words; }
 Right make_right(uint2 words) { return words; }
-Sums make_sums(float4 values) { return values; }
-float4 values_of(Sums sums) { return sums; }
+Sums make_sums(Values values) { return values; }
+Values values_of(Sums sums) { return sums; }
 
 groupshared uint4 lefts[THREADS];
 groupshared uint2 rights[THREADS];
@@ -16,7 +17,13 @@ groupshared uint2 rights[THREADS];
 static int this_thread;
 #define thread_number(local) (this_thread = thread_number(local))
 
-float2 pair(uint word) { return float2(unpack_float16(word, 0), unpack_float16(word, 1)); }
+#define JOINED(a, b) a##b
+#define ELEMENTS(operand) JOINED(elements_, operand)
+float4 elements_half(uint x) { return float4(unpack_float16(x, 0), unpack_float16(x, 1), 0, 0); }
+float4 elements_BFloat16(uint x) { return float4(asfloat(uint2(x << 16, x & 0xFFFF0000)), 0, 0); }
+int4 elements_int8_t(uint x) { return int4(x << uint4(24, 16, 8, 0)) >> 24; }
+
+ACCUMULATOR word_product(uint a, uint b) { return dot(ELEMENTS(OPERAND)(a), ELEMENTS(OPERAND)(b)); }
 
 Sums multiply_add(Left a, Right b, Sums c)
 {
@@ -30,16 +37,9 @@ Sums multiply_add(Left a, Right b, Sums c)
         int t = n / 2, column = 2 * (thread % 4) + n % 2;
         uint4 left = lefts[thread / 4 * 4 + t];
         uint2 right = rights[thread / 32 * 32 + column * 4 + t];
-        float upper = dot(pair(left.x), pair(right.x)) + dot(pair(left.z), pair(right.y));
-        float lower = dot(pair(left.y), pair(right.x)) + dot(pair(left.w), pair(right.y));
-        c += n % 2 == 0 ? float4(upper, 0, lower, 0) : float4(0, upper, 0, lower);
+        ACCUMULATOR upper = word_product(left.x, right.x) + word_product(left.z, right.y);
+        ACCUMULATOR lower = word_product(left.y, right.x) + word_product(left.w, right.y);
+        c += n % 2 == 0 ? Values(upper, 0, lower, 0) : Values(0, upper, 0, lower);
     }
     return c;
 }
-
-#define ACROSS_AT(memory, unit, pitch, line) \
-    unpack_float16(memory[unit + (2 * (thread % 4) + line) * pitch][thread % 32 / 8], \
-                   thread / 4 % 2)
-#define LOAD_RIGHT_ACROSS(memory, unit, pitch)                                             \
-    uint2(pack_float16(ACROSS_AT(memory, unit, pitch, 0), ACROSS_AT(memory, unit, pitch, 1)), \
-          pack_float16(ACROSS_AT(memory, unit, pitch, 8), ACROSS_AT(memory, unit, pitch, 9)))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from anygpu import ops
+from anygpu.kernels.attention import fragment as attention
 from anygpu.kernels.codegen import builder
 from anygpu.kernels.matrix import fragment
 from anygpu.kernels.matrix.estimate import Pace
@@ -16,9 +17,9 @@ from tests.checking import check, kernels, random
 # An emulated multiply is slow to compile, so these have few, but take each path of the kernel.
 SMALL_TILINGS = dict.fromkeys(
     [
-        fragment.Tiling(16, 64, 64, stages=2, grid=Grid(2, 2, 1)),
-        fragment.Tiling(32, 32, 32, stages=2, grid=Grid(4, 1, 1), fenced=False),
-        fragment.Tiling(16, 64, 64, stages=0, grid=Grid(2, 1, 2)),
+        fragment.Tiling(16, 64, 64, stages=2, grid=Grid(2, 2, 1), ring=1),
+        fragment.Tiling(24, 32, 64, stages=2, grid=Grid(3, 1, 2), ring=3),
+        fragment.Tiling(16, 64, 64, stages=0, grid=Grid(2, 1, 2), ring=2),
     ],
     Pace(1, 1, 1, 1),
 )
@@ -26,7 +27,7 @@ SMALL_TILINGS = dict.fromkeys(
 
 @pytest.fixture
 def tilings(device, monkeypatch):
-    if fragment.has_fragments(device._queue.backend.capabilities):
+    if fragment.has_fragments(device.capabilities, np.dtype("float16")):
         return fragment.TILINGS
     original, emulation = builder.template, Path(__file__).with_name("emulated_fragments.slang")
 
@@ -34,9 +35,11 @@ def tilings(device, monkeypatch):
         return original(path).replace(original("matrix/fragments.slang"), emulation.read_text())
 
     monkeypatch.setattr(builder, "template", template)
-    monkeypatch.setattr(fragment, "has_fragments", lambda device: True)
+    for module in (fragment, attention):
+        monkeypatch.setattr(module, "has_fragments", lambda device, dtype: dtype.itemsize < 4)
     monkeypatch.setattr(fragment, "TILINGS", SMALL_TILINGS)
     monkeypatch.setattr(Trust, "__call__", lambda self, metacommand: True)
+    monkeypatch.setattr(Trust, "wrong", lambda self, variants: [])
     return SMALL_TILINGS
 
 
@@ -68,10 +71,36 @@ def test_convolutions(device, tilings, channels, groups):
     assert "fragment_product" in kernels(check(device, layer, half(2, channels, 9, 7)))
 
 
-def test_attention(device, tilings):
-    q, k, v = half(2, 37, 24), half(2, 75, 24), half(2, 75, 32)
+def test_a_long_depth_is_split_between_workgroups(device, tilings):
+    weights = half(2, 4, 1000, 3, 3).reshape(8, 1000, 3, 3)[:, :504] / 32
+
+    def layer(x):
+        return ops.conv(x, x.graph.constant(weights), padding=1, groups=2) + 0.5
+
+    *_, first, second = check(device, layer, half(1, 1008, 3, 2), prefer="fragment* parts*")
+    assert first is second and kernels([first]) == ["fragment_product"]
+
+
+def test_bfloat16_and_int8_products(device, tilings):
+    weights, codes = random(200, 76, dtype="bfloat16"), random(208, 76, dtype="int8") * 14
+
+    def layers(x, bytes):
+        return x @ x.graph.constant(weights), ops.matmul_integer(bytes, x.graph.constant(codes))
+
+    arrays = random(39, 200, dtype="bfloat16"), random(39, 208, dtype="int8") * 14
+    names = kernels(check(device, layers, *arrays))
+    assert sorted(names) == ["fragment_bfloat16_product", "fragment_integer_product"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sizes"),
+    [("float16", (32, 32, 32, 64, 16, 1, 32, 2)), ("bfloat16", (32, 64, 32, 32, 32, 2, 32, 1))],
+)
+def test_attention(device, tilings, monkeypatch, dtype, sizes):
+    tiling = attention.Tiling(*sizes)
+    monkeypatch.setattr(attention, "_tilings", lambda *_: [tiling])
+    shapes = (37, 24), (75, 24), (75, tiling.value_depth)
+    q, k, v = (random(2, *shape, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes))
     mask = np.arange(75) < np.array([70, 3])[:, None, None]
-    prefer = "fragment_attention 64x32"
-    assert kernels(check(device, ops.attention, q, k, v, mask, prefer=prefer)) == [
-        "fragment_attention"
-    ]
+    dispatches = check(device, lambda *x: ops.attention(*x, causal=True), q * 3, k, v, mask)
+    assert dispatches[-1].kernel.endswith(f"_attention {tiling}")

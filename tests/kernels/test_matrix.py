@@ -1,5 +1,6 @@
 """Matmul and convolution: every tiling, on sizes that divide no tile."""
 
+import numpy as np
 import pytest
 
 from anygpu import ops
@@ -12,7 +13,7 @@ def has_matrices(device):
 
 
 def product_kernel(device, dtype, *, packed=False):
-    if dtype == "float16" and packed and fragment.has_fragments(device._queue.backend.capabilities):
+    if dtype == "float16" and packed and fragment.has_fragments(device.capabilities, np.dtype("float16")):
         return "fragment_product"
     return (
         "cooperative_product" if dtype == "float16" and has_matrices(device) else "scalar_product"
@@ -41,7 +42,7 @@ def test_a_long_depth_is_split_between_workgroups(any_device, dtype):
 
 def test_each_cooperative_tiling(device):
     a, b = random(137, 296, dtype="float16"), random(296, 136, dtype="float16")
-    for shape in cooperative.half_shapes(device.capabilities)[:1]:
+    for shape in cooperative.shapes_for(device.capabilities, np.dtype("float16"))[:1]:
         for tiling in cooperative.tilings(shape, device.capabilities):
             name = f"cooperative_product {tiling} m{shape.m}n{shape.n}k{shape.k}"
             (dispatch,) = check(device, lambda a, b: ops.relu(a @ b), a, b, prefer=name)
@@ -50,7 +51,7 @@ def test_each_cooperative_tiling(device):
 
 def test_each_matrix_shape_that_the_driver_reports(device):
     a, b = random(70, 72, dtype="float16"), random(72, 40, dtype="float16")
-    shapes = cooperative.half_shapes(device._queue.backend.capabilities)
+    shapes = cooperative.shapes_for(device._queue.backend.capabilities, np.dtype("float16"))
     assert bool(shapes) == has_matrices(device)
     for shape in shapes:
         name = f"m{shape.m}n{shape.n}k{shape.k}"

@@ -32,7 +32,7 @@ def test_products(name):
         return ops.relu(a @ b)
 
     device = emulated.opened(name)
-    (shape,) = cooperative.half_shapes(device.capabilities)
+    (shape,) = cooperative.shapes_for(device.capabilities, np.dtype("float16"))
     names = check_each_variant(device, "cooperative", layer, half(137, 168), half(168, 136))
     assert len(names) == len(cooperative.tilings(shape, device.capabilities)) >= 4
 

@@ -26,6 +26,7 @@ class Feature(enum.StrEnum):
     SUBGROUPS = "subgroups"
     DEVICE_ADDRESSES = "device-addresses"
     COOPERATIVE_MATRIX = "cooperative-matrix"
+    BFLOAT16_MATRIX = "bfloat16-matrix"
     INTEGER_DOT_PRODUCT = "integer-dot-product"
     MAPPED_DEVICE_MEMORY = "mapped-device-memory"
 

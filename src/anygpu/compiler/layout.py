@@ -6,6 +6,7 @@ from anygpu.compiler.algebra import with_base
 from anygpu.compiler.orders import Orders, channels_last, same_layout
 from anygpu.compiler.precision import matrix_operands
 from anygpu.ir import dtypes
+from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import INPUT, Source, Value, walk
 from anygpu.ir.rewrite import rewrite, with_inputs
 from anygpu.ir.sizes import Size
@@ -42,7 +43,7 @@ def _in_whole_runs(
     Otherwise its kernel would load or store every element by itself.
     """
     a, b = product.inputs
-    if product.rank != 2 or product.dtype != dtypes.float16 or b.source is Source.CONSTANTS:
+    if product.rank != 2 or product.dtype.itemsize != 2 or b.source is Source.CONSTANTS:
         return None
     extents = (a.shape[0], *b.shape)
     if min(guess(product, size) for size in extents) < _SIDE_WORTH_PADDING:
@@ -68,11 +69,11 @@ def _in_whole_runs(
 def lay_out(
     outputs: Sequence[Value],
     fp16: bool,
-    cooperative: bool,
-    fragments: Callable[[], bool],
+    cooperative: Callable[[DType], bool],
+    fragments: Callable[[DType], bool],
     hinted: bool,
 ) -> list[Value]:
-    """`cooperative` and `fragments` say which meta-commands float16 products will run on.
+    """`cooperative` and `fragments` say which meta-commands products of a type will run on.
 
     Unless it is `hinted`, the result does not depend on the sizes that happened to come first.
     """
@@ -81,30 +82,28 @@ def lay_out(
     def guess(value: Value, size: Size) -> int:
         return (value.graph.guards.example(size) or 0) if hinted or isinstance(size, int) else 0
 
+    def multiplied(x: Value) -> DType:
+        return dtypes.float16 if fp16 and x.dtype == dtypes.float32 else x.dtype
+
     def second_operand(value: Value) -> Value:
         weights, is_conv = value.inputs[1], value.op is convolution.CONV
         constant = weights.source is Source.CONSTANTS
         if constant and any(x.op is PACK for x in walk([weights])):  # its loader dequantises it
             return weights
-        half = value.dtype == dtypes.float16 or (fp16 and value.dtype == dtypes.float32)
-        depthwise = is_conv and is_depthwise(value)
-        half = half and not depthwise
-
+        depthwise, dtype = is_conv and is_depthwise(value), multiplied(weights)
         product = product_of(value)
         reused = guess(value, product.rows) >= _ROWS_WORTH_PACKING
         # That kernel's first operand must lie along the depth, which a weight gradient's does not.
         reused = reused and orders[value.inputs[0]][-1] == value.rank - 1
         fixed = all(isinstance(size, int) and size > 0 for size in weights.shape)
-        if (
-            half
-            and fixed
-            and (is_conv or (value.rank == 2 and (constant or reused)))
-            and fragments()
-        ):
+        is_layer = is_conv or (value.rank == 2 and (constant or reused))
+        is_bytes = "widen" in value.attrs
+        has_type = is_bytes or dtype in dtypes.FLOATS
+        if fixed and is_layer and has_type and not depthwise and fragments(dtype):
             return as_weights(value, fragment.packed(product.b))
 
         # Packed tiles keep the depth innermost; scalar ones keep the columns there.
-        along_depth = (half and cooperative) or ("widen" in value.attrs and not depthwise)
+        along_depth = not depthwise and (is_bytes or (has_type and cooperative(dtype)))
         if is_conv:
             order = channels_last(value.rank)
             return pack(weights, order if along_depth else (*order[1:], 0))
@@ -115,7 +114,8 @@ def lay_out(
     def narrowable(x: Value) -> Value:
         """An input keeps its type, so it takes a copy to multiply it in float16."""
         base = base_of(x)
-        if fp16 and cooperative and base.op is INPUT and base.dtype == dtypes.float32:
+        is_narrowed = base.op is INPUT and multiplied(base) != base.dtype
+        if is_narrowed and cooperative(dtypes.float16):
             return with_base(x, pack(base, orders[base]))
         return x
 

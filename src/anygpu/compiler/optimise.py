@@ -12,6 +12,7 @@ from anygpu.compiler.fold import fold
 from anygpu.compiler.fold_affine import fold_affine
 from anygpu.compiler.fuse import Group, cut_chains, fuse
 from anygpu.compiler.integers import keep_quantised
+from anygpu.compiler.key_ranges import find_key_ranges
 from anygpu.compiler.layout import lay_out
 from anygpu.compiler.merge_products import merge_products
 from anygpu.compiler.orders import Orders, row_major
@@ -25,13 +26,17 @@ from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Kind, Value, walk
 from anygpu.ir.interpret import describe
 from anygpu.kernels.matrix import fragment
-from anygpu.kernels.matrix.cooperative import half_shapes
+from anygpu.kernels.matrix.cooperative import shapes_for
 from anygpu.kernels.problem import PLAIN_VIEWS, Order, pack
 from anygpu.kernels.registry import Implementation, named
 from anygpu.kernels.support import obstacle
 from anygpu.ops import views
 
 PRECISIONS = ("model", "fp16")
+_TAKE_PLAIN_WEIGHTS = (
+    *("cooperative_product", "cooperative_bfloat16_product", "cooperative_integer_product"),
+    *("scalar_product", "dot_product"),
+)
 
 
 def _passes(fp16: bool) -> list[Callable[[Sequence[Value]], list[Value]]]:
@@ -103,12 +108,16 @@ def optimise(
     values = list(outputs.values())
     for run_pass in _passes(fp16):
         values = run_pass(values)
-    cooperative = options.metacommands and bool(half_shapes(capabilities))
+    values = find_key_ranges(values, capabilities.buffers)
 
-    def fragments() -> bool:
-        offered = options.metacommands and fragment.has_fragments(capabilities)
-        wanted = not (options.prefer or "").startswith(("cooperative_product", "scalar_product"))
-        return offered and wanted and trusts(named("fragment_product"))
+    def cooperative(dtype: DType) -> bool:
+        return options.metacommands and bool(shapes_for(capabilities, dtype))
+
+    def fragments(dtype: DType) -> bool:
+        offered = options.metacommands and fragment.has_fragments(capabilities, dtype)
+        wanted = not (options.prefer or "").startswith(_TAKE_PLAIN_WEIGHTS)
+        product = fragment.PRODUCTS.get(dtype)
+        return offered and wanted and product is not None and trusts(named(product.__name__))
 
     values = fold(lay_out(fold(values), fp16, cooperative, fragments, options.hinted))
     values = cut_chains(without_overflowing_casts(values) if options.guards_float16 else values)

@@ -74,10 +74,11 @@ def work_of(group: Group, problem: Problem) -> Work:
         traffic += min(sum(taken), count(value.size)) * problem.stored[value].dtype.itemsize
 
     operands = dtypes.float32
+    stored = problem.operand_type(*matrix_operands(problem.anchor))
     if problem.anchor.attrs.get("widen"):
         operands = dtypes.int8
-    elif problem.is_half(*matrix_operands(problem.anchor)):
-        operands = dtypes.float16
+    elif stored is not None and stored.name in ("float16", "bfloat16"):
+        operands = stored
     return Work(sum(count(_operations(x)) for x in group.members), traffic, operands.name)
 
 

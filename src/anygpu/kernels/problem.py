@@ -114,22 +114,24 @@ class Problem:
         """Where `value` can be loaded from, unless this kernel has to compute it."""
         return None if value is self.root else self.stored.get(value)
 
-    def is_half(self, *operands: Value) -> bool:
-        """Whether the operands are views of tensors that are stored in float16.
+    def operand_type(self, *operands: Value) -> DType | None:
+        """The type of the stored tensors that the operands are views of, if they have just one.
 
         Weights that the loader computes take the type of the others.
         """
-        tensors = []
+        types = set()
         for value in operands:
             while self.source(value) is None and value.op in PLAIN_VIEWS:
                 value = value.inputs[0]
-            if (
-                self.source(value) is not None
-                or value.source is not Source.CONSTANTS
-                or not value.inputs
-            ):
-                tensors.append(self.source(value))
-        return bool(tensors) and all(x is not None and x.dtype == dtypes.float16 for x in tensors)
+            if (tensor := self.source(value)) is not None:
+                types.add(tensor.dtype)
+            elif value.source is not Source.CONSTANTS or not value.inputs:
+                return None
+        return types.pop() if len(types) == 1 else None
+
+    def is_half(self, *operands: Value) -> bool:
+        dtype = self.operand_type(*operands)
+        return dtype is not None and dtype == dtypes.float16
 
     def root_index(self, index: Shape) -> Shape:
         """Where the anchor's element at `index` ends up in the root."""

@@ -47,8 +47,12 @@ def _attention(
     steps: tuple[Step, ...],
     zero_masked: bool,
     zero_nan: bool,
+    ranged: bool = False,
 ) -> Any:
     scores = run_steps(steps, q @ k.swapaxes(-1, -2), operands, lambda op, args: op.numpy(*args))
+    if ranged:
+        key = np.arange(k.shape[-2])
+        scores = np.where((operands[-2] <= key) & (key < operands[-1]), scores, -np.inf)
     peak = scores.max(-1, keepdims=True, initial=-np.inf)
     weights = np.exp(scores - peak)
     weights /= weights.sum(-1, keepdims=True)
@@ -87,6 +91,8 @@ def _decompose(
     return matmul(elementwise.cast(weights, v.dtype), v)
 
 
+# Its inputs are the queries, keys and values, and then the steps' operands. If it is `ranged`, two
+# more follow: each query's first key, and the one after its last. All have the scores' shape.
 ATTENTION = Op("attention", Kind.KERNEL, _attention, _decompose)
 
 

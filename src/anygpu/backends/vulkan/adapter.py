@@ -197,9 +197,11 @@ class Adapter:
         have -= {*without, *self.quirks.without}
         return frozenset(feature for feature in have if NEEDS.get(feature, set()) <= have)
 
-    def _matrix_shapes(self) -> tuple[MatrixShape, ...]:
+    def _matrix_shapes(self, features: Collection[Feature]) -> tuple[MatrixShape, ...]:
         function = self.instance.vk.GetPhysicalDeviceCooperativeMatrixPropertiesKHR
-        types = c.COMPONENT_TYPES
+        types = dict(c.COMPONENT_TYPES)
+        if Feature.BFLOAT16_MATRIX in features:
+            types[c.COMPONENT_TYPE_BFLOAT16_KHR] = "bfloat16"
         return tuple(
             MatrixShape(p.MSize, p.NSize, p.KSize, types[p.AType], types[p.CType])
             for p in listed(function, s.CooperativeMatrixPropertiesKHR, self.handle)
@@ -226,7 +228,7 @@ class Adapter:
         features = self.features(without)
         addressed = Feature.DEVICE_ADDRESSES in features
         subgroup = self._subgroup() if Feature.SUBGROUPS in features else 0
-        cores = self._cores()
+        cores, has_matrices = self._cores(), Feature.COOPERATIVE_MATRIX in features
         return Capabilities(
             features=features,
             threads=self.property("maxComputeWorkGroupInvocations"),
@@ -240,7 +242,7 @@ class Adapter:
             cores=cores or Capabilities.cores,
             counts_cores=bool(cores),
             unrolls=self._kind() != "software",
-            matrix_shapes=self._matrix_shapes() if Feature.COOPERATIVE_MATRIX in features else (),
+            matrix_shapes=self._matrix_shapes(features) if has_matrices else (),
         )
 
     def meets_floor(self) -> bool:

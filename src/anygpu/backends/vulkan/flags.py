@@ -11,6 +11,7 @@ TIMELINE = "timelineSemaphore"
 
 SIZE_CONTROL = "VK_EXT_subgroup_size_control"
 _COOPERATIVE_MATRIX = "VK_KHR_cooperative_matrix"
+_BFLOAT16 = "VK_KHR_shader_bfloat16"
 DOT_PRODUCT = "VK_KHR_shader_integer_dot_product"
 _STATISTICS = "VK_KHR_pipeline_executable_properties"
 
@@ -18,6 +19,7 @@ _STATISTICS = "VK_KHR_pipeline_executable_properties"
 _FEATURE_STRUCTURES = {
     SIZE_CONTROL: s.PhysicalDeviceSubgroupSizeControlFeatures,
     _COOPERATIVE_MATRIX: s.PhysicalDeviceCooperativeMatrixFeaturesKHR,
+    _BFLOAT16: s.PhysicalDeviceShaderBfloat16FeaturesKHR,
     DOT_PRODUCT: s.PhysicalDeviceShaderIntegerDotProductFeatures,
     _STATISTICS: s.PhysicalDevicePipelineExecutablePropertiesFeaturesKHR,
 }
@@ -46,8 +48,10 @@ FLAGS = {
         "vulkanMemoryModel",
         "vulkanMemoryModelDeviceScope",
     ),
+    Feature.BFLOAT16_MATRIX: ("shaderBFloat16Type", "shaderBFloat16CooperativeMatrix"),
 }
 NEEDS = {
+    Feature.BFLOAT16_MATRIX: {Feature.COOPERATIVE_MATRIX, Feature.FLOAT16, Feature.SUBGROUPS},
     Feature.COOPERATIVE_MATRIX: {Feature.FLOAT16, Feature.SUBGROUPS},
     Feature.DEVICE_ADDRESSES: {Feature.INT64},
     Feature.FLOAT64: {Feature.INT64},

@@ -22,6 +22,7 @@ _CAPABILITIES = {
     **dict.fromkeys(range(6016, 6020), Feature.INTEGER_DOT_PRODUCT),
     5347: Feature.DEVICE_ADDRESSES,
     **dict.fromkeys((5345, 5346, 6022), Feature.COOPERATIVE_MATRIX),  # with its memory model
+    **dict.fromkeys((5116, 5118), Feature.BFLOAT16_MATRIX),
 }
 _SUBGROUP_CAPABILITIES = range(61, 69)  # in the order of VkSubgroupFeatureFlagBits
 _FLOAT_ATOMICS = {5612, 5613, 5616, 6033, 6034, 6095}

@@ -118,6 +118,11 @@ PhysicalDeviceCooperativeMatrixFeaturesKHR = structure(
     1000506000,
     "u32 cooperativeMatrix cooperativeMatrixRobustBufferAccess",
 )
+PhysicalDeviceShaderBfloat16FeaturesKHR = structure(
+    "PhysicalDeviceShaderBfloat16FeaturesKHR",
+    1000141000,
+    "u32 shaderBFloat16Type shaderBFloat16DotProduct shaderBFloat16CooperativeMatrix",
+)
 CooperativeMatrixPropertiesKHR = structure(
     "CooperativeMatrixPropertiesKHR",
     1000506001,

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 from anygpu import ops
 from anygpu.backends.base import Capabilities, MatrixShape
+from anygpu.ir import dtypes
+from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Graph, Value
-from anygpu.kernels.attention.heads import Blocks, fill_attention
+from anygpu.kernels.attention.heads import RANGE_BYTES, Blocks, fill_attention
 from anygpu.kernels.codegen.builder import Builder
 from anygpu.kernels.codegen.tiles import HALF_RUN
-from anygpu.kernels.matrix.cooperative import UNIT_BYTES, define_shape, half_shapes, most_threads
+from anygpu.kernels.matrix.cooperative import UNIT_BYTES, define_shape, most_threads, shapes_for
 from anygpu.kernels.problem import Launch, Problem
 from anygpu.kernels.registry import Candidate, metacommand
 from anygpu.ops import attend
@@ -61,7 +63,7 @@ class Tiling(Blocks):
             not any(self.keys % step for step in steps)
             and self.threads <= most_threads(device)
             and self.registers <= device.registers
-            and self.shared_memory <= device.shared_memory
+            and self.shared_memory + RANGE_BYTES <= device.shared_memory
         )
 
     def __str__(self) -> str:
@@ -77,30 +79,43 @@ def _build(problem: Problem, tiling: Tiling) -> list[Launch]:
     return [builder.launch("attention/cooperative.slang", groups, subgroups=True)]
 
 
-def _attention(graph: Graph, heads: int, length: int, depth: int) -> list[Value]:
-    q, k, v = (graph.input(name, (heads, length, depth), "float16") for name in "qkv")
+def _attention(graph: Graph, heads: int, length: int, depth: int, dtype: str) -> list[Value]:
+    q, k, v = (graph.input(name, (heads, length, depth), dtype) for name in "qkv")
     return [ops.attention(q, k, v, causal=True)]
 
 
-def sample(graph: Graph) -> list[Value]:
+def sample(graph: Graph, dtype: str = "float16") -> list[Value]:
     """Longer than any block, and so shallow that every tiling is offered for it."""
-    return _attention(graph, 2, 139, 16)
+    return _attention(graph, 2, 139, 16, dtype)
 
 
-def race(graph: Graph) -> list[Value]:
-    return _attention(graph, 16, 1024, 64)
+def race(graph: Graph, dtype: str = "float16") -> list[Value]:
+    return _attention(graph, 16, 1024, 64, dtype)
 
 
-@metacommand(attend.ATTENTION, sample=sample, race=race)
-def cooperative_attention(problem: Problem) -> Iterator[Candidate]:
+def _offer(problem: Problem, dtype: DType) -> Iterator[Candidate]:
     (q, k, v), device = problem.anchor.inputs[:3], problem.capabilities
-    if not problem.is_half(q, k, v):
+    if problem.operand_type(q, k, v) != dtype:
         return
     depth, value_depth = (problem.guards.fix(x.shape[-1]) for x in (q, v))
-    for shape in half_shapes(device):
+    for shape in shapes_for(device, dtype):
         for bands, keys, strips in _SIZES:
             columns = strips * shape.n
             depths = -(-depth // shape.k) * shape.k, -(-value_depth // columns) * columns
             tiling = Tiling(bands * shape.m, keys, *depths, strips, shape, device.subgroup)
             if tiling.fits(device):
                 yield Candidate(str(tiling), functools.partial(_build, problem, tiling))
+
+
+@metacommand(attend.ATTENTION, sample=sample, race=race)
+def cooperative_attention(problem: Problem) -> Iterator[Candidate]:
+    return _offer(problem, dtypes.float16)
+
+
+@metacommand(
+    attend.ATTENTION,
+    sample=functools.partial(sample, dtype="bfloat16"),
+    race=functools.partial(race, dtype="bfloat16"),
+)
+def cooperative_bfloat16_attention(problem: Problem) -> Iterator[Candidate]:
+    return _offer(problem, dtypes.bfloat16)

@@ -7,6 +7,7 @@
 
 #include "matrix/matrices.slang"
 #include "attention/running.slang"
+#include "attention/query_block.slang"
 
 static const int SHARE = BLOCK_KEYS / TEAM; // scores of a row that one thread handles
 
@@ -70,8 +71,8 @@ void work(uint3 id, uint local)
     int thread = thread_number(local);
     int subgroup = int(uint(thread) / SUBGROUP), member = int(uint(thread) % TEAM);
     int band = int(uint(subgroup) / STRIPS), strip = int(uint(subgroup) % STRIPS);
-    int batch = int(uint(group_number(id)) / uint(BLOCKS_PER_HEAD));
-    int first_query = (group_number(id) - batch * BLOCKS_PER_HEAD) * BLOCK_QUERIES;
+    QueryBlock block = QueryBlock(group_number(id), thread);
+    int batch = block.batch, first_query = block.first_query;
     int query = first_query + int(uint(thread) / TEAM);
     int own = START_S + band * MATRIX_M * PITCH_S;
     int row = START_S + int(uint(thread) / TEAM) * PITCH_S;
@@ -92,7 +93,7 @@ void work(uint3 id, uint local)
     MatrixC sums[STRIP_COLUMNS / MATRIX_N];
     [unroll] for (int j = 0; j < STRIP_COLUMNS / MATRIX_N; j++) sums[j] = MatrixC(0.0);
 
-    for (int first_key = 0; first_key < KEYS; first_key += BLOCK_KEYS)
+    for (int first_key = block.visited.x; first_key < block.visited.y; first_key += BLOCK_KEYS)
     {
         GroupMemoryBarrierWithGroupSync();
         COPY_TILE(0, load_k, first_key, BLOCK_KEYS, DEPTH)
@@ -125,7 +126,7 @@ void work(uint3 id, uint local)
             float4 low = asfloat(memory[row + key / FLOATS]);
             float4 high = asfloat(memory[row + key / FLOATS + 1]);
             float scores[RUN] = spread(low, high);
-            adjust_scores(batch, min(query, QUERIES - 1), (first_key + key) / RUN, scores);
+            finish_scores(block, query - first_query, first_key, key, scores);
             [unroll] for (int lane = 0; lane < RUN; lane++) share[i + lane] = scores[lane];
         }
         float factor = softmax.absorb(share, thread);
@@ -135,7 +136,7 @@ void work(uint3 id, uint local)
         {
             uint4 packed;
             [unroll] for (int word = 0; word < 4; word++)
-                packed[word] = pack_float16(share[i + 2 * word], share[i + 2 * word + 1]);
+                packed[word] = PACK_OPERANDS(share[i + 2 * word], share[i + 2 * word + 1]);
             memory[row + (member * SHARE + i) / HALVES] = packed;
         }
         MatrixC factors = row_factors(factor, own, row, member);

@@ -1,36 +1,90 @@
-"""The meta-command for float16 attention in registers, on 16×8×16 matrices."""
+"""The meta-commands for 16-bit attention in registers, on 16×8×16 matrices."""
 
 import functools
 from collections.abc import Iterator
+from dataclasses import dataclass
 
+from anygpu.ir import dtypes, sizes
+from anygpu.ir.dtypes import DType
 from anygpu.kernels.attention.cooperative import race, sample
-from anygpu.kernels.attention.heads import Blocks, fill_attention
+from anygpu.kernels.attention.heads import RANGE_BYTES, Blocks, fill_attention
 from anygpu.kernels.codegen.builder import Builder
 from anygpu.kernels.codegen.tiles import HALF_RUN
-from anygpu.kernels.matrix import fragment
+from anygpu.kernels.matrix.cooperative import UNIT_BYTES, operand_macros
+from anygpu.kernels.matrix.fragment import SUBGROUP, has_fragments
 from anygpu.kernels.problem import Launch, Problem
 from anygpu.kernels.registry import Candidate, metacommand
 from anygpu.ops import attend
 
-_QUERIES_A_SUBGROUP = 16
-_DEEPEST = 128  # a deeper head's sums and queries would not stay in registers
+_GROUP = 32  # of the depth
 
 
-def _build(problem: Problem, blocks: Blocks) -> list[Launch]:
+@dataclass(frozen=True)
+class Tiling(Blocks):
+    own_queries: int  # of a subgroup
+    shares: int  # into which subgroups divide a block's keys
+    at_once: int  # keys whose scores a subgroup holds
+    stages: int
+    slack: int = 8
+
+    @property
+    def threads(self) -> int:
+        return self.queries // self.own_queries * self.shares * SUBGROUP
+
+    @property
+    def shared_units(self) -> int:
+        stage = self.keys * (self.depth + self.value_depth) // HALF_RUN
+        merged = self.own_queries // 16 * (self.value_depth // 8 + 1) * self.threads // 2
+        return max(self.stages * stage, merged * (self.shares > 1))
+
+    def __str__(self) -> str:
+        own = f"{self.own_queries}x{self.at_once}"
+        return f"{self.queries}x{self.keys}/{own}/{self.shares}/{self.stages}"
+
+
+def _tilings(problem: Problem, depths: list[int]) -> list[Tiling]:
+    if max(depths) <= 64:
+        return [Tiling(64, 64, *depths, 16, 1, 64, 2)]
+    return [Tiling(64, 32, *depths, 16, 1, 32, 2)] * (max(depths) <= 160)
+
+
+def _build(problem: Problem, tiling: Tiling, dtype: DType) -> list[Launch]:
     builder = Builder(problem)
-    groups = fill_attention(builder, blocks, HALF_RUN)
-    builder.define(THREADS=blocks.queries // _QUERIES_A_SUBGROUP * fragment.SUBGROUP, TEAM=4)
+    groups = fill_attention(builder, tiling, HALF_RUN)
+    builder.define(
+        **operand_macros(dtype.name),
+        THREADS=tiling.threads,
+        TEAM=4,
+        SUBGROUPS_K=tiling.shares,
+        AT_ONCE=tiling.at_once,
+        STAGES=tiling.stages,
+        SLACK=tiling.slack,
+        SHARED_UNITS=tiling.shared_units,
+    )
     return [builder.launch("attention/fragment.slang", groups, subgroups=True)]
+
+
+def _offer(problem: Problem, dtype: DType) -> Iterator[Candidate]:
+    (q, k, v), device = problem.anchor.inputs[:3], problem.capabilities
+    if not has_fragments(device, dtype) or problem.operand_type(q, k, v) != dtype:
+        return
+    depths = [-(-problem.guards.fix(x.shape[-1]) // _GROUP) * _GROUP for x in (q, v)]
+    for tiling in _tilings(problem, depths):
+        if tiling.shared_units * UNIT_BYTES + RANGE_BYTES <= device.shared_memory:
+            yield Candidate(str(tiling), functools.partial(_build, problem, tiling, dtype))
 
 
 @metacommand(attend.ATTENTION, sample=sample, race=race, priority=1, speculative=True)
 def fragment_attention(problem: Problem) -> Iterator[Candidate]:
-    q, k, v = problem.anchor.inputs[:3]
-    depths = [-(-problem.guards.fix(x.shape[-1]) // 32) * 32 for x in (q, v)]
-    if not fragment.has_fragments(problem.capabilities) or not problem.is_half(q, k, v):
-        return
-    if max(depths) <= _DEEPEST:
-        sizes = [(64, 64), (64, 32), (32, 64)]
-        for queries, keys in sizes if max(depths) <= 64 else [(64, 32)]:
-            blocks = Blocks(queries, keys, *depths)
-            yield Candidate(str(blocks), functools.partial(_build, problem, blocks))
+    return _offer(problem, dtypes.float16)
+
+
+@metacommand(
+    attend.ATTENTION,
+    sample=functools.partial(sample, dtype="bfloat16"),
+    race=functools.partial(race, dtype="bfloat16"),
+    priority=1,
+    speculative=True,
+)
+def fragment_bfloat16_attention(problem: Problem) -> Iterator[Candidate]:
+    return _offer(problem, dtypes.bfloat16)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from anygpu.backends.base import Capabilities
-from anygpu.kernels.attention.heads import Blocks, fill_attention
+from anygpu.kernels.attention.heads import RANGE_BYTES, Blocks, fill_attention
 from anygpu.kernels.codegen.builder import Builder
 from anygpu.kernels.codegen.tiles import NUMBER_RUN
 from anygpu.kernels.problem import Launch, Problem
@@ -42,7 +42,7 @@ class Tiling(Blocks):
     def shared_memory(self) -> int:
         deepest = max(self.depth, self.value_depth)
         floats = self.queries * (self.depth + self.keys + 2 * NUMBER_RUN)
-        return 4 * (floats + self.keys * (deepest + NUMBER_RUN) + self.threads)
+        return 4 * (floats + self.keys * (deepest + NUMBER_RUN) + self.threads) + RANGE_BYTES
 
     def __str__(self) -> str:
         return f"{self.queries}x{self.keys}/{self.threads}"

@@ -6,6 +6,7 @@
 // queries pass through it again for each block of keys.
 
 #include "attention/running.slang"
+#include "attention/query_block.slang"
 
 #define RUN 4
 static const int TEAMS = THREADS / TEAM;
@@ -34,8 +35,8 @@ void work(uint3 id, uint local)
     if (group_number(id) >= GROUPS) return;
     int thread = thread_number(local);
     int member = thread % TEAM, team = thread / TEAM;
-    int batch = group_number(id) / BLOCKS_PER_HEAD;
-    int first_query = (group_number(id) - batch * BLOCKS_PER_HEAD) * BLOCK_QUERIES;
+    QueryBlock block = QueryBlock(group_number(id), thread);
+    int batch = block.batch, first_query = block.first_query;
 
 #if CHUNKS == 1
     COPY_TILE(queries, PITCH_Q, int, load_q, first_query, BLOCK_QUERIES, DEPTH, 0)
@@ -45,7 +46,7 @@ void work(uint3 id, uint local)
     float4 sums[ROWS][VALUE_CHUNKS * VALUE_RUNS] = {};
     [unroll] for (int r = 0; r < ROWS; r++) softmax[r] = RunningSoftmax();
 
-    for (int first_key = 0; first_key < KEYS; first_key += BLOCK_KEYS)
+    for (int first_key = block.visited.x; first_key < block.visited.y; first_key += BLOCK_KEYS)
     {
         float scores[ROWS][RUN] = {};
         for (int chunk = 0; chunk < CHUNKS; chunk++)
@@ -68,9 +69,9 @@ void work(uint3 id, uint local)
 
         [unroll] for (int r = 0; r < ROWS; r++)
         {
-            int line = r * TEAMS + team, query = min(first_query + line, QUERIES - 1);
+            int line = r * TEAMS + team;
             float row[RUN] = scores[r];
-            adjust_scores(batch, query, first_key / RUN + member, row);
+            finish_scores(block, line, first_key, member * RUN, row);
             float factor = softmax[r].absorb(row, thread);
             weights[line * (TEAM + 1) + member] = float4(row[0], row[1], row[2], row[3]);
             [unroll] for (int j = 0; j < VALUE_CHUNKS * VALUE_RUNS; j++) sums[r][j] *= factor;

@@ -1,4 +1,5 @@
-// The softmax of one row of scores, of which a team of threads sees one block at a time.
+// The softmax of one row of scores, of which a team of threads sees one block at a time. A weight
+// is 2 to the power of SCORE_SCALE times its score.
 
 #include "rows/team.slang"
 
@@ -6,22 +7,31 @@
 
 struct RunningSoftmax
 {
-    float peak = -INFINITY;
+    float peak = -INFINITY; // that the weights are relative to
     float total = 0; // this thread's share of the sum of the weights
 
-    // Turns `scores` into weights. Returns the factor for all that earlier blocks have added up.
-    [mutating] float absorb<let N : int>(inout float scores[N], int thread)
+    float shift() { return peak == -INFINITY ? 0.0 : peak; } // every key so far may be masked
+
+    // Returns the factor for all that has been added up.
+    [mutating] float raise_peak(float to)
+    {
+        float factor = to == peak ? 1.0 : exp2((peak - to) * SCORE_SCALE);
+        peak = to;
+        total *= factor;
+        return factor;
+    }
+
+    // Turns `scores` into weights of up to 2^`slack`, and returns what `raise_peak` does. With
+    // some slack that is seldom other than 1.
+    [mutating] float absorb<let N : int>(inout float scores[N], int thread, float slack = 0)
     {
         float largest = peak;
         [unroll] for (int i = 0; i < N; i++) largest = max(largest, scores[i]);
         largest = team_max(largest, thread);
-        float shift = largest == -INFINITY ? 0.0 : largest; // every key so far is masked
-        float factor = exp(peak - shift);
-        peak = largest;
-        total *= factor;
+        float factor = raise_peak(largest > peak + slack / SCORE_SCALE ? largest : peak);
         [unroll] for (int i = 0; i < N; i++)
         {
-            scores[i] = exp(scores[i] - shift);
+            scores[i] = exp2((scores[i] - shift()) * SCORE_SCALE);
             total += scores[i];
         }
         return factor;

@@ -15,7 +15,7 @@ from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import Value
 from anygpu.ir.guards import bucket
 from anygpu.ir.sizes import Index, Shape, Size
-from anygpu.kernels.attention.heads import adjusted, define_void_rows
+from anygpu.kernels.attention.heads import adjusted, define_softmax
 from anygpu.kernels.codegen.function import Term
 from anygpu.kernels.codegen.passes import Pass, next_power_of_two
 from anygpu.kernels.codegen.prefetch import Prefetcher
@@ -190,7 +190,7 @@ def _generate_epilogue(builder: Pass, run: int, heads: int) -> None:
 def _begin(problem: Problem, tiling: Tiling) -> Pass:
     builder, (q, k, v) = Pass(problem), problem.anchor.inputs[:3]
     builder.define(SPLITS=tiling.splits)
-    define_void_rows(builder)
+    define_softmax(builder)
     builder.sizes(QUERIES=q.shape[-2], KEYS=k.shape[-2], COLUMNS=v.shape[-1])
     return builder
 

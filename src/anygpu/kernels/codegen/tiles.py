@@ -1,4 +1,7 @@
-"""Generated loaders that fetch one run of a matrix tile. Elements beyond the matrix are zero."""
+"""Generated loaders that fetch one run of a matrix tile.
+
+Elements beyond the matrix are zero where they are summed, and else may be anything.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -39,6 +42,7 @@ class Tiles:
     outer_tile: int
     depth_tile: int
     run: int
+    summed: bool = False  # whether a product sums along the outer axis too
 
     def _read(self, reader: Reader, along_depth: bool, first_lane: int) -> Term:
         *batch, rows, columns = self.value.shape
@@ -58,12 +62,13 @@ class Tiles:
         )
 
         mask: Mask = ()
-        for at, extent, tile in (
-            (outer, outers, self.outer_tile),
-            (depth, depths, self.depth_tile),
-        ):
-            if not sizes.is_multiple(extent, tile):
-                mask += reader.inside(at, extent)
+        if not sizes.is_multiple(outers, self.outer_tile):
+            if along_depth and not self.summed:
+                reader.before.append(f"outer = min(outer, {reader.builder.size(outers - 1)});")
+            else:
+                mask += reader.inside(outer, outers)
+        if not sizes.is_multiple(depths, self.depth_tile):
+            mask += reader.inside(depth, depths)
         index: Shape = sizes.unravel(Index("batch", sizes.product(batch)), tuple(batch))
         index += (outer, depth) if self.outer_axis == -2 else (depth, outer)
         term = reader.read(self.value, index, mask)
@@ -129,7 +134,8 @@ class Tiles:
         """The lanes as words: as they were loaded if they came in one piece, or else encoded."""
         dtype = scalars.register_type(self.value.dtype)
         if self.run != NUMBER_RUN:
-            dtype = dtypes.int8 if self.value.dtype == dtypes.int8 else dtypes.float16
+            is_kept = self.value.dtype in (dtypes.int8, dtypes.bfloat16)
+            dtype = self.value.dtype if is_kept else dtypes.float16
         if term.raw and (self.run == NUMBER_RUN or term.raw.dtype == dtype):
             return term.raw
         reader.before.append(f"{scalars.type_name(dtype)} lanes[{reader.width}];")

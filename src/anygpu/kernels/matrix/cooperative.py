@@ -1,4 +1,4 @@
-"""The meta-commands for float16 and int8 products, on cooperative matrices of any shape."""
+"""The meta-commands for 16-bit and int8 products, on cooperative matrices of any shape."""
 
 import functools
 from collections.abc import Iterator
@@ -8,6 +8,8 @@ import numpy as np
 
 from anygpu import ops
 from anygpu.backends.base import Capabilities, Feature, MatrixShape
+from anygpu.ir import dtypes
+from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Graph, Value
 from anygpu.kernels.codegen.builder import Builder
 from anygpu.kernels.codegen.tiles import BYTE_RUN, HALF_RUN
@@ -26,19 +28,17 @@ _RACE_SIDE = 1024
 _FOR_ADDRESSES = 12  # registers, since each kind of matrix is loaded in a pattern of its own
 
 
-def _shapes(device: Capabilities, operand: str, accumulator: str) -> list[MatrixShape]:
+def shapes_for(device: Capabilities, dtype: DType) -> list[MatrixShape]:
     """The shapes whose rows are whole units of shared memory, largest first."""
+    types = (dtype.name, "float32" if dtype in dtypes.FLOATS else "int32")
     usable = {
         shape
         for shape in device.matrix_shapes
-        if (shape.operand, shape.accumulator) == (operand, accumulator)
+        if (shape.operand, shape.accumulator) == types
         and not any(size % HALF_RUN for size in (shape.m, shape.n, shape.k))
+        and (dtype in dtypes.FLOATS or Feature.INT8 in device.features)
     }
     return sorted(usable, key=lambda shape: (-shape.m * shape.n * shape.k, shape.m, shape.n))
-
-
-def half_shapes(device: Capabilities) -> list[MatrixShape]:
-    return _shapes(device, "float16", "float32")
 
 
 def _run(shape: MatrixShape) -> int:
@@ -46,11 +46,16 @@ def _run(shape: MatrixShape) -> int:
     return BYTE_RUN if shape.operand == "int8" and shape.k % BYTE_RUN == 0 else HALF_RUN
 
 
+def operand_macros(operand: str) -> dict[str, object]:
+    accumulator = "int" if operand == "int8" else "float"
+    names = {"float16": "half", "bfloat16": "BFloat16", "int8": "int8_t"}
+    return {"OPERAND": names[operand], "ACCUMULATOR": accumulator, "PACK_OPERANDS": f"pack_{operand}"}
+
+
 def shape_macros(shape: MatrixShape) -> dict[str, object]:
     """What matrices.slang needs."""
-    operand, accumulator = ("int8_t", "int") if shape.operand == "int8" else ("half", "float")
     sizes = {"MATRIX_M": shape.m, "MATRIX_N": shape.n, "MATRIX_K": shape.k}
-    return {"OPERAND": operand, "ACCUMULATOR": accumulator, **sizes}
+    return operand_macros(shape.operand) | sizes
 
 
 def define_shape(builder: Builder, shape: MatrixShape) -> None:
@@ -144,29 +149,31 @@ def _build(
     return [builder.launch("matrix/cooperative.slang", groups, subgroups=True)]
 
 
-def _sample(graph: Graph) -> list[Value]:
+def _sample(graph: Graph, dtype: str = "float16") -> list[Value]:
     """Larger than any tile, with each operand lying either way."""
-    a, b = graph.input("a", (139, 296), "float16"), graph.input("b", (296, 264), "float16")
+    a, b = graph.input("a", (139, 296), dtype), graph.input("b", (296, 264), dtype)
     return [ops.matmul(a, b), ops.matmul(ops.transpose(b), ops.transpose(a))]
 
 
-def race(graph: Graph) -> list[Value]:
-    """A layer's product, whose weights each kernel gets as it likes them."""
-    weights = np.random.default_rng(0).standard_normal((_RACE_SIDE, _RACE_SIDE), np.float32)
-    return [graph.input("a", weights.shape, "float16") @ graph.constant(weights, "float16")]
+def layer(graph: Graph, dtype: str, rows: int, columns: int, depth: int) -> list[Value]:
+    """A product whose weights each kernel gets as it likes them."""
+    a, numbers = graph.input("a", (rows, depth), dtype), np.random.default_rng(0)
+    if dtype != "int8":
+        return [a @ graph.constant(numbers.standard_normal((depth, columns), np.float32), dtype)]
+    weights = graph.constant(numbers.integers(-128, 128, (depth, columns), np.int8))
+    return [ops.cast(a, "int32") @ ops.cast(weights, "int32")]
 
 
-def _integer_product(graph: Graph, rows: int, columns: int, depth: int) -> list[Value]:
-    a, b = graph.input("a", (rows, depth), "int8"), graph.input("b", (columns, depth), "int8")
-    return [ops.cast(a, "int32") @ ops.transpose(ops.cast(b, "int32"))]
+def race(graph: Graph, dtype: str = "float16") -> list[Value]:
+    return layer(graph, dtype, _RACE_SIDE, _RACE_SIDE, _RACE_SIDE)
 
 
 def integer_sample(graph: Graph) -> list[Value]:
-    return _integer_product(graph, 139, 264, 304)
+    return layer(graph, "int8", 139, 264, 304)
 
 
 def integer_race(graph: Graph) -> list[Value]:
-    return _integer_product(graph, _RACE_SIDE, _RACE_SIDE, _RACE_SIDE)
+    return race(graph, "int8")
 
 
 def tilings(shape: MatrixShape, device: Capabilities) -> dict[Tiling, Pace]:
@@ -194,15 +201,28 @@ def _offer(
         yield from ranked(problem, entries)
 
 
+def _of_floats(problem: Problem, dtype: DType) -> Iterator[Candidate]:
+    shapes = shapes_for(problem.capabilities, dtype)
+    if shapes and problem.operand_type(*problem.anchor.inputs) == dtype:
+        yield from _offer(problem, shapes, product_of(problem.anchor).directions(problem, HALF_RUN))
+
+
 @metacommand(matrix.MATMUL, convolution.CONV, sample=_sample, race=race)
 def cooperative_product(problem: Problem) -> Iterator[Candidate]:
-    shapes = half_shapes(problem.capabilities)
-    if shapes and problem.is_half(*problem.anchor.inputs):
-        yield from _offer(problem, shapes, product_of(problem.anchor).directions(problem, HALF_RUN))
+    return _of_floats(problem, dtypes.float16)
+
+
+@metacommand(
+    matrix.MATMUL,
+    convolution.CONV,
+    sample=functools.partial(_sample, dtype="bfloat16"),
+    race=functools.partial(race, dtype="bfloat16"),
+)
+def cooperative_bfloat16_product(problem: Problem) -> Iterator[Candidate]:
+    return _of_floats(problem, dtypes.bfloat16)
 
 
 @metacommand(matrix.MATMUL, convolution.CONV, sample=integer_sample, race=integer_race)
 def cooperative_integer_product(problem: Problem) -> Iterator[Candidate]:
-    device = problem.capabilities
-    if problem.anchor.attrs.get("widen") and Feature.INT8 in device.features:
-        yield from _offer(problem, _shapes(device, "int8", "int32"), (True, True))
+    if problem.anchor.attrs.get("widen"):
+        yield from _offer(problem, shapes_for(problem.capabilities, dtypes.int8), (True, True))

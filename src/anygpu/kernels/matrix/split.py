@@ -18,7 +18,6 @@ Build = Callable[[Problem, Product], list[Launch]]
 
 _PARTS = (2, 3, 4, 6, 8, 16, 64)
 _SHORTEST_SHARE = 256  # below it, the second pass costs about what the split saves
-_SHARE_MULTIPLE = 64  # so that a share starts a run, and usually a step
 
 
 class Entry(NamedTuple):
@@ -31,9 +30,9 @@ class Entry(NamedTuple):
     build: Build
 
 
-def _in_parts(problem: Problem, product: Product, parts: int, build: Build) -> list[Launch]:
+def _in_parts(problem: Problem, product: Product, parts: int, entry: Entry) -> list[Launch]:
     """One launch multiplies each share of the depth, and another adds them up and finishes."""
-    share = sizes.round_up(sizes.ceil_divide(product.depth, parts), _SHARE_MULTIPLE)
+    share = sizes.round_up(sizes.ceil_divide(product.depth, parts), entry.tile.k)
     spare, batch = (0, parts * share - product.depth), product.a.shape[:-2]
     a = views.reshape(views.pad(product.a, [spare]), (*batch, product.rows, parts, share))
     b = views.pad(product.b, [spare, (0, 0)])
@@ -46,7 +45,7 @@ def _in_parts(problem: Problem, product: Product, parts: int, build: Build) -> l
     shape, order = (*anchor.shape, parts), (last, *problem.orders[anchor])
     partial = anchor.graph.add(anchor.op, anchor.inputs, anchor.dtype, shape, parts=parts)
     tensor = Stored.dense(dtypes.widened(anchor.dtype), shape, order)
-    launches = build(
+    launches = entry.build(
         replace(problem, root=partial, anchor=partial, path=(), target=tensor),
         Product(views.move_axis(a, -2, 0), views.move_axis(b, -3, 0), to_partial),
     )
@@ -65,7 +64,7 @@ def ranked(problem: Problem, entries: Sequence[Entry]) -> Iterator[Candidate]:
         whole = functools.partial(entry.build, problem, product)
         timed.append((estimate(1), Candidate(entry.name, whole, True, entry.registers)))
         if (parts := min(splits, key=estimate)) > 1:
-            split = functools.partial(_in_parts, problem, product, parts, entry.build)
+            split = functools.partial(_in_parts, problem, product, parts, entry)
             name = f"{entry.name} parts{parts}"
             timed.append(
                 (estimate(parts), Candidate(name, split, False, entry.registers, entry.name))
