@@ -13,7 +13,11 @@ def has_matrices(device):
 
 
 def product_kernel(device, dtype, *, packed=False):
-    if dtype == "float16" and packed and fragment.has_fragments(device.capabilities, np.dtype("float16")):
+    if (
+        dtype == "float16"
+        and packed
+        and fragment.has_fragments(device.capabilities, np.dtype("float16"))
+    ):
         return "fragment_product"
     return (
         "cooperative_product" if dtype == "float16" and has_matrices(device) else "scalar_product"
@@ -136,3 +140,16 @@ def test_weights_may_be_inputs_and_depthwise_may_use_the_skeleton(device):
 @pytest.mark.parametrize("dtype", ["float64", "int64"])
 def test_products_of_64_bit_numbers(device, dtype):
     check(device, lambda a, b: a @ b, random(70, 45, dtype=dtype), random(45, 33, dtype=dtype))
+
+
+@pytest.mark.parametrize("block", ["1x4", "4x8", "7x4", "8x2"])
+@pytest.mark.parametrize(("kernel", "stride"), [((5, 5), 1), ((2, 3), 2), ((7,), 1)])
+def test_each_depthwise_block(device, block, kernel, stride):
+    weights = random(8, 1, *kernel, dtype="float16")
+
+    def layer(x):
+        return ops.relu(ops.conv(x, x.graph.constant(weights), stride=stride, padding=2, groups=8))
+
+    x = random(2, 8, *(6, 19)[-len(kernel) :], dtype="float16")
+    dispatches = check(device, layer, x, prefer=f"depthwise {block}")
+    assert dispatches[-1].kernel.startswith("depthwise") and "team" not in dispatches[-1].kernel

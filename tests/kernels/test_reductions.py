@@ -89,3 +89,44 @@ def test_tall_columns_are_summed_in_slices(device):
 def test_a_loop_may_read_narrow_elements_backwards(device):
     x = random(3, 33, 17, dtype="float16")
     check(device, lambda x: ops.argmax(x, last=True), x, symbolic=(0, 1, 2), prefer="reduce team1")
+
+
+def channels_last(x):
+    return ops.move_axis(x, -1, 1)
+
+
+def exported_group_norm(x, groups):
+    merged = ops.reshape(x, (x.shape[0], groups, -1))
+    return ops.reshape(ops.normalize(merged), x.shape)
+
+
+SPREAD_ROWS = {
+    "groups across runs": (
+        lambda x: ops.silu(ops.group_norm(channels_last(x), 4)),
+        (2, 23, 21, 40),
+    ),
+    "as exported": (lambda x: exported_group_norm(channels_last(x), 2), (1, 31, 29, 16)),
+    "instances": (lambda x: ops.group_norm(channels_last(x), 3), (1, 70, 61, 3)),
+    "one long row": (lambda x: ops.rms_norm(x) + x, (2, 20_001)),
+    "softmax along": (lambda x: ops.softmax(x * 9, log=True), (3, 17_000)),
+    "softmax across": (lambda x: ops.softmax(x, 0), (4_100, 10)),
+}
+
+
+@pytest.mark.parametrize("name", SPREAD_ROWS)
+@pytest.mark.parametrize(("dtype", "symbolic"), [("float32", (0, 1)), ("float16", ())])
+def test_few_long_rows_are_spread_over_the_device(any_device, name, dtype, symbolic):
+    function, shape = SPREAD_ROWS[name]
+    dispatches = check(any_device, function, random(*shape, dtype=dtype), symbolic=symbolic)
+    assert "spread_rows" in kernels(dispatches)
+
+
+def test_spread_rows_keep_their_accuracy_and_their_special_values(device):
+    x = random(5, 20_000)
+    x[0] += 300
+    x[1, 0] = 1e4
+    x[2] = 7
+    x[3, 9_000] = np.nan
+    check(device, ops.normalize, x, tolerance=1e-4)
+    x[2, :15_000], x[4] = -np.inf, -np.inf
+    check(device, lambda x: [ops.softmax(x), ops.softmax(x, log=True)], x, tolerance=1e-4)

@@ -20,7 +20,9 @@ _SUBGROUPS = Capabilities(
 )
 
 
-def _with_matrices(halves: list[tuple[int, int, int]], *bytes: tuple[int, int, int]) -> Capabilities:
+def _with_matrices(
+    halves: list[tuple[int, int, int]], *bytes: tuple[int, int, int]
+) -> Capabilities:
     shapes = [MatrixShape(*shape, "float16", "float32") for shape in halves]
     return replace(
         _SUBGROUPS,

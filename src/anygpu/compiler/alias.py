@@ -6,9 +6,10 @@ must come first; where they cannot, the copy stays and runs after them.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from anygpu.compiler.concatenate import Part, place_parts
 from anygpu.compiler.fuse import Group, Path
 from anygpu.compiler.orders import Orders, same_layout
 from anygpu.ir.dtypes import DType
@@ -21,6 +22,7 @@ class Placement:
     groups: list[Group]
     after: dict[Group, set[Group]]  # the kernels that each must wait for
     outputs: dict[Value, str]  # the values that lie in an output
+    parts: Mapping[Value, Part]  # and those that lie in a concatenation
 
 
 def updates_in_place(value: Value, target: Value | None) -> bool:
@@ -51,9 +53,14 @@ class _Precedence:
         for other in earlier:
             self._before[other].add(group)
 
-    def drop(self, group: Group) -> None:
-        for other in self.after.pop(group):
+    def bypass(self, group: Group) -> None:
+        """Drop it. Those that waited for it now wait for what it did."""
+        earlier = self.after.pop(group)
+        for other in earlier:
             self._before[other].remove(group)
+        for later in self._before.pop(group):
+            self.after[later].remove(group)
+            self.wait(later, earlier)
 
     def precedes(self, group: Group, others: set[Group]) -> bool:
         """Whether any of the others waits for it. The search from either end would show that."""
@@ -79,10 +86,11 @@ def _can_overwrite(group: Group, target: Value) -> bool:
     return all(map(_moves_nothing, paths))
 
 
-def place_outputs(
+def place(
     groups: list[Group],
     outputs: Mapping[str, Value],
     aliases: Mapping[str, Value],
+    wholes: Mapping[Value, Sequence[Value]],
     orders: Orders,
     storage: Mapping[Value, DType],
 ) -> Placement:
@@ -108,9 +116,13 @@ def place_outputs(
             and not precedence.precedes(source, readers[target] - {source})
         ):
             writer = source
-            precedence.drop(by_root[copy])
+            precedence.bypass(by_root[copy])
         else:
             writer = by_root[copy]
         placed[writer.root] = name
         precedence.wait(writer, readers[target] - {writer})
-    return Placement(list(precedence.after), precedence.after, placed)
+    parts = place_parts(wholes, groups, placed, orders, storage)
+    for whole in wholes:
+        if whole in parts:
+            precedence.bypass(by_root[whole])
+    return Placement(list(precedence.after), precedence.after, placed, parts)

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from anygpu.compiler.magnitudes import SMALLEST_NORMAL, magnitudes
 from anygpu.ir import dtypes
 from anygpu.ir.graph import Kind, Value
-from anygpu.ops import convolution, elementwise, indexing, matrix, reductions, scans
+from anygpu.ops import convolution, elementwise, indexing, matrix, reductions, sampling, scans
 
 _PRODUCTS = (matrix.MATMUL, convolution.CONV)
+_GATHERS = (indexing.TAKE, indexing.TAKE_ALONG, sampling.GRID_SAMPLE)
 _SUMS = (reductions.REDUCE, scans.CUMULATIVE)
 _PRODUCTS_BEHIND_A_COORDINATE = 2  # the layers before those are like any others
 _SMALL_ANGLE = 16  # below it, float16 is off by less than a two-hundredth of a radian
@@ -46,7 +47,10 @@ def _angles(order: Sequence[Value], sizes: Mapping[Value, float]) -> Iterator[Va
 def delicate(order: Sequence[Value], inputs: Mapping[str, float]) -> set[Value]:
     """Angles, coordinates, and what would vanish. The arguments are those of `magnitudes`."""
     sizes = magnitudes(order, inputs)
-    places = (x.inputs[1] for x in order if x.op in (indexing.TAKE, indexing.TAKE_ALONG))
+    places = [x.inputs[1] for x in order if x.op in _GATHERS]
     found = {value for value, size in sizes.items() if 0 < size < SMALLEST_NORMAL}
-    found |= _behind(_angles(order, sizes), 1) | _behind(places, _PRODUCTS_BEHIND_A_COORDINATE)
+    found |= _behind(_angles(order, sizes), 1) | _behind(places, 0)
+    # A float16 model's own products keep their matrix units.
+    further = _behind(places, _PRODUCTS_BEHIND_A_COORDINATE)
+    found |= {value for value in further if value.dtype == dtypes.float32}
     return {value for value in found if value.dtype in (dtypes.float16, dtypes.float32)}

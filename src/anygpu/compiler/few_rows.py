@@ -38,6 +38,7 @@ class _Merger:
         self, placement: Placement, overwritten: Collection[Value], guards: Guards, buffers: int
     ) -> None:
         self.outputs, self.overwritten, self.guards = placement.outputs, overwritten, guards
+        self.parts = placement.parts
         self.buffers = buffers - _RESERVED_BUFFERS
         copies = {group: replace(group) for group in placement.groups}
         self.after = {copy: {copies[x] for x in placement.after[g]} for g, copy in copies.items()}
@@ -55,6 +56,7 @@ class _Merger:
         """Whether each kernel that waits for it could compute it instead."""
         return (
             group.root not in self.outputs
+            and group.root not in self.parts
             and _keeps_order(group.path)
             and not any(value in self.overwritten for value in group.reads)
             and all(

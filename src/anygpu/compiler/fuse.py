@@ -16,9 +16,9 @@ from anygpu.compiler.precision import matrix_operands
 from anygpu.ir import dtypes
 from anygpu.ir.graph import CONSTANT, INPUT, Kind, Source, Value, walk
 from anygpu.ir.rewrite import rewrite, users
-from anygpu.kernels.problem import PACK, PLAIN_VIEWS, pack
+from anygpu.kernels.problem import PACK, PLAIN_VIEWS, base_of, pack
 from anygpu.kernels.registry import implementations
-from anygpu.ops import attend, coupling, elementwise, forests, indexing, views
+from anygpu.ops import attend, coupling, elementwise, forests, indexing, sampling, views
 
 _MOST_OPERATIONS = 96  # in one kernel, which bounds its compile time
 _MOST_VIEWS = 16  # in a row, and between a kernel's root and an operation; each deepens the indices
@@ -133,8 +133,8 @@ class _Fuser:
         if self.cost[value] <= _MOST_REPEATED or _only_widens(value):
             return True
         (use, *others) = uses
-        if others or use.repeats:
-            return False
+        if others or use.repeats:  # picking lines costs little more than loading them
+            return value.op is indexing.TAKE and value.inputs[1].rank == 1
         if value.op.kind is Kind.KERNEL:
             return takes_epilogue(value) and use.is_epilogue and use.group.anchor is None
         return use.is_epilogue or value not in self.ends_epilogue
@@ -174,9 +174,11 @@ def takes_epilogue(value: Value) -> bool:
 
 
 def _rereads(value: Value, number: int) -> bool:
-    if value.op is attend.ATTENTION and value.inputs[number].source is Source.INPUTS:
-        return True  # every head reads the mask
-    if value.op in (forests.FOREST, coupling.COUPLE):
+    x = value.inputs[number]
+    is_shared = x.source is Source.INPUTS and base_of(x).size != x.size
+    if value.op is attend.ATTENTION and is_shared:  # as a mask is, by every head
+        return True
+    if value.op in (forests.FOREST, coupling.COUPLE, sampling.GRID_SAMPLE):
         return True
     return number < len(matrix_operands(value))
 

@@ -3,19 +3,19 @@
 from collections.abc import Callable, Sequence
 
 from anygpu.compiler.algebra import with_base
-from anygpu.compiler.orders import Orders, channels_last, same_layout
+from anygpu.compiler.orders import Orders, channels_last, row_major, same_layout
 from anygpu.compiler.precision import matrix_operands
-from anygpu.ir import dtypes
+from anygpu.ir import dtypes, sizes
 from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import INPUT, Source, Value, walk
 from anygpu.ir.rewrite import rewrite, with_inputs
-from anygpu.ir.sizes import Size
+from anygpu.ir.sizes import Index, Shape, Size
 from anygpu.kernels.codegen.tiles import HALF_RUN, NUMBER_RUN
 from anygpu.kernels.matrix import fragment
 from anygpu.kernels.matrix.depthwise import is_depthwise
 from anygpu.kernels.matrix.product import as_weights, product_of
 from anygpu.kernels.problem import PACK, base_of, pack
-from anygpu.ops import convolution, matrix, views
+from anygpu.ops import attend, convolution, indexing, matrix, norms, views
 
 # A second operand that is no constant is packed on each run if this many rows then use it.
 _ROWS_WORTH_PACKING = 2048
@@ -25,7 +25,8 @@ _SIDE_WORTH_PADDING = 256
 def _channels_last(conv: Value, orders: Orders) -> Value:
     x, weights = conv.inputs
     wanted, channels = channels_last(conv.rank), x.shape[1]
-    if same_layout(x.shape, orders[x], wanted):
+    innermost = [axis for axis in orders[x] if x.shape[axis] != 1][-1:]
+    if innermost == [1] or same_layout(x.shape, orders[x], wanted):
         return conv
     # It has to be copied anyway, and with whole runs of channels it loads much faster.
     if conv.attrs["groups"] == 1 and isinstance(channels, int):
@@ -64,6 +65,44 @@ def _in_whole_runs(
 
     whole = matrix.matmul(padded(a, more[:2]), padded(b, more[1:]))
     return views.strided(whole, (0, 0), (1, 1), product.shape)
+
+
+def _rows_of_a_reshape(value: Value, orders: Orders) -> Value | None:
+    """Exporters merge a group's channels and pixels into one axis, which channels-last lacks."""
+    if value.inputs[0].op is not views.RESHAPE:
+        return None
+    x, axes = value.inputs[0].inputs[0], value.attrs["axes"]
+    if axes != tuple(range(value.rank - len(axes), value.rank)) or x.rank < 3:
+        return None
+    if same_layout(x.shape, orders[x], row_major(x.rank)):
+        return None
+    rows = sizes.product(value.shape[: axes[0]]) if axes else 0
+    groups = sizes.divide_exactly(rows, x.shape[0])
+    each = None if groups is None else sizes.divide_exactly(x.shape[1], groups)
+    if groups is None or each is None:
+        return None
+    grouped = views.reshape(x, (x.shape[0], groups, each, *x.shape[2:]))
+    attrs = {**value.attrs, "axes": tuple(range(2, grouped.rank))}
+    normal = value.graph.add(value.op, [grouped], value.dtype, grouped.shape, **attrs)
+    return views.reshape(normal, value.shape)
+
+
+def _along_keys(attention: Value, orders: Orders) -> Value:
+    """Copy each mask or bias that heads share, unless its kernel could load runs of it as it is."""
+
+    def packed(x: Value) -> Value:
+        base = base_of(x)
+        is_gathered = base.op is indexing.TAKE and base.size != x.size
+        if not is_gathered:
+            return x
+        index: Shape = tuple(Index(f"i{axis}", size) for axis, size in enumerate(x.shape))
+        view, key = x, index[-1]
+        while view is not base and view.op.index is not None:
+            index, view = view.op.index(view, index), view.inputs[0]
+        order = sorted(orders[base], key=lambda axis: view is base and index[axis] == key)
+        return with_base(x, pack(base, tuple(order)))
+
+    return with_inputs(attention, [*attention.inputs[:3], *map(packed, attention.inputs[3:])])
 
 
 def lay_out(
@@ -126,7 +165,11 @@ def lay_out(
             operands[1] = second_operand(value)
         return with_inputs(value, [*map(narrowable, operands), *value.inputs[len(operands) :]])
 
-    def in_whole_runs(value: Value) -> Value | None:
+    def prepared(value: Value) -> Value | None:
+        if value.op is attend.ATTENTION:
+            return _along_keys(value, orders)
+        if value.op is norms.NORMALIZE:
+            return _rows_of_a_reshape(value, orders)
         return _in_whole_runs(value, orders, guess) if value.op is matrix.MATMUL else None
 
-    return rewrite(rewrite(outputs, in_whole_runs), rule)
+    return rewrite(rewrite(outputs, prepared), rule)

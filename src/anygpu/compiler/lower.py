@@ -97,6 +97,7 @@ class Lowering:
         self._built: dict[tuple[Group, str], list[Launch]] = {}
         self._guards = Guards(self.bindings)
         self._stored: dict[Value, Stored] = {}
+        self._wholes: dict[Stored, Stored] = {}  # that the parts of concatenations lie in
         self._regions: dict[Stored, Region] = {STATUS: Region(Area.STATUS, size=4)}
         self._placement = self.optimised.placement
         if not self.options.custom and not self.options.prefer:  # those choose for each operation
@@ -125,6 +126,11 @@ class Lowering:
             if value in self._loaded and self._is_narrowed(value, value.dtype):
                 tensor = dataclasses.replace(tensor, narrowed=True)
             self._regions[tensor] = Region(Area.OUTPUT, output)
+        elif (part := optimised.placement.parts.get(value)) and part.whole is not value:
+            whole = self._store(part.whole)
+            offset = part.start * whole.strides[part.whole.attrs["axis"]]
+            tensor = dataclasses.replace(whole, shape=value.shape, offset=offset)
+            self._wholes[tensor] = whole
         elif value.op is INPUT:
             key = (Area.INPUT, value.attrs["name"])
             tensor = self.layouts.get(key) or Stored.dense(value.dtype, value.shape)
@@ -286,17 +292,19 @@ class Lowering:
     def _overwritable(self, number: int) -> list[Stored]:
         """What a kernel reads only at the place that it then writes, such as a residual."""
         group, problem = self.problems[number]
-        if further_kernels(problem):
+        if further_kernels(problem) or group.root in self._placement.parts:
             return []
         target = problem.target
-        tensors = (problem.stored[value] for value, paths in group.reads.items() if paths == {()})
+        own = (x for x, paths in group.reads.items() if paths == {()})
+        tensors = (problem.stored[value] for value in own if value not in self._placement.parts)
         return [x for x in tensors if (x.dtype, x.strides) == (target.dtype, target.strides)]
 
     def _lives(self, levels: list[list[_Scheduled]]) -> list[Life]:
         uses: dict[Stored, list[int]] = defaultdict(list)  # the level of each launch
         for level, launches in enumerate(levels):
             for launch, _, _ in launches:
-                for tensor in dict.fromkeys(slot.tensor for slot in launch.slots):
+                tensors = (self._wholes.get(slot.tensor, slot.tensor) for slot in launch.slots)
+                for tensor in dict.fromkeys(tensors):
                     if tensor not in self._regions:
                         uses[tensor].append(level)
         lives = {tensor: Life([tensor], used[0], used[-1]) for tensor, used in uses.items()}
@@ -319,6 +327,8 @@ class Lowering:
         offsets, scratch = plan_scratch(self._lives(levels), self._guards)
         for tensor, offset in offsets.items():
             self._regions[tensor] = Region(Area.SCRATCH, None, offset, byte_size(tensor))
+        for part, whole in self._wholes.items():
+            self._regions[part] = self._regions[whole]
 
         def step(launch: Launch, info: DispatchInfo, problems: tuple[int, ...]) -> Step:
             regions = tuple(self._regions[slot.tensor] for slot in launch.slots)

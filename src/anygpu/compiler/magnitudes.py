@@ -12,7 +12,7 @@ from anygpu.compiler.algebra import DIVIDE, MULTIPLY
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.dtypes import Array
 from anygpu.ir.graph import CONSTANT, INPUT, Kind, Value
-from anygpu.ops import attend, convolution, elementwise, matrix, norms, reductions
+from anygpu.ops import attend, convolution, elementwise, matrix, norms, reductions, sampling
 
 SMALLEST_NORMAL = 2.0**-14  # of float16, which has fewer and fewer bits below it
 
@@ -59,6 +59,8 @@ def _estimate(value: Value, operands: list[float]) -> float:
         return _of_product(value, *operands)
     if op is attend.ATTENTION:
         return operands[2]
+    if op is sampling.GRID_SAMPLE:
+        return operands[0]
     if op is norms.NORMALIZE:
         return operands[0] and operands[0] / math.sqrt(operands[0] ** 2 + value.attrs["epsilon"])
     if op is MULTIPLY:

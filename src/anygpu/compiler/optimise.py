@@ -5,7 +5,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from anygpu.backends.base import Capabilities
-from anygpu.compiler.alias import Placement, place_outputs
+from anygpu.compiler.alias import Placement, place
+from anygpu.compiler.concatenate import parts_to_store, prepare_concatenations
 from anygpu.compiler.decompose import decompose
 from anygpu.compiler.delicate import delicate
 from anygpu.compiler.fold import fold
@@ -80,7 +81,8 @@ class Optimised:
     storage: Mapping[Value, DType]
     groups: list[Group]  # before any has been placed in an output
     copies: Mapping[str, Value]  # that the outputs end in
-    unwidenable: Collection[Value]  # those, and what overwrites an input
+    wholes: Mapping[Value, Sequence[Value]]  # concatenations whose parts are stored
+    unwidenable: Collection[Value]  # the copies, and what overwrites an input
     has_float16: bool
 
     def widened(self, values: Iterable[Value]) -> "Optimised":
@@ -93,7 +95,7 @@ class Optimised:
                 storage[value] = dtypes.float32
         if storage == self.storage:
             return self
-        placement = place_outputs(self.groups, self.copies, self.aliases, self.orders, storage)
+        placement = place(self.groups, self.copies, self.aliases, self.wholes, self.orders, storage)
         return replace(self, storage=storage, placement=placement)
 
 
@@ -119,6 +121,7 @@ def optimise(
         product = fragment.PRODUCTS.get(dtype)
         return offered and wanted and product is not None and trusts(named(product.__name__))
 
+    values = prepare_concatenations(fold(values))
     values = fold(lay_out(fold(values), fp16, cooperative, fragments, options.hinted))
     values = cut_chains(without_overflowing_casts(values) if options.guards_float16 else values)
 
@@ -142,13 +145,16 @@ def optimise(
     for value in overwriting:
         storage.pop(value, None)
     orders = Orders()
-    groups = fuse(list(copies.values()), overwriting, capabilities.buffers)
-    placement = place_outputs(groups, copies, aliases, orders, storage)
+    wholes = parts_to_store(values)
+    stored = [*overwriting, *(x for parts in wholes.values() for x in parts)]
+    groups = fuse(list(copies.values()), stored, capabilities.buffers)
+    placement = place(groups, copies, aliases, wholes, orders, storage)
     transposed = {name: copy.attrs["order"] for name, copy in copies.items()}
     unwidenable, order = {*copies.values(), *overwriting}, walk(copies.values())
     guarded = (x.dtype == dtypes.float16 and options.guards_float16 for x in order)
     has_float16 = fp16 or any(guarded)
+    placing = (groups, copies, wholes)
     optimised = Optimised(
-        placement, aliases, orders, transposed, storage, groups, copies, unwidenable, has_float16
+        placement, aliases, orders, transposed, storage, *placing, unwidenable, has_float16
     )
     return optimised.widened(delicate(order, {})) if has_float16 else optimised

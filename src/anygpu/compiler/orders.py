@@ -11,7 +11,7 @@ from anygpu.ir import sizes
 from anygpu.ir.graph import Kind, Source, Value, walk
 from anygpu.ir.sizes import Bindings, Expr, Shape, Size
 from anygpu.kernels.problem import PACK, Order
-from anygpu.ops import attend, convolution, indexing, norms, reductions, views
+from anygpu.ops import attend, convolution, indexing, norms, reductions, sampling, views
 
 # Stands in for every symbol where only the relative size of strides matters.
 _TYPICAL_SIZE = 192
@@ -83,6 +83,8 @@ class Orders(Mapping[Value, Order]):
             return channels_last(rank)
         if op is attend.ATTENTION:  # as the queries, whose heads are usually side by side
             return (*(axis for axis in first if axis != rank - 1), rank - 1)
+        if op is sampling.GRID_SAMPLE:
+            return channels_last(rank) if first[-1] == 1 else row_major(rank)
         if op is views.TRANSPOSE:
             return tuple(value.attrs["order"].index(axis) for axis in first)
         if op is views.RESHAPE and not self._is_row_major(value.inputs[0]):

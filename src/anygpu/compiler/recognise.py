@@ -121,6 +121,20 @@ def _gelu(value: Value) -> Value | None:
     return None
 
 
+def _shifted_tanh(value: Value) -> Value | None:
+    """c + c * tanh(x), as in GELU's approximation. As a sigmoid it is cheaper, and cancels less."""
+    found = with_number(value, ADD) if value.op is ADD and value.dtype in dtypes.FLOATS else None
+    parts = factors(found[0]) if found else None
+    tanh = parts.single() if parts else None
+    if not found or not parts or tanh is None or tanh.op is not elementwise.tanh.op:
+        return None
+    if parts.coefficient != found[1] or not math.isfinite(found[1]):
+        return None
+    with value.graph.origin(origins(value, tanh.inputs)):
+        y = activations.sigmoid(tanh.inputs[0] * 2) * (2 * found[1])
+        return views.broadcast_to(y, value.shape)
+
+
 def _softmax(value: Value) -> Value | None:
     """exp(d) / sum(exp(d)) or d - log(sum(exp(d))), where d is x less its maximum."""
     if value.op not in (DIVIDE, SUBTRACT):
@@ -165,4 +179,5 @@ def _phase(value: Value) -> Value | None:
 
 
 def recognise(outputs: Sequence[Value]) -> list[Value]:
-    return rewrite(outputs, _normalisation, _distributed_normalisation, _gelu, _softmax, _phase)
+    rules = (_normalisation, _distributed_normalisation, _gelu, _shifted_tanh, _softmax, _phase)
+    return rewrite(outputs, *rules)

@@ -18,6 +18,8 @@ from anygpu.kernels.recurrent import recurrent as _recurrent
 from anygpu.kernels.reduce import reduce as _reduce
 from anygpu.kernels.resample import resample as _resample
 from anygpu.kernels.rows import rows as _rows
+from anygpu.kernels.rows import spread as _spread_rows
+from anygpu.kernels.sample import sample as _sample
 from anygpu.kernels.scan import scan as _scan
 from anygpu.kernels.scatter import scatter as _scatter
 from anygpu.kernels.sort import sort as _sort
@@ -43,6 +45,8 @@ FAMILIES = (
     _reduce,
     _resample,
     _rows,
+    _spread_rows,
+    _sample,
     _scan,
     _scatter,
     _sort,

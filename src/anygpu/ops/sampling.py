@@ -4,10 +4,13 @@ import functools
 import itertools
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 from anygpu.errors import InputError
 from anygpu.ir import dtypes, sizes
-from anygpu.ir.graph import Value
+from anygpu.ir.dtypes import Array
+from anygpu.ir.graph import Graph, Kind, Op, Value
+from anygpu.ir.interpret import interpret
 from anygpu.ir.sizes import Size
 from anygpu.ops import creation, views
 from anygpu.ops.elementwise import absolute, cast, clip, floor, fmod, minimum, rint, where
@@ -94,6 +97,26 @@ def weighted_pixels(
     return terms
 
 
+def _grid_sample(x: Value, grid: Value, mode: str, padding: str, align_corners: bool) -> Value:
+    grid, coordinates = cast(grid, dtypes.widened(grid.dtype)), []
+    for axis, size in enumerate(x.shape[2:]):
+        unit = grid[..., x.rank - 3 - axis] + 1
+        coordinates.append((unit * (size - 1) if align_corners else unit * size - 1) * 0.5)
+    image = creation.positions(coordinates[0], 0)
+    terms = weighted_pixels(x, image, coordinates, mode, padding, about_centres=align_corners)
+    y = views.move_axis(functools.reduce(operator.add, terms), -1, 1)
+    return cast(y, x.dtype)
+
+
+def _on_arrays(x: Array, grid: Array, **attrs: Any) -> Array:
+    graph = Graph()
+    given = {graph.input(name, a.shape, a.dtype): a for name, a in (("x", x), ("grid", grid))}
+    return interpret([_grid_sample(*given, **attrs)], given, {})[0]
+
+
+GRID_SAMPLE = Op("grid_sample", Kind.KERNEL, _on_arrays, _grid_sample)
+
+
 def grid_sample(
     x: Value,
     grid: Value,
@@ -112,10 +135,8 @@ def grid_sample(
         raise InputError(message)
     x.graph.guards.require_equal(grid.shape[0], x.shape[0], message)
     x.graph.guards.require_equal(grid.shape[-1], x.rank - 2, message)
-    grid, coordinates = cast(grid, dtypes.widened(grid.dtype)), []
-    for axis, size in enumerate(x.shape[2:]):
-        unit = grid[..., x.rank - 3 - axis] + 1
-        coordinates.append((unit * (size - 1) if align_corners else unit * size - 1) * 0.5)
-    image = creation.positions(coordinates[0], 0)
-    terms = weighted_pixels(x, image, coordinates, mode, padding, about_centres=align_corners)
-    return cast(views.move_axis(functools.reduce(operator.add, terms), -1, 1), x.dtype)
+    attrs = {"mode": mode, "padding": padding, "align_corners": align_corners}
+    samples = _grid_sample(x, grid, mode, padding, align_corners)
+    if x.dtype not in dtypes.FLOATS or grid.dtype == dtypes.float64:
+        return samples
+    return x.graph.add(GRID_SAMPLE, [x, grid], x.dtype, samples.shape, **attrs)

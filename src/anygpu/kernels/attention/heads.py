@@ -50,7 +50,10 @@ def adjusted(reader: Reader, score: Term, index: Shape) -> Term:
     score = _stepped(reader, anchor.attrs["steps"], score, index)
     if not anchor.attrs.get("ranged"):
         return score
-    key, (first, end) = reader.integer(index[-1]), (reader.read(x, index) for x in anchor.inputs[-2:])
+    key, (first, end) = (
+        reader.integer(index[-1]),
+        (reader.read(x, index) for x in anchor.inputs[-2:]),
+    )
     seen = f"and({first.code} <= {key.code}, {key.code} < {end.code})"
     return reader.let("float", f"select({seen}, {score.code}, -INFINITY)", score, key, first, end)
 

@@ -15,6 +15,7 @@ from anygpu.ops import attend
 # The queries and keys of a block, and its threads. Best first.
 _SIZES = [(32, 32, 128), (64, 32, 256), (32, 32, 256), (16, 32, 128), (8, 16, 32)]
 _FEW_QUERIES = 8
+_MOST_SHARED = Capabilities.shared_memory
 _SIMDS = 4  # of a core. With wide subgroups, fewer threads would take its memory and idle some
 _WIDE_SUBGROUP = 64
 _FOR_THE_REST = 40  # registers, besides the sums and the scores
@@ -60,7 +61,7 @@ def _in_chunks(queries: int, keys: int, threads: int, depth: int, value_depth: i
 
     # A chunk is whole turns of a team, which takes as many columns at a time as a block has keys.
     tilings = (at_most(most) for most in range(keys, max(depth, value_depth) + keys, keys))
-    fitting = (x for x in tilings if x.shared_memory <= Capabilities.shared_memory)
+    fitting = (x for x in tilings if x.shared_memory <= _MOST_SHARED)
     return min(fitting, key=lambda tiling: tiling.chunks + tiling.value_chunks)
 
 

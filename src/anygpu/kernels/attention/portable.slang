@@ -21,10 +21,13 @@ groupshared float4 weights[BLOCK_QUERIES * (TEAM + 1)];
 
 // Copies `lines` lines from `first` on into `copy`, each to the line that `place` gives.
 #define COPY_TILE(copy, pitch, place, load, first, lines, depth, chunk)                \
-    [loop] for (int n = thread; n < lines * (depth / RUN); n += THREADS)               \
+    UNROLL_IF_ROOMY for (int turn = 0; turn < lines * (depth / RUN); turn += THREADS)  \
     {                                                                                  \
-        int line = n / (depth / RUN), run = n % (depth / RUN);                         \
-        copy[place(line) * pitch + run] = load(batch, first + line, chunk, run).get(); \
+        uint n = min(uint(turn + thread), lines * (depth / RUN) - 1);                  \
+        int line = int(n / (depth / RUN)), run = int(n % (depth / RUN));               \
+        float4 loaded = load(batch, first + line, chunk, run).get();                   \
+        if (lines * (depth / RUN) % THREADS == 0 || turn + thread == n)                \
+            copy[place(line) * pitch + run] = loaded;                                  \
     }
 
 // Key 4·member + i lies in line TEAM·i + member, so that a team reads from different banks.
@@ -58,12 +61,15 @@ void work(uint3 id, uint local)
             COPY_TILE(tile, PITCH_KV, line_of, load_k, first_key, BLOCK_KEYS, DEPTH, chunk)
             GroupMemoryBarrierWithGroupSync();
 
-            [loop] for (int d = 0; d < DEPTH / RUN; d++)
+            UNROLL_IF_ROOMY for (int d = 0; d < DEPTH / RUN; d++)
                 [unroll] for (int i = 0; i < RUN; i++)
                 {
                     float4 k = tile[(i * TEAM + member) * PITCH_KV + d];
                     [unroll] for (int r = 0; r < ROWS; r++)
-                        scores[r][i] += dot(queries[(r * TEAMS + team) * PITCH_Q + d], k);
+                    {
+                        float4 q = queries[(r * TEAMS + team) * PITCH_Q + d];
+                        [unroll] for (int j = 0; j < RUN; j++) scores[r][i] += q[j] * k[j];
+                    }
                 }
         }
 
@@ -83,20 +89,19 @@ void work(uint3 id, uint local)
             COPY_TILE(tile, PITCH_KV, int, load_v, first_key, BLOCK_KEYS, VALUE_DEPTH, chunk)
             GroupMemoryBarrierWithGroupSync();
 
-            [loop] for (int key = 0; key < BLOCK_KEYS; key += RUN)
-                [unroll] for (int j = 0; j < VALUE_RUNS; j++)
+            UNROLL_IF_ROOMY for (int keys = 0; keys < TEAM; keys++)
+            {
+                float4 own[ROWS];
+                [unroll] for (int r = 0; r < ROWS; r++)
+                    own[r] = weights[(r * TEAMS + team) * (TEAM + 1) + keys];
+                [unroll] for (int n = 0; n < VALUE_RUNS * RUN; n++)
                 {
-                    int run = min(j * TEAM + member, VALUE_DEPTH / RUN - 1);
-                    [unroll] for (int i = 0; i < RUN; i++)
-                    {
-                        float4 v = tile[(key + i) * PITCH_KV + run];
-                        [unroll] for (int r = 0; r < ROWS; r++)
-                        {
-                            float weight = weights[(r * TEAMS + team) * (TEAM + 1) + key / RUN][i];
-                            sums[r][chunk * VALUE_RUNS + j] += weight * v;
-                        }
-                    }
+                    int j = n / RUN, run = min(j * TEAM + member, VALUE_DEPTH / RUN - 1);
+                    float4 v = tile[(keys * RUN + n % RUN) * PITCH_KV + run];
+                    [unroll] for (int r = 0; r < ROWS; r++)
+                        sums[r][chunk * VALUE_RUNS + j] += own[r][n % RUN] * v;
                 }
+            }
         }
     }
 

@@ -7,7 +7,7 @@ from importlib import resources
 
 import numpy as np
 
-from anygpu.backends.base import PARAMETER_BYTES, Feature, Shader
+from anygpu.backends.base import PARAMETER_BYTES, Capabilities, Feature, Shader
 from anygpu.errors import UnsupportedError
 from anygpu.ir import dtypes
 from anygpu.ir.dtypes import DType
@@ -58,7 +58,7 @@ class Builder:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self.functions: list[str] = []
-        self._defines: dict[str, object] = {"LAST_STATEMENT": ""}
+        self._defines: dict[str, object] = {"LAST_STATEMENT": "", "FUSES_MULTIPLY_ADD": 0}
         self._constants: list[int] = []
         self._parameters: list[Size | Check] = []
         self._exact: set[Size | Check] = set()
@@ -136,12 +136,15 @@ class Builder:
             raise UnsupportedError("a kernel has too many symbolic sizes")
 
         subgroup = capabilities.subgroup if subgroups else 0
+        # Unrolled, a loop of products keeps two turns' operands and sums in registers.
+        is_roomy = capabilities.registers > Capabilities.registers
         self.define(
             DEVICE_ADDRESSES=self.has(Feature.DEVICE_ADDRESSES),
             HAS_FLOAT16=self.has(Feature.FLOAT16),
             SUBGROUP=subgroup,
             GRID_WIDTH=GRID_WIDTH,
             UNROLL_FOR_SPEED="[unroll]" if capabilities.unrolls else "[loop]",
+            UNROLL_IF_ROOMY="UNROLL_FOR_SPEED" if is_roomy else "[loop]",
         )
         for name in ("int", "uint", "int64_t", "uint64_t", "double"):
             self.define(**{f"USES_{name.upper()}": name in self._types})

@@ -8,7 +8,7 @@ uint float16_bits(float x)
     uint magnitude = asuint(x) & 0x7FFFFFFF;
     if (magnitude > 0x7F800000) return sign | 0x7E00;
     if (magnitude >= 0x477FF000) return sign | 0x7C00;
-    if (magnitude < 0x38800000) return sign | uint(round_even(asfloat(magnitude) * 16777216.0));
+    if (magnitude < 0x38800000) return sign | uint(op_rint(asfloat(magnitude) * 16777216.0));
     return sign | ((magnitude - 0x38000000 + 0xFFF + ((magnitude >> 13) & 1)) >> 13);
 }
 

@@ -82,6 +82,10 @@ class Function:
             self._integers[size] = self.let("int", code, Term("", self.varies(size)))
         return self._integers[size]
 
+    def lanes(self, array: str) -> Term:
+        lane = self.integer(self.lane)
+        return Term(f"{array}[{lane.code}]", lane.varying)
+
     def _sum(self, size: Size) -> str:
         parts = []
         for atoms, coefficient in sorted(sizes.by_index(size).items(), key=lambda t: _form(t[0])):

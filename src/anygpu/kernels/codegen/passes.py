@@ -23,13 +23,18 @@ class Pass(Builder):
     def loads(self, **sources: Value | Stored) -> None:
         """Declare `load_<name>(row, column)` for each source."""
         for name, source in sources.items():
-            reader, index = Reader(self, 1), _index(source.shape)
-            if isinstance(source, Stored):
-                term = memory.load(reader, source, source.position(index), ())
-            else:
-                term = reader.read(source, index)
+            term = _read(reader := Reader(self, 1), source, _index(source.shape))
             reader.after.append(f"return {term.code};")
             reader.finish(f"{self.type(source.dtype)} load_{name}(int row, int column)")
+
+    def loads_runs(self, width: int, **sources: Value | Stored) -> None:
+        """Declare `load_<name>(row, run, values)` for each, whose columns `width` must divide."""
+        for name, source in sources.items():
+            reader, (*row, _) = Reader(self, width), _index(source.shape)
+            column = Index("run", source.shape[-1] // width) * width + reader.lane
+            reader.write_lanes("values", _read(reader, source, (*row, column)))
+            values = f"out {self.type(source.dtype)} values[{width}]"
+            reader.finish(f"void load_{name}(int row, int run, {values})")
 
     def stores(self, **targets: Stored) -> None:
         """Declare `store_<name>(row, column, value)` for each scratch tensor or the target."""
@@ -46,6 +51,12 @@ class Pass(Builder):
         """Launch a template whose `compute(item)` has a thread for each item."""
         self.sizes(ITEMS=items)
         return self.launch(path, sizes.ceil_divide(items, THREADS))
+
+
+def _read(reader: Reader, source: Value | Stored, index: Shape) -> Term:
+    if isinstance(source, Stored):
+        return memory.load(reader, source, source.position(index), ())
+    return reader.read(source, index)
 
 
 def _index(shape: Shape) -> Shape:

@@ -21,6 +21,7 @@ class Reader(Function):
         super().__init__(builder, width)
         self.problem = builder.problem
         self.scattered = 0  # how many accesses could not move their lanes together
+        self.positions: list[Size] = []  # of all its loads
         self._given: dict[Value, Term] = {}
         self._terms: dict[tuple[Value, Shape, Mask], Term] = {}
         self._sources: dict[tuple[Value, Shape], Shape] = {}  # indices that views are known to read
@@ -37,7 +38,7 @@ class Reader(Function):
     def _compute(self, value: Value, index: Shape, mask: Mask) -> Term:
         tensor = self.problem.source(value)
         if tensor is not None:
-            position = tensor.position(index)
+            self.positions.append(position := tensor.position(index))
             if self.varies(position) and not memory.is_run(self, tensor, position, mask):
                 self.scattered += 1
             return memory.load(self, tensor, position, mask)
@@ -73,10 +74,6 @@ class Reader(Function):
         position = target.position(index)
         self.scattered += self.width > 1 and not memory.is_run(self, target, position, ())
         memory.store(self, target, position, term)
-
-    def lanes(self, array: str) -> Term:
-        lane = self.integer(self.lane)
-        return Term(f"{array}[{lane.code}]", lane.varying)
 
     def give(self, value: Value, array: str) -> None:
         """The template computes the lanes of `value`, in 32 bits or more, and passes `array`."""

@@ -27,14 +27,18 @@ REAL zero_product(REAL a, REAL b)
 }
 
 // HLSL's `round` leaves halves to the driver.
-REAL round_even(REAL x)
+REAL op_rint(REAL x)
 {
-    REAL low = floor(x);
-    bool odd = low != 2 * floor(low * REAL(0.5));
-    return x - low > REAL(0.5) || (x - low == REAL(0.5) && odd) ? low + 1 : low;
+    __target_switch
+    {
+    case spirv: return spirv_asm { result:$$REAL = OpExtInst glsl450 RoundEven $x };
+    default:
+        REAL low = floor(x);
+        bool odd = low != 2 * floor(low * REAL(0.5));
+        return copy_sign(x - low > REAL(0.5) || (x - low == REAL(0.5) && odd) ? low + 1 : low, x);
+    }
 }
 
-REAL op_rint(REAL x) { return copy_sign(round_even(x), x); }
 REAL op_minimum(REAL a, REAL b) { return a < b || isnan(a) ? a : b; }
 REAL op_maximum(REAL a, REAL b) { return a > b || isnan(a) ? a : b; }
 

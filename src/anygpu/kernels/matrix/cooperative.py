@@ -49,7 +49,11 @@ def _run(shape: MatrixShape) -> int:
 def operand_macros(operand: str) -> dict[str, object]:
     accumulator = "int" if operand == "int8" else "float"
     names = {"float16": "half", "bfloat16": "BFloat16", "int8": "int8_t"}
-    return {"OPERAND": names[operand], "ACCUMULATOR": accumulator, "PACK_OPERANDS": f"pack_{operand}"}
+    return {
+        "OPERAND": names[operand],
+        "ACCUMULATOR": accumulator,
+        "PACK_OPERANDS": f"pack_{operand}",
+    }
 
 
 def shape_macros(shape: MatrixShape) -> dict[str, object]:
@@ -59,9 +63,6 @@ def shape_macros(shape: MatrixShape) -> dict[str, object]:
 
 
 def define_shape(builder: Builder, shape: MatrixShape) -> None:
-    # Unrolled, a loop of matrix products keeps two turns' operands and sums in registers.
-    is_roomy = builder.problem.capabilities.registers > Capabilities.registers
-    builder.define(UNROLL_IF_ROOMY="UNROLL_FOR_SPEED" if is_roomy else "[loop]")
     builder.define(RUN=_run(shape), **shape_macros(shape))
 
 

@@ -46,7 +46,14 @@ def packed(weights: Value) -> Value:
     (*batch, depth, columns), block = weights.shape, _BLOCK_BYTES // 4 * _in_a_word(weights)
     blocks, groups = sizes.ceil_divide(depth, block), sizes.ceil_divide(columns, _GROUP)
     padded = views.pad(weights, [(0, blocks * block - depth), (0, groups * _GROUP - columns)])
-    parts = (sizes.product(batch), blocks, *_WORD_PARTS, _in_a_word(weights), groups, *_COLUMN_PARTS)
+    parts = (
+        sizes.product(batch),
+        blocks,
+        *_WORD_PARTS,
+        _in_a_word(weights),
+        groups,
+        *_COLUMN_PARTS,
+    )
     whole = views.reshape(pack(views.reshape(padded, parts), _PACKED_ORDER), padded.shape)
     return views.strided(whole, [0] * whole.rank, [1] * whole.rank, weights.shape)
 
@@ -73,7 +80,9 @@ class Tiling(GridTile):
 
     @property
     def shared_units(self) -> int:
-        results = min(self.grid.k * self.at_once, self.m * self.n // (128 * self.grid.m * self.grid.n))
+        results = min(
+            self.grid.k * self.at_once, self.m * self.n // (128 * self.grid.m * self.grid.n)
+        )
         partials = results * self.threads(SUBGROUP) * (self.grid.k > 1)
         return max(self.stages * self.m * self.k * self.itemsize // UNIT_BYTES, partials)
 
@@ -110,6 +119,7 @@ def _build(weights: Value, tiling: Tiling, problem: Problem, product: Product) -
         PUT_AT=min(int(runs * tiling.put_at), runs - overlap),
         AT_ONCE=tiling.at_once,
         SHARED_UNITS=tiling.shared_units,
+        FUSES_MULTIPLY_ADD=True,  # as the only hardware with this layout does
         SPLIT=product.batch != batches,
     )
     tiling.define_grid(builder, SUBGROUP)

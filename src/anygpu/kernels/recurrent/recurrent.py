@@ -1,22 +1,25 @@
 """Runs a small recurrent layer in one workgroup a sequence, and a large one in a launch a step."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Graph
+from anygpu.ir.sizes import Size, Symbol
 from anygpu.kernels.codegen.builder import Builder
 from anygpu.kernels.codegen.function import Term
-from anygpu.kernels.codegen.passes import THREADS, Pass, bound, in_registers, parameter
-from anygpu.kernels.codegen.reader import Reader
-from anygpu.kernels.problem import Launch, Problem, Stored
+from anygpu.kernels.codegen.passes import THREADS, Pass, bound, in_registers, next_power_of_two
+from anygpu.kernels.codegen.reader import Reader, widest_run
+from anygpu.kernels.problem import Check, Launch, Problem, Stored
 from anygpu.kernels.registry import Candidate, kernel
 from anygpu.ops import recurrence
 
 _LARGEST_RESIDENT = 128  # hidden units; more would wait on one core's reads of the weights
 _RESIDENT_STEPS = 128  # in one launch, which keeps it under software drivers' limit on iterations
 _WIDEST_TEAM = 32
+_WIDEST_RUN = 8
 
 
 class _Activation(Reader):
@@ -36,12 +39,15 @@ def _build(problem: Problem, team: int, resident: bool) -> list[Launch]:
     (steps, batch, width), hidden = anchor.shape, weights.shape[1]
     # The states after even steps and after odd ones, unrounded, and a GRU's state once it is reset.
     states = Stored.dense(in_registers(anchor.dtype), (3, batch, width))
-    parts = sizes.ceil_divide(hidden, THREADS // team)
+    units = THREADS // team
+    width_of_run = widest_run(hidden, min(_WIDEST_RUN, next_power_of_two(-(-hidden // team))))
+    first, last, groups = map(Symbol, ("first", "last", "groups"))
 
-    def launch(time: int, *, resets: bool, advances: bool) -> Launch:
+    @functools.cache
+    def any_launch(*, resets: bool, advances: bool) -> Launch:
         builder = Pass(problem)
-        builder.loads(input=inputs, weight=weights, initial=initial, extra=extra, length=lengths)
-        builder.loads(state=states)
+        builder.loads(input=inputs, initial=initial, extra=extra, length=lengths, state=states)
+        builder.loads_runs(width_of_run, weights=weights, initials=initial, states=states)
         builder.stores(state=states, result=problem.target)
         names = ("gate", "candidate", "squash")
         for name, function in zip(names, anchor.attrs["functions"], strict=False):
@@ -50,15 +56,27 @@ def _build(problem: Problem, team: int, resident: bool) -> list[Launch]:
             CELL=f"CELL_{cell.upper()}",
             NUMBER=builder.type(states.dtype),
             TEAM=team,
+            WIDTH=width_of_run,
             RESIDENT=resident,
             RESETS=resets,
             ADVANCES=advances,
+            FIRST=builder.size(first),
+            LAST=builder.size(last),
         )
-        first = parameter(time)
-        last = sizes.minimum(first + (_RESIDENT_STEPS if resident else 1), steps)
-        builder.sizes(BATCH=batch, HIDDEN=hidden, PARTS=parts, FIRST=first, LAST=last)
-        groups = batch * parts * sizes.minimum(sizes.maximum(steps - first, 0), 1)
+        builder.sizes(BATCH=batch, HIDDEN=hidden)
         return builder.launch("recurrent/recurrent.slang", groups, subgroups=True)
+
+    def launch(time: int, *, resets: bool, advances: bool) -> Launch:
+        usual = any_launch(resets=resets, advances=advances)
+        count = batch if resident else sizes.ceil_divide(batch * hidden, units)
+        own: dict[Size | Check, Size] = {
+            first: time,
+            last: sizes.minimum(time + (_RESIDENT_STEPS if resident else 1), steps),
+            groups: count * sizes.minimum(sizes.maximum(steps - time, 0), 1),
+        }
+        parameters = tuple(own.get(x, x) for x in usual.parameters)
+        counts = tuple(own.get(x, x) for x in usual.counts)
+        return dataclasses.replace(usual, parameters=parameters, groups=own[groups], counts=counts)
 
     resets = cell == "gru"
     if resident:

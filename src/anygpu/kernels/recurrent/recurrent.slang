@@ -35,12 +35,16 @@ struct Unit
         return load_state(time % 2 * BATCH + sequence, i);
     }
 
-    Real fetch(int time, bool reset, int i)
+    void fetch(int time, bool reset, int run, out Real h[WIDTH])
     {
 #if RESIDENT
-        return resident[reset ? RESET : time % 2][i];
+        [unroll] for (int i = 0; i < WIDTH; i++)
+            h[i] = resident[reset ? RESET : time % 2][run * WIDTH + i];
 #else
-        return reset ? load_state(RESET * BATCH + sequence, i) : saved(time, i);
+        if (time == 0 && !reset)
+            load_initials(sequence, run, h);
+        else
+            load_states((reset ? RESET : time % 2) * BATCH + sequence, run, h);
 #endif
     }
 
@@ -58,11 +62,14 @@ struct Unit
     Real4 products<let COUNT : int>(int time, int first, bool reset = false)
     {
         Real4 sums = 0;
-        for (int i = thread % TEAM; i < HIDDEN; i += TEAM)
+        for (int run = thread % TEAM; run < HIDDEN / WIDTH; run += TEAM)
         {
-            Real h = fetch(time, reset, i);
+            Real weights[COUNT][WIDTH], h[WIDTH];
             [ForceUnroll] for (int g = 0; g < COUNT; g++)
-                sums[g] += h * load_weight((first + g) * HIDDEN + number, i);
+                load_weights((first + g) * HIDDEN + number, run, weights[g]);
+            fetch(time, reset, run, h);
+            [ForceUnroll] for (int i = 0; i < COUNT * WIDTH; i++)
+                sums[i / WIDTH] += h[i % WIDTH] * weights[i / WIDTH][i % WIDTH];
         }
 #if TEAM > 1
         [ForceUnroll] for (int g = 0; g < COUNT; g++) sums[g] = team_sum(sums[g], thread);
@@ -91,12 +98,13 @@ struct Unit
         Real update = gate(input(time, 0) + sums.x);
         return Real2((1 - update) * candidate(input(time, 2) + recurrent) + update * h, 0);
 #else
-        Real4 sums = products<4>(time, 0);
-        Real admit = gate(input(time, 0) + sums.x + load_extra(0, number) * c);
+        Real4 sums = Real4(input(time, 0), input(time, 1), input(time, 2), input(time, 3));
+        sums += products<4>(time, 0);
+        Real admit = gate(sums.x + load_extra(0, number) * c);
         Real forget = 1 - admit;
-        if (CELL == CELL_LSTM) forget = gate(input(time, 2) + sums.z + load_extra(2, number) * c);
-        c = forget * c + admit * candidate(input(time, 3) + sums.w);
-        return Real2(gate(input(time, 1) + sums.y + load_extra(1, number) * c) * squash(c), c);
+        if (CELL == CELL_LSTM) forget = gate(sums.z + load_extra(2, number) * c);
+        c = forget * c + admit * candidate(sums.w);
+        return Real2(gate(sums.y + load_extra(1, number) * c) * squash(c), c);
 #endif
     }
 };
@@ -105,9 +113,15 @@ void work(uint3 id, uint local)
 {
     int group = group_number(id), thread = thread_number(local);
     if (group >= GROUPS) return;
-    int number = group % PARTS * UNITS + thread / TEAM;
+#if RESIDENT
+    int sequence = group, number = thread / TEAM;
+#else
+    // Neighbouring teams have the same unit of other sequences, and so share its weights.
+    uint team = uint(group * UNITS + thread / TEAM);
+    int sequence = int(team % uint(BATCH)), number = int(team / uint(BATCH));
+#endif
     bool writes = number < HIDDEN && thread % TEAM == 0;
-    Unit unit = { group / PARTS, min(number, HIDDEN - 1), thread, writes };
+    Unit unit = { sequence, min(number, HIDDEN - 1), thread, writes };
     int length = load_length(0, unit.sequence);
 
     const bool has_cell = CELL >= CELL_LSTM;

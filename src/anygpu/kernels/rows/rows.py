@@ -18,8 +18,19 @@ _THREADS_TO_FILL_A_CORE = 128
 _MOST_HELD_ELEMENTS = 32  # registers that a thread may fill with its part of a row
 
 
+def define_operation(builder: Builder) -> None:
+    """What statistics.slang needs."""
+    anchor = builder.problem.anchor
+    builder.define(
+        SOFTMAX=anchor.op is norms.SOFTMAX,
+        LOGARITHM=anchor.attrs.get("log", False),
+        CENTER=anchor.attrs.get("center", False),
+        EPSILON=builder.number(anchor.attrs.get("epsilon", 0), dtypes.float32),
+    )
+
+
 def _build(problem: Problem, rows: Reduction, width: int, team: int) -> list[Launch]:
-    builder, anchor = Builder(problem), problem.anchor
+    builder = Builder(problem)
     count, items = rows.count(rows.kept), rows.count(rows.reduced) // width
     row, item = Index("row", count), Index("item", items)
 
@@ -35,11 +46,8 @@ def _build(problem: Problem, rows: Reduction, width: int, team: int) -> list[Lau
 
     held = -(-items // team) if isinstance(items, int) else 0
     threads = max(team, 128)
+    define_operation(builder)
     builder.define(
-        SOFTMAX=anchor.op is norms.SOFTMAX,
-        LOGARITHM=anchor.attrs.get("log", False),
-        CENTER=anchor.attrs.get("center", False),
-        EPSILON=builder.number(anchor.attrs.get("epsilon", 0), dtypes.float32),
         THREADS=threads,
         TEAM=team,
         WIDTH=width,

@@ -4,6 +4,7 @@
 // the epilogue. A row of up to HELD items a thread stays in registers, and all its loads start at
 // once. With HELD 0 it is read once for each pass.
 
+#include "rows/statistics.slang"
 #include "rows/team.slang"
 
 #if HELD
@@ -71,16 +72,7 @@ void work(uint3 id, uint local)
     FOR_EACH_ITEM
     {
         FETCH(values);
-        [unroll] for (int i = 0; i < WIDTH; i++)
-        {
-#if !SOFTMAX
-            values[i] = (values[i] - shift) * scale;
-#elif LOGARITHM
-            values[i] = values[i] - shift - scale;
-#else
-            values[i] = exp(values[i] - shift) * scale;
-#endif
-        }
+        [unroll] for (int i = 0; i < WIDTH; i++) values[i] = mapped(values[i], shift, scale);
         use_epilogue(EPILOGUE_LOADS, row, item, values);
     }
 }

@@ -1,0 +1,1 @@
+"""Sampling between pixels, at coordinates that a tensor holds."""
