@@ -34,7 +34,7 @@ def test_every_family_is_checked_and_timed(tmp_path, capsys):
 
 def test_a_wrong_result_is_not_timed(device, monkeypatch):
     monkeypatch.setitem(scalars._OPERATORS, "multiply", "{} - {}")
-    result, *_ = sweep._load(device, "elementwise:0", 512)
+    result, *_ = sweep._checked(device, "elementwise:0", 512)
     assert "relative error" in result.fault and np.isnan(result.seconds)
 
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import anygpu
+from benchmarks import hardware
 from benchmarks.cliffs.families import FAMILIES, SERIAL
 from benchmarks.cliffs.sweep import Result, sweep
 
@@ -55,6 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--elements", type=int, default=1 << 25, help="about the most that an operand has")
     add("--seconds", type=float, default=math.inf, help="after which to report what there is")
     add("--listed", type=int, default=30, help="how many of the worst to list")
+    add("--processes", type=int, default=hardware.cores(), help="that load cases at once")
     add("--device", default="vulkan")
     add("--json", type=Path, help="write every case's figures to this file")
     return parser
@@ -67,7 +69,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # The families take turns, so that a sweep that is cut short has seen them all.
     cases = (x if ":" in x else f"{x}:{n}" for n in numbers for x in options.only or FAMILIES)
     results = []
-    for result in sweep(device, list(dict.fromkeys(cases)), options.elements):
+    for result in sweep(device, list(dict.fromkeys(cases)), options.elements, options.processes):
         results.append(result)
         if time.monotonic() > deadline:
             break

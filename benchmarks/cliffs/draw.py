@@ -22,10 +22,10 @@ _WIDEST_SPAN = 8  # between the limit and a case's largest operand
 class Draw:
     """No operand has much more than `most` elements. `words` describe what has been drawn."""
 
-    def __init__(self, seed: str, most: int) -> None:
+    def __init__(self, seed: str, most: int, dtype: str | None = None) -> None:
         self._random, self._most = random.Random(seed), most
         self._numbers = np.random.default_rng(self._random.getrandbits(64))
-        self.graph, self.dtype = anygpu.Graph(), self.pick(*_FLOATS)
+        self.graph, self.dtype = anygpu.Graph(), dtype or self.pick(*_FLOATS)
         self.inputs: Inputs = {}
         self.words = [self.dtype]
         self.bytes = 0  # of the operands

@@ -1,8 +1,8 @@
 """Checks and times cases, and sets each beside the least time that the device's ceilings allow."""
 
+import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,9 +13,9 @@ from anygpu.runtime import ceilings
 from anygpu.runtime.gpu_program import GpuProgram
 from benchmarks.cliffs.draw import Draw
 from benchmarks.cliffs.families import FAMILIES
+from benchmarks.cliffs.workers import measured
 from benchmarks.models import TOLERANCE
 
-_LOADED_AT_ONCE = 32
 _HEATS, _REPEATS = 3, 8
 
 
@@ -26,6 +26,7 @@ class Result(NamedTuple):
     kernels: tuple[str, ...] = ()
     operations: int = 0
     bytes: int = 0
+    multiplied: str = ""  # the type whose rate bounds it
     seconds: float = math.nan
     least_seconds: float = math.nan
 
@@ -41,7 +42,6 @@ class Result(NamedTuple):
 
 class _Loaded(NamedTuple):
     result: Result
-    multiplied: str = ""
     program: GpuProgram | None = None
     inputs: Mapping[str, anygpu.Tensor] = {}
 
@@ -51,7 +51,18 @@ def _error(result: object, expected: object) -> float:
     return float(np.linalg.norm(ours - right) / (np.linalg.norm(right) or 1))
 
 
-def _load(device: anygpu.Device, case: str, most: int) -> _Loaded:
+def _load(name: str, case: str, most: int) -> Callable[[], Result]:
+    loaded = _checked(anygpu.Device(name), case, most)
+    return functools.partial(_timed, loaded)
+
+
+def _timed(loaded: _Loaded) -> Result:
+    if loaded.program is None:
+        return loaded.result
+    return loaded.result._replace(seconds=_seconds(loaded.program, loaded.inputs))
+
+
+def _checked(device: anygpu.Device, case: str, most: int) -> _Loaded:
     draw = Draw(case, most)
     outputs = {"y": FAMILIES[case.partition(":")[0]](draw)}
     result = Result(case, " ".join(draw.words))
@@ -68,10 +79,11 @@ def _load(device: anygpu.Device, case: str, most: int) -> _Loaded:
     result = result._replace(
         kernels=tuple(dispatch.kernel for dispatch in outcome.dispatches),
         operations=round(draw.needed * sum(work_of(*each).operations for each in problems)),
+        multiplied=draw.multiplied,
         bytes=draw.bytes + np.asarray(expected).nbytes,
     )
     inputs = {name: device.tensor(x) for name, x in draw.inputs.items()}
-    return _Loaded(result, draw.multiplied, program, inputs)
+    return _Loaded(result, program, inputs)
 
 
 def _seconds(program: anygpu.Program, inputs: Mapping[str, anygpu.Tensor]) -> float:
@@ -84,20 +96,18 @@ def _dispatch_seconds(device: anygpu.Device) -> float:
     return _seconds(program, {"x": device.tensor(np.ones(1, np.float32))})
 
 
-def sweep(device: anygpu.Device, cases: Sequence[str], most: int) -> Iterator[Result]:
+def sweep(
+    device: anygpu.Device, cases: Sequence[str], most: int, processes: int
+) -> Iterator[Result]:
     """A case's least time is one dispatch, and its arithmetic or its operands' bytes.
 
     Its type's rate counts, whichever kernel it gets. A second pass is not allowed for.
     """
     limits, dispatch = ceilings.measure(device, ["float16", "int8"]), _dispatch_seconds(device)
     rates = limits.rates | {"bfloat16": limits.rates["float16"]}
-    for start in range(0, len(cases), _LOADED_AT_ONCE):
-        with ThreadPoolExecutor() as pool:
-            part = cases[start : start + _LOADED_AT_ONCE]
-            loaded = list(pool.map(lambda case: _load(device, case, most), part))
-        for result, multiplied, program, inputs in loaded:
-            if program is not None:
-                work = max(result.operations / rates[multiplied], result.bytes / limits.bandwidth)
-                seconds = _seconds(program, inputs)
-                result = result._replace(seconds=seconds, least_seconds=dispatch + work)
-            yield result
+    for result in measured(functools.partial(_load, device.info.id, most=most), cases, processes):
+        if not result.fault:
+            rate = rates[result.multiplied]
+            work = max(result.operations / rate, result.bytes / limits.bandwidth)
+            result = result._replace(least_seconds=dispatch + work)
+        yield result

@@ -1,4 +1,4 @@
-"""The kernels for 16×8×16 matrices. A device that lacks those runs them on an emulation."""
+"""The kernels for matrices of a known layout. A device that lacks those runs them on an emulation."""
 
 from pathlib import Path
 
@@ -17,9 +17,9 @@ from tests.checking import check, kernels, random
 # An emulated multiply is slow to compile, so these have few, but take each path of the kernel.
 SMALL_TILINGS = dict.fromkeys(
     [
-        fragment.Tiling(16, 64, 64, stages=2, grid=Grid(2, 2, 1), ring=1),
-        fragment.Tiling(24, 32, 64, stages=2, grid=Grid(3, 1, 2), ring=3),
-        fragment.Tiling(16, 64, 64, stages=0, grid=Grid(2, 1, 2), ring=2),
+        fragment.Tiling(32, 64, 64, stages=2, grid=Grid(2, 2, 1), fenced=True),
+        fragment.Tiling(48, 32, 64, stages=2, grid=Grid(3, 1, 2), turn=2),
+        fragment.Tiling(16, 64, 64, stages=0, grid=Grid(1, 1, 2)),
     ],
     Pace(1, 1, 1, 1),
 )
@@ -36,7 +36,7 @@ def tilings(device, monkeypatch):
 
     monkeypatch.setattr(builder, "template", template)
     for module in (fragment, attention):
-        monkeypatch.setattr(module, "has_fragments", lambda device, dtype: dtype.itemsize < 4)
+        monkeypatch.setattr(module, "has_fragments", lambda device, dtype: dtype.itemsize == 2)
     monkeypatch.setattr(fragment, "TILINGS", SMALL_TILINGS)
     monkeypatch.setattr(Trust, "__call__", lambda self, metacommand: True)
     monkeypatch.setattr(Trust, "wrong", lambda self, variants: [])
@@ -81,20 +81,25 @@ def test_a_long_depth_is_split_between_workgroups(device, tilings):
     assert first is second and kernels([first]) == ["fragment_product"]
 
 
-def test_bfloat16_and_int8_products(device, tilings):
-    weights, codes = random(200, 76, dtype="bfloat16"), random(208, 76, dtype="int8") * 14
+def test_bfloat16_products(device, tilings):
+    weights, x = random(200, 76, dtype="bfloat16"), random(39, 200, dtype="bfloat16")
+    dispatches = check(device, lambda x: x @ x.graph.constant(weights), x)
+    assert kernels(dispatches) == ["fragment_bfloat16_product"]
 
-    def layers(x, bytes):
-        return x @ x.graph.constant(weights), ops.matmul_integer(bytes, x.graph.constant(codes))
 
-    arrays = random(39, 200, dtype="bfloat16"), random(39, 208, dtype="int8") * 14
-    names = kernels(check(device, layers, *arrays))
-    assert sorted(names) == ["fragment_bfloat16_product", "fragment_integer_product"]
+def test_attention_with_peaks_that_come_late_or_are_huge(device, tilings):
+    q, k, v = half(16, 32), half(200, 32), half(200, 32, seed=1)
+    bias = np.zeros((16, 200), np.float32)
+    bias[0] = np.arange(200)
+    bias[1, :130], bias[2], bias[3, 150] = -np.inf, -np.inf, 1e20
+    bias[4], bias[5, :70] = np.finfo(np.float32).min, -1e9
+    assert kernels(check(device, ops.attention, q, k, v, bias)) == ["fragment_attention"]
+    check(device, ops.attention, q * 3000, k * 3000, v)
 
 
 @pytest.mark.parametrize(
     ("dtype", "sizes"),
-    [("float16", (32, 32, 32, 64, 16, 1, 32, 2)), ("bfloat16", (32, 64, 32, 32, 32, 2, 32, 1))],
+    [("float16", (32, 32, 32, 64, 16, 1, 2, True)), ("bfloat16", (32, 64, 32, 32, 32, 2, 1))],
 )
 def test_attention(device, tilings, monkeypatch, dtype, sizes):
     tiling = attention.Tiling(*sizes)

@@ -142,7 +142,7 @@ def test_products_of_64_bit_numbers(device, dtype):
     check(device, lambda a, b: a @ b, random(70, 45, dtype=dtype), random(45, 33, dtype=dtype))
 
 
-@pytest.mark.parametrize("block", ["1x4", "4x8", "7x4", "8x2"])
+@pytest.mark.parametrize("block", ["1x4", "2x8", "4x4"])
 @pytest.mark.parametrize(("kernel", "stride"), [((5, 5), 1), ((2, 3), 2), ((7,), 1)])
 def test_each_depthwise_block(device, block, kernel, stride):
     weights = random(8, 1, *kernel, dtype="float16")

@@ -20,20 +20,18 @@ _SUBGROUPS = Capabilities(
 )
 
 
-def _with_matrices(
-    halves: list[tuple[int, int, int]], *bytes: tuple[int, int, int]
-) -> Capabilities:
+def _with_matrices(halves: list[tuple[int, int, int]], bytes: tuple[int, int, int]) -> Capabilities:
     shapes = [MatrixShape(*shape, "float16", "float32") for shape in halves]
     return replace(
         _SUBGROUPS,
         features=_SUBGROUPS.features | {Feature.COOPERATIVE_MATRIX},
-        matrix_shapes=(*shapes, *(MatrixShape(*shape, "int8", "int32") for shape in bytes)),
+        matrix_shapes=(*shapes, MatrixShape(*bytes, "int8", "int32")),
     )
 
 
 PROFILES = {
     "matrices-16x8x16": replace(
-        _with_matrices([(16, 16, 16), (16, 8, 16)], (16, 16, 32), (16, 8, 32)),
+        _with_matrices([(16, 16, 16), (16, 8, 16)], (16, 16, 32)),
         shared_memory=48 * 1024,
         registers=255,
     ),

@@ -136,13 +136,11 @@ def lay_out(
         reused = reused and orders[value.inputs[0]][-1] == value.rank - 1
         fixed = all(isinstance(size, int) and size > 0 for size in weights.shape)
         is_layer = is_conv or (value.rank == 2 and (constant or reused))
-        is_bytes = "widen" in value.attrs
-        has_type = is_bytes or dtype in dtypes.FLOATS
-        if fixed and is_layer and has_type and not depthwise and fragments(dtype):
+        if fixed and is_layer and not depthwise and fragments(dtype):
             return as_weights(value, fragment.packed(product.b))
 
         # Packed tiles keep the depth innermost; scalar ones keep the columns there.
-        along_depth = not depthwise and (is_bytes or (has_type and cooperative(dtype)))
+        along_depth = not depthwise and ("widen" in value.attrs or cooperative(dtype))
         if is_conv:
             order = channels_last(value.rank)
             return pack(weights, order if along_depth else (*order[1:], 0))

@@ -34,10 +34,7 @@ from anygpu.kernels.support import obstacle
 from anygpu.ops import views
 
 PRECISIONS = ("model", "fp16")
-_TAKE_PLAIN_WEIGHTS = (
-    *("cooperative_product", "cooperative_bfloat16_product", "cooperative_integer_product"),
-    *("scalar_product", "dot_product"),
-)
+_TAKE_PLAIN_WEIGHTS = ("cooperative_product", "cooperative_bfloat16_product", "scalar_product")
 
 
 def _passes(fp16: bool) -> list[Callable[[Sequence[Value]], list[Value]]]:

@@ -71,6 +71,11 @@ class Take:
         """The time of a run, in which independent dispatches overlap."""
         return self._intervals([Timestamp(), *in_order(self._levels), Timestamp()], seconds)[0]
 
+    def repeated(self, count: int = 4) -> float:
+        """The time of one of a few runs in a row, which hides that of starting the first."""
+        run = [*in_order(self._levels), Barrier()]
+        return self._intervals([*run, Timestamp(), *run * count, Timestamp()], 0)[0] / count
+
     def each(self, seconds: float) -> list[float]:
         """The time of each step with its barrier. They run in order, so caches are as in a run."""
         steps = [

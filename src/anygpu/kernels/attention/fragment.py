@@ -1,4 +1,4 @@
-"""The meta-commands for 16-bit attention in registers, on 16×8×16 matrices."""
+"""The meta-commands for 16-bit attention in registers, on matrices of a known layout."""
 
 import functools
 from collections.abc import Iterator
@@ -8,10 +8,9 @@ from anygpu.ir import dtypes, sizes
 from anygpu.ir.dtypes import DType
 from anygpu.kernels.attention.cooperative import race, sample
 from anygpu.kernels.attention.heads import RANGE_BYTES, Blocks, fill_attention
-from anygpu.kernels.codegen.builder import Builder
 from anygpu.kernels.codegen.tiles import HALF_RUN
-from anygpu.kernels.matrix.cooperative import UNIT_BYTES, operand_macros
-from anygpu.kernels.matrix.fragment import SUBGROUP, has_fragments
+from anygpu.kernels.matrix.cooperative import UNIT_BYTES
+from anygpu.kernels.matrix.fragment import SUBGROUP, begin, has_fragments
 from anygpu.kernels.problem import Launch, Problem
 from anygpu.kernels.registry import Candidate, metacommand
 from anygpu.ops import attend
@@ -23,9 +22,8 @@ _GROUP = 32  # of the depth
 class Tiling(Blocks):
     own_queries: int  # of a subgroup
     shares: int  # into which subgroups divide a block's keys
-    at_once: int  # keys whose scores a subgroup holds
     stages: int
-    slack: int = 8
+    lags: bool = False
 
     @property
     def threads(self) -> int:
@@ -34,31 +32,28 @@ class Tiling(Blocks):
     @property
     def shared_units(self) -> int:
         stage = self.keys * (self.depth + self.value_depth) // HALF_RUN
-        merged = self.own_queries // 16 * (self.value_depth // 8 + 1) * self.threads // 2
+        merged = self.own_queries // 8 * (self.value_depth // 16 + 1) * self.threads // 2
         return max(self.stages * stage, merged * (self.shares > 1))
 
     def __str__(self) -> str:
-        own = f"{self.own_queries}x{self.at_once}"
-        return f"{self.queries}x{self.keys}/{own}/{self.shares}/{self.stages}"
+        return f"{self.queries}x{self.keys}/{self.own_queries}/{self.shares}/{self.stages}"
 
 
 def _tilings(problem: Problem, depths: list[int]) -> list[Tiling]:
     if max(depths) <= 64:
-        return [Tiling(64, 64, *depths, 16, 1, 64, 2)]
-    return [Tiling(64, 32, *depths, 16, 1, 32, 2)] * (max(depths) <= 160)
+        return [Tiling(64, 64, *depths, 16, 1, 2)]
+    return [Tiling(64, 32, *depths, 16, 1, 2)] * (max(depths) <= 160)
 
 
 def _build(problem: Problem, tiling: Tiling, dtype: DType) -> list[Launch]:
-    builder = Builder(problem)
+    builder = begin(problem, dtype)
     groups = fill_attention(builder, tiling, HALF_RUN)
     builder.define(
-        **operand_macros(dtype.name),
         THREADS=tiling.threads,
         TEAM=4,
         SUBGROUPS_K=tiling.shares,
-        AT_ONCE=tiling.at_once,
         STAGES=tiling.stages,
-        SLACK=tiling.slack,
+        LAGS=tiling.lags,
         SHARED_UNITS=tiling.shared_units,
     )
     return [builder.launch("attention/fragment.slang", groups, subgroups=True)]

@@ -4,7 +4,7 @@
 //
 // Depths, keys and output columns are each permuted within groups of 32, so that a lane always has
 // eight neighbours: it loads, masks and stores whole runs. Keys and values lie in shared memory as
-// the lanes read them, two right operands to a unit.
+// the lanes read them, a line of two right operands to a unit.
 
 #include "matrix/fragments.slang"
 #include "attention/running.slang"
@@ -23,7 +23,7 @@ static const int STAGE_UNITS = UNITS_K + 4 * QUADS_V;
 groupshared uint4 memory[SHARED_UNITS];
 
 // The line of shared memory that has a key. Lane t then scores keys 8t to 8t + 7 of each 32.
-int line_of(int key) { return (key & ~0x1E) | (key & 0x6) << 2 | (key & 0x18) >> 2; }
+int line_for(int key) { return (key & ~0x1E) | (key & 0x6) << 2 | (key & 0x18) >> 2; }
 
 // Neighbouring groups trade pairs of lines, which spreads a write over the banks.
 int unit_of_keys(int group, int line, int run)
@@ -37,7 +37,11 @@ int unit_of_values(int part, int side, int lane)
     return UNITS_K + (part * 2 + side) * 32 + (lane ^ (lane >> 3) ^ (part & 1) << 2);
 }
 
-uint2 transposed(uint a, uint b) { return uint2(a & 0xFFFF | b << 16, a >> 16 | b & 0xFFFF0000); }
+uint2 transposed(uint a, uint b)
+{
+    half4 both = half4(bit_cast<half2>(a), bit_cast<half2>(b));
+    return uint2(bit_cast<uint>(both.xz), bit_cast<uint>(both.yw));
+}
 
 // A block of keys and values on its way to shared memory.
 struct Block
@@ -53,7 +57,7 @@ struct Block
         return int2(int(number / across), int(number % across));
     }
 
-    [mutating] void fetch(int batch, int first_key, int thread)
+    [mutating] void fetch(int batch, int first_key, int first_value, int thread)
     {
         [unroll] for (int turn = 0; turn < TURNS_K; turn++)
         {
@@ -64,7 +68,7 @@ struct Block
         {
             int2 at = place(turn, thread, QUADS_V, VALUE_DEPTH / RUN);
             [unroll] for (int i = 0; i < 4; i++)
-                v[turn][i] = load_v(batch, first_key + 4 * at.x + i, 0, at.y);
+                v[turn][i] = load_v(batch, first_value + 4 * at.x + i, 0, at.y);
         }
     }
 
@@ -74,7 +78,7 @@ struct Block
         {
             int2 at = place(turn, thread, UNITS_K, DEPTH / RUN);
             if ((turn + 1) * THREADS <= UNITS_K || turn * THREADS + thread < UNITS_K)
-                memory[start + unit_of_keys(at.y >> 2, line_of(at.x), at.y & 3)] = k[turn].get();
+                memory[start + unit_of_keys(at.y >> 2, line_for(at.x), at.y & 3)] = k[turn].get();
         }
         [unroll] for (int turn = 0; turn < TURNS_V; turn++)
         {
@@ -102,7 +106,8 @@ struct Worker
 
     Left q[ROWS / 2][DEPTH / 16];
     RunningSoftmax softmax[ROWS];
-    Sums sums[ROWS / 2][VALUE_DEPTH / 8];
+    Left weights[ROWS / 2][PART_KEYS / 16];
+    Sums sums[ROWS / 2][VALUE_DEPTH / 16];
 
     [mutating] void begin()
     {
@@ -113,40 +118,41 @@ struct Worker
             {
                 uint4 upper = load_q(queries.batch, query, 0, d * 4 + t).get();
                 uint4 lower = load_q(queries.batch, query + 8, 0, d * 4 + t).get();
-                q[r / 2][2 * d] = make_left(uint4(upper.xy, lower.xy).xzyw);
-                q[r / 2][2 * d + 1] = make_left(uint4(upper.zw, lower.zw).xzyw);
+                q[r / 2][2 * d] = make_left(upper.xy, lower.xy);
+                q[r / 2][2 * d + 1] = make_left(upper.zw, lower.zw);
             }
             softmax[r] = softmax[r + 1] = RunningSoftmax();
-            [unroll] for (int j = 0; j < VALUE_DEPTH / 8; j++) sums[r / 2][j] = make_sums(0);
+            [unroll] for (int j = 0; j < VALUE_DEPTH / 16; j++) sums[r / 2][j] = make_sums(0, 0);
         }
     }
 
-    // Of the keys from `within` in the block.
-    void score(int start, int within, out float scores[ROWS][AT_ONCE / 4])
+    void score(int start, out float scores[ROWS][PART_KEYS / 4])
     {
-        [unroll] for (int j = 0; j < AT_ONCE / 8; j++)
+        [unroll] for (int j = 0; j < PART_KEYS / 16; j++)
         {
             Sums products[ROWS / 2];
-            [unroll] for (int r = 0; r < ROWS / 2; r++) products[r] = make_sums(0);
+            [unroll] for (int r = 0; r < ROWS / 2; r++) products[r] = make_sums(0, 0);
             [unroll] for (int d = 0; d < GROUPS_K; d++)
             {
-                uint4 run = memory[start + unit_of_keys(d, lane >> 2, t) + (within + j * 8) * 4];
+                int unit = start + unit_of_keys(d, lane >> 2, t) + (share * PART_KEYS + j * 16) * 4;
+                uint4 upper = memory[unit], lower = memory[unit + 32];
+                Right near = make_right(upper.xy, lower.xy), far = make_right(upper.zw, lower.zw);
                 [unroll] for (int r = 0; r < ROWS / 2; r++)
                 {
-                    products[r] = multiply_add(q[r][2 * d], make_right(run.xy), products[r]);
-                    products[r] = multiply_add(q[r][2 * d + 1], make_right(run.zw), products[r]);
+                    products[r] = multiply_add(q[r][2 * d], near, products[r]);
+                    products[r] = multiply_add(q[r][2 * d + 1], far, products[r]);
                 }
             }
-            [unroll] for (int i = 0; i < 2 * ROWS; i++)
-                scores[i / 2][2 * j + i % 2] = values_of(products[i / 4])[i % 4];
+            [unroll] for (int i = 0; i < 4 * ROWS; i++)
+                scores[i / 4][4 * j + i % 4] = line_of(products[i / 8], i / 4 % 2)[i % 4];
         }
     }
 
-    // Of the thread's keys, the first of which is `key`.
-    void finish_scores(int first_key, int key, inout float scores[ROWS][AT_ONCE / 4])
+    void finish_scores(int first_key, inout float scores[ROWS][PART_KEYS / 4])
     {
+        int key = first_key + share * PART_KEYS + RUN * t; // the thread's first
         [unroll] for (int r = 0; r < ROWS; r++)
-            [unroll] for (int first = 0; first < AT_ONCE / 4; first += RUN)
+            [unroll] for (int first = 0; first < PART_KEYS / 4; first += RUN)
             {
                 float run[RUN];
                 [unroll] for (int i = 0; i < RUN; i++) run[i] = scores[r][first + i];
@@ -157,7 +163,7 @@ struct Worker
             [unroll] for (int r = 0; r < ROWS; r++)
             {
                 int2 range = queries.range_of(row + 8 * r) - key;
-                [unroll] for (int i = 0; i < AT_ONCE / 4; i++)
+                [unroll] for (int i = 0; i < PART_KEYS / 4; i++)
                     scores[r][i] = hide(scores[r][i], i / RUN * 32 + i % RUN, range);
             }
     }
@@ -165,96 +171,90 @@ struct Worker
     [mutating] void scale(float factors[ROWS])
     {
         [unroll] for (int r = 0; r < ROWS; r += 2)
-            [unroll] for (int j = 0; j < VALUE_DEPTH / 8; j++)
+            [unroll] for (int j = 0; j < VALUE_DEPTH / 16; j++)
             {
-                float2 own = float2(factors[r], factors[r + 1]);
-                sums[r / 2][j] = make_sums(values_of(sums[r / 2][j]) * own.xxyy);
+                float4 upper = line_of(sums[r / 2][j], 0), lower = line_of(sums[r / 2][j], 1);
+                sums[r / 2][j] = make_sums(upper * factors[r], lower * factors[r + 1]);
             }
     }
 
-    [mutating] void add_values(int start, int within, float weights[ROWS][AT_ONCE / 4])
+    [mutating] void add_values(int start)
     {
-        [unroll] for (int step = 0; step < AT_ONCE / 16; step++)
-        {
-            Left left[ROWS / 2];
-            [unroll] for (int r = 0; r < ROWS; r += 2)
+        [unroll] for (int step = 0; step < PART_KEYS / 16; step++)
+            [unroll] for (int j = 0; j < VALUE_DEPTH / 16; j++)
+            {
+                int unit = unit_of_values(step * GROUPS_V + j / 2, j % 2, lane);
+                uint4 v = memory[start + unit + share * PART_KEYS * (VALUE_DEPTH / RUN)];
+                Right right = make_right(v.xy, v.zw);
+                [unroll] for (int r = 0; r < ROWS / 2; r++)
+                    sums[r][j] = multiply_add(weights[r][step], right, sums[r][j]);
+            }
+    }
+
+    [mutating] void weigh(float scores[ROWS][PART_KEYS / 4], out float factors[ROWS])
+    {
+        [unroll] for (int r = 0; r < ROWS; r++) factors[r] = softmax[r].absorb(scores[r], thread);
+        [unroll] for (int r = 0; r < ROWS; r += 2)
+            [unroll] for (int step = 0; step < PART_KEYS / 16; step++)
             {
                 uint4 words;
                 [unroll] for (int i = 0; i < 4; i++)
                 {
-                    int own = r + i % 2, first = 4 * step + i / 2 * 2;
-                    words[i] = PACK_OPERANDS(weights[own][first], weights[own][first + 1]);
+                    int own = r + i / 2, first = 4 * step + i % 2 * 2;
+                    words[i] = as_operands(scores[own][first], scores[own][first + 1]);
                 }
-                left[r / 2] = make_left(words);
+                weights[r / 2][step] = make_left(words.xy, words.zw);
             }
-            [unroll] for (int j = 0; j < VALUE_DEPTH / 8; j += 2)
-            {
-                int unit = unit_of_values(step * GROUPS_V + j / 4, j / 2 % 2, lane);
-                uint4 v = memory[start + unit + within * (VALUE_DEPTH / RUN)];
-                [unroll] for (int r = 0; r < ROWS / 2; r++)
-                {
-                    sums[r][j] = multiply_add(left[r], make_right(v.xy), sums[r][j]);
-                    sums[r][j + 1] = multiply_add(left[r], make_right(v.zw), sums[r][j + 1]);
-                }
-            }
-        }
     }
 
-    [mutating] void take_block(int start, int first_key)
+    // With LAGS, it adds the values of the block before, unless this is the first.
+    [mutating] void take_block<let IS_FIRST : bool>(int start, int first_key)
     {
-        [unroll] for (int done = 0; done < PART_KEYS; done += AT_ONCE)
-        {
-            int within = share * PART_KEYS + done;
-            float scores[ROWS][AT_ONCE / 4], factors[ROWS];
-            score(start, within, scores);
-            finish_scores(first_key, first_key + within + RUN * t, scores);
-            bool has_risen = SLACK == 0;
-            [unroll] for (int r = 0; r < ROWS; r++)
-            {
-                factors[r] = softmax[r].absorb(scores[r], thread, SLACK);
-                has_risen |= factors[r] != 1;
-            }
-            [branch] if (has_risen) scale(factors);
-            add_values(start, within, scores);
-        }
+        float scores[ROWS][PART_KEYS / 4], factors[ROWS];
+        score(start, scores);
+        finish_scores(first_key, scores);
+        if (LAGS != 0 && !IS_FIRST) add_values(start);
+        weigh(scores, factors);
+        if (!IS_FIRST) scale(factors);
+        if (LAGS == 0) add_values(start);
     }
 
     // The subgroups of the upper half of the shares hand on all that they have to the lower.
     [mutating] void merge(int half_shares)
     {
-        static const int SPACING = THREADS / 2, SUMS = ROWS / 2 * VALUE_DEPTH / 8;
+        static const int SPACING = THREADS / 2, LINES = VALUE_DEPTH / 16 + 1;
         int own = thread % (half_shares * THREADS / SUBGROUPS_K);
         GroupMemoryBarrierWithGroupSync();
         if (share >= half_shares && share < 2 * half_shares)
-        {
-            [unroll] for (int n = 0; n < SUMS; n++)
-                memory[n * SPACING + own] = asuint(values_of(sums[n % (ROWS / 2)][n / (ROWS / 2)]));
-            [unroll] for (int r = 0; r < ROWS; r += 2)
+            [unroll] for (int r = 0; r < ROWS; r++)
             {
-                RunningSoftmax a = softmax[r], b = softmax[r + 1];
-                float4 both = float4(a.peak, a.total, b.peak, b.total);
-                memory[(SUMS + r / 2) * SPACING + own] = asuint(both);
+                int first = r * LINES * SPACING + own;
+                memory[first] = asuint(float4(softmax[r].peak, softmax[r].total, 0, 0));
+                [unroll] for (int j = 1; j < LINES; j++)
+                    memory[first + j * SPACING] = asuint(line_of(sums[r / 2][j - 1], r % 2));
             }
-        }
         GroupMemoryBarrierWithGroupSync();
         if (share >= half_shares) return;
         float ours[ROWS], theirs[ROWS];
         [unroll] for (int r = 0; r < ROWS; r++)
         {
-            float4 both = asfloat(memory[(SUMS + r / 2) * SPACING + own]);
-            RunningSoftmax other = { both[r % 2 * 2], both[r % 2 * 2 + 1] };
-            ours[r] = softmax[r].raise_peak(max(softmax[r].peak, other.peak));
-            theirs[r] = other.raise_peak(softmax[r].peak);
+            float4 state = asfloat(memory[r * LINES * SPACING + own]);
+            RunningSoftmax other = RunningSoftmax(state.x, state.y);
+            float peak = max(softmax[r].peak, other.peak);
+            ours[r] = softmax[r].raise_peak(peak);
+            theirs[r] = other.raise_peak(peak);
             softmax[r].total += other.total;
         }
         scale(ours);
-        [unroll] for (int n = 0; n < SUMS; n++)
-        {
-            int r = n % (ROWS / 2), j = n / (ROWS / 2);
-            float2 factors = float2(theirs[2 * r], theirs[2 * r + 1]);
-            float4 more = asfloat(memory[n * SPACING + own]) * factors.xxyy;
-            sums[r][j] = make_sums(values_of(sums[r][j]) + more);
-        }
+        [unroll] for (int r = 0; r < ROWS; r += 2)
+            [unroll] for (int j = 1; j < LINES; j++)
+            {
+                int unit = (r * LINES + j) * SPACING + own;
+                float4 upper = asfloat(memory[unit]) * theirs[r];
+                float4 lower = asfloat(memory[unit + LINES * SPACING]) * theirs[r + 1];
+                Sums old = sums[r / 2][j - 1];
+                sums[r / 2][j - 1] = make_sums(line_of(old, 0) + upper, line_of(old, 1) + lower);
+            }
     }
 
     void finish()
@@ -264,14 +264,10 @@ struct Worker
             float factor = softmax[r].normaliser(thread);
             [unroll] for (int group = 0; group < GROUPS_V; group++)
             {
-                float results[RUN];
-                [unroll] for (int i = 0; i < RUN; i++)
-                {
-                    float4 own = values_of(sums[r / 2][4 * group + i / 4 * 2 + i % 2]);
-                    results[i] = NORMALISED(own[r % 2 * 2 + i / 2 % 2], factor);
-                }
-                int query = queries.first_query + row + 8 * r;
-                if (share == 0) write_run(queries.batch, query, (4 * group + t) * RUN, results);
+                float4 low = NORMALISED(line_of(sums[r / 2][2 * group], r % 2).xzyw, factor);
+                float4 high = NORMALISED(line_of(sums[r / 2][2 * group + 1], r % 2).xzyw, factor);
+                int query = queries.first_query + row + 8 * r, column = (4 * group + t) * RUN;
+                if (share == 0) write_run(queries.batch, query, column, spread(low, high));
             }
         }
     }
@@ -289,24 +285,36 @@ void work(uint3 id, uint local)
     worker.row = int(subgroup % bands) * PART_QUERIES + (worker.lane >> 2);
     worker.share = SUBGROUPS_K > 1 ? int(subgroup / bands) : 0;
 
-    // A block beyond the last is the last again, since a branch would cost copies of the registers.
-    int last = max(KEYS - 1, 0) & -BLOCK_KEYS, start = 0;
+    int batch = queries.batch, first = queries.visited.x, end = queries.visited.y;
     Block block;
-    if (KEYS > 0) block.fetch(queries.batch, min(queries.visited.x, last), thread);
+    if (first < end) block.fetch(batch, first, first, thread);
     worker.begin();
-    if (STAGES == 2 && KEYS > 0)
+    if (first < end)
     {
-        block.put(0, thread);
-        block.fetch(queries.batch, min(queries.visited.x + BLOCK_KEYS, last), thread);
-    }
-    [loop] for (int key = queries.visited.x; key < queries.visited.y; key += BLOCK_KEYS)
-    {
-        GroupMemoryBarrierWithGroupSync();
-        block.put(STAGES == 2 ? STAGE_UNITS - start : 0, thread);
-        block.fetch(queries.batch, min(key + STAGES * BLOCK_KEYS, last), thread);
-        if (STAGES == 1) GroupMemoryBarrierWithGroupSync();
-        worker.take_block(start, key);
-        if (STAGES == 2) start = STAGE_UNITS - start;
+        // A block beyond the last is the last again, since a branch would cost copies of registers.
+        int last = end - 1 & -BLOCK_KEYS, start = 0;
+#define ADVANCE(key)                                                   \
+    if (STAGES == 1) GroupMemoryBarrierWithGroupSync();                \
+    if (STAGES == 2) start = STAGE_UNITS - start;                      \
+    block.put(start, thread);                                          \
+    int next = min(key + BLOCK_KEYS, last);                            \
+    block.fetch(batch, next, LAGS != 0 ? key : next, thread);          \
+    GroupMemoryBarrierWithGroupSync();
+#if LAGS
+        {
+            ADVANCE(first)
+            worker.take_block<true>(start, first);
+        }
+#endif
+        [loop] for (int key = first + LAGS * BLOCK_KEYS; key < end; key += BLOCK_KEYS)
+        {
+            ADVANCE(key)
+            worker.take_block<false>(start, key);
+        }
+#if LAGS
+        ADVANCE(last)
+        worker.add_values(start);
+#endif
     }
     [unroll] for (int shares = SUBGROUPS_K / 2; shares > 0; shares /= 2) worker.merge(shares);
     worker.finish();

@@ -21,14 +21,17 @@ struct RunningSoftmax
         return factor;
     }
 
-    // Turns `scores` into weights of up to 2^`slack`, and returns what `raise_peak` does. With
-    // some slack that is seldom other than 1.
-    [mutating] float absorb<let N : int>(inout float scores[N], int thread, float slack = 0)
+    float peak_with<let N : int>(float scores[N], int thread)
     {
         float largest = peak;
         [unroll] for (int i = 0; i < N; i++) largest = max(largest, scores[i]);
-        largest = team_max(largest, thread);
-        float factor = raise_peak(largest > peak + slack / SCORE_SCALE ? largest : peak);
+        return team_max(largest, thread);
+    }
+
+    // Turns `scores` into weights, and returns what `raise_peak` does.
+    [mutating] float absorb<let N : int>(inout float scores[N], int thread)
+    {
+        float factor = raise_peak(peak_with(scores, thread));
         [unroll] for (int i = 0; i < N; i++)
         {
             scores[i] = exp2((scores[i] - shift()) * SCORE_SCALE);

@@ -9,12 +9,18 @@
 #define SLOT_PARAMETER(Unit, slot) Unit* slot
 #define SLOT_BINDING(Unit, slot, number)
 #define UNIT(Unit, slot, index) parameters.slot[index]
+#if SHORT_OFFSETS // which a load adds to the address by itself
+#define ADDRESS(Unit, slot, index) \
+    ((Unit*)(uint64_t(parameters.slot) + uint64_t(uint(index) * uint(sizeof(Unit)))))
+#else
+#define ADDRESS(Unit, slot, index) (parameters.slot + (index))
+#endif
 // Slang assumes only the alignment of a vector's elements unless it is told more.
-#define LOAD(Unit, slot, index) loadAligned<sizeof(Unit)>(parameters.slot + (index))
+#define LOAD(Unit, slot, index) loadAligned<sizeof(Unit)>(ADDRESS(Unit, slot, index))
 // A constant that is added to the address, and not to the index, costs no instruction.
 #define LOAD_PAST(Unit, slot, index, constant) \
-    loadAligned<sizeof(Unit)>(parameters.slot + uint(index) + (constant))
-#define STORE(Unit, slot, index, bits) storeAligned<sizeof(Unit)>(parameters.slot + (index), bits)
+    loadAligned<sizeof(Unit)>(ADDRESS(Unit, slot, uint(index)) + (constant))
+#define STORE(Unit, slot, index, bits) storeAligned<sizeof(Unit)>(ADDRESS(Unit, slot, index), bits)
 
 #else
 

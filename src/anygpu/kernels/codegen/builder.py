@@ -46,6 +46,12 @@ def wrapped(number: int) -> int:
     return (number + 2**31) % 2**32 - 2**31
 
 
+def _is_near(tensor: Stored) -> bool:
+    """Whether 32 bits are sure to count its bytes."""
+    extent = tensor.extent()
+    return isinstance(extent, int) and extent * tensor.dtype.itemsize < 2**32
+
+
 class Builder:
     """Collects what generated code refers to.
 
@@ -55,10 +61,12 @@ class Builder:
     parameters too, so that such layers also share one pipeline.
     """
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, *, short_offsets: bool = False) -> None:
+        """`short_offsets` are unsigned, so they are for kernels whose loops only go forwards."""
         self.problem = problem
+        self._short_offsets = short_offsets
         self.functions: list[str] = []
-        self._defines: dict[str, object] = {"LAST_STATEMENT": "", "FUSES_MULTIPLY_ADD": 0}
+        self._defines: dict[str, object] = {"LAST_STATEMENT": ""}
         self._constants: list[int] = []
         self._parameters: list[Size | Check] = []
         self._exact: set[Size | Check] = set()
@@ -139,6 +147,7 @@ class Builder:
         # Unrolled, a loop of products keeps two turns' operands and sums in registers.
         is_roomy = capabilities.registers > Capabilities.registers
         self.define(
+            SHORT_OFFSETS=self._short_offsets and all(_is_near(x) for x, _ in self._slots),
             DEVICE_ADDRESSES=self.has(Feature.DEVICE_ADDRESSES),
             HAS_FLOAT16=self.has(Feature.FLOAT16),
             SUBGROUP=subgroup,

@@ -27,17 +27,6 @@ int floor_quotient(int a, int b)
 // The first 12 bits of the significand. The product of two such numbers is exact.
 float upper_half(float x) { return asfloat(asuint(x) & 0xFFFFF000); }
 
-#if FUSES_MULTIPLY_ADD
-float fused_residual(float quotient, float b, float a)
-{
-    return spirv_asm {
-        %exact:$$float = OpExtInst glsl450 Fma $quotient $(-b) $a;
-        OpDecorate %exact NoContraction;
-        result:$$float = OpCopyObject %exact
-    };
-}
-#endif
-
 // GPUs multiply by a reciprocal, so that 49 / 49 is below 1. One Newton step repairs that. Its
 // residual is taken in halves, since Vulkan lets `fma` round its product.
 float op_divide(float a, float b)
@@ -45,17 +34,11 @@ float op_divide(float a, float b)
     float scale = abs(b) > 1e37 ? 0.125 : 1.0; // or the reciprocal would be flushed to zero
     a *= scale;
     b *= scale;
-    float quotient = a / b;
-#if FUSES_MULTIPLY_ADD
-    float repaired = fma(fused_residual(quotient, b, a), 1.0 / b, quotient);
-    return abs(repaired) < INFINITY && abs(a) > 1e-29 ? repaired : quotient;
-#else
-    float q = upper_half(quotient), d = upper_half(b);
+    float quotient = a / b, q = upper_half(quotient), d = upper_half(b);
     float residual = strict_sum(a, -q * d) - (q * strict_sum(b, -d) + strict_sum(quotient, -q) * b);
     float better = strict_sum(quotient, residual * (1.0 / b));
     bool halves_are_normal = min(min(abs(a), abs(b)), abs(quotient)) > 1e-29;
     return abs(better) < INFINITY && halves_are_normal ? better : quotient;
-#endif
 }
 
 bool op_minimum(bool a, bool b) { return a && b; }

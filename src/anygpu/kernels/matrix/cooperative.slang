@@ -93,13 +93,16 @@ struct Accumulator
         int3 place = subgroup_place(thread);
         int corner = (place.z * SLAB_ROWS + place.x * MATRIX_M) * PITCH_C;
         corner += place.y * (PART_N / FLOATS);
-        [unroll] for (int i = 0; i < COUNT_M; i++)
+        // Unrolled, a long epilogue would run no faster than its instructions can be fetched.
+        [loop] for (int slab = 0; slab < COUNT_M; slab++)
         {
             GroupMemoryBarrierWithGroupSync();
-            [unroll] for (int j = 0; j < COUNT_N; j++)
-                sums[i][j].Store<BY_ROWS>(memory, corner + j * (MATRIX_N / FLOATS), PITCH_C);
+            [unroll] for (int i = 0; i < COUNT_M; i++)
+                if (i == slab)
+                    [unroll] for (int j = 0; j < COUNT_N; j++)
+                        sums[i][j].Store<BY_ROWS>(memory, corner + j * MATRIX_N / FLOATS, PITCH_C);
             GroupMemoryBarrierWithGroupSync();
-            store_slab(batch, row + i * MATRIX_M, column, thread);
+            store_slab(batch, row + slab * MATRIX_M, column, thread);
         }
     }
 

@@ -20,7 +20,7 @@ from anygpu.ops.elementwise import cast
 _THREADS = 128
 _MOST_TAPS = 32  # in a row of the kernel
 _MOST_UNROLLED = 9  # taps of a kernel whose rows are unrolled too
-_FOR_THE_REST = 40  # registers
+_FOR_THE_REST = 32  # registers
 _THREADS_TO_FILL_A_CORE = 384
 
 
@@ -37,9 +37,10 @@ class _Block:
     count: int
     width: int
 
-    def registers(self, taps: int, stride: int) -> int:
-        reach = (self.count - 1) * stride + taps
-        return _FOR_THE_REST + self.width * (self.count + taps + reach // 2)
+    @property
+    def registers(self) -> int:
+        """For its sums, and for the weights that they need at once."""
+        return _FOR_THE_REST + self.width * 2 * self.count
 
 
 def _build(problem: Problem, block: _Block) -> list[Launch]:
@@ -94,12 +95,12 @@ def _in_blocks(problem: Problem) -> Iterator[Candidate]:
         threads = size / length / block.width * -(-length // block.count)
         return each * (threads + device.cores * _THREADS_TO_FILL_A_CORE)
 
-    widths = {widest_run(conv.shape[1], most) for most in (2, 4, 16 // conv.dtype.itemsize)}
-    blocks = [_Block(count, width) for count in (1, 2, 4, 7, 8) for width in widths]
+    widths = {widest_run(conv.shape[1], most) for most in (4, 16 // conv.dtype.itemsize)}
+    # A narrow window waits for memory, which more threads hide better.
+    blocks = [_Block(count, width) for count in (1, 2, 4) if count < taps for width in widths]
     for block in sorted(blocks, key=time):
-        if (registers := block.registers(taps, stride)) <= min(device.registers, 128):
-            build = functools.partial(_build, problem, block)
-            yield Candidate(f"{block.count}x{block.width}", build, registers=registers)
+        build = functools.partial(_build, problem, block)
+        yield Candidate(f"{block.count}x{block.width}", build, registers=block.registers)
 
 
 def _as_a_reduction(problem: Problem) -> Iterator[Candidate]:

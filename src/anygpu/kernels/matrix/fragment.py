@@ -1,17 +1,17 @@
-"""The meta-commands for 16-bit and int8 products with packed weights, on 16×8 matrices."""
+"""The meta-commands for 16-bit products with packed weights, on matrices of a known layout."""
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from anygpu.backends.base import Capabilities
+from anygpu.backends.base import Capabilities, MatrixShape
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Value
 from anygpu.kernels.codegen.builder import Builder
 from anygpu.kernels.codegen.epilogue import generate_tile_store
-from anygpu.kernels.codegen.tiles import Tiles
-from anygpu.kernels.matrix.cooperative import UNIT_BYTES, layer, operand_macros, race, shapes_for
+from anygpu.kernels.codegen.tiles import HALF_RUN, Tiles
+from anygpu.kernels.matrix.cooperative import UNIT_BYTES, layer, operand_macros, race
 from anygpu.kernels.matrix.estimate import Pace
 from anygpu.kernels.matrix.product import Product, define_tiles
 from anygpu.kernels.matrix.split import Entry, ranked
@@ -21,39 +21,35 @@ from anygpu.kernels.registry import Candidate, Offer, metacommand
 from anygpu.ops import convolution, matrix, views
 
 SUBGROUP = 32
-_BLOCK_BYTES = 64  # of the depth
-_GROUP = 32  # columns
+_NARROW_SHAPE = MatrixShape(16, 8, 16, "float16", "float32")
+_BLOCK = 32  # of the depth, and of the columns
 _RESULT_RUN = 4
 
-# How a block's words and a group's columns split, and the order of the parts that fragment.slang
+# How a block's depth and columns split, and the order of the parts that fragment.slang
 # reads: group, block, half of the block, half of the group, g, t, and a lane's registers.
-_WORD_PARTS, _COLUMN_PARTS = (4, 2, 2), (8, 2, 2)
+_DEPTH_PARTS, _COLUMN_PARTS = (4, 2, 2, 2), (8, 2, 2)
 _PACKED_ORDER = (0, 6, 1, 3, 8, 7, 2, 4, 9, 5)
 
 
 def has_fragments(device: Capabilities, dtype: DType) -> bool:
-    wanted = (16, 8, _BLOCK_BYTES // 2 // dtype.itemsize)
-    shapes = ((shape.m, shape.n, shape.k) for shape in shapes_for(device, dtype))
-    return device.subgroup == SUBGROUP and wanted in shapes
+    """Only the devices whose layout fragments.slang assumes have a narrow shape too."""
+    shapes = {MatrixShape(16, 16, 16, dtype.name, "float32"), _NARROW_SHAPE}
+    return device.subgroup == SUBGROUP and shapes <= set(device.matrix_shapes)
 
 
-def _in_a_word(weights: Value) -> int:
-    return 4 if weights.dtype == dtypes.int8 else 2
+def begin(problem: Problem, dtype: DType) -> Builder:
+    """For a kernel on fragments.slang."""
+    builder = Builder(problem, short_offsets=True)
+    builder.define(**operand_macros(dtype.name))
+    return builder
 
 
 def packed(weights: Value) -> Value:
     """The same (*batch, depth, columns), as a view of a copy in the order of the fragments."""
-    (*batch, depth, columns), block = weights.shape, _BLOCK_BYTES // 4 * _in_a_word(weights)
-    blocks, groups = sizes.ceil_divide(depth, block), sizes.ceil_divide(columns, _GROUP)
-    padded = views.pad(weights, [(0, blocks * block - depth), (0, groups * _GROUP - columns)])
-    parts = (
-        sizes.product(batch),
-        blocks,
-        *_WORD_PARTS,
-        _in_a_word(weights),
-        groups,
-        *_COLUMN_PARTS,
-    )
+    *batch, depth, columns = weights.shape
+    blocks, groups = sizes.ceil_divide(depth, _BLOCK), sizes.ceil_divide(columns, _BLOCK)
+    padded = views.pad(weights, [(0, blocks * _BLOCK - depth), (0, groups * _BLOCK - columns)])
+    parts = (sizes.product(batch), blocks, *_DEPTH_PARTS, groups, *_COLUMN_PARTS)
     whole = views.reshape(pack(views.reshape(padded, parts), _PACKED_ORDER), padded.shape)
     return views.strided(whole, [0] * whole.rank, [1] * whole.rank, weights.shape)
 
@@ -62,10 +58,8 @@ def packed(weights: Value) -> Value:
 class Tiling(GridTile):
     """With two `stages` A goes through shared memory; with none, straight into registers."""
 
-    ring: int  # the steps whose operands a thread holds
-    overlap: int = 2
-    put_at: float = 0.5
-    itemsize: int = 2
+    turn: int = 1  # steps in a turn of the loop: one or two
+    fenced: bool = False  # a step's barrier follows the next one's loads, so those start first
 
     @property
     def own(self) -> int:
@@ -84,42 +78,89 @@ class Tiling(GridTile):
             self.grid.k * self.at_once, self.m * self.n // (128 * self.grid.m * self.grid.n)
         )
         partials = results * self.threads(SUBGROUP) * (self.grid.k > 1)
-        return max(self.stages * self.m * self.k * self.itemsize // UNIT_BYTES, partials)
+        return max(self.stages * self.m * self.k // HALF_RUN, partials)
 
     def __str__(self) -> str:
-        return f"{super().__str__()}/{self.ring}"
+        return f"{super().__str__()}/{self.turn}{'f' * self.fenced}"
 
 
 _PARTIAL_UNITS = 2048
 
 TILINGS = {
-    Tiling(128, 256, 64, 2, Grid(1, 8, 1), 1): Pace(1.17, 6.4, 0.85, 2.2),
-    Tiling(64, 128, 32, 2, Grid(1, 4, 1), 2): Pace(0.18, 1.5, 0.44, 2.5),
-    Tiling(32, 64, 256, 0, Grid(1, 2, 4), 1): Pace(0.6, 0.87, 0.58, 3.6),
+    Tiling(128, 256, 64, 2, Grid(1, 8, 1), 1, False): Pace(1.37, 5.6, 0.27, 3),
+    Tiling(128, 256, 64, 2, Grid(1, 8, 1), 2, False): Pace(1.37, 5.6, 0.27, 3),
+    Tiling(128, 256, 32, 2, Grid(1, 8, 1), 2, True): Pace(0.686, 5.6, 0.26, 3),
+    Tiling(128, 256, 32, 2, Grid(2, 4, 1), 1, False): Pace(0.686, 5.6, 0.26, 3),
+    Tiling(112, 256, 64, 2, Grid(1, 8, 1), 1, False): Pace(1.23, 4.9, 0.27, 3),
+    Tiling(96, 256, 64, 2, Grid(1, 8, 1), 2, False): Pace(1.09, 4.2, 0.27, 3),
+    Tiling(80, 256, 64, 2, Grid(1, 8, 1), 2, False): Pace(0.956, 3.5, 0.27, 3),
+    Tiling(64, 256, 64, 2, Grid(1, 8, 1), 2, False): Pace(0.817, 2.8, 0.27, 3),
+    Tiling(48, 256, 64, 2, Grid(1, 8, 1), 2, False): Pace(0.678, 2.1, 0.27, 3),
+    Tiling(64, 256, 32, 2, Grid(1, 4, 1), 2, False): Pace(0.409, 2.8, 0.26, 3),
+    Tiling(128, 192, 64, 2, Grid(1, 6, 1), 1, False): Pace(1.06, 4.2, 0.27, 3),
+    Tiling(128, 160, 64, 2, Grid(1, 5, 1), 1, False): Pace(0.907, 3.5, 0.27, 3),
+    Tiling(96, 192, 64, 2, Grid(1, 6, 1), 1, False): Pace(0.845, 3.2, 0.27, 3),
+    Tiling(128, 128, 64, 2, Grid(1, 4, 1), 1, False): Pace(0.751, 2.8, 0.27, 3),
+    Tiling(128, 128, 32, 2, Grid(1, 4, 1), 2, False): Pace(0.376, 2.8, 0.26, 3),
+    Tiling(112, 128, 64, 2, Grid(1, 4, 1), 1, False): Pace(0.674, 2.5, 0.27, 3),
+    Tiling(96, 128, 64, 2, Grid(1, 4, 1), 1, False): Pace(0.596, 2.1, 0.27, 3),
+    Tiling(96, 128, 64, 2, Grid(1, 4, 1), 2, False): Pace(0.596, 2.1, 0.27, 3),
+    Tiling(96, 128, 64, 2, Grid(1, 4, 1), 1, True): Pace(0.596, 2.1, 0.27, 3),
+    Tiling(80, 128, 64, 2, Grid(1, 4, 1), 2, False): Pace(0.519, 1.8, 0.27, 3),
+    Tiling(64, 128, 64, 2, Grid(1, 4, 1), 1, False): Pace(0.441, 1.5, 0.27, 3),
+    Tiling(64, 128, 64, 2, Grid(1, 4, 1), 2, False): Pace(0.441, 1.5, 0.27, 3),
+    Tiling(64, 128, 32, 2, Grid(1, 4, 1), 2, True): Pace(0.221, 1.5, 0.26, 3),
+    Tiling(48, 128, 64, 2, Grid(1, 4, 1), 2, False): Pace(0.364, 1.1, 0.27, 3),
+    Tiling(48, 128, 64, 2, Grid(1, 4, 1), 2, True): Pace(0.364, 1.1, 0.27, 3),
+    Tiling(32, 128, 64, 2, Grid(1, 4, 1), 2, False): Pace(0.286, 0.78, 0.27, 3),
+    Tiling(32, 128, 128, 2, Grid(1, 4, 1), 1, False): Pace(0.572, 0.78, 0.29, 3),
+    Tiling(32, 128, 128, 2, Grid(1, 4, 2), 2, False): Pace(0.572, 0.78, 0.29, 3),
+    Tiling(64, 128, 128, 2, Grid(1, 4, 2), 1, False): Pace(0.883, 1.5, 0.29, 3),
+    Tiling(48, 128, 128, 2, Grid(1, 4, 2), 2, False): Pace(0.727, 1.1, 0.29, 3),
+    Tiling(96, 96, 64, 2, Grid(1, 3, 1), 1, False): Pace(0.472, 1.6, 0.27, 3),
+    Tiling(64, 96, 64, 2, Grid(1, 3, 1), 2, False): Pace(0.347, 1.1, 0.27, 3),
+    Tiling(64, 64, 64, 2, Grid(2, 2, 1), 2, False): Pace(0.253, 0.78, 0.27, 3),
+    Tiling(64, 64, 128, 2, Grid(1, 2, 2), 1, False): Pace(0.507, 0.78, 0.29, 3),
+    Tiling(32, 64, 128, 2, Grid(1, 2, 2), 2, False): Pace(0.319, 0.44, 0.29, 3),
+    Tiling(128, 64, 64, 2, Grid(2, 2, 1), 1, False): Pace(0.441, 1.5, 0.27, 3),
+    Tiling(128, 64, 32, 0, Grid(4, 1, 1), 2, False): Pace(0.201, 1.5, 0.26, 3),
+    Tiling(128, 64, 32, 0, Grid(4, 1, 1), 1, False): Pace(0.201, 1.5, 0.26, 3),
+    Tiling(64, 64, 32, 0, Grid(2, 2, 1), 2, False): Pace(0.114, 0.78, 0.26, 3),
+    Tiling(128, 96, 32, 0, Grid(4, 1, 1), 1, False): Pace(0.275, 2.1, 0.26, 3),
+    Tiling(128, 32, 32, 0, Grid(4, 1, 1), 1, False): Pace(0.127, 0.78, 0.26, 3),
+    Tiling(128, 32, 32, 0, Grid(4, 1, 1), 2, False): Pace(0.127, 0.78, 0.26, 3),
+    Tiling(256, 32, 32, 0, Grid(4, 1, 1), 2, False): Pace(0.24, 1.5, 0.26, 3),
+    Tiling(64, 32, 64, 0, Grid(4, 1, 1), 1, False): Pace(0.14, 0.44, 0.27, 3),
+    Tiling(32, 64, 64, 0, Grid(2, 2, 1), 2, False): Pace(0.14, 0.44, 0.27, 3),
+    Tiling(64, 64, 128, 0, Grid(2, 2, 2), 2, False): Pace(0.454, 0.78, 0.29, 3),
+    Tiling(32, 64, 256, 0, Grid(1, 2, 4), 1, False): Pace(0.559, 0.44, 0.34, 3),
+    Tiling(32, 64, 128, 0, Grid(1, 1, 4), 2, False): Pace(0.28, 0.44, 0.29, 3),
+    Tiling(32, 32, 128, 0, Grid(1, 1, 4), 2, False): Pace(0.166, 0.27, 0.29, 3),
+    Tiling(32, 32, 256, 0, Grid(1, 1, 4), 2, False): Pace(0.332, 0.27, 0.34, 3),
+    Tiling(32, 32, 512, 0, Grid(1, 1, 4), 1, False): Pace(0.664, 0.27, 0.42, 3),
+    Tiling(32, 32, 512, 0, Grid(1, 1, 8), 2, False): Pace(0.664, 0.27, 0.42, 3),
+    Tiling(32, 32, 256, 0, Grid(1, 1, 8), 2, False): Pace(0.332, 0.27, 0.34, 3),
+    Tiling(16, 32, 256, 0, Grid(1, 1, 4), 2, False): Pace(0.218, 0.19, 0.34, 3),
+    Tiling(16, 32, 512, 0, Grid(1, 1, 8), 2, False): Pace(0.437, 0.19, 0.42, 3),
+    Tiling(16, 32, 1024, 0, Grid(1, 1, 8), 1, False): Pace(0.874, 0.19, 0.59, 3),
 }
 
 
 def _build(weights: Value, tiling: Tiling, problem: Problem, product: Product) -> list[Launch]:
-    builder, tensor = Builder(problem), problem.stored[weights]
-    run, block = (size // tensor.dtype.itemsize for size in (UNIT_BYTES, _BLOCK_BYTES))
-    Tiles(product.a, -2, tiling.m, tiling.k, run).generate(builder, "a", True)
+    tensor, (batches, blocks) = problem.stored[weights], weights.shape[:2]
+    builder = begin(problem, tensor.dtype)
+    Tiles(product.a, -2, tiling.m, tiling.k, HALF_RUN).generate(builder, "a", True)
     results = (*product.a.shape[:-1], product.columns)
     generate_tile_store(builder, results, _RESULT_RUN, product.to_anchor, (tiling.m, tiling.n))
-    batches, blocks = weights.shape[:2]
-    runs = tiling.k // block // tiling.grid.k * tiling.m // tiling.grid.m // 8
-    overlap = min(tiling.overlap, runs)
     slot = builder.slot(tensor, UNIT_BYTES)
     builder.define(
-        **operand_macros(tensor.dtype.name),
         **{"LOAD_WEIGHTS(unit, constant)": f"LOAD_PAST({slot}, unit, constant)"},
-        TILE_BLOCKS=tiling.k // block,
+        TILE_BLOCKS=tiling.k // _BLOCK,
         STAGED=tiling.stages > 0,
-        RING=tiling.ring,
-        OVERLAP=overlap,
-        PUT_AT=min(int(runs * tiling.put_at), runs - overlap),
+        TURN=tiling.turn,
+        FENCED=tiling.fenced,
         AT_ONCE=tiling.at_once,
         SHARED_UNITS=tiling.shared_units,
-        FUSES_MULTIPLY_ADD=True,  # as the only hardware with this layout does
         SPLIT=product.batch != batches,
     )
     tiling.define_grid(builder, SUBGROUP)
@@ -127,7 +168,7 @@ def _build(weights: Value, tiling: Tiling, problem: Problem, product: Product) -
         BATCHES=batches,
         WEIGHT_BLOCKS=blocks,
         WEIGHT_GROUPS=weights.shape[6],
-        PART_BLOCKS=product.depth // block,
+        PART_BLOCKS=product.depth // _BLOCK,
     )
     groups = define_tiles(builder, product, tiling)
     return [builder.launch("matrix/fragment.slang", groups, subgroups=True)]
@@ -138,15 +179,13 @@ def _offer(problem: Problem, dtype: DType) -> Iterator[Candidate]:
     device, weights = problem.capabilities, base_of(problem.anchor.inputs[1])
     if weights.op is not PACK or weights.attrs["order"] != _PACKED_ORDER:
         return
-    if problem.operand_type(*problem.anchor.inputs) != dtype:
-        return
-    entries = []
-    for usual, pace in TILINGS.items():
-        if usual.shared_units * UNIT_BYTES <= device.shared_memory:
-            tiling = replace(usual, k=usual.k * 2 // dtype.itemsize, itemsize=dtype.itemsize)
-            build = functools.partial(_build, weights, tiling)
-            entries.append(Entry(str(tiling), tiling, pace, 0, build))
-    yield from ranked(problem, entries)
+    if problem.operand_type(*problem.anchor.inputs) == dtype:
+        entries = [
+            Entry(str(tiling), tiling, pace, 0, functools.partial(_build, weights, tiling))
+            for tiling, pace in TILINGS.items()
+            if tiling.shared_units * UNIT_BYTES <= device.shared_memory
+        ]
+        yield from ranked(problem, entries)
 
 
 def _tested_in(dtype: str) -> Callable[[Offer], Offer]:
@@ -170,13 +209,4 @@ def fragment_bfloat16_product(problem: Problem) -> Iterator[Candidate]:
     return _offer(problem, dtypes.bfloat16)
 
 
-@_tested_in("int8")
-def fragment_integer_product(problem: Problem) -> Iterator[Candidate]:
-    return _offer(problem, dtypes.int8)
-
-
-PRODUCTS = {
-    dtypes.float16: fragment_product,
-    dtypes.bfloat16: fragment_bfloat16_product,
-    dtypes.int8: fragment_integer_product,
-}
+PRODUCTS = {dtypes.float16: fragment_product, dtypes.bfloat16: fragment_bfloat16_product}

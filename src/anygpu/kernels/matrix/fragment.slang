@@ -2,14 +2,15 @@
 //
 // It computes the transpose, so that the weights are the left operand. They were packed in the
 // order of its registers, and never touch shared memory. The depth is permuted within each block of
-// four runs, so that a plain run of a row of A makes two right operands. The columns are permuted
+// four runs, so that a plain run of a row of A is a line of two right operands. The columns are permuted
 // within each group of 32, so that a thread ends with four neighbours, which it stores itself.
 //
 // The loader and the epilogue are the skeleton's. With STAGED, subgroups share A through shared
 // memory. Without, each loads its own. Either way they may split the depth between them.
 //
-// Registers hold a ring of RING steps' operands, and each is loaded again as soon as it has been
-// used. The loop is unrolled over the ring, since a copy between registers would wait for its load.
+// The driver moves loads freely between barriers. With FENCED they lie before a step's barrier, so
+// they are sure to be in flight while it multiplies; without, it may spread them over the step.
+// A turn of the loop takes TURN steps, since operands are copied between registers at its end.
 
 #include "matrix/fragments.slang"
 #include "matrix/subgroup_grid.slang"
@@ -17,13 +18,12 @@
 
 static const int PART_M = TILE_M / SUBGROUPS_M;
 static const int PART_N = TILE_N / SUBGROUPS_N;
-static const int COUNT_M = PART_M / 8;
+static const int COUNT_M = PART_M / 16;
 static const int COLUMN_GROUPS = PART_N / 32;
 static const int BLOCKS = TILE_BLOCKS / SUBGROUPS_K; // that one subgroup takes in a step
-static const int RUNS = BLOCKS * COUNT_M; // of A, that a thread multiplies in a step
 
 // A thread's runs of results. Subgroups that split the depth share these out, to add up and finish.
-static const int RESULTS = COUNT_M * COLUMN_GROUPS * 2;
+static const int RESULTS = COUNT_M * COLUMN_GROUPS * 4;
 static const int OWN = (RESULTS + SUBGROUPS_K - 1) / SUBGROUPS_K;
 
 #if SHARED_UNITS
@@ -35,14 +35,17 @@ static const int ACROSS = TILE_BLOCKS * 4, ROWS_A_TURN = THREADS / ACROSS;
 static const int TURNS = (TILE_M + ROWS_A_TURN - 1) / ROWS_A_TURN;
 
 // Two rows of a block fill the banks for a read; the swap does the same for a write.
-int unit_of(int step, int block, int row, int run)
+int unit_of(int stage, int block, int row, int run)
 {
-    return (((step & 1) * TILE_BLOCKS + block) * TILE_M + (row ^ (block & 1))) * 4 + run;
+    return ((stage * TILE_BLOCKS + block) * TILE_M + (row ^ (block & 1))) * 4 + run;
 }
 #endif
 
 // The epilogue's loads start with the first if registers allow, and else with the last step.
-#define EARLY_EPILOGUE (OWN <= 4 || (OWN <= 8 && STEPS <= RING))
+#define EARLY_EPILOGUE (OWN <= 4 || STEPS == 1 || (OWN <= 8 && STEPS == 2))
+
+// By block, column group, half of the block and half of the group.
+typedef Left Weights[BLOCKS][COLUMN_GROUPS][2][2];
 
 struct Worker
 {
@@ -51,161 +54,134 @@ struct Worker
     int2 corner; // of the tile
 
     Sums sums[COUNT_M][COLUMN_GROUPS][2];
-    uint4 weights[RING][BLOCKS][COLUMN_GROUPS][4]; // by half of the block, then of the group
+    Weights weights; // of the next step, on their way, as is `runs`
 #if STAGED
-    LoadedA runs[RING][TURNS];
-    uint4 next[OVERLAP]; // the first runs of the next step
+    LoadedA runs[TURNS];
 #else
-    LoadedA runs[RING][RUNS];
+    LoadedA runs[BLOCKS][2 * COUNT_M];
 #endif
     FetchedRun fetched[AT_ONCE];
 
-    [mutating] void fetch_weights(int slot, int step, int block)
+    [mutating] void fetch_weights(int step, int block)
     {
         int depth = step * TILE_BLOCKS + place.z * BLOCKS + block;
-        int part = SPLIT != 0 ? int(uint(batch) / uint(BATCHES)) : 0, matrix = batch - part * BATCHES;
+        int part = SPLIT != 0 ? int(uint(batch) / uint(BATCHES)) : 0;
         if (SPLIT != 0 || WEIGHT_BLOCKS % TILE_BLOCKS != 0)
             depth = min(depth + part * PART_BLOCKS, WEIGHT_BLOCKS - 1);
-        [ForceUnroll] for (int j = 0; j < COLUMN_GROUPS; j++)
+        [unroll] for (int j = 0; j < COLUMN_GROUPS; j++)
         {
             int group = min(int(uint(corner.y + place.y * PART_N) / 32) + j, WEIGHT_GROUPS - 1);
-            int first = ((matrix * WEIGHT_GROUPS + group) * WEIGHT_BLOCKS + depth) * 128;
-            [ForceUnroll] for (int i = 0; i < 4; i++)
-                weights[slot][block][j][i] = LOAD_WEIGHTS(first + (thread & 31), i * 32);
-        }
-    }
-
-    [mutating] void multiply(int slot, int number, uint4 run)
-    {
-        [unroll] for (int side = 0; side < 2; side++)
-        {
-            Right right = make_right(side == 0 ? run.xy : run.zw);
-            [unroll] for (int j = 0; j < 2 * COLUMN_GROUPS; j++)
+            group += (batch - part * BATCHES) * WEIGHT_GROUPS;
+            int first = (group * WEIGHT_BLOCKS + depth) * 128 + (thread & 31);
+            [unroll] for (int i = 0; i < 4; i++)
             {
-                int i = number % COUNT_M;
-                Left left = make_left(weights[slot][number / COUNT_M][j / 2][side * 2 + j % 2]);
-                sums[i][j / 2][j % 2] = multiply_add(left, right, sums[i][j / 2][j % 2]);
+                uint4 words = LOAD_WEIGHTS(first, i * 32);
+                weights[block][j][i / 2][i % 2] = make_left(words.xz, words.yw);
             }
         }
     }
 
-#if STAGED
-    LoadedA[TURNS] fetch_tile(int step)
+    [mutating] void fetch(int step)
     {
-        LoadedA tile[TURNS];
+#if STAGED
         [unroll] for (int turn = 0; turn < TURNS; turn++)
         {
             int row = turn * ROWS_A_TURN + int(uint(thread) / ACROSS);
-            if (TILE_M % ROWS_A_TURN != 0) row = min(row, TILE_M - 1);
-            tile[turn] = load_a(batch, corner.x + row, step, int(uint(thread) % ACROSS));
+            if ((turn + 1) * ROWS_A_TURN > TILE_M) row = min(row, TILE_M - 1);
+            runs[turn] = load_a(batch, corner.x + row, step, int(uint(thread) % ACROSS));
         }
-        return tile;
+#endif
+        [ForceUnroll] for (int block = 0; block < BLOCKS; block++)
+        {
+            fetch_weights(step, block);
+#if !STAGED
+            int row = corner.x + place.x * PART_M + g, run = (place.z * BLOCKS + block) * 4 + t;
+            [unroll] for (int i = 0; i < 2 * COUNT_M; i++)
+                runs[block][i] = load_a(batch, row + i * 8, step, run);
+#endif
+        }
     }
 
-    void put_tile(int step, LoadedA tile[TURNS])
+    void put_tile(int stage)
     {
+#if STAGED
         int row = int(uint(thread) / ACROSS), run = int(uint(thread) % ACROSS);
-        int first = unit_of(step, run >> 2, row, run & 3);
+        int first = unit_of(stage, run >> 2, row, run & 3);
         [unroll] for (int turn = 0; turn < TURNS; turn++)
             if ((turn + 1) * ROWS_A_TURN <= TILE_M || turn * ROWS_A_TURN + row < TILE_M)
-                memory[first + turn * ROWS_A_TURN * 4] = tile[turn].get();
-    }
-
-    uint4 staged(int step, int number)
-    {
-        int block = place.z * BLOCKS + number / COUNT_M;
-        return memory[unit_of(step, block, place.x * PART_M + g, t) + number % COUNT_M * 32];
-    }
-
-    [mutating] void await_tile(int step)
-    {
-        GroupMemoryBarrierWithGroupSync();
-        [unroll] for (int n = 0; n < OVERLAP; n++) next[n] = staged(step, n);
-    }
-
-    // The barrier lies OVERLAP runs before the end, whose products hide the wait for the next.
-    [mutating] void take_step<let MORE : bool>(int slot, int step)
-    {
-        bool is_last = !MORE && slot == RING - 1;
-        uint4 own[RUNS];
-        [unroll] for (int n = 0; n < RUNS; n++)
-        {
-            if (n == PUT_AT && !is_last)
-            {
-                put_tile(step + 1, runs[(slot + 1) % RING]);
-                if (MORE) runs[(slot + 1) % RING] = fetch_tile(min(step + 1 + RING, STEPS - 1));
-            }
-            if (n == 0)
-                [unroll] for (int i = 0; i < OVERLAP; i++) own[i] = next[i];
-            if (n + OVERLAP < RUNS) own[n + OVERLAP] = staged(step, n + OVERLAP);
-            if (n + OVERLAP == RUNS && !is_last) await_tile(step + 1);
-            multiply(slot, n, own[n]);
-            if (MORE && (n + 1) % COUNT_M == 0) fetch_weights(slot, step + RING, n / COUNT_M);
-        }
-    }
-#else
-    [mutating] void fetch_run_of_a(int slot, int step, int n)
-    {
-        int row = corner.x + place.x * PART_M + n % COUNT_M * 8 + g;
-        runs[slot][n] = load_a(batch, row, step, (place.z * BLOCKS + n / COUNT_M) * 4 + t);
-    }
-
-    [mutating] void take_step<let MORE : bool>(int slot, int step)
-    {
-        [unroll] for (int n = 0; n < RUNS; n++)
-        {
-            multiply(slot, n, runs[slot][n].get());
-            if (MORE) fetch_run_of_a(slot, step + RING, n);
-            if (MORE && (n + 1) % COUNT_M == 0) fetch_weights(slot, step + RING, n / COUNT_M);
-        }
-    }
+                memory[first + turn * ROWS_A_TURN * 4] = runs[turn].get();
 #endif
+    }
 
-    // The last step has the last slot of the ring, so the first turn may skip some.
+    [mutating] void multiply(int i, Left left[COLUMN_GROUPS][2][2], uint4 upper, uint4 lower)
+    {
+        Right right[2] = { make_right(upper.xy, lower.xy), make_right(upper.zw, lower.zw) };
+        [unroll] for (int side = 0; side < 2; side++)
+            [unroll] for (int j = 0; j < COLUMN_GROUPS; j++)
+                [unroll] for (int k = 0; k < 2; k++)
+                    sums[i][j][k] = multiply_add(left[j][side][k], right[side], sums[i][j][k]);
+    }
+
+    [mutating] void take_step<let MORE : bool>(int step, int stage)
+    {
+        Weights current = weights;
+#if !STAGED
+        LoadedA own[BLOCKS][2 * COUNT_M] = runs;
+#endif
+        if (FENCED != 0) put_tile(stage);
+        if (MORE)
+            fetch(step + 1);
+        else if (!EARLY_EPILOGUE)
+            fetch_epilogue(0);
+        if (FENCED != 0) GroupMemoryBarrierWithGroupSync();
+        [ForceUnroll] for (int block = 0; block < BLOCKS; block++)
+            [ForceUnroll] for (int i = 0; i < COUNT_M; i++)
+            {
+#if STAGED
+                int unit = unit_of(stage, place.z * BLOCKS + block, place.x * PART_M + g, t);
+                multiply(i, current[block], memory[unit + i * 64], memory[unit + i * 64 + 32]);
+#else
+                multiply(i, current[block], own[block][2 * i].get(), own[block][2 * i + 1].get());
+#endif
+            }
+        if (STAGED != 0 && FENCED == 0 && MORE)
+        {
+            put_tile(1 - stage);
+            GroupMemoryBarrierWithGroupSync();
+        }
+    }
+
     [mutating] void sum_products()
     {
-        int skipped = int(uint(RING - uint(STEPS) % RING) % RING);
-#if STAGED
-        LoadedA first[TURNS] = fetch_tile(0);
-#endif
-        [unroll] for (int slot = 0; slot < RING; slot++)
-        {
-            int step = min(slot < skipped ? slot + RING - skipped : slot - skipped, STEPS - 1);
-            [unroll] for (int block = 0; block < BLOCKS; block++) fetch_weights(slot, step, block);
-#if STAGED
-            runs[slot] = fetch_tile(slot == skipped ? min(RING, STEPS - 1) : step);
-#else
-            [unroll] for (int n = 0; n < RUNS; n++) fetch_run_of_a(slot, step, n);
-#endif
-        }
+        fetch(0);
         if (EARLY_EPILOGUE) fetch_epilogue(0);
-#if STAGED
-        put_tile(0, first);
-        await_tile(0);
-#endif
-        [loop] for (int step = -skipped; step < STEPS - RING; step += RING)
-            [unroll] for (int slot = 0; slot < RING; slot++)
-                if (slot >= skipped || step >= 0) take_step<true>(slot, step + slot);
-        [unroll] for (int slot = 0; slot < RING; slot++)
+        if (STAGED != 0 && FENCED == 0)
         {
-            if (slot == RING - 1 && !EARLY_EPILOGUE) fetch_epilogue(0);
-            if (STEPS - RING + slot >= 0) take_step<false>(slot, STEPS - RING + slot);
+            put_tile(0);
+            GroupMemoryBarrierWithGroupSync();
         }
+        [loop] for (int step = 0; step + TURN < STEPS; step += TURN)
+            [ForceUnroll] for (int i = 0; i < TURN; i++)
+                take_step<true>(step + i, TURN == 2 ? i : step & 1);
+        if (TURN == 2 && STEPS % 2 == 0) take_step<true>(STEPS - 2, 0);
+        take_step<false>(STEPS - 1, STEPS - 1 & 1);
     }
 
-    // Four neighbouring columns of one of the thread's two rows in a fragment.
-    Values result(int number)
+    // Four neighbouring columns of one of the thread's four rows in a fragment.
+    float4 result(int number)
     {
-        int i = number / 2 / COLUMN_GROUPS, j = number / 2 % COLUMN_GROUPS;
-        Values low = values_of(sums[i][j][0]), high = values_of(sums[i][j][1]);
-        return number % 2 == 0 ? Values(low.xz, high.xz) : Values(low.yw, high.yw);
+        int i = number / 4 / COLUMN_GROUPS, j = number / 4 % COLUMN_GROUPS, row = number % 4;
+        Sums low = sums[i][j][0], high = sums[i][j][1];
+        return float4(sum_of(low, row), sum_of(low, row + 4),
+                      sum_of(high, row), sum_of(high, row + 4));
     }
 
     int2 place_of(int own)
     {
-        int number = min(place.z * OWN + own, RESULTS - 1); // a subgroup may have none
-        int i = number / 2 / COLUMN_GROUPS, j = number / 2 % COLUMN_GROUPS;
-        int2 within = int2(i * 8 + 2 * t + number % 2, j * 32 + 4 * g);
+        uint number = uint(place.z * OWN + own);
+        if (RESULTS % SUBGROUPS_K != 0) number = min(number, RESULTS - 1);
+        uint i = number / 4 / COLUMN_GROUPS, j = number / 4 % COLUMN_GROUPS;
+        int2 within = int2(i * 16 + number / 2 % 2 * 8 + number % 2 + 2 * t, j * 32 + 4 * g);
         return corner + place.xy * int2(PART_M, PART_N) + within;
     }
 
@@ -216,16 +192,16 @@ struct Worker
     }
 
     // The thread's own AT_ONCE results from number `done`.
-    Values[AT_ONCE] totals(int done)
+    float4[AT_ONCE] totals(int done)
     {
-        Values own[AT_ONCE];
+        float4 own[AT_ONCE];
 #if SUBGROUPS_K > 1
         static const int SPACING = THREADS / SUBGROUPS_K;
         if (STAGED != 0 || done > 0) GroupMemoryBarrierWithGroupSync();
-        [unroll] for (int n = 0; n < SUBGROUPS_K * AT_ONCE; n++)
+        [ForceUnroll] for (int n = 0; n < SUBGROUPS_K * AT_ONCE; n++)
         {
             int number = n / AT_ONCE * OWN + done + n % AT_ONCE;
-            if (number < RESULTS) memory[n * THREADS + thread] = bit_cast<uint4>(result(number));
+            if (number < RESULTS) memory[n * THREADS + thread] = asuint(result(number));
         }
         GroupMemoryBarrierWithGroupSync();
         [unroll] for (int k = 0; k < AT_ONCE; k++)
@@ -233,19 +209,19 @@ struct Worker
             int first = min(place.z * AT_ONCE + k, RESULTS - 1) * THREADS + thread % SPACING;
             own[k] = 0;
             [unroll] for (int part = 0; part < SUBGROUPS_K; part++)
-                own[k] += bit_cast<Values>(memory[first + part * SPACING]);
+                own[k] += asfloat(memory[first + part * SPACING]);
         }
 #else
-        [unroll] for (int k = 0; k < AT_ONCE; k++) own[k] = result(done + k);
+        [ForceUnroll] for (int k = 0; k < AT_ONCE; k++) own[k] = result(done + k);
 #endif
         return own;
     }
 
     [mutating] void finish()
     {
-        [unroll] for (int done = 0; done < OWN; done += AT_ONCE)
+        [ForceUnroll] for (int done = 0; done < OWN; done += AT_ONCE)
         {
-            Values own[AT_ONCE] = totals(done);
+            float4 own[AT_ONCE] = totals(done);
             if (place.z * OWN >= RESULTS) return;
             Finished finished[AT_ONCE];
             [unroll] for (int k = 0; k < AT_ONCE; k++)
@@ -271,8 +247,8 @@ void work(uint3 id, uint local)
     worker.t = int(lane % 4);
     worker.place = subgroup_place(worker.thread);
 
-    [unroll] for (int n = 0; n < RESULTS; n++)
-        worker.sums[n / 2 / COLUMN_GROUPS][n / 2 % COLUMN_GROUPS][n % 2] = make_sums(0);
+    [unroll] for (int n = 0; n < RESULTS / 2; n++)
+        worker.sums[n / 2 / COLUMN_GROUPS][n / 2 % COLUMN_GROUPS][n % 2] = make_sums(0, 0);
     worker.sum_products();
     worker.finish();
 }

@@ -1,48 +1,44 @@
-// 16×8 cooperative matrices of OPERAND, built straight from registers, and summed in ACCUMULATOR.
-// They are eight words deep.
+// 16×16×16 cooperative matrices of OPERAND, built straight from registers.
 //
 // Vulkan leaves it open which thread holds which element. This assumes the layout that PTX
-// documents for the same shape, and a device must pass a test before it is used. With
-// g = lane / 4 and t = lane % 4, a lane holds these words of the depth, and these sums:
-//
-//   left (16 rows):     (g, t)  (g + 8, t)  (g, t + 4)  (g + 8, t + 4)
-//   right (8 columns):  t and t + 4 of column g
-//   sums (16×8):        xy = (g, 2t) and (g, 2t + 1)   zw = the same of row g + 8
+// documents, and a device must pass a test before it is used. With g = lane / 4 and t = lane % 4,
+// a lane holds elements 2t, 2t + 1, 2t + 8 and 2t + 9 of line g, and then those of line g + 8. The
+// lines of the right operand are its columns.
 
 using namespace linalg;
 
-static const int IN_A_WORD = 4 / sizeof(OPERAND);
 static const MemoryScope SCOPE = MemoryScope.Subgroup;
-typealias Left = CoopMat<OPERAND, SCOPE, 16, 8 * IN_A_WORD, CoopMatMatrixUse.MatrixA>;
-typealias Right = CoopMat<OPERAND, SCOPE, 8 * IN_A_WORD, 8, CoopMatMatrixUse.MatrixB>;
-typealias Sums = CoopMat<ACCUMULATOR, SCOPE, 16, 8, CoopMatMatrixUse.MatrixAccumulator>;
-typealias Values = vector<ACCUMULATOR, 4>;
+typealias Left = CoopMat<OPERAND, SCOPE, 16, 16, CoopMatMatrixUse.MatrixA>;
+typealias Right = CoopMat<OPERAND, SCOPE, 16, 16, CoopMatMatrixUse.MatrixB>;
+typealias Sums = CoopMat<float, SCOPE, 16, 16, CoopMatMatrixUse.MatrixAccumulator>;
+typealias Pair = vector<OPERAND, 2>;
 
-OPERAND element_of(uint word, int i) { return bit_cast<vector<OPERAND, IN_A_WORD>>(word)[i]; }
+#define DEFINE_MAKER(Matrix, name)                           \
+    Matrix name(uint2 upper, uint2 lower)                    \
+    {                                                        \
+        uint4 words = uint4(upper, lower);                   \
+        Matrix matrix = Matrix(OPERAND(0));                  \
+        [ForceUnroll] for (int i = 0; i < 8; i++)            \
+            matrix[i] = bit_cast<Pair>(words[i / 2])[i % 2]; \
+        return matrix;                                       \
+    }
+DEFINE_MAKER(Left, make_left)
+DEFINE_MAKER(Right, make_right)
 
-Left make_left(uint4 words)
+Sums make_sums(float4 upper, float4 lower)
 {
-    Left left = Left(element_of(0, 0));
-    uint4 by_row = words.xzyw; // the driver numbers a lane's elements row by row
-    [ForceUnroll] for (int i = 0; i < 4 * IN_A_WORD; i++)
-        left[i] = element_of(by_row[i / IN_A_WORD], i % IN_A_WORD);
-    return left;
-}
-
-Right make_right(uint2 words)
-{
-    Right right = Right(element_of(0, 0));
-    [ForceUnroll] for (int i = 0; i < 2 * IN_A_WORD; i++)
-        right[i] = element_of(words[i / IN_A_WORD], i % IN_A_WORD);
-    return right;
-}
-
-Sums make_sums(Values values)
-{
-    Sums sums = Sums(ACCUMULATOR(0));
-    [ForceUnroll] for (int i = 0; i < 4; i++) sums[i] = values[i];
+    Sums sums = Sums(0.0);
+    [ForceUnroll] for (int i = 0; i < 8; i++) sums[i] = i < 4 ? upper[i % 4] : lower[i % 4];
     return sums;
 }
 
-Values values_of(Sums sums) { return Values(sums[0], sums[1], sums[2], sums[3]); }
-Sums multiply_add(Left a, Right b, Sums c) { return coopMatMulAdd<ACCUMULATOR, false>(a, b, c); }
+float sum_of(Sums sums, int i) { return sums[i]; }
+
+float4 line_of(Sums sums, int line)
+{
+    if (line == 0) return float4(sums[0], sums[1], sums[2], sums[3]);
+    return float4(sums[4], sums[5], sums[6], sums[7]);
+}
+
+Sums multiply_add(Left a, Right b, Sums c) { return coopMatMulAdd<float, false>(a, b, c); }
+uint as_operands(float a, float b) { return bit_cast<uint>(Pair(float2(a, b))); }

@@ -18,7 +18,7 @@ from anygpu.ops import recurrence
 
 _LARGEST_RESIDENT = 128  # hidden units; more would wait on one core's reads of the weights
 _RESIDENT_STEPS = 128  # in one launch, which keeps it under software drivers' limit on iterations
-_WIDEST_TEAM = 32
+_WIDEST_TEAM = 16
 _WIDEST_RUN = 8
 
 
@@ -56,6 +56,7 @@ def _build(problem: Problem, team: int, resident: bool) -> list[Launch]:
             CELL=f"CELL_{cell.upper()}",
             NUMBER=builder.type(states.dtype),
             TEAM=team,
+            UNROLL="UNROLL_IF_ROOMY" * (problem.specialised and hidden // team <= 64),
             WIDTH=width_of_run,
             RESIDENT=resident,
             RESETS=resets,

@@ -41,10 +41,10 @@ struct Unit
         [unroll] for (int i = 0; i < WIDTH; i++)
             h[i] = resident[reset ? RESET : time % 2][run * WIDTH + i];
 #else
-        if (time == 0 && !reset)
-            load_initials(sequence, run, h);
-        else
-            load_states((reset ? RESET : time % 2) * BATCH + sequence, run, h);
+        Real initial[WIDTH];
+        load_initials(sequence, run, initial);
+        load_states((reset ? RESET : time % 2) * BATCH + sequence, run, h);
+        [unroll] for (int i = 0; i < WIDTH; i++) h[i] = time == 0 && !reset ? initial[i] : h[i];
 #endif
     }
 
@@ -62,14 +62,16 @@ struct Unit
     Real4 products<let COUNT : int>(int time, int first, bool reset = false)
     {
         Real4 sums = 0;
-        for (int run = thread % TEAM; run < HIDDEN / WIDTH; run += TEAM)
+        UNROLL for (int first_run = 0; first_run < HIDDEN / WIDTH; first_run += TEAM)
         {
+            int run = first_run + thread % TEAM;
+            if (HIDDEN / WIDTH % TEAM != 0 && run >= HIDDEN / WIDTH) break;
             Real weights[COUNT][WIDTH], h[WIDTH];
             [ForceUnroll] for (int g = 0; g < COUNT; g++)
                 load_weights((first + g) * HIDDEN + number, run, weights[g]);
             fetch(time, reset, run, h);
-            [ForceUnroll] for (int i = 0; i < COUNT * WIDTH; i++)
-                sums[i / WIDTH] += h[i % WIDTH] * weights[i / WIDTH][i % WIDTH];
+            [ForceUnroll] for (int g = 0; g < COUNT; g++)
+                [unroll] for (int i = 0; i < WIDTH; i++) sums[g] += h[i] * weights[g][i];
         }
 #if TEAM > 1
         [ForceUnroll] for (int g = 0; g < COUNT; g++) sums[g] = team_sum(sums[g], thread);
