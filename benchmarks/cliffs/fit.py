@@ -32,10 +32,11 @@ TILINGS: dict[str, Mapping[Any, Pace]] = {
     "scalar_product": scalar.TILINGS,
 }
 
-_OPERATIONS = (2e7, 1e11)  # of a case; fewer would only time a dispatch
+_OPERATIONS = (1e8, 2e11)  # of a case; fewer would only time a dispatch
 _MOST_ELEMENTS = 1 << 25
 _MOST_TRIED = 20  # tilings for a case, by today's estimates
 _HEATS = 3
+_LEAST_PACE = 0.01
 
 
 class Case(NamedTuple):
@@ -96,7 +97,8 @@ def fitted(tiling: Any, usual: Pace, cases: Sequence[Case]) -> Pace:
 
     if len(own) < len(astuple(usual)):
         return usual
-    found = least_squares(errors, np.log(astuple(usual)), loss="soft_l1", f_scale=0.1).x
+    start, bounds = np.log(astuple(usual)), (np.log(_LEAST_PACE), np.inf)
+    found = least_squares(errors, start, bounds=bounds, loss="soft_l1", f_scale=0.1).x
     return Pace(*(float(f"{x:.3g}") for x in np.exp(found)))
 
 
@@ -132,9 +134,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     print(*(f"{tiling}: {pace}" for tiling, pace in fit(cases).items()), sep="\n")
     unseen, seen = cases[::4], [case for number, case in enumerate(cases) if number % 4]
-    print(
-        f"Fitted without a quarter of the cases, they take {regret(fit(seen), unseen):.2f}× the best"
-    )
+    print(f"Cases that a fit has not seen take {regret(fit(seen), unseen):.2f}× their best time.")
     return 0
 
 

@@ -1,4 +1,4 @@
-"""The kernels for matrices of a known layout. A device that lacks those runs them on an emulation."""
+"""The kernels for matrices of a known layout. A device that lacks those runs an emulation."""
 
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from tests.checking import check, kernels, random
 # An emulated multiply is slow to compile, so these have few, but take each path of the kernel.
 SMALL_TILINGS = dict.fromkeys(
     [
-        fragment.Tiling(32, 64, 64, stages=2, grid=Grid(2, 2, 1), fenced=True),
+        fragment.Tiling(32, 64, 64, stages=2, grid=Grid(2, 2, 1)),
         fragment.Tiling(48, 32, 64, stages=2, grid=Grid(3, 1, 2), turn=2),
         fragment.Tiling(16, 64, 64, stages=0, grid=Grid(1, 1, 2)),
     ],
@@ -99,7 +99,7 @@ def test_attention_with_peaks_that_come_late_or_are_huge(device, tilings):
 
 @pytest.mark.parametrize(
     ("dtype", "sizes"),
-    [("float16", (32, 32, 32, 64, 16, 1, 2, True)), ("bfloat16", (32, 64, 32, 32, 32, 2, 1))],
+    [("float16", (32, 32, 32, 64, 16, 2)), ("bfloat16", (32, 64, 32, 32, 32, 1))],
 )
 def test_attention(device, tilings, monkeypatch, dtype, sizes):
     tiling = attention.Tiling(*sizes)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.dtypes import DType
@@ -21,41 +22,55 @@ _GROUP = 32  # of the depth
 @dataclass(frozen=True)
 class Tiling(Blocks):
     own_queries: int  # of a subgroup
-    shares: int  # into which subgroups divide a block's keys
     stages: int
-    lags: bool = False
 
     @property
-    def threads(self) -> int:
-        return self.queries // self.own_queries * self.shares * SUBGROUP
-
-    @property
-    def shared_units(self) -> int:
-        stage = self.keys * (self.depth + self.value_depth) // HALF_RUN
-        merged = self.own_queries // 8 * (self.value_depth // 16 + 1) * self.threads // 2
-        return max(self.stages * stage, merged * (self.shares > 1))
+    def shared_memory(self) -> int:
+        units = self.stages * self.keys * (self.depth + self.value_depth) // HALF_RUN
+        return units * UNIT_BYTES + RANGE_BYTES
 
     def __str__(self) -> str:
-        return f"{self.queries}x{self.keys}/{self.own_queries}/{self.shares}/{self.stages}"
+        return f"{super().__str__()}/{self.own_queries}"
 
 
-def _tilings(problem: Problem, depths: list[int]) -> list[Tiling]:
-    if max(depths) <= 64:
-        return [Tiling(64, 64, *depths, 16, 1, 2)]
-    return [Tiling(64, 32, *depths, 16, 1, 2)] * (max(depths) <= 160)
+class _Entry(NamedTuple):
+    queries: int
+    keys: int
+    own_queries: int
+    stages: int
+    paces: tuple[float, ...]  # microseconds for 64 keys on a core that holds one block, two, …
+
+    def time(self, batch: int, queries: int, cores: int) -> float:
+        """Of the busiest core, which takes its blocks in rounds of as many as it can hold."""
+        blocks = -(-batch * -(-queries // self.queries) // cores)
+        rounds, rest = divmod(blocks, len(self.paces))
+        return rounds * self.paces[-1] + (self.paces[rest - 1] if rest else 0)
+
+
+# By the greatest depth that they have the registers for. The paces are an H200's.
+_TILINGS = {
+    64: [_Entry(64, 64, 16, 2, (0.82, 1.2)), _Entry(128, 64, 32, 2, (1.38, 2.0))],
+    128: [_Entry(128, 64, 16, 1, (2.1,)), _Entry(64, 32, 16, 2, (1.5, 2.36))],
+    160: [_Entry(64, 32, 16, 2, (1.0,))],
+    256: [_Entry(128, 32, 16, 1, (1.0,))],
+}
+
+
+def _tilings(problem: Problem) -> list[Tiling]:
+    """Best first."""
+    (q, _, v), guards = problem.anchor.inputs[:3], problem.guards
+    depth, value_depth = (-(-guards.fix(x.shape[-1]) // _GROUP) * _GROUP for x in (q, v))
+    entries = _TILINGS[min(most for most in _TILINGS if max(depth, value_depth) <= most)]
+    batch, queries = guards.roughly(sizes.product(q.shape[:-2])), guards.roughly(q.shape[-2])
+    ranked = sorted(entries, key=lambda x: x.time(batch, queries, problem.capabilities.cores))
+    return [Tiling(x.queries, x.keys, depth, value_depth, x.own_queries, x.stages) for x in ranked]
 
 
 def _build(problem: Problem, tiling: Tiling, dtype: DType) -> list[Launch]:
     builder = begin(problem, dtype)
     groups = fill_attention(builder, tiling, HALF_RUN)
-    builder.define(
-        THREADS=tiling.threads,
-        TEAM=4,
-        SUBGROUPS_K=tiling.shares,
-        STAGES=tiling.stages,
-        LAGS=tiling.lags,
-        SHARED_UNITS=tiling.shared_units,
-    )
+    threads = tiling.queries // tiling.own_queries * SUBGROUP
+    builder.define(THREADS=threads, TEAM=4, STAGES=tiling.stages)
     return [builder.launch("attention/fragment.slang", groups, subgroups=True)]
 
 
@@ -63,9 +78,8 @@ def _offer(problem: Problem, dtype: DType) -> Iterator[Candidate]:
     (q, k, v), device = problem.anchor.inputs[:3], problem.capabilities
     if not has_fragments(device, dtype) or problem.operand_type(q, k, v) != dtype:
         return
-    depths = [-(-problem.guards.fix(x.shape[-1]) // _GROUP) * _GROUP for x in (q, v)]
-    for tiling in _tilings(problem, depths):
-        if tiling.shared_units * UNIT_BYTES + RANGE_BYTES <= device.shared_memory:
+    for tiling in _tilings(problem):
+        if tiling.shared_memory <= device.shared_memory:
             yield Candidate(str(tiling), functools.partial(_build, problem, tiling, dtype))
 
 

@@ -1,6 +1,5 @@
 // Flash attention whose scores never leave the registers. A subgroup takes PART_QUERIES queries
 // through the keys, and the four lanes that share a row of a fragment are its softmax's team.
-// SUBGROUPS_K of them may share out each block's keys, and merge their sums at the end.
 //
 // Depths, keys and output columns are each permuted within groups of 32, so that a lane always has
 // eight neighbours: it loads, masks and stores whole runs. Keys and values lie in shared memory as
@@ -11,8 +10,7 @@
 #include "attention/query_block.slang"
 
 #define RUN 8
-static const int PART_QUERIES = BLOCK_QUERIES * SUBGROUPS_K / (THREADS / 32);
-static const int PART_KEYS = BLOCK_KEYS / SUBGROUPS_K;
+static const int PART_QUERIES = BLOCK_QUERIES / (THREADS / 32);
 static const int ROWS = PART_QUERIES / 8; // of a thread
 static const int GROUPS_K = DEPTH / 32, GROUPS_V = VALUE_DEPTH / 32;
 
@@ -20,7 +18,7 @@ static const int UNITS_K = BLOCK_KEYS * DEPTH / RUN, TURNS_K = (UNITS_K + THREAD
 static const int QUADS_V = BLOCK_KEYS * GROUPS_V, TURNS_V = (QUADS_V + THREADS - 1) / THREADS;
 static const int STAGE_UNITS = UNITS_K + 4 * QUADS_V;
 
-groupshared uint4 memory[SHARED_UNITS];
+groupshared uint4 memory[STAGES * STAGE_UNITS];
 
 // The line of shared memory that has a key. Lane t then scores keys 8t to 8t + 7 of each 32.
 int line_for(int key) { return (key & ~0x1E) | (key & 0x6) << 2 | (key & 0x18) >> 2; }
@@ -57,7 +55,7 @@ struct Block
         return int2(int(number / across), int(number % across));
     }
 
-    [mutating] void fetch(int batch, int first_key, int first_value, int thread)
+    [mutating] void fetch(int batch, int first_key, int thread)
     {
         [unroll] for (int turn = 0; turn < TURNS_K; turn++)
         {
@@ -68,7 +66,7 @@ struct Block
         {
             int2 at = place(turn, thread, QUADS_V, VALUE_DEPTH / RUN);
             [unroll] for (int i = 0; i < 4; i++)
-                v[turn][i] = load_v(batch, first_value + 4 * at.x + i, 0, at.y);
+                v[turn][i] = load_v(batch, first_key + 4 * at.x + i, 0, at.y);
         }
     }
 
@@ -102,11 +100,10 @@ struct Worker
     QueryBlock queries;
     int thread, lane, t;
     int row; // its first among the block's queries; the others follow at steps of 8
-    int share; // which of the subgroups that share the keys it is in
 
     Left q[ROWS / 2][DEPTH / 16];
     RunningSoftmax softmax[ROWS];
-    Left weights[ROWS / 2][PART_KEYS / 16];
+    Left weights[ROWS / 2][BLOCK_KEYS / 16];
     Sums sums[ROWS / 2][VALUE_DEPTH / 16];
 
     [mutating] void begin()
@@ -126,15 +123,15 @@ struct Worker
         }
     }
 
-    void score(int start, out float scores[ROWS][PART_KEYS / 4])
+    void score(int start, out float scores[ROWS][BLOCK_KEYS / 4])
     {
-        [unroll] for (int j = 0; j < PART_KEYS / 16; j++)
+        [unroll] for (int j = 0; j < BLOCK_KEYS / 16; j++)
         {
             Sums products[ROWS / 2];
             [unroll] for (int r = 0; r < ROWS / 2; r++) products[r] = make_sums(0, 0);
             [unroll] for (int d = 0; d < GROUPS_K; d++)
             {
-                int unit = start + unit_of_keys(d, lane >> 2, t) + (share * PART_KEYS + j * 16) * 4;
+                int unit = start + unit_of_keys(d, lane >> 2, t) + j * 64;
                 uint4 upper = memory[unit], lower = memory[unit + 32];
                 Right near = make_right(upper.xy, lower.xy), far = make_right(upper.zw, lower.zw);
                 [unroll] for (int r = 0; r < ROWS / 2; r++)
@@ -148,11 +145,11 @@ struct Worker
         }
     }
 
-    void finish_scores(int first_key, inout float scores[ROWS][PART_KEYS / 4])
+    void finish_scores(int first_key, inout float scores[ROWS][BLOCK_KEYS / 4])
     {
-        int key = first_key + share * PART_KEYS + RUN * t; // the thread's first
+        int key = first_key + RUN * t; // the thread's first
         [unroll] for (int r = 0; r < ROWS; r++)
-            [unroll] for (int first = 0; first < PART_KEYS / 4; first += RUN)
+            [unroll] for (int first = 0; first < BLOCK_KEYS / 4; first += RUN)
             {
                 float run[RUN];
                 [unroll] for (int i = 0; i < RUN; i++) run[i] = scores[r][first + i];
@@ -163,7 +160,7 @@ struct Worker
             [unroll] for (int r = 0; r < ROWS; r++)
             {
                 int2 range = queries.range_of(row + 8 * r) - key;
-                [unroll] for (int i = 0; i < PART_KEYS / 4; i++)
+                [unroll] for (int i = 0; i < BLOCK_KEYS / 4; i++)
                     scores[r][i] = hide(scores[r][i], i / RUN * 32 + i % RUN, range);
             }
     }
@@ -180,22 +177,22 @@ struct Worker
 
     [mutating] void add_values(int start)
     {
-        [unroll] for (int step = 0; step < PART_KEYS / 16; step++)
+        [unroll] for (int step = 0; step < BLOCK_KEYS / 16; step++)
             [unroll] for (int j = 0; j < VALUE_DEPTH / 16; j++)
             {
                 int unit = unit_of_values(step * GROUPS_V + j / 2, j % 2, lane);
-                uint4 v = memory[start + unit + share * PART_KEYS * (VALUE_DEPTH / RUN)];
+                uint4 v = memory[start + unit];
                 Right right = make_right(v.xy, v.zw);
                 [unroll] for (int r = 0; r < ROWS / 2; r++)
                     sums[r][j] = multiply_add(weights[r][step], right, sums[r][j]);
             }
     }
 
-    [mutating] void weigh(float scores[ROWS][PART_KEYS / 4], out float factors[ROWS])
+    [mutating] void weigh(float scores[ROWS][BLOCK_KEYS / 4], out float factors[ROWS])
     {
         [unroll] for (int r = 0; r < ROWS; r++) factors[r] = softmax[r].absorb(scores[r], thread);
         [unroll] for (int r = 0; r < ROWS; r += 2)
-            [unroll] for (int step = 0; step < PART_KEYS / 16; step++)
+            [unroll] for (int step = 0; step < BLOCK_KEYS / 16; step++)
             {
                 uint4 words;
                 [unroll] for (int i = 0; i < 4; i++)
@@ -207,54 +204,14 @@ struct Worker
             }
     }
 
-    // With LAGS, it adds the values of the block before, unless this is the first.
-    [mutating] void take_block<let IS_FIRST : bool>(int start, int first_key)
+    [mutating] void take_block(int start, int first_key)
     {
-        float scores[ROWS][PART_KEYS / 4], factors[ROWS];
+        float scores[ROWS][BLOCK_KEYS / 4], factors[ROWS];
         score(start, scores);
         finish_scores(first_key, scores);
-        if (LAGS != 0 && !IS_FIRST) add_values(start);
         weigh(scores, factors);
-        if (!IS_FIRST) scale(factors);
-        if (LAGS == 0) add_values(start);
-    }
-
-    // The subgroups of the upper half of the shares hand on all that they have to the lower.
-    [mutating] void merge(int half_shares)
-    {
-        static const int SPACING = THREADS / 2, LINES = VALUE_DEPTH / 16 + 1;
-        int own = thread % (half_shares * THREADS / SUBGROUPS_K);
-        GroupMemoryBarrierWithGroupSync();
-        if (share >= half_shares && share < 2 * half_shares)
-            [unroll] for (int r = 0; r < ROWS; r++)
-            {
-                int first = r * LINES * SPACING + own;
-                memory[first] = asuint(float4(softmax[r].peak, softmax[r].total, 0, 0));
-                [unroll] for (int j = 1; j < LINES; j++)
-                    memory[first + j * SPACING] = asuint(line_of(sums[r / 2][j - 1], r % 2));
-            }
-        GroupMemoryBarrierWithGroupSync();
-        if (share >= half_shares) return;
-        float ours[ROWS], theirs[ROWS];
-        [unroll] for (int r = 0; r < ROWS; r++)
-        {
-            float4 state = asfloat(memory[r * LINES * SPACING + own]);
-            RunningSoftmax other = RunningSoftmax(state.x, state.y);
-            float peak = max(softmax[r].peak, other.peak);
-            ours[r] = softmax[r].raise_peak(peak);
-            theirs[r] = other.raise_peak(peak);
-            softmax[r].total += other.total;
-        }
-        scale(ours);
-        [unroll] for (int r = 0; r < ROWS; r += 2)
-            [unroll] for (int j = 1; j < LINES; j++)
-            {
-                int unit = (r * LINES + j) * SPACING + own;
-                float4 upper = asfloat(memory[unit]) * theirs[r];
-                float4 lower = asfloat(memory[unit + LINES * SPACING]) * theirs[r + 1];
-                Sums old = sums[r / 2][j - 1];
-                sums[r / 2][j - 1] = make_sums(line_of(old, 0) + upper, line_of(old, 1) + lower);
-            }
+        scale(factors);
+        add_values(start);
     }
 
     void finish()
@@ -267,7 +224,7 @@ struct Worker
                 float4 low = NORMALISED(line_of(sums[r / 2][2 * group], r % 2).xzyw, factor);
                 float4 high = NORMALISED(line_of(sums[r / 2][2 * group + 1], r % 2).xzyw, factor);
                 int query = queries.first_query + row + 8 * r, column = (4 * group + t) * RUN;
-                if (share == 0) write_run(queries.batch, query, column, spread(low, high));
+                write_run(queries.batch, query, column, spread(low, high));
             }
         }
     }
@@ -279,43 +236,27 @@ void work(uint3 id, uint local)
     Worker worker;
     int thread = worker.thread = thread_number(local);
     QueryBlock queries = worker.queries = QueryBlock(group_number(id), thread);
-    uint subgroup = uint(thread) / 32, bands = BLOCK_QUERIES / PART_QUERIES;
     worker.lane = thread & 31;
     worker.t = thread & 3;
-    worker.row = int(subgroup % bands) * PART_QUERIES + (worker.lane >> 2);
-    worker.share = SUBGROUPS_K > 1 ? int(subgroup / bands) : 0;
+    worker.row = int(uint(thread) / 32) * PART_QUERIES + (worker.lane >> 2);
 
     int batch = queries.batch, first = queries.visited.x, end = queries.visited.y;
     Block block;
-    if (first < end) block.fetch(batch, first, first, thread);
+    if (first < end) block.fetch(batch, first, thread);
     worker.begin();
     if (first < end)
     {
         // A block beyond the last is the last again, since a branch would cost copies of registers.
         int last = end - 1 & -BLOCK_KEYS, start = 0;
-#define ADVANCE(key)                                                   \
-    if (STAGES == 1) GroupMemoryBarrierWithGroupSync();                \
-    if (STAGES == 2) start = STAGE_UNITS - start;                      \
-    block.put(start, thread);                                          \
-    int next = min(key + BLOCK_KEYS, last);                            \
-    block.fetch(batch, next, LAGS != 0 ? key : next, thread);          \
-    GroupMemoryBarrierWithGroupSync();
-#if LAGS
+        [loop] for (int key = first; key < end; key += BLOCK_KEYS)
         {
-            ADVANCE(first)
-            worker.take_block<true>(start, first);
+            if (STAGES == 1) GroupMemoryBarrierWithGroupSync();
+            if (STAGES == 2) start = STAGE_UNITS - start;
+            block.put(start, thread);
+            block.fetch(batch, min(key + BLOCK_KEYS, last), thread);
+            GroupMemoryBarrierWithGroupSync();
+            worker.take_block(start, key);
         }
-#endif
-        [loop] for (int key = first + LAGS * BLOCK_KEYS; key < end; key += BLOCK_KEYS)
-        {
-            ADVANCE(key)
-            worker.take_block<false>(start, key);
-        }
-#if LAGS
-        ADVANCE(last)
-        worker.add_values(start);
-#endif
     }
-    [unroll] for (int shares = SUBGROUPS_K / 2; shares > 0; shares /= 2) worker.merge(shares);
     worker.finish();
 }

@@ -126,13 +126,13 @@ def most_threads(device: Capabilities) -> int:
 
 # One stage leaves room for more workgroups on a core, which is worth more than a barrier.
 TILINGS = {
-    Tiling(128, 256, 32, stages=1, grid=Grid(2, 4, 1)): Pace(0.94, 7.2, 0.29, 4.5),
-    Tiling(128, 128, 64, stages=1, grid=Grid(2, 4, 1)): Pace(0.92, 4.4, 0.21, 4.9),
-    Tiling(128, 128, 32, stages=1, grid=Grid(2, 2, 1)): Pace(0.5, 3.5, 0.5, 5.8),
-    Tiling(64, 64, 64, stages=1, grid=Grid(2, 2, 1)): Pace(0.32, 1.3, 0.47, 4.9),
-    Tiling(128, 32, 32, stages=1, grid=Grid(4, 1, 1)): Pace(0.22, 1.0, 0.48, 4.3),
-    Tiling(128, 16, 32, stages=1, grid=Grid(4, 1, 1)): Pace(0.18, 0.7, 0.48, 3.9),
-    Tiling(32, 32, 128, stages=1, grid=Grid(1, 1, 4)): Pace(0.26, 0.82, 0.49, 4.4),
+    Tiling(128, 256, 32, stages=1, grid=Grid(2, 4, 1)): Pace(1.01, 6.38, 0.348, 2.73),
+    Tiling(128, 128, 64, stages=1, grid=Grid(2, 4, 1)): Pace(1.04, 3.46, 0.253, 3.87),
+    Tiling(128, 128, 32, stages=1, grid=Grid(2, 2, 1)): Pace(0.499, 2.61, 0.354, 4.85),
+    Tiling(64, 64, 64, stages=1, grid=Grid(2, 2, 1)): Pace(0.343, 0.622, 0.275, 3.57),
+    Tiling(128, 32, 32, stages=1, grid=Grid(4, 1, 1)): Pace(0.271, 0.579, 0.226, 3.22),
+    Tiling(128, 16, 32, stages=1, grid=Grid(4, 1, 1)): Pace(0.238, 0.309, 0.196, 3.57),
+    Tiling(32, 32, 128, stages=1, grid=Grid(1, 1, 4)): Pace(0.269, 0.422, 0.193, 4.13),
 }
 
 

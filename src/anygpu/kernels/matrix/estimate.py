@@ -1,8 +1,8 @@
 """Estimates how long a tiling takes over a product, to rank the candidates without timing them.
 
-The paces in the tables of tilings are least-squares fits to the tuner's timings of the benchmark's
-products, on an H100 and an H200. What carries over to other devices is the cost of tiles that
-overhang the matrix, and of cores that are left idle. The tuner corrects the rest.
+`python -m benchmarks.cliffs.fit` fits the paces in the tables of tilings to drawn sizes; these are
+an H200's. What carries over to other devices is the cost of tiles that overhang the matrix, and of
+cores that are left idle. The tuner corrects the rest.
 """
 
 import math

@@ -59,7 +59,6 @@ class Tiling(GridTile):
     """With two `stages` A goes through shared memory; with none, straight into registers."""
 
     turn: int = 1  # steps in a turn of the loop: one or two
-    fenced: bool = False  # a step's barrier follows the next one's loads, so those start first
 
     @property
     def own(self) -> int:
@@ -80,69 +79,25 @@ class Tiling(GridTile):
         partials = results * self.threads(SUBGROUP) * (self.grid.k > 1)
         return max(self.stages * self.m * self.k // HALF_RUN, partials)
 
-    def __str__(self) -> str:
-        return f"{super().__str__()}/{self.turn}{'f' * self.fenced}"
-
 
 _PARTIAL_UNITS = 2048
 
 TILINGS = {
-    Tiling(128, 256, 64, 2, Grid(1, 8, 1), 1, False): Pace(1.37, 5.6, 0.27, 3),
-    Tiling(128, 256, 64, 2, Grid(1, 8, 1), 2, False): Pace(1.37, 5.6, 0.27, 3),
-    Tiling(128, 256, 32, 2, Grid(1, 8, 1), 2, True): Pace(0.686, 5.6, 0.26, 3),
-    Tiling(128, 256, 32, 2, Grid(2, 4, 1), 1, False): Pace(0.686, 5.6, 0.26, 3),
-    Tiling(112, 256, 64, 2, Grid(1, 8, 1), 1, False): Pace(1.23, 4.9, 0.27, 3),
-    Tiling(96, 256, 64, 2, Grid(1, 8, 1), 2, False): Pace(1.09, 4.2, 0.27, 3),
-    Tiling(80, 256, 64, 2, Grid(1, 8, 1), 2, False): Pace(0.956, 3.5, 0.27, 3),
-    Tiling(64, 256, 64, 2, Grid(1, 8, 1), 2, False): Pace(0.817, 2.8, 0.27, 3),
-    Tiling(48, 256, 64, 2, Grid(1, 8, 1), 2, False): Pace(0.678, 2.1, 0.27, 3),
-    Tiling(64, 256, 32, 2, Grid(1, 4, 1), 2, False): Pace(0.409, 2.8, 0.26, 3),
-    Tiling(128, 192, 64, 2, Grid(1, 6, 1), 1, False): Pace(1.06, 4.2, 0.27, 3),
-    Tiling(128, 160, 64, 2, Grid(1, 5, 1), 1, False): Pace(0.907, 3.5, 0.27, 3),
-    Tiling(96, 192, 64, 2, Grid(1, 6, 1), 1, False): Pace(0.845, 3.2, 0.27, 3),
-    Tiling(128, 128, 64, 2, Grid(1, 4, 1), 1, False): Pace(0.751, 2.8, 0.27, 3),
-    Tiling(128, 128, 32, 2, Grid(1, 4, 1), 2, False): Pace(0.376, 2.8, 0.26, 3),
-    Tiling(112, 128, 64, 2, Grid(1, 4, 1), 1, False): Pace(0.674, 2.5, 0.27, 3),
-    Tiling(96, 128, 64, 2, Grid(1, 4, 1), 1, False): Pace(0.596, 2.1, 0.27, 3),
-    Tiling(96, 128, 64, 2, Grid(1, 4, 1), 2, False): Pace(0.596, 2.1, 0.27, 3),
-    Tiling(96, 128, 64, 2, Grid(1, 4, 1), 1, True): Pace(0.596, 2.1, 0.27, 3),
-    Tiling(80, 128, 64, 2, Grid(1, 4, 1), 2, False): Pace(0.519, 1.8, 0.27, 3),
-    Tiling(64, 128, 64, 2, Grid(1, 4, 1), 1, False): Pace(0.441, 1.5, 0.27, 3),
-    Tiling(64, 128, 64, 2, Grid(1, 4, 1), 2, False): Pace(0.441, 1.5, 0.27, 3),
-    Tiling(64, 128, 32, 2, Grid(1, 4, 1), 2, True): Pace(0.221, 1.5, 0.26, 3),
-    Tiling(48, 128, 64, 2, Grid(1, 4, 1), 2, False): Pace(0.364, 1.1, 0.27, 3),
-    Tiling(48, 128, 64, 2, Grid(1, 4, 1), 2, True): Pace(0.364, 1.1, 0.27, 3),
-    Tiling(32, 128, 64, 2, Grid(1, 4, 1), 2, False): Pace(0.286, 0.78, 0.27, 3),
-    Tiling(32, 128, 128, 2, Grid(1, 4, 1), 1, False): Pace(0.572, 0.78, 0.29, 3),
-    Tiling(32, 128, 128, 2, Grid(1, 4, 2), 2, False): Pace(0.572, 0.78, 0.29, 3),
-    Tiling(64, 128, 128, 2, Grid(1, 4, 2), 1, False): Pace(0.883, 1.5, 0.29, 3),
-    Tiling(48, 128, 128, 2, Grid(1, 4, 2), 2, False): Pace(0.727, 1.1, 0.29, 3),
-    Tiling(96, 96, 64, 2, Grid(1, 3, 1), 1, False): Pace(0.472, 1.6, 0.27, 3),
-    Tiling(64, 96, 64, 2, Grid(1, 3, 1), 2, False): Pace(0.347, 1.1, 0.27, 3),
-    Tiling(64, 64, 64, 2, Grid(2, 2, 1), 2, False): Pace(0.253, 0.78, 0.27, 3),
-    Tiling(64, 64, 128, 2, Grid(1, 2, 2), 1, False): Pace(0.507, 0.78, 0.29, 3),
-    Tiling(32, 64, 128, 2, Grid(1, 2, 2), 2, False): Pace(0.319, 0.44, 0.29, 3),
-    Tiling(128, 64, 64, 2, Grid(2, 2, 1), 1, False): Pace(0.441, 1.5, 0.27, 3),
-    Tiling(128, 64, 32, 0, Grid(4, 1, 1), 2, False): Pace(0.201, 1.5, 0.26, 3),
-    Tiling(128, 64, 32, 0, Grid(4, 1, 1), 1, False): Pace(0.201, 1.5, 0.26, 3),
-    Tiling(64, 64, 32, 0, Grid(2, 2, 1), 2, False): Pace(0.114, 0.78, 0.26, 3),
-    Tiling(128, 96, 32, 0, Grid(4, 1, 1), 1, False): Pace(0.275, 2.1, 0.26, 3),
-    Tiling(128, 32, 32, 0, Grid(4, 1, 1), 1, False): Pace(0.127, 0.78, 0.26, 3),
-    Tiling(128, 32, 32, 0, Grid(4, 1, 1), 2, False): Pace(0.127, 0.78, 0.26, 3),
-    Tiling(256, 32, 32, 0, Grid(4, 1, 1), 2, False): Pace(0.24, 1.5, 0.26, 3),
-    Tiling(64, 32, 64, 0, Grid(4, 1, 1), 1, False): Pace(0.14, 0.44, 0.27, 3),
-    Tiling(32, 64, 64, 0, Grid(2, 2, 1), 2, False): Pace(0.14, 0.44, 0.27, 3),
-    Tiling(64, 64, 128, 0, Grid(2, 2, 2), 2, False): Pace(0.454, 0.78, 0.29, 3),
-    Tiling(32, 64, 256, 0, Grid(1, 2, 4), 1, False): Pace(0.559, 0.44, 0.34, 3),
-    Tiling(32, 64, 128, 0, Grid(1, 1, 4), 2, False): Pace(0.28, 0.44, 0.29, 3),
-    Tiling(32, 32, 128, 0, Grid(1, 1, 4), 2, False): Pace(0.166, 0.27, 0.29, 3),
-    Tiling(32, 32, 256, 0, Grid(1, 1, 4), 2, False): Pace(0.332, 0.27, 0.34, 3),
-    Tiling(32, 32, 512, 0, Grid(1, 1, 4), 1, False): Pace(0.664, 0.27, 0.42, 3),
-    Tiling(32, 32, 512, 0, Grid(1, 1, 8), 2, False): Pace(0.664, 0.27, 0.42, 3),
-    Tiling(32, 32, 256, 0, Grid(1, 1, 8), 2, False): Pace(0.332, 0.27, 0.34, 3),
-    Tiling(16, 32, 256, 0, Grid(1, 1, 4), 2, False): Pace(0.218, 0.19, 0.34, 3),
-    Tiling(16, 32, 512, 0, Grid(1, 1, 8), 2, False): Pace(0.437, 0.19, 0.42, 3),
-    Tiling(16, 32, 1024, 0, Grid(1, 1, 8), 1, False): Pace(0.874, 0.19, 0.59, 3),
+    Tiling(128, 256, 64, stages=2, grid=Grid(1, 8, 1), turn=2): Pace(1.3, 3.62, 0.01, 5.52),
+    Tiling(96, 192, 64, stages=2, grid=Grid(1, 6, 1), turn=1): Pace(0.952, 2.85, 0.01, 7.22),
+    Tiling(112, 128, 64, stages=2, grid=Grid(1, 4, 1), turn=1): Pace(0.598, 1.88, 0.465, 3.96),
+    Tiling(96, 128, 64, stages=2, grid=Grid(1, 4, 1), turn=2): Pace(0.514, 1.61, 0.375, 3.64),
+    Tiling(80, 128, 64, stages=2, grid=Grid(1, 4, 1), turn=2): Pace(0.437, 1.38, 0.355, 3.86),
+    Tiling(128, 96, 32, stages=0, grid=Grid(4, 1, 1), turn=1): Pace(0.323, 1.32, 0.155, 4.47),
+    Tiling(128, 64, 32, stages=0, grid=Grid(4, 1, 1), turn=2): Pace(0.208, 0.753, 0.161, 3.51),
+    Tiling(128, 32, 32, stages=0, grid=Grid(4, 1, 1), turn=1): Pace(0.134, 0.299, 0.116, 3.86),
+    Tiling(64, 64, 32, stages=0, grid=Grid(2, 2, 1), turn=2): Pace(0.135, 0.282, 0.151, 3.34),
+    Tiling(32, 64, 64, stages=0, grid=Grid(2, 2, 1), turn=2): Pace(0.166, 0.304, 0.135, 3.31),
+    Tiling(32, 64, 128, stages=0, grid=Grid(1, 1, 4), turn=2): Pace(0.236, 0.841, 0.144, 2.93),
+    Tiling(32, 32, 128, stages=0, grid=Grid(1, 1, 4), turn=2): Pace(0.15, 0.362, 0.169, 2.59),
+    Tiling(32, 32, 256, stages=0, grid=Grid(1, 1, 8), turn=2): Pace(0.369, 0.661, 0.01, 3.24),
+    Tiling(16, 32, 256, stages=0, grid=Grid(1, 1, 4), turn=2): Pace(0.234, 0.111, 0.142, 2.8),
+    Tiling(16, 32, 512, stages=0, grid=Grid(1, 1, 8), turn=2): Pace(0.503, 0.231, 0.0669, 2.83),
 }
 
 
@@ -158,7 +113,6 @@ def _build(weights: Value, tiling: Tiling, problem: Problem, product: Product) -
         TILE_BLOCKS=tiling.k // _BLOCK,
         STAGED=tiling.stages > 0,
         TURN=tiling.turn,
-        FENCED=tiling.fenced,
         AT_ONCE=tiling.at_once,
         SHARED_UNITS=tiling.shared_units,
         SPLIT=product.batch != batches,

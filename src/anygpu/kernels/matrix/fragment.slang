@@ -1,15 +1,13 @@
 // The matrix product with packed weights, whose operands go from memory straight into fragments.
 //
 // It computes the transpose, so that the weights are the left operand. They were packed in the
-// order of its registers, and never touch shared memory. The depth is permuted within each block of
-// four runs, so that a plain run of a row of A is a line of two right operands. The columns are permuted
-// within each group of 32, so that a thread ends with four neighbours, which it stores itself.
+// order of its registers, and never touch shared memory. The depth is permuted within each block
+// of four runs, so that a plain run of a row of A is a line of two right operands. The columns are
+// permuted within each group of 32, so that a thread ends with four neighbours, which it stores.
 //
 // The loader and the epilogue are the skeleton's. With STAGED, subgroups share A through shared
 // memory. Without, each loads its own. Either way they may split the depth between them.
 //
-// The driver moves loads freely between barriers. With FENCED they lie before a step's barrier, so
-// they are sure to be in flight while it multiplies; without, it may spread them over the step.
 // A turn of the loop takes TURN steps, since operands are copied between registers at its end.
 
 #include "matrix/fragments.slang"
@@ -128,12 +126,10 @@ struct Worker
 #if !STAGED
         LoadedA own[BLOCKS][2 * COUNT_M] = runs;
 #endif
-        if (FENCED != 0) put_tile(stage);
         if (MORE)
             fetch(step + 1);
         else if (!EARLY_EPILOGUE)
             fetch_epilogue(0);
-        if (FENCED != 0) GroupMemoryBarrierWithGroupSync();
         [ForceUnroll] for (int block = 0; block < BLOCKS; block++)
             [ForceUnroll] for (int i = 0; i < COUNT_M; i++)
             {
@@ -144,7 +140,7 @@ struct Worker
                 multiply(i, current[block], own[block][2 * i].get(), own[block][2 * i + 1].get());
 #endif
             }
-        if (STAGED != 0 && FENCED == 0 && MORE)
+        if (STAGED != 0 && MORE)
         {
             put_tile(1 - stage);
             GroupMemoryBarrierWithGroupSync();
@@ -155,7 +151,7 @@ struct Worker
     {
         fetch(0);
         if (EARLY_EPILOGUE) fetch_epilogue(0);
-        if (STAGED != 0 && FENCED == 0)
+        if (STAGED != 0)
         {
             put_tile(0);
             GroupMemoryBarrierWithGroupSync();

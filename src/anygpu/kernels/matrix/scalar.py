@@ -48,15 +48,15 @@ class Tiling(Tile):
 
 
 TILINGS = {
-    Tiling(128, 128, 16, stages=2, thread_m=8, thread_n=8): Pace(1.7, 3.3, 0.51, 3.3),
-    Tiling(128, 128, 8, stages=2, thread_m=8, thread_n=8): Pace(0.89, 1.5, 0.45, 3.3),
-    Tiling(128, 64, 16, stages=2, thread_m=8, thread_n=4): Pace(0.96, 1.9, 0.5, 4.9),
-    Tiling(64, 64, 16, stages=2, thread_m=8, thread_n=8, layers=2): Pace(0.45, 1.1, 0.4, 7.1),
-    Tiling(64, 64, 16, stages=2, thread_m=4, thread_n=4): Pace(0.5, 0.5, 0.29, 6.1),
-    Tiling(128, 32, 16, stages=2, thread_m=8, thread_n=4): Pace(0.54, 0.52, 0.43, 7.5),
-    Tiling(128, 16, 16, stages=2, thread_m=4, thread_n=4): Pace(0.37, 0.36, 0.34, 6.7),
-    Tiling(32, 64, 32, stages=2, thread_m=4, thread_n=4, layers=2): Pace(0.6, 1.5, 0.18, 6.2),
-    Tiling(32, 32, 64, stages=1, thread_m=4, thread_n=4, layers=4): Pace(0.72, 0.67, 0.32, 5.8),
+    Tiling(128, 128, 16, stages=2, thread_m=8, thread_n=8): Pace(1.46, 2.2, 0.374, 4.0),
+    Tiling(128, 128, 8, stages=2, thread_m=8, thread_n=8): Pace(0.842, 1.26, 0.33, 4.68),
+    Tiling(128, 64, 16, stages=2, thread_m=8, thread_n=4): Pace(0.849, 0.574, 0.387, 3.58),
+    Tiling(64, 64, 16, stages=2, thread_m=8, thread_n=8, layers=2): Pace(0.405, 0.622, 0.323, 3.56),
+    Tiling(64, 64, 16, stages=2, thread_m=4, thread_n=4): Pace(0.469, 0.315, 0.249, 4.04),
+    Tiling(128, 32, 16, stages=2, thread_m=8, thread_n=4): Pace(0.448, 0.485, 0.395, 3.28),
+    Tiling(128, 16, 16, stages=2, thread_m=4, thread_n=4): Pace(0.309, 0.267, 0.279, 3.9),
+    Tiling(32, 64, 32, stages=2, thread_m=4, thread_n=4, layers=2): Pace(0.503, 0.328, 0.273, 4.75),
+    Tiling(32, 32, 64, stages=1, thread_m=4, thread_n=4, layers=4): Pace(0.731, 0.166, 0.303, 7.17),
 }
 
 
