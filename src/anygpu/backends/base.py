@@ -196,6 +196,9 @@ class Backend(Protocol):
 
     def allocate(self, size: int, memory: Memory) -> Buffer: ...
 
+    def pin(self, size: int) -> Buffer | None:
+        """A target for copies, whose `mapped` is the process's own and outlives the device."""
+
     def trim(self) -> None:
         """Return unused memory to the driver. It never raises or waits, so finalisers may call."""
 

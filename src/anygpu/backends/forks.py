@@ -14,6 +14,7 @@ REASON = (
 
 has_inherited_driver = False
 _has_driver = False
+count = 0  # of the processes that have been forked from this one
 
 
 def note_driver() -> None:
@@ -31,5 +32,10 @@ def _after_fork() -> None:
     has_inherited_driver = _has_driver
 
 
+def _count() -> None:
+    global count
+    count += 1
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(after_in_parent=_count, after_in_child=_after_fork)

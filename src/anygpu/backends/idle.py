@@ -65,6 +65,9 @@ class IdleBackend:
     def allocate(self, size: int, memory: Memory) -> Buffer:
         return HostBuffer(size, memory)
 
+    def pin(self, size: int) -> Buffer | None:
+        return None
+
     def allocated(self) -> int:
         return 0
 

@@ -24,6 +24,7 @@ from anygpu.ir.dtypes import Array, DType
 from anygpu.runtime.copying import copy_into, copy_of
 from anygpu.runtime.executable import STATUS, Executable, Key, Located, Numbers, Table
 from anygpu.runtime.fence import FailedCheck, Overflow
+from anygpu.runtime.loans import Loan, Loans
 from anygpu.runtime.queue import for_upload, mapped, with_headroom
 from anygpu.runtime.recent import Recent
 from anygpu.runtime.replay import in_order
@@ -31,6 +32,7 @@ from anygpu.runtime.replay import in_order
 _MOST_RECORDINGS = 128
 # Kernels write outputs up to this size straight to host memory. For larger ones a copy is faster.
 _LARGEST_DIRECT_OUTPUT = 64 << 10
+_SMALLEST_LOAN = 1 << 20  # a smaller output is copied, and so keeps no larger one's memory alive
 
 
 class Staged(NamedTuple):
@@ -74,6 +76,7 @@ class _Loaded(NamedTuple):
     recording: Recording
     inputs: dict[str, Array]
     outputs: dict[str, Array]
+    left: int  # bytes of outputs that the recording does not download, since they may be lent
 
 
 class Frame:
@@ -92,6 +95,7 @@ class Frame:
         self._upload, self._inputs = for_upload(backend, self.input_bytes)
         self._readback = backend.allocate(self.output_bytes, Memory.READBACK)
         self._outputs: Buffer | None = None
+        self._loans = Loans(backend, self.output_bytes)
         self._status = mapped(self._readback).data.cast("I")
         self._status[0] = 0
 
@@ -118,12 +122,13 @@ class Frame:
         if uploaded:
             source, target = (Span(x, 0, uploaded) for x in (self._upload, self._inputs))
             commands = [Copy(source, target), Barrier(), *commands]
-        if downloaded and self._outputs:
-            source, target = (
-                Span(x, ALIGNMENT, downloaded) for x in (self._outputs, self._readback)
-            )
-            commands += [Barrier(), Copy(source, target)]
+        if downloaded:
+            commands += [Barrier(), self._download(downloaded, self._readback)]
         return commands
+
+    def _download(self, size: int, target: Buffer) -> Copy:
+        assert self._outputs is not None
+        return Copy(Span(self._outputs, ALIGNMENT, size), Span(target, ALIGNMENT, size))
 
     def dispatches(self) -> list[Command]:
         """Those of the last run, with their barriers."""
@@ -145,10 +150,10 @@ class Frame:
             output_arrays[name] = np.ndarray(shape, dtype, self._readback.mapped, offset)
         table = executable.table(call.numbers, call.fixed, Span(scratch, 0, 0), spans)
 
-        copies = (
-            0 if self._inputs is self._upload else with_headroom(call.input_bytes),
-            0 if outputs is self._readback else with_headroom(call.output_bytes) - ALIGNMENT,
-        )
+        download = 0 if outputs is self._readback else with_headroom(call.output_bytes) - ALIGNMENT
+        left = download * any(x.size >= _SMALLEST_LOAN for x in call.outputs.values())
+        upload = 0 if self._inputs is self._upload else with_headroom(call.input_bytes)
+        copies = upload, download - left
         key = (executable, call.numbers.groups, call.numbers.submissions, table.bindings, copies)
         recording = self._recordings.get(key) or self._recordings.put(
             key, self._backend.record(self._commands(call, table, *copies))
@@ -159,19 +164,39 @@ class Frame:
             executable.patch(self._words, last.table, table)
         else:
             mapped(self._upload)[: executable.parameter_bytes] = executable.parameters(table)
-        self._loaded = _Loaded(call, places, table, recording, input_arrays, output_arrays)
+        self._loaded = _Loaded(call, places, table, recording, input_arrays, output_arrays, left)
         return self._loaded
 
     def run(
         self, call: Call, arrays: Mapping[str, Any], scratch: Buffer, tensors: Mapping[Key, Span]
     ) -> dict[str, Any]:
-        """Returns copies of the outputs that are not among `tensors`."""
-        self.start(call, arrays, scratch, tensors)
-        return {name: copy_of(array) for name, array in self.finish().items()}
+        """Returns the outputs that are not among `tensors`, as the caller's own."""
+        loaded = self._compute(call, arrays, scratch, tensors)
+        self._fetch(loaded, loan := self._loans.available() if loaded.left else None)
+        outputs = self.finish()
+        if loan is None:
+            return {name: copy_of(array) for name, array in outputs.items()}
+        memory = loan.lend()
+        lent = {k: np.ndarray(x.shape, x.dtype, memory, x.offset) for k, x in call.outputs.items()}
+        return {name: x if x.nbytes >= _SMALLEST_LOAN else x.copy() for name, x in lent.items()}
 
     def start(
         self, call: Call, arrays: Mapping[str, Any], scratch: Buffer, tensors: Mapping[Key, Span]
     ) -> None:
+        self._fetch(self._compute(call, arrays, scratch, tensors), None)
+
+    def _fetch(self, loaded: _Loaded, loan: Loan | None) -> None:
+        """Each recording has its own download, since the wait for that learns the run's pace."""
+        if loaded.left:
+            known = loan.downloads if loan else self._recordings
+            if (recording := known.get(key := (loaded.recording, loaded.left))) is None:
+                copy = self._download(loaded.left, loan.buffer if loan else self._readback)
+                recording = known.put(key, self._backend.record([copy]))
+            self._submission = self._backend.submit(recording)
+
+    def _compute(
+        self, call: Call, arrays: Mapping[str, Any], scratch: Buffer, tensors: Mapping[Key, Span]
+    ) -> _Loaded:
         backend, loaded = self._backend, self._loaded
         # Places, and not the buffers themselves, which a frame must not keep alive.
         places = (backend.locate(Span(scratch, 0, 0)), *map(backend.locate, tensors.values()))
@@ -181,6 +206,7 @@ class Frame:
             copy_into(target, arrays[name])
         if call.executable.steps:
             self._submission = backend.submit(loaded.recording)
+        return loaded
 
     def finish(self) -> dict[str, Array]:
         """Wait for the outputs, which lie in the frame."""

@@ -97,6 +97,9 @@ class SlangPyBackend:
             self._allocator.twin(host)
         return host
 
+    def pin(self, size: int) -> Buffer | None:
+        return None
+
     def allocated(self) -> int:
         return self._allocator.allocated()
 

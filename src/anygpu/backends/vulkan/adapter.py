@@ -33,6 +33,7 @@ _MOST_BUFFERS = 24
 _SHARE_OF_WAVES = 4  # to hide its waits, a SIMD needs one in so many of those that it can hold
 
 _MEMORY_BUDGET = "VK_EXT_memory_budget"
+_HOST_MEMORY = "VK_EXT_external_memory_host"
 _PORTABILITY_SUBSET = "VK_KHR_portability_subset"
 _GLOBAL_PRIORITY = ("VK_KHR_global_priority", "VK_EXT_global_priority")
 
@@ -146,6 +147,9 @@ class Adapter:
     def shares_memory(self) -> bool:
         """Whether its heaps are all the host's memory, though it may call a small one its own."""
         return self._kind() in ("integrated", "software")
+
+    def can_pin(self) -> bool:
+        return _HOST_MEMORY in self._extensions and not self.adopted
 
     def budgets(self) -> list[int] | None:
         """The bytes that this process can still take from each heap, if the driver says."""
@@ -274,7 +278,7 @@ class Adapter:
         """With only `features` enabled, so that validation catches any other."""
         statistics = ["pipelineExecutableInfo"] * self.has_statistics
         flags, extensions = requirements(features, *statistics, *self.for_validation(features))
-        extensions += self._extensions & {_PORTABILITY_SUBSET, _MEMORY_BUDGET}
+        extensions += self._extensions & {_PORTABILITY_SUBSET, _MEMORY_BUDGET, _HOST_MEMORY}
         head, holders = feature_chain(extensions)
         for flag in flags:
             setattr(next(item for item in holders if hasattr(item, flag)), flag, True)

@@ -26,7 +26,8 @@ from anygpu.backends.limit import MemoryLimit
 from anygpu.backends.precompiled import Folder
 from anygpu.backends.vulkan.adapter import Adapter
 from anygpu.backends.vulkan.device import LogicalDevice
-from anygpu.backends.vulkan.memory import Allocator
+from anygpu.backends.vulkan.memory import Allocator, VulkanBuffer
+from anygpu.backends.vulkan.pinned import PinnedBlock
 from anygpu.backends.vulkan.pipelines import Pipelines, VulkanPipeline
 from anygpu.backends.vulkan.recording import VulkanRecording, Window, place
 from anygpu.backends.waiting import Waiter
@@ -74,6 +75,17 @@ class VulkanBackend:
         self.wait(self.device.accepted)
         self._allocator.trim(blocking=True)
         return self._allocator.allocate(size, memory, exact=True)
+
+    def pin(self, size: int) -> Buffer | None:
+        if not self.device.adapter.can_pin():
+            return None
+        try:
+            block = PinnedBlock(self.device, size)
+        except (DeviceError, OSError):  # the system limits what a process may pin
+            self.device.check()
+            return None
+        self.device.when_unused(buffer := VulkanBuffer(block, 0, size), block.destroy)
+        return buffer
 
     def trim(self) -> None:
         if not forks.has_inherited_driver and not self.device.is_closed:

@@ -33,6 +33,7 @@ _SIGNATURES = {
     "FreeMemory": _DESTROY,
     "MapMemory": "result ptr u64 u64 u64 u32 ptr",
     "GetBufferMemoryRequirements": "void ptr u64 ptr",
+    "GetMemoryHostPointerPropertiesEXT": "result ptr u32 ptr ptr",
     "BindBufferMemory": "result ptr u64 u64 u64",
     "GetBufferDeviceAddress": "u64 ptr ptr",
     "CreateComputePipelines": "result ptr u64 u32 ptr ptr ptr",

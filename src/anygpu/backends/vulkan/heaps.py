@@ -21,7 +21,7 @@ _FLAGS = {
 }
 
 
-def _best_of_each_heap(adapter: Adapter, memory: Memory, allowed: int) -> dict[int, int]:
+def best_of_each_heap(adapter: Adapter, memory: Memory, allowed: int) -> dict[int, int]:
     required, best = _FLAGS[memory]
     if adapter.shares_memory():  # its own heap may be a small part of what it can use as well
         required &= ~_LOCAL
@@ -45,7 +45,7 @@ def types_with_room(
 
     Beyond its budget a driver may still allocate, and the system would then page without a word.
     """
-    types = _best_of_each_heap(adapter, memory, allowed)
+    types = best_of_each_heap(adapter, memory, allowed)
     if adapter.info.kind == "software":  # whose heap is only a figure
         return list(types.values())
     sizes = (heap.size - held.get(i, 0) for i, heap in enumerate(adapter.memory_heaps))

@@ -19,6 +19,7 @@ from anygpu.backends.vulkan import heaps
 from anygpu.backends.vulkan import structures as s
 from anygpu.backends.vulkan.device import LogicalDevice
 from anygpu.backends.vulkan.functions import create
+from anygpu.backends.vulkan.pinned import PinnedBlock
 from anygpu.errors import OutOfMemoryError
 
 
@@ -109,8 +110,11 @@ class Block(gaps.Gaps):
         self._device.vk.FreeMemory(self._device.handle, self._memory, None)
 
 
+AnyBlock = Block | ForeignBlock | PinnedBlock
+
+
 class VulkanBuffer:
-    def __init__(self, block: Block | ForeignBlock, offset: int, size: int) -> None:
+    def __init__(self, block: AnyBlock, offset: int, size: int) -> None:
         self.block, self.offset, self.size = block, offset, size
         self.address = block.address + offset
         self.mapped = None if block.mapped is None else block.mapped[offset : offset + size]

@@ -20,7 +20,7 @@ from anygpu.backends.vulkan import constants as c
 from anygpu.backends.vulkan import structures as s
 from anygpu.backends.vulkan.declare import array, text
 from anygpu.backends.vulkan.device import LogicalDevice
-from anygpu.backends.vulkan.memory import Block, ForeignBlock, VulkanBuffer
+from anygpu.backends.vulkan.memory import AnyBlock, VulkanBuffer
 from anygpu.backends.vulkan.pipelines import Pipelines, VulkanPipeline
 from anygpu.backends.waiting import Pace
 from anygpu.errors import UnsupportedError
@@ -31,7 +31,7 @@ _WORD = 4
 class Window(NamedTuple):
     """The part of a block that a descriptor shows."""
 
-    block: Block | ForeignBlock
+    block: AnyBlock
     start: int
     size: int
 
@@ -64,7 +64,7 @@ _THEIRS = _Scope(
 )
 
 
-def place(span: Span) -> tuple[Block | ForeignBlock, int]:
+def place(span: Span) -> tuple[AnyBlock, int]:
     buffer = cast(VulkanBuffer, span.buffer)
     return buffer.block, buffer.offset + span.offset
 

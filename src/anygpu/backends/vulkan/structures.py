@@ -167,6 +167,15 @@ BufferCreateInfo = structure(
 MemoryRequirements = structure("MemoryRequirements", None, "u64 size alignment; u32 memoryTypeBits")
 MemoryAllocateFlagsInfo = structure("MemoryAllocateFlagsInfo", 1000060000, "u32 flags deviceMask")
 MemoryAllocateInfo = structure("MemoryAllocateInfo", 5, "u64 allocationSize; u32 memoryTypeIndex")
+ExternalMemoryBufferCreateInfo = structure(
+    "ExternalMemoryBufferCreateInfo", 1000072000, "u32 handleTypes"
+)
+ImportMemoryHostPointerInfoEXT = structure(
+    "ImportMemoryHostPointerInfoEXT", 1000178000, "u32 handleType; ptr pHostPointer"
+)
+MemoryHostPointerPropertiesEXT = structure(
+    "MemoryHostPointerPropertiesEXT", 1000178001, "u32 memoryTypeBits"
+)
 BufferDeviceAddressInfo = structure("BufferDeviceAddressInfo", 1000244001, "u64 buffer")
 DescriptorSetLayoutBinding = structure(
     "DescriptorSetLayoutBinding",
