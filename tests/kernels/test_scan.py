@@ -37,3 +37,10 @@ def test_one_program_takes_any_length(any_device):
     for shape in [(3, 5), (2, 0), (70, 100), (2, 2048), (2, 4096), (3, 5003)]:
         x = random(*shape, dtype="int32")
         assert_close(program.run({"x0": x})["y0"], x.cumsum(1, np.int32))
+
+
+@pytest.mark.parametrize("shape", [(70_001, 8), (3, 300, 24), (5, 9000), (2, 5, 4096)])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_any_axis_is_scanned_where_it_lies(any_device, shape, axis):
+    dispatches = check(any_device, lambda x: ops.cumulative_sum(x, axis), random(*shape, dtype="i4"))
+    assert {dispatch.kernel.split()[0] for dispatch in dispatches} == {"scan"}

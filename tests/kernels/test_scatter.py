@@ -56,3 +56,26 @@ def test_operands_that_would_fill_every_buffer(any_device):
         return scatter("replace")(base, at, sum(parts[1:], parts[0]))
 
     check(any_device, function, indices(9, 20), *(random(20, seed=n) for n in range(5)))
+
+
+@pytest.mark.parametrize("reduction", ["replace", "add", "max"])
+@pytest.mark.parametrize(("dtype", "width"), [("float16", 16), ("bfloat16", 5), ("int32", 6)])
+def test_whole_rows(any_device, reduction, dtype, width):
+    def function(x, at, updates):
+        return ops.scatter_nd(x, at, updates, reduction=reduction)
+
+    x, updates = random(40, width, dtype=dtype), random(1100, width, dtype=dtype)
+    check(any_device, function, x, indices(33, 1100, 1) // 2, updates)
+
+
+def test_an_index_that_is_broadcast_along_rows_is_sorted_once(device):
+    def function(x, at, updates):
+        at = ops.broadcast_to(at, updates.shape)
+        return ops.scatter_elements(x, at, updates, 1, reduction="add")
+
+    x, at, updates = random(2, 9, 64), indices(9, 1, 300, 1), random(2, 300, 64)
+    assert len(check(device, function, x, at, updates)) < 7
+    graph, outputs = build(function, [x, at, updates])
+    result = device.compile(graph, outputs).run({"x0": x, "x1": at, "x2": updates})["y0"]
+    np.add.at(x, (slice(None), at.ravel()), updates)
+    np.testing.assert_allclose(result, x, atol=1e-4)

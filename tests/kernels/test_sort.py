@@ -39,3 +39,21 @@ def test_one_program_takes_any_length(any_device):
         x = random(*shape)
         expected = x.argsort(kind="stable").astype(np.int32)
         assert_close(program.run({"x0": x})["y0"], expected)
+
+
+@pytest.mark.parametrize("largest", [False, True])
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "int8", "uint64"])
+@pytest.mark.parametrize(("length", "k"), [(1100, 7), (70_001, 300)])
+def test_the_first_few_of_a_long_row_keep_the_order_of_ties(device, dtype, largest, length, k):
+    if np.dtype(dtype).kind == "f":
+        ascending = [-np.inf, -1, 0, np.finfo(dtype).smallest_subnormal, np.inf, np.nan]
+    else:
+        ascending = [np.iinfo(dtype).min, 1, 2, 3, 4, np.iinfo(dtype).max]
+    ranks = np.random.default_rng(0).choice(6, (3, length), p=[0.002, 0.002, 0.99, *[0.002] * 3])
+    ranks[1], ranks[2] = 0, 5
+    ranks[1:, -2] = 4
+    x = np.array(ascending, dtype)[ranks]
+    graph, outputs = build(lambda x: ops.top_k(x, k, largest=largest)[1], [x])
+    check(device, lambda x: ops.top_k(x, k, largest=largest)[1], x)
+    expected = np.argsort(-ranks if largest else ranks, kind="stable")[:, :k]
+    assert_close(device.compile(graph, outputs).run({"x0": x})["y0"], expected)

@@ -11,14 +11,14 @@ from anygpu.ir import sizes
 from anygpu.ir.graph import Kind, Source, Value, walk
 from anygpu.ir.sizes import Bindings, Expr, Shape, Size
 from anygpu.kernels.problem import PACK, Order
-from anygpu.ops import attend, convolution, indexing, norms, reductions, sampling, views
+from anygpu.ops import attend, convolution, indexing, norms, reductions, sampling, scans, views
 
 # Stands in for every symbol where only the relative size of strides matters.
 _TYPICAL_SIZE = 192
 
 _ORDER_KEEPING = (
     *(views.BROADCAST, views.SLICE, views.PAD, views.CONCAT),
-    *(indexing.UPDATE_SLICE, indexing.TAKE_ALONG),
+    *(indexing.UPDATE_SLICE, indexing.TAKE_ALONG, scans.CUMULATIVE),
     *(reductions.REDUCE, reductions.ARG_REDUCE, norms.SOFTMAX, norms.NORMALIZE),
 )
 

@@ -1,5 +1,7 @@
 """Sorting, and selections whose length depends on the data."""
 
+import math
+
 import numpy as np
 
 from anygpu.errors import InputError
@@ -9,22 +11,58 @@ from anygpu.ir.graph import Kind, Op, Value
 from anygpu.ir.sizes import Size
 from anygpu.ops import creation, views
 from anygpu.ops._checks import axis_of, common_type
-from anygpu.ops.elementwise import cast, where
+from anygpu.ops.elementwise import bitcast, cast, minimum, where
 from anygpu.ops.indexing import take_along
-from anygpu.ops.reductions import argmax, reduce_sum
+from anygpu.ops.reductions import argmax, reduce_min, reduce_sum
 from anygpu.ops.scans import cumulative_sum
 from anygpu.ops.scattering import scatter_flat
 
-# Stable and ascending along the last axis, as int32. NaN sorts last, and -0 equals 0.
+# Of integers, stable and ascending along the last axis, as int32.
 ARGSORT = Op("argsort", Kind.KERNEL, lambda x: np.argsort(x, -1, kind="stable"))
+
+_LONGEST_SORTED = 1024  # row, of which only the first few are wanted
+_SMALLEST_GROUP = 8
+
+
+def _keys(x: Value, descending: bool) -> Value:
+    """Integers that ascend in the wanted order. Every NaN is the largest, and -0 equals 0."""
+    if common_type("sorting", [x], dtypes.NUMBERS) in dtypes.FLOATS:
+        x = cast(x, dtypes.widened(x.dtype))
+        bits = bitcast(x, f"i{x.dtype.itemsize}")
+        largest, infinity = dtypes.highest(bits.dtype), np.array(np.inf, x.dtype).view(bits.dtype)
+        magnitude = bits & largest
+        x = where(magnitude > int(infinity), largest, where(bits < 0, -magnitude, magnitude))
+    return ~x if descending else x
 
 
 def sort_order(x: Value, *, descending: bool = False) -> Value:
     """`argsort` along the last axis, as int32."""
-    common_type("sorting", [x], dtypes.NUMBERS)
-    if descending:
-        return (x.shape[-1] - 1) - sort_order(x[..., ::-1])[..., ::-1]
-    return x.graph.add(ARGSORT, [x], dtypes.int32, x.shape)
+    return x.graph.add(ARGSORT, [_keys(x, descending)], dtypes.int32, x.shape)
+
+
+def _is_worth_grouping(length: int, k: int) -> bool:
+    return length > _LONGEST_SORTED and 0 < 2 * _SMALLEST_GROUP * k <= length
+
+
+def _first_in_order(x: Value, k: Size, descending: bool) -> Value:
+    """The start of `sort_order`. Those of a long row lie in the `k` groups with the best firsts."""
+    *rows, length = x.shape
+    last = x.rank - 1
+    if not (isinstance(length, int) and isinstance(k, int) and _is_worth_grouping(length, k)):
+        return views.narrow(sort_order(x, descending=descending), last, 0, k)
+    share = min(math.isqrt(length // k), _LONGEST_SORTED // k)
+    size = max(1 << share.bit_length() >> 1, _SMALLEST_GROUP)
+    count = -(-length // size)
+
+    keys = _keys(x, descending)
+    keys = views.pad(keys, [(0, count * size - length)], worst := dtypes.highest(keys.dtype))
+    best = _first_in_order(reduce_min(views.reshape(keys, (*rows, count, size)), -1), k, False)
+    groups = take_along(best, sort_order(best), last)  # by position, so that ties keep their order
+    places = groups[..., None] * size + creation.iota(x.graph, size)
+    places = views.reshape(places, (*rows, k * size))
+    keys = _keys(take_along(x, minimum(places, length - 1), last), descending)
+    order = sort_order(where(places < length, keys, worst))
+    return take_along(places, views.narrow(order, last, 0, k), last)
 
 
 def argsort(x: Value, axis: int = -1, *, descending: bool = False) -> Value:
@@ -39,8 +77,8 @@ def top_k(x: Value, k: Size, axis: int = -1, *, largest: bool = True) -> tuple[V
     if k == 1 and largest:
         order = cast(argmax(x, axis, keepdims=True), dtypes.int32)
     else:
-        order = sort_order(views.move_axis(x, axis, -1), descending=largest)
-        order = views.narrow(views.move_axis(order, -1, axis), axis, 0, k)
+        order = _first_in_order(views.move_axis(x, axis, -1), k, largest)
+        order = views.move_axis(order, -1, axis)
     return take_along(x, order, axis), cast(order, dtypes.int64)
 
 

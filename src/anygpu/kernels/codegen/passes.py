@@ -1,4 +1,4 @@
-"""For kernels of several passes, whose templates move one element at a time."""
+"""For kernels of several passes, whose templates move an element or a run at a time."""
 
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.dtypes import DType
@@ -11,6 +11,13 @@ from anygpu.kernels.codegen.reader import Reader
 from anygpu.kernels.problem import Launch, Problem, Stored
 
 THREADS = 256
+
+_COMBINATIONS = {
+    **dict.fromkeys(("add", "sum"), "a + b"),
+    **dict.fromkeys(("mul", "prod"), "a * b"),
+    "max": "op_maximum(a, b)",
+    "min": "op_minimum(a, b)",
+}
 
 
 class Pass(Builder):
@@ -30,22 +37,36 @@ class Pass(Builder):
     def loads_runs(self, width: int, **sources: Value | Stored) -> None:
         """Declare `load_<name>(row, run, values)` for each, whose columns `width` must divide."""
         for name, source in sources.items():
-            reader, (*row, _) = Reader(self, width), _index(source.shape)
-            column = Index("run", source.shape[-1] // width) * width + reader.lane
-            reader.write_lanes("values", _read(reader, source, (*row, column)))
+            reader = Reader(self, width)
+            reader.write_lanes("values", _read(reader, source, _run_index(reader, source.shape)))
             values = f"out {self.type(source.dtype)} values[{width}]"
             reader.finish(f"void load_{name}(int row, int run, {values})")
 
     def stores(self, **targets: Stored) -> None:
         """Declare `store_<name>(row, column, value)` for each scratch tensor or the target."""
         for name, target in targets.items():
-            reader, index, number = Reader(self, 1), _index(target.shape), self.type(target.dtype)
-            if target is self.problem.target:
-                reader.before.append(f"{number} results[1] = {{ value }};")
-                reader.write_epilogue(index, "results")
-            else:
-                memory.store(reader, target, target.position(index), Term("value"))
+            reader, number = Reader(self, 1), self.type(target.dtype)
+            reader.before.append(f"{number} values[1] = {{ value }};")
+            self._write(reader, target, _index(target.shape))
             reader.finish(f"void store_{name}(int row, int column, {number} value)")
+
+    def stores_runs(self, width: int, **targets: Stored) -> None:
+        """Declare `store_<name>(row, run, values)` for each."""
+        for name, target in targets.items():
+            self._write(reader := Reader(self, width), target, _run_index(reader, target.shape))
+            values = f"{self.type(target.dtype)} values[{width}]"
+            reader.finish(f"void store_{name}(int row, int run, {values})")
+
+    def _write(self, reader: Reader, target: Stored, index: Shape) -> None:
+        if target is self.problem.target:
+            reader.write_epilogue(index, "values")
+        else:
+            memory.store(reader, target, target.position(index), reader.lanes("values"))
+
+    def combines(self, how: str, dtype: DType) -> None:
+        """Declare `combine(a, b)`."""
+        number, code = self.type(dtype), _COMBINATIONS[how]
+        self.functions.append(f"{number} combine({number} a, {number} b) {{ return {code}; }}")
 
     def for_each(self, path: str, items: Size) -> Launch:
         """Launch a template whose `compute(item)` has a thread for each item."""
@@ -64,6 +85,11 @@ def _index(shape: Shape) -> Shape:
         return ()
     row = Index("row", sizes.product(shape[:-1]))
     return (*sizes.unravel(row, shape[:-1]), Index("column", shape[-1]))
+
+
+def _run_index(reader: Reader, shape: Shape) -> Shape:
+    column = Index("run", shape[-1] // reader.width) * reader.width + reader.lane
+    return (*_index(shape)[:-1], column)
 
 
 def in_registers(dtype: DType) -> DType:

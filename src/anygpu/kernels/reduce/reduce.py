@@ -51,13 +51,43 @@ class Reduction:
     def innermost(self) -> int | None:
         return next((a for a in reversed(self.order) if self.source.shape[a] != 1), None)
 
+    @property
+    def identity(self) -> float:
+        if self.how.endswith("max"):
+            return dtypes.lowest(self.source.dtype)
+        if self.how.endswith("min"):
+            return dtypes.highest(self.source.dtype)
+        return int(self.how == "prod")
 
-def _identity(reduction: Reduction) -> float:
-    if reduction.how.endswith("max"):
-        return dtypes.lowest(reduction.source.dtype)
-    if reduction.how.endswith("min"):
-        return dtypes.highest(reduction.source.dtype)
-    return int(reduction.how == "prod")
+    def loads(self, problem: Problem) -> tuple[bool, int]:
+        """Whether a load's elements lie across outputs, and how many it has."""
+        innermost = self.innermost()
+        extent = 1 if innermost is None else self.source.shape[innermost]
+        half = problem.target.dtype.itemsize <= 2 and self.source.dtype.itemsize <= 4
+        return innermost not in self.axes, widest_run(extent, 8 if half else 4)
+
+    def counts(self, across: bool, width: int) -> tuple[Size, Size]:
+        """Of outputs and of the items of each, where a load's elements count as one."""
+        outputs, items = self.count(self.kept), self.count(self.reduced)
+        return (outputs // width, items) if across else (outputs, items // width)
+
+    def lanes(self, reader: Reader, across: bool) -> Shape:
+        """The index of the elements of `item` of `output`."""
+        width, (outputs, items) = reader.width, self.counts(across, reader.width)
+        output, item = Index("output", outputs), Index("item", items)
+        if across:
+            return self.index(output * width + reader.lane, item)
+        return self.index(output, item * width + reader.lane)
+
+    def declare_loads(self, builder: Builder, across: bool, width: int) -> None:
+        loader, number = Reader(builder, width), builder.type(self.source.dtype)
+        loader.write_lanes("values", loader.read(self.source, self.lanes(loader, across)))
+        loader.finish(f"void load_item(int output, int item, out {number} values[{width}])")
+
+
+def idle_threads(problem: Problem, outputs: int) -> int:
+    """That the device has for each output."""
+    return problem.capabilities.cores * _THREADS_TO_FILL_A_CORE // max(outputs, 1)
 
 
 def _build(
@@ -67,16 +97,11 @@ def _build(
     number, result = builder.type(source.dtype), builder.type(problem.anchor.dtype)
     results = width if across else 1
     length = reduction.count(reduction.reduced)
-    outputs, items = reduction.count(reduction.kept) // results, length // (width // results)
-    output, item = Index("output", outputs), Index("item", items)
-
-    loader = Reader(builder, width)
-    at = (output * width + loader.lane, item) if across else (output, item * width + loader.lane)
-    loader.write_lanes("values", loader.read(source, reduction.index(*at)))
-    loader.finish(f"void load_item(int output, int item, out {number} values[{width}])")
+    outputs, items = reduction.counts(across, width)
+    reduction.declare_loads(builder, across, width)
 
     epilogue = Reader(builder, results)
-    index = reduction.index(output * results + epilogue.lane, 0)
+    index = reduction.index(Index("output", outputs) * results + epilogue.lane, 0)
     epilogue.write_epilogue(index[: problem.anchor.rank], "results")
     epilogue.finish(f"void store_output(int output, {result} results[{results}])")
 
@@ -85,7 +110,7 @@ def _build(
         HOW=f"HOW_{reduction.how.upper()}",
         NUMBER=number,
         RESULT=result,
-        IDENTITY=builder.number(_identity(reduction), source.dtype),
+        IDENTITY=builder.number(reduction.identity, source.dtype),
         THREADS=_THREADS,
         TEAM=team,
         WIDTH=width,
@@ -102,16 +127,9 @@ def _build(
 
 
 def candidates(problem: Problem, reduction: Reduction) -> Iterator[Candidate]:
-    source, guards = reduction.source, problem.guards
-    innermost = reduction.innermost()
-    across = innermost not in reduction.axes
-    extent = 1 if innermost is None else source.shape[innermost]
-    half = problem.target.dtype.itemsize <= 2 and source.dtype.itemsize <= 4
-    width = widest_run(extent, 8 if half else 4)
-
-    outputs = guards.roughly(reduction.count(reduction.kept)) // (width if across else 1)
-    items = guards.roughly(reduction.count(reduction.reduced)) // (1 if across else width)
-    idle = problem.capabilities.cores * _THREADS_TO_FILL_A_CORE // max(outputs, 1)
+    across, width = reduction.loads(problem)
+    outputs, items = map(problem.guards.roughly, reduction.counts(across, width))
+    idle = idle_threads(problem, outputs)
     # Along memory a team also makes the loads coalesce, so there it pays even on a full device.
     wanted = min(max(idle, items // _LONGEST_SERIAL, 1 if across else 32), items // 4)
     if isinstance(reduction.count(reduction.reduced), int) and across and items <= 25:
@@ -127,7 +145,7 @@ def _in_two_stages(problem: Problem, reduction: Reduction, parts: int) -> list[L
     outputs, length = reduction.count(kept), reduction.count(reduced)
     share = sizes.round_up(sizes.ceil_divide(length, parts), 8)
     rows = views.reshape(views.transpose(reduction.source, (*kept, *reduced)), (outputs, length))
-    rows = views.pad(rows, [(0, parts * share - length)], _identity(reduction))
+    rows = views.pad(rows, [(0, parts * share - length)], reduction.identity)
     rows = views.reshape(rows, (outputs, parts, share))
 
     how = "sum" if reduction.how == "mean" else reduction.how

@@ -1,40 +1,51 @@
-// The passes after the sort, each with a thread for each update. Equal keys form a segment.
+// The passes after the sort, in which the updates with equal keys form a segment.
+//
+// Within each block of STRIDE updates, a segment's first one holds the segment's total. A pass
+// makes that true of blocks FAN_IN times as long. What one thread writes, no other reads.
+// GATHER is the first pass, and WRITE is the one whose block has all the updates.
 
+void load(int update, int run, out NUMBER values[WIDTH])
+{
 #if defined(GATHER)
+    update = load_order(0, update);
+#endif
+    load_total(update, run, values);
+}
 
-void compute(int item) { store_value(0, item, load_update(0, load_order(0, item))); }
+void add(inout NUMBER total[WIDTH], NUMBER values[WIDTH])
+{
+    [unroll] for (int i = 0; i < WIDTH; i++) total[i] = combine(total[i], values[i]);
+}
 
-#else
-
-bool starts_segment(int item) { return item == 0 || load_key(0, item - 1) != load_key(0, item); }
-
-#if defined(REDUCE)
-
-// Within each block of STRIDE updates, a segment's first one holds the segment's total. This makes
-// that true of blocks FAN_IN times as long. What one thread writes, no other reads.
 void compute(int item)
 {
-    int block = item / STRIDE, key = load_key(0, item);
-    if (!(item % STRIDE == 0 && block % FAN_IN == 0) && !starts_segment(item)) return;
-    NUMBER total = load_value(0, item);
-    for (block++; block % FAN_IN != 0 && block <= (ITEMS - 1) / STRIDE; block++)
-    {
+    int update = item / RUNS, run = item % RUNS;
+    int block = update / STRIDE, key = load_key(0, update);
+    bool starts_block = update % STRIDE == 0 && block % FAN_IN == 0;
+    if (!starts_block && load_key(0, update - 1) == key) return;
+
+    int first = block;
+    NUMBER total[WIDTH], values[WIDTH];
+    for (block++; block % FAN_IN != 0 && block <= (UPDATES - 1) / STRIDE; block++)
         if (load_key(0, block * STRIDE) != key) break;
-        total = combine(total, load_value(0, block * STRIDE));
+#if defined(REDUCE)
+    if (block == first + 1) return;
+#endif
+    load(update, run, total);
+    for (int other = first + 1; other < block; other++)
+    {
+        load(other * STRIDE, run, values);
+        add(total, values);
     }
-    store_value(0, item, total);
-}
 
+#if defined(WRITE)
+    if (key >= ROWS) return; // the base may be empty
+    load_base(key, run, values);
+    add(values, total);
+    store_result(key, run, values);
 #else
-
-void compute(int item)
-{
-    int key = load_key(0, item);
-    if (!starts_segment(item) || key >= SIZE) return; // the base may be empty
-    store_result(0, key, combine(load_base(0, key), load_value(0, item)));
+    store_result(update, run, total);
+#endif
 }
-
-#endif
-#endif
 
 #include "elementwise/elementwise.slang"

@@ -1,84 +1,86 @@
-"""Scatters with one writer for each element, so that the result never depends on timing.
+"""Scatters rows, with one writer for each, so that the result never depends on timing.
 
-To replace, the updates of an element elect the last of them. To combine, they are sorted by index
-and reduced in a tree, which needs no atomics on floats or on 64 bits and does not slow down when
-many updates meet.
+To replace, the updates of a row elect the last of them. To combine, they are sorted by index and
+reduced in a tree, which needs no atomics on floats or on 64 bits and does not slow down when many
+updates meet.
 """
 
 from collections.abc import Iterator
 
 from anygpu.ir import dtypes
+from anygpu.ir.graph import Value
 from anygpu.ir.sizes import Size
-from anygpu.kernels.codegen.passes import Pass, bound, parameter
+from anygpu.kernels.codegen.passes import Pass, bound, in_registers, parameter
+from anygpu.kernels.codegen.reader import widest_run
 from anygpu.kernels.problem import Launch, Problem, Stored
 from anygpu.kernels.registry import Candidate, kernel
 from anygpu.kernels.sort.sort import sort_rows
 from anygpu.ops import scattering
 
 _FAN_IN = 32
-_COMBINE = {"add": "a + b", "mul": "a * b", "max": "op_maximum(a, b)", "min": "op_minimum(a, b)"}
 
 
-def _launch(builder: Pass, path: str, step: str, items: Size) -> Launch:
-    builder.define(**{step.upper(): True})
-    builder.sizes(SIZE=builder.problem.anchor.size)
-    return builder.for_each(path, items)
+class _Step(Pass):
+    """A pass with a thread for each run of each of some rows."""
+
+    def __init__(self, problem: Problem, name: str) -> None:
+        super().__init__(problem)
+        rows, length = problem.anchor.shape
+        self.width = widest_run(length, 8 if problem.anchor.dtype.itemsize <= 2 else 4)
+        self.runs = length // self.width
+        self.define(NUMBER=self.type(problem.anchor.dtype), WIDTH=self.width, **{name: True})
+        self.sizes(ROWS=rows, RUNS=self.runs)
+
+    def moves(self, target: Stored, **sources: Value | Stored) -> None:
+        self.loads_runs(self.width, **sources)
+        self.stores_runs(self.width, result=target)
+
+    def for_rows(self, path: str, rows: Size) -> Launch:
+        return self.for_each(path, rows * self.runs)
 
 
 def _copy_base(problem: Problem) -> Launch:
-    builder = Pass(problem)
-    builder.loads(base=problem.anchor.inputs[0])
-    builder.stores(result=problem.target)
-    return builder.for_each("scatter/copy.slang", problem.anchor.size)
+    step, base = _Step(problem, "COPY"), problem.anchor.inputs[0]
+    step.moves(problem.target, base=base)
+    return step.for_rows("scatter/copy.slang", base.shape[0])
 
 
 def _replace(problem: Problem) -> list[Launch]:
     base, indices, updates = problem.anchor.inputs
-    winners = Stored.dense(dtypes.uint32, base.shape)
+    winners = Stored.dense(dtypes.uint32, base.shape[:1])
     launches = [_copy_base(problem)]
-    for step in ("clear", "vote", "write"):
-        builder = Pass(problem)
-        builder.loads(index=indices)
-        slot = builder.slot(winners, 4, written=step != "write").split()[-1]
-        builder.define(WINNERS=slot)
-        if step == "write":
-            builder.loads(update=updates)
-            builder.stores(result=problem.target)
-        launches.append(_launch(builder, "scatter/replace.slang", step, indices.size))
+    for name in ("CLEAR", "VOTE", "WRITE"):
+        step, writes = _Step(problem, name), name == "WRITE"
+        step.loads(index=indices)
+        step.define(WINNERS=step.slot(winners, 4, written=not writes).split()[-1])
+        if writes:
+            step.moves(problem.target, update=updates)
+        threads = indices.size * (step.runs if writes else 1)
+        launches.append(step.for_each("scatter/replace.slang", threads))
     return launches
 
 
 def _combine(problem: Problem) -> list[Launch]:
     anchor, (base, indices, updates) = problem.anchor, problem.anchor.inputs
     order, keys = (Stored.dense(dtypes.int32, indices.shape) for _ in range(2))
-    values = Stored.dense(anchor.dtype, indices.shape)
+    totals = Stored.dense(in_registers(anchor.dtype), updates.shape)
 
-    def launch(builder: Pass, step: str) -> Launch:
-        number, combine = builder.type(anchor.dtype), _COMBINE[anchor.attrs["how"]]
-        builder.functions.append(
-            f"{number} combine({number} a, {number} b) {{ return {combine}; }}"
-        )
-        builder.define(NUMBER=number, FAN_IN=_FAN_IN)
-        return _launch(builder, "scatter/combine.slang", step, indices.size)
+    def launch(name: str, stride: int, target: Stored, **sources: Value | Stored) -> Launch:
+        step = _Step(problem, name)
+        step.loads(key=keys, **({"order": order} if name == "GATHER" else {}))
+        step.moves(target, **sources)
+        step.combines(anchor.attrs["how"], anchor.dtype)
+        step.define(FAN_IN=_FAN_IN)
+        step.sizes(UPDATES=indices.size, STRIDE=parameter(stride))
+        return step.for_rows("scatter/combine.slang", indices.size)
 
-    builder = Pass(problem)
-    builder.loads(order=order, update=updates)
-    builder.stores(value=values)
-    launches = [*sort_rows(problem, indices, order, keys), launch(builder, "gather")]
-
-    stride, longest = 1, bound(problem, indices.size, _FAN_IN**2)
-    while stride < longest:
-        builder = Pass(problem)
-        builder.loads(key=keys, value=values)
-        builder.stores(value=values)
-        builder.sizes(STRIDE=parameter(stride))
-        launches.append(launch(builder, "reduce"))
+    launches = [*sort_rows(problem, indices, order, keys), _copy_base(problem)]
+    launches.append(launch("GATHER", 1, totals, total=updates))
+    stride, longest = _FAN_IN, bound(problem, indices.size, _FAN_IN**2)
+    while stride * _FAN_IN < longest:
+        launches.append(launch("REDUCE", stride, totals, total=totals))
         stride *= _FAN_IN
-
-    builder = Pass(problem)
-    builder.loads(key=keys, value=values, base=base)
-    builder.stores(result=problem.target)
-    return [*launches, _copy_base(problem), launch(builder, "write")]
+    return [*launches, launch("WRITE", stride, problem.target, total=totals, base=base)]
 
 
 @kernel(scattering.SCATTER, epilogue=False)

@@ -16,12 +16,9 @@ _RUN = 8  # the elements that one thread merges
 def sort_rows(
     problem: Problem, source: Value, order: Stored, keys: Stored | None = None
 ) -> list[Launch]:
-    """Write each row's stable order and, for integers, the sorted `keys` if they are wanted."""
+    """Write each row's stable order, and the sorted `keys` if they are wanted."""
     *outer, length = source.shape
-    rows, floating = sizes.product(outer), source.dtype in dtypes.FLOATS
-    key = in_registers(source.dtype)
-    if floating:
-        key = dtypes.int64 if key == dtypes.float64 else dtypes.int32
+    rows, key = sizes.product(outer), in_registers(source.dtype)
     longest = bound(problem, length, _SPAN)
 
     def new_pass(sorts: int) -> tuple[Pass, Stored, Stored | None]:
@@ -38,12 +35,7 @@ def sort_rows(
 
     builder, indices, sorted_keys = new_pass(width := _SPAN)
     builder.loads(element=source)
-    builder.define(
-        SPAN=_SPAN,
-        NUMBER=builder.type(source.dtype),
-        FRACTION_BITS=floating * (52 if key == dtypes.int64 else 23),
-        LARGEST_KEY=builder.number(dtypes.highest(key), key),
-    )
+    builder.define(SPAN=_SPAN, LARGEST_KEY=builder.number(dtypes.highest(key), key))
     tile, tiles = sizes.minimum(power_of_two(length), _SPAN), sizes.ceil_divide(length, _SPAN)
     builder.sizes(TILE=tile, TILES=tiles)
     launches = [builder.launch("sort/tiles.slang", sizes.ceil_divide(rows * tiles * tile, _SPAN))]

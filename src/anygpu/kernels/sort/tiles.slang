@@ -5,18 +5,6 @@
 groupshared KEY keys[SPAN];
 groupshared int indices[SPAN];
 
-// An integer that orders as `x` does. Every NaN is the largest, and the two zeros are equal.
-KEY key_of(NUMBER x)
-{
-#if FRACTION_BITS
-    KEY bits = bit_cast<KEY>(x), magnitude = bits & LARGEST_KEY;
-    if (magnitude > LARGEST_KEY >> FRACTION_BITS << FRACTION_BITS) return LARGEST_KEY;
-    return bits < 0 ? -magnitude : magnitude;
-#else
-    return x;
-#endif
-}
-
 void put_in_order(int a, int b)
 {
     KEY key_a = keys[a], key_b = keys[b];
@@ -43,7 +31,7 @@ void work(uint3 id, uint local)
     for (int place = int(local); place < SPAN; place += THREADS)
     {
         keys[place] = LARGEST_KEY;
-        if (locate(group, place, row, column)) keys[place] = key_of(load_element(row, column));
+        if (locate(group, place, row, column)) keys[place] = load_element(row, column);
         indices[place] = column;
     }
     GroupMemoryBarrierWithGroupSync();

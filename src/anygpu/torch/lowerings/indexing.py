@@ -12,11 +12,10 @@ from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import Value
 from anygpu.ir.sizes import Size
 from anygpu.ops.indexing import take, wrap_index
-from anygpu.ops.scattering import scatter_flat
+from anygpu.ops.scattering import scatter_flat, scatter_rows
 from anygpu.torch.lowerings.operands import Operand, checked_index, filled, wide, with_axis
 from anygpu.torch.lowerings.registry import aten, composite, lowering
 
-_FAN_IN = 4
 _COMBINATIONS = {None: "replace", "add": "add", "multiply": "mul"}
 
 
@@ -34,21 +33,7 @@ def embedding(table: Value, index: Value, *_: object) -> Value:
 
 def add_rows(rows: Value, index: Value, count: Size) -> Value:
     """`count` rows, each the sum of those whose int32 `index` is its own."""
-    graph, length = rows.graph, rows.shape[0]
-    if graph.guards.equal(length, 0):
-        return filled(rows, 0, (count, rows.shape[1]))
-    # A scatter would sort every element. This sorts the rows, and scans each run of equal indices.
-    order, place = ops.sorting.sort_order(index), ops.iota(graph, length)
-    index, rows, stride = take(index, order, 0), take(rows, order, 0), 1
-    while not graph.guards.at_most(length, stride):
-        total = rows
-        for distance in range(stride, _FAN_IN * stride, stride):
-            earlier = ops.maximum(place - distance, 0)
-            is_same = (place >= distance) & ops.equal(take(index, earlier, 0), index)
-            total = total + ops.where(is_same[:, None], take(rows, earlier, 0), 0)
-        rows, stride = total, _FAN_IN * stride
-    last = scatter_flat(filled(place, -1, [count]), index, place)
-    return ops.where(last[:, None] >= 0, take(rows, ops.maximum(last, 0), 0), 0)
+    return scatter_rows(filled(rows, 0, (count, rows.shape[1])), index, rows, "add")
 
 
 @lowering(aten.embedding_dense_backward)
