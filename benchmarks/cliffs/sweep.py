@@ -16,7 +16,8 @@ from benchmarks.cliffs.families import FAMILIES
 from benchmarks.cliffs.workers import measured
 from benchmarks.models import TOLERANCE
 
-_HEATS, _REPEATS = 3, 8
+_HEATS, _MOST_REPEATS = 3, 200
+_SECONDS_OF_A_HEAT = 5e-3  # with shorter ones the GPU is mostly idle, and lowers its clock
 
 
 class Result(NamedTuple):
@@ -87,7 +88,8 @@ def _checked(device: anygpu.Device, case: str, most: int) -> _Loaded:
 
 
 def _seconds(program: anygpu.Program, inputs: Mapping[str, anygpu.Tensor]) -> float:
-    return min(program.time(inputs, _REPEATS) for _ in range(_HEATS))
+    repeats = min(math.ceil(_SECONDS_OF_A_HEAT / program.time(inputs, 1)), _MOST_REPEATS)
+    return min(program.time(inputs, repeats) for _ in range(_HEATS))
 
 
 def _dispatch_seconds(device: anygpu.Device) -> float:

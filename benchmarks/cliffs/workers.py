@@ -11,7 +11,7 @@ from benchmarks.isolation import Worker
 T = TypeVar("T")
 
 _CASES_A_PROCESS = 8  # that are held at once
-_WARM_UP_SECONDS = 0.5  # while they load, the GPU idles and lowers its clock
+_WARM_UP_SECONDS = 2  # while they load, the GPU idles and lowers its clock
 
 _loaded: dict[str, Callable[[], Any]] = {}  # in a worker
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from anygpu.compiler.algebra import with_base
+from anygpu.compiler.few_filters import FEWEST_POSITIONS, with_taps_as_filters
 from anygpu.compiler.orders import Orders, channels_last, row_major, same_layout
 from anygpu.compiler.precision import matrix_operands
 from anygpu.ir import dtypes, sizes
@@ -20,17 +21,21 @@ from anygpu.ops import attend, convolution, indexing, matrix, norms, views
 # A second operand that is no constant is packed on each run if this many rows then use it.
 _ROWS_WORTH_PACKING = 2048
 _SIDE_WORTH_PADDING = 256
+_POSITIONS_WORTH_PADDING = 2048
 
 
-def _channels_last(conv: Value, orders: Orders) -> Value:
+def _channels_last(conv: Value, orders: Orders, is_large: bool) -> Value:
     x, weights = conv.inputs
     wanted, channels = channels_last(conv.rank), x.shape[1]
     innermost = [axis for axis in orders[x] if x.shape[axis] != 1][-1:]
-    if innermost == [1] or same_layout(x.shape, orders[x], wanted):
-        return conv
-    # It has to be copied anyway, and with whole runs of channels it loads much faster.
+    extra = 0
     if conv.attrs["groups"] == 1 and isinstance(channels, int):
         extra = -channels % (NUMBER_RUN if channels <= NUMBER_RUN else HALF_RUN)
+    # With whole runs of channels it loads much faster, which repays a copy if it has a window.
+    repays = is_large and extra and channels != 1 and sizes.product(weights.shape[2:]) != 1
+    if not repays and (innermost == [1] or same_layout(x.shape, orders[x], wanted)):
+        return conv
+    if extra:
         widths = [(0, extra)] + [(0, 0)] * (conv.rank - 2)
         x, weights = views.pad(x, widths), views.pad(weights, widths)
     return with_inputs(conv, [pack(x, wanted), weights])
@@ -121,6 +126,9 @@ def lay_out(
     def guess(value: Value, size: Size) -> int:
         return (value.graph.guards.example(size) or 0) if hinted or isinstance(size, int) else 0
 
+    def positions(conv: Value) -> int:
+        return guess(conv, sizes.product((conv.shape[0], *conv.shape[2:])))
+
     def multiplied(x: Value) -> DType:
         return dtypes.float16 if fp16 and x.dtype == dtypes.float32 else x.dtype
 
@@ -157,7 +165,8 @@ def lay_out(
         return x
 
     def rule(value: Value) -> Value:
-        value = _channels_last(value, orders) if value.op is convolution.CONV else value
+        if value.op is convolution.CONV:
+            value = _channels_last(value, orders, positions(value) >= _POSITIONS_WORTH_PADDING)
         operands = list(matrix_operands(value))
         if len(operands) == 2:
             operands[1] = second_operand(value)
@@ -168,6 +177,8 @@ def lay_out(
             return _along_keys(value, orders)
         if value.op is norms.NORMALIZE:
             return _rows_of_a_reshape(value, orders)
+        if value.op is convolution.CONV:
+            return with_taps_as_filters(value) if positions(value) >= FEWEST_POSITIONS else None
         return _in_whole_runs(value, orders, guess) if value.op is matrix.MATMUL else None
 
     return rewrite(rewrite(outputs, prepared), rule)

@@ -186,10 +186,11 @@ class Frame:
         self._fetch(self._compute(call, arrays, scratch, tensors), None)
 
     def _fetch(self, loaded: _Loaded, loan: Loan | None) -> None:
-        """Each recording has its own download, since the wait for that learns the run's pace."""
+        """Each size of run has its own download, since the wait for that learns the run's pace."""
         if loaded.left:
             known = loan.downloads if loan else self._recordings
-            if (recording := known.get(key := (loaded.recording, loaded.left))) is None:
+            key = loaded.call.executable, loaded.call.numbers.groups, loaded.left
+            if (recording := known.get(key)) is None:
                 copy = self._download(loaded.left, loan.buffer if loan else self._readback)
                 recording = known.put(key, self._backend.record([copy]))
             self._submission = self._backend.submit(recording)

@@ -39,18 +39,24 @@ class _Entry(NamedTuple):
     own_queries: int
     stages: int
     paces: tuple[float, ...]  # microseconds for 64 keys on a core that holds one block, two, …
+    start: int = 0  # the keys that take as long as a block's start and end
 
-    def time(self, batch: int, queries: int, cores: int) -> float:
+    def time(self, batch: int, queries: int, keys: int, cores: int) -> float:
         """Of the busiest core, which takes its blocks in rounds of as many as it can hold."""
         blocks = -(-batch * -(-queries // self.queries) // cores)
         rounds, rest = divmod(blocks, len(self.paces))
-        return rounds * self.paces[-1] + (self.paces[rest - 1] if rest else 0)
+        pace = rounds * self.paces[-1] + (self.paces[rest - 1] if rest else 0)
+        return pace * (self.start + keys)
 
 
 # By the greatest depth that they have the registers for. The paces are an H200's.
 _TILINGS = {
-    64: [_Entry(64, 64, 16, 2, (0.82, 1.2)), _Entry(128, 64, 32, 2, (1.38, 2.0))],
-    128: [_Entry(128, 64, 16, 1, (2.1,)), _Entry(64, 32, 16, 2, (1.5, 2.36))],
+    64: [
+        _Entry(64, 64, 16, 2, (0.82, 1.2), 48),
+        _Entry(128, 64, 32, 2, (1.38, 2.0), 128),
+        _Entry(192, 64, 16, 2, (1.75,), 128),
+    ],
+    128: [_Entry(128, 64, 16, 1, (2.1,), 128), _Entry(64, 32, 16, 2, (1.5, 2.36), 48)],
     160: [_Entry(64, 32, 16, 2, (1.0,))],
     256: [_Entry(128, 32, 16, 1, (1.0,))],
 }
@@ -61,8 +67,9 @@ def _tilings(problem: Problem) -> list[Tiling]:
     (q, _, v), guards = problem.anchor.inputs[:3], problem.guards
     depth, value_depth = (-(-guards.fix(x.shape[-1]) // _GROUP) * _GROUP for x in (q, v))
     entries = _TILINGS[min(most for most in _TILINGS if max(depth, value_depth) <= most)]
-    batch, queries = guards.roughly(sizes.product(q.shape[:-2])), guards.roughly(q.shape[-2])
-    ranked = sorted(entries, key=lambda x: x.time(batch, queries, problem.capabilities.cores))
+    counts = (sizes.product(q.shape[:-2]), q.shape[-2], v.shape[-2])
+    batch, queries, keys = map(guards.roughly, counts)
+    ranked = sorted(entries, key=lambda x: x.time(batch, queries, keys, problem.capabilities.cores))
     return [Tiling(x.queries, x.keys, depth, value_depth, x.own_queries, x.stages) for x in ranked]
 
 

@@ -10,9 +10,10 @@ from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Value
 from anygpu.kernels.codegen.builder import Builder
 from anygpu.kernels.codegen.epilogue import generate_tile_store
+from anygpu.kernels.codegen.passes import parameter
 from anygpu.kernels.codegen.tiles import HALF_RUN, Tiles
 from anygpu.kernels.matrix.cooperative import UNIT_BYTES, layer, operand_macros, race
-from anygpu.kernels.matrix.estimate import Pace
+from anygpu.kernels.matrix.estimate import Counts, Pace
 from anygpu.kernels.matrix.product import Product, define_tiles
 from anygpu.kernels.matrix.split import Entry, ranked
 from anygpu.kernels.matrix.subgroup_grid import Grid, GridTile
@@ -58,7 +59,7 @@ def packed(weights: Value) -> Value:
 class Tiling(GridTile):
     """With two `stages` A goes through shared memory; with none, straight into registers."""
 
-    turn: int = 1  # steps in a turn of the loop: one or two
+    turn: int = 1  # steps in a turn of the loop. Two save copies, and cost code
 
     @property
     def own(self) -> int:
@@ -81,16 +82,18 @@ class Tiling(GridTile):
 
 
 _PARTIAL_UNITS = 2048
+_LINE_UNITS = 4  # that a miss brings into the cache
+_STEPS_WORTH_WARMING, _MOST_TOUCHES = 16, 16
 
 TILINGS = {
-    Tiling(128, 256, 64, stages=2, grid=Grid(1, 8, 1), turn=2): Pace(1.3, 3.62, 0.01, 5.52),
-    Tiling(96, 192, 64, stages=2, grid=Grid(1, 6, 1), turn=1): Pace(0.952, 2.85, 0.01, 7.22),
-    Tiling(112, 128, 64, stages=2, grid=Grid(1, 4, 1), turn=1): Pace(0.598, 1.88, 0.465, 3.96),
-    Tiling(96, 128, 64, stages=2, grid=Grid(1, 4, 1), turn=2): Pace(0.514, 1.61, 0.375, 3.64),
-    Tiling(80, 128, 64, stages=2, grid=Grid(1, 4, 1), turn=2): Pace(0.437, 1.38, 0.355, 3.86),
-    Tiling(128, 96, 32, stages=0, grid=Grid(4, 1, 1), turn=1): Pace(0.323, 1.32, 0.155, 4.47),
+    Tiling(128, 256, 64, stages=2, grid=Grid(1, 8, 1)): Pace(1.3, 3.62, 0.01, 5.52),
+    Tiling(96, 192, 64, stages=2, grid=Grid(1, 6, 1)): Pace(0.952, 2.85, 0.01, 7.22),
+    Tiling(112, 128, 64, stages=2, grid=Grid(1, 4, 1)): Pace(0.598, 1.88, 0.465, 3.96),
+    Tiling(96, 128, 64, stages=2, grid=Grid(1, 4, 1)): Pace(0.514, 1.61, 0.375, 3.64),
+    Tiling(80, 128, 64, stages=2, grid=Grid(1, 4, 1)): Pace(0.437, 1.38, 0.355, 3.86),
+    Tiling(128, 96, 32, stages=0, grid=Grid(4, 1, 1)): Pace(0.323, 1.32, 0.155, 4.47),
     Tiling(128, 64, 32, stages=0, grid=Grid(4, 1, 1), turn=2): Pace(0.208, 0.753, 0.161, 3.51),
-    Tiling(128, 32, 32, stages=0, grid=Grid(4, 1, 1), turn=1): Pace(0.134, 0.299, 0.116, 3.86),
+    Tiling(128, 32, 32, stages=0, grid=Grid(4, 1, 1)): Pace(0.134, 0.299, 0.116, 3.86),
     Tiling(64, 64, 32, stages=0, grid=Grid(2, 2, 1), turn=2): Pace(0.135, 0.282, 0.151, 3.34),
     Tiling(32, 64, 64, stages=0, grid=Grid(2, 2, 1), turn=2): Pace(0.166, 0.304, 0.135, 3.31),
     Tiling(32, 64, 128, stages=0, grid=Grid(1, 1, 4), turn=2): Pace(0.236, 0.841, 0.144, 2.93),
@@ -99,6 +102,17 @@ TILINGS = {
     Tiling(16, 32, 256, stages=0, grid=Grid(1, 1, 4), turn=2): Pace(0.234, 0.111, 0.142, 2.8),
     Tiling(16, 32, 512, stages=0, grid=Grid(1, 1, 8), turn=2): Pace(0.503, 0.231, 0.0669, 2.83),
 }
+
+
+def _warm_cache(builder: Builder, weights: Value, tiling: Tiling, counts: Counts) -> None:
+    tiles = counts.batch * -(-counts.rows // tiling.m) * -(-counts.columns // tiling.n)
+    units, warmers = builder.problem.guards.fix(weights.size) // HALF_RUN, min(tiles, counts.cores)
+    touches = -(-units // (_LINE_UNITS * max(warmers, 1) * tiling.threads(SUBGROUP)))
+    repays = counts.depth >= _STEPS_WORTH_WARMING * tiling.k and touches <= _MOST_TOUCHES
+    builder.define(LINE_UNITS=_LINE_UNITS)
+    builder.sizes(
+        TOUCHES=touches * repays, WARMERS=warmers, WEIGHT_UNITS=units, NO_BITS=parameter(0)
+    )
 
 
 def _build(weights: Value, tiling: Tiling, problem: Problem, product: Product) -> list[Launch]:
@@ -125,6 +139,7 @@ def _build(weights: Value, tiling: Tiling, problem: Problem, product: Product) -
         PART_BLOCKS=product.depth // _BLOCK,
     )
     groups = define_tiles(builder, product, tiling)
+    _warm_cache(builder, weights, tiling, Counts.of(problem, product))
     return [builder.launch("matrix/fragment.slang", groups, subgroups=True)]
 
 

@@ -149,7 +149,6 @@ struct Worker
 
     [mutating] void sum_products()
     {
-        fetch(0);
         if (EARLY_EPILOGUE) fetch_epilogue(0);
         if (STAGED != 0)
         {
@@ -208,14 +207,23 @@ struct Worker
                 own[k] += asfloat(memory[first + part * SPACING]);
         }
 #else
-        [ForceUnroll] for (int k = 0; k < AT_ONCE; k++) own[k] = result(done + k);
+        [ForceUnroll] for (int k = 0; k < AT_ONCE; k++) own[k] = result(k);
+        [ForceUnroll] for (int first = AT_ONCE; first < OWN; first += AT_ONCE)
+            [branch] if (first == done)
+                [ForceUnroll] for (int k = 0; k < AT_ONCE; k++) own[k] = result(first + k);
 #endif
         return own;
     }
 
     [mutating] void finish()
     {
-        [ForceUnroll] for (int done = 0; done < OWN; done += AT_ONCE)
+#if SUBGROUPS_K == 1
+        // All of a layer's kernels should fit the instruction cache, or each starts slowly.
+        [loop]
+#else
+        [ForceUnroll]
+#endif
+        for (int done = 0; done < OWN; done += AT_ONCE)
         {
             float4 own[AT_ONCE] = totals(done);
             if (place.z * OWN >= RESULTS) return;
@@ -232,6 +240,21 @@ struct Worker
     }
 };
 
+// A step looks ahead by less than a trip to main memory takes, and all tiles would make each such
+// trip together. So the first workgroups bring all the weights into the cache, a share each.
+// The answer is zero, but the driver cannot know that, or it would drop the loads.
+float warm_cache(int group, int thread)
+{
+    uint seen = 0;
+    if (group < WARMERS)
+        [unroll] for (int i = 0; i < TOUCHES; i++)
+        {
+            int line = (i * WARMERS + group) * THREADS + thread;
+            seen |= LOAD_WEIGHTS(min(line * LINE_UNITS, WEIGHT_UNITS - 1), 0).x;
+        }
+    return asfloat(seen & NO_BITS);
+}
+
 void work(uint3 id, uint local)
 {
     if (group_number(id) >= GROUPS) return;
@@ -243,8 +266,11 @@ void work(uint3 id, uint local)
     worker.t = int(lane % 4);
     worker.place = subgroup_place(worker.thread);
 
+    worker.fetch(0);
+    float zero = TOUCHES > 0 ? warm_cache(group_number(id), worker.thread) : 0;
     [unroll] for (int n = 0; n < RESULTS / 2; n++)
         worker.sums[n / 2 / COLUMN_GROUPS][n / 2 % COLUMN_GROUPS][n % 2] = make_sums(0, 0);
+    worker.sums[0][0][0] = make_sums(float4(zero, 0, 0, 0), 0);
     worker.sum_products();
     worker.finish();
 }
