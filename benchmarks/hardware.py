@@ -43,6 +43,11 @@ def gpu_clock() -> int | None:
     return clock
 
 
+def has_full_clock() -> bool:
+    most = _query(lambda nvml, gpu: nvml.nvmlDeviceGetMaxClockInfo(gpu, nvml.NVML_CLOCK_SM))
+    return most is not None and gpu_clock() == most
+
+
 def resident_memory() -> int | None:
     """Return this process's, in bytes. Only Linux tells it."""
     with contextlib.suppress(OSError):

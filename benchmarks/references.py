@@ -1,4 +1,4 @@
-"""Draws fresh inputs for one model, and computes their float32 references on the CPU."""
+"""Draws fresh inputs for one model, and computes their float32 references with PyTorch."""
 
 from collections.abc import Callable
 from functools import cache
@@ -46,10 +46,14 @@ def _reference(inference: Inference) -> Callable[[Inputs], Array]:
             if isinstance(layer, torch.nn.Linear):
                 rounded = torch.from_numpy(quantise.rounded_to_int4(layer.weight.numpy()))
                 layer.weight = torch.nn.Parameter(rounded, requires_grad=False)
+    # One core would take minutes over the largest models.
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    network.to(device)
 
     def compute(inputs: Inputs) -> Array:
-        outputs = network(*map(torch.from_numpy, inputs.values()))
-        return (outputs[0] if isinstance(outputs, tuple) else outputs).numpy()
+        outputs = network(*(torch.from_numpy(x).to(device) for x in inputs.values()))
+        return (outputs[0] if isinstance(outputs, tuple) else outputs).cpu().numpy()
 
     if inference.dynamic and isinstance(inference.sizes, Encoder):
         return lambda inputs: np.concatenate([compute(x) for x in inference.sizes.calls(inputs)])

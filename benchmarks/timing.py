@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from benchmarks.hardware import gpu_clock
+from benchmarks.hardware import gpu_clock, has_full_clock
 
 T = TypeVar("T")
 
 # Under light load a GPU's clock falls to a fifth, and it takes a while to rise again.
 WARM_UP_SECONDS = 1.0
+AT_FULL_CLOCK_SECONDS = 0.2  # are enough if it has risen by then
 MEASURED_SECONDS = 0.3
 FEWEST_RUNS = 5
 CLOCK_INTERVAL_SECONDS = 0.1
@@ -41,9 +42,12 @@ def warm_up(work: Callable[[], object]) -> None:
     gpu_clock()
     for _ in range(3):
         work()
-    warm = time.perf_counter() + WARM_UP_SECONDS
-    while time.perf_counter() < warm:
-        work()
+    start = time.perf_counter()
+    for seconds in (min(AT_FULL_CLOCK_SECONDS, WARM_UP_SECONDS), WARM_UP_SECONDS):
+        while time.perf_counter() < start + seconds:
+            work()
+        if has_full_clock():
+            break
 
 
 def repeat(seconds: Callable[[], float]) -> Timing:

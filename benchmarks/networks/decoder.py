@@ -53,7 +53,7 @@ class Llama(nn.Module):
         self, input_ids: Tensor, attention_mask: Tensor, position_ids: Tensor, *past: Tensor
     ) -> tuple[Tensor, ...]:
         sizes, present = self.sizes, []
-        places = torch.arange(attention_mask.shape[1])
+        places = torch.arange(attention_mask.shape[1], device=attention_mask.device)
         causal = places <= places[past[0].shape[2] :, None]
         bias = _bias(causal & attention_mask.bool()[:, None, None], past[0].dtype)
 

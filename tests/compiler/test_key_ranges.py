@@ -34,7 +34,7 @@ MASKS = {
     "compared": (window, True, 1),
     "from data": (causal_and_padded, True, 2),
     "a bias": (lambda q, _: [q.graph.constant(-abs(DISTANCE) / 8, "float32")], False, 2),
-    "one of two": (lambda q, real: added(DISTANCE >= 0)(q, real) + [real], False, 3),
+    "one of two": (lambda q, real: [*added(DISTANCE >= 0)(q, real), real], False, 3),
 }
 
 

@@ -42,5 +42,7 @@ def test_one_program_takes_any_length(any_device):
 @pytest.mark.parametrize("shape", [(70_001, 8), (3, 300, 24), (5, 9000), (2, 5, 4096)])
 @pytest.mark.parametrize("axis", [0, 1])
 def test_any_axis_is_scanned_where_it_lies(any_device, shape, axis):
-    dispatches = check(any_device, lambda x: ops.cumulative_sum(x, axis), random(*shape, dtype="i4"))
+    dispatches = check(
+        any_device, lambda x: ops.cumulative_sum(x, axis), random(*shape, dtype="i4")
+    )
     assert {dispatch.kernel.split()[0] for dispatch in dispatches} == {"scan"}

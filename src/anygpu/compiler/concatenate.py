@@ -31,7 +31,7 @@ class Part(NamedTuple):
 
 
 def _parts(whole: Value) -> list[Value]:
-    axis, found, stack = whole.attrs["axis"], [], [whole]
+    axis, found, stack = whole.attrs["axis"], list[Value](), [whole]
     while stack and len(found) <= _MOST_PARTS:
         if (value := stack.pop()).op is views.CONCAT and value.attrs["axis"] == axis:
             stack += reversed(value.inputs)

@@ -34,6 +34,12 @@ class _Range(NamedTuple):
     rest: Value | None  # what remains of the mask
 
 
+def _is_cast_of_positions(cast: Value) -> bool:
+    (x,) = cast.inputs
+    is_wide = min(cast.dtype.itemsize, x.dtype.itemsize) >= 4
+    return is_wide and (x.op is creation.IOTA or x.op.index is not None)
+
+
 def _source(value: Value) -> tuple[Value, Shape, Shape]:
     """What lies behind the views, an index of `value`, and that element's index there."""
     own: Shape = tuple(Index(f"i{axis}", size) for axis, size in enumerate(value.shape))
@@ -41,9 +47,7 @@ def _source(value: Value) -> tuple[Value, Shape, Shape]:
     while value.op.index is not None or value.op is elementwise.CAST:
         if value.op.index is not None:
             index = value.op.index(value, index)
-        elif min(value.dtype.itemsize, value.inputs[0].dtype.itemsize) < 4:
-            break
-        elif value.inputs[0].op is not creation.IOTA and value.inputs[0].op.index is None:
+        elif not _is_cast_of_positions(value):
             break
         value = value.inputs[0]
     return value, own, index

@@ -110,8 +110,9 @@ def _grid_sample(x: Value, grid: Value, mode: str, padding: str, align_corners: 
 
 def _on_arrays(x: Array, grid: Array, **attrs: Any) -> Array:
     graph = Graph()
-    given = {graph.input(name, a.shape, a.dtype): a for name, a in (("x", x), ("grid", grid))}
-    return interpret([_grid_sample(*given, **attrs)], given, {})[0]
+    pictures = graph.input("x", x.shape, x.dtype)
+    places = graph.input("grid", grid.shape, grid.dtype)
+    return interpret([_grid_sample(pictures, places, **attrs)], {pictures: x, places: grid}, {})[0]
 
 
 GRID_SAMPLE = Op("grid_sample", Kind.KERNEL, _on_arrays, _grid_sample)

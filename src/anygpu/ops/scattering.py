@@ -55,7 +55,9 @@ def _scatter_blocks(x: Value, rows: Value, updates: Value, how: str, depth: int)
     """`rows` are flat positions on the first `depth` axes of `x`."""
     count, width = sizes.product(x.shape[:depth]), sizes.product(x.shape[depth:])
     base, updates = views.reshape(x, (count, width)), views.reshape(updates, (rows.size, width))
-    return views.reshape(scatter_rows(base, views.reshape(rows, [rows.size]), updates, how), x.shape)
+    return views.reshape(
+        scatter_rows(base, views.reshape(rows, [rows.size]), updates, how), x.shape
+    )
 
 
 def scatter_flat(x: Value, indices: Value, updates: Value, how: str = "replace") -> Value:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from anygpu.backends.base import Capabilities
+from anygpu.ir import sizes
 from anygpu.kernels.attention.heads import RANGE_BYTES, Blocks, fill_attention
 from anygpu.kernels.codegen.builder import Builder
 from anygpu.kernels.codegen.tiles import NUMBER_RUN
@@ -14,6 +15,7 @@ from anygpu.ops import attend
 
 # The queries and keys of a block, and its threads. Best first.
 _SIZES = [(32, 32, 128), (64, 32, 256), (32, 32, 256), (16, 32, 128), (8, 16, 32)]
+_ON_A_FULL_DEVICE, _QUERIES_TO_FILL_A_CORE = (64, 32, 128), 256  # its threads share more loads
 _FEW_QUERIES = 8
 _MOST_SHARED = Capabilities.shared_memory
 _SIMDS = 4  # of a core. With wide subgroups, fewer threads would take its memory and idle some
@@ -78,7 +80,9 @@ def _build(problem: Problem, tiling: Tiling) -> list[Launch]:
 def portable_attention(problem: Problem) -> Iterator[Candidate]:
     (q, _, v), device = problem.anchor.inputs[:3], problem.capabilities
     depths = [-(-problem.guards.fix(x.shape[-1]) // NUMBER_RUN) * NUMBER_RUN for x in (q, v)]
-    tilings = [_in_chunks(*size, *depths) for size in _SIZES]
+    batch, queries = map(problem.guards.roughly, (sizes.product(q.shape[:-2]), q.shape[-2]))
+    is_full = queries >= _QUERIES_TO_FILL_A_CORE <= batch * queries // device.cores
+    tilings = [_in_chunks(*size, *depths) for size in [_ON_A_FULL_DEVICE] * is_full + _SIZES]
     if isinstance(q.shape[-2], int) and q.shape[-2] <= _FEW_QUERIES:
         tilings.sort(key=lambda tiling: tiling.queries)
     fewest_threads = _SIMDS * device.subgroup * (device.subgroup >= _WIDE_SUBGROUP)

@@ -26,6 +26,7 @@ UNIT_BYTES = 16
 _MOST_THREADS, _MOST_SUBGROUPS = 512, 32
 _RACE_SIDE = 1024
 _FOR_ADDRESSES = 12  # registers, since each kind of matrix is loaded in a pattern of its own
+_COST_OF_QUANTISING = 4  # an integer product's epilogue, over a float one's
 
 
 def shapes_for(device: Capabilities, dtype: DType) -> list[MatrixShape]:
@@ -181,6 +182,7 @@ def tilings(shape: MatrixShape, device: Capabilities) -> dict[Tiling, Pace]:
     fitting: dict[Tiling, Pace] = {}
     for usual, pace in TILINGS.items():
         usual = replace(usual, k=usual.k * _run(shape) // HALF_RUN)
+        pace = pace.with_longer_epilogue(_COST_OF_QUANTISING) if shape.operand == "int8" else pace
         if tiling := usual.fitted(shape, device):
             fitting.setdefault(tiling, pace.resized(usual, tiling))
     return fitting

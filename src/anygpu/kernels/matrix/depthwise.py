@@ -91,7 +91,7 @@ def _in_blocks(problem: Problem) -> Iterator[Candidate]:
     def time(block: _Block) -> float:
         """In instructions of a thread that has its core's share of the work."""
         loads = (block.count - 1) * stride + 2 * taps
-        each = block.width * (block.count * taps + loads) + 6 * loads
+        each: int = block.width * (block.count * taps + loads) + 6 * loads
         threads = size / length / block.width * -(-length // block.count)
         return each * (threads + device.cores * _THREADS_TO_FILL_A_CORE)
 

@@ -19,12 +19,14 @@ void compute(int item)
         {
             float values[WIDTH];
             int column = first * STRIDE + at;
-            load_input(int(line), row, RAGGED != 0 ? min(column, LAST_COLUMN) : column, run, values);
+            if (RAGGED != 0) column = min(column, LAST_COLUMN);
+            load_input(int(line), row, column, run, values);
             [unroll] for (int i = 0; i < COUNT; i++)
             {
                 int tap = at - i * STRIDE;
                 if (tap >= 0 && tap < TAPS)
-                    [unroll] for (int j = 0; j < WIDTH; j++) sums[i][j] += values[j] * weights[tap][j];
+                    [unroll] for (int j = 0; j < WIDTH; j++)
+                        sums[i][j] += values[j] * weights[tap][j];
             }
         }
     }
@@ -32,7 +34,8 @@ void compute(int item)
     Finished finished[COUNT];
     [unroll] for (int i = 0; i < COUNT; i++)
         finished[i] = finish_run(int(line), first + i, run * WIDTH, sums[i]);
-    [unroll] for (int i = 0; i < COUNT; i++) store_run(int(line), first + i, run * WIDTH, finished[i]);
+    [unroll] for (int i = 0; i < COUNT; i++)
+        store_run(int(line), first + i, run * WIDTH, finished[i]);
 }
 
 #include "elementwise/elementwise.slang"

@@ -54,6 +54,11 @@ class Pace:
         """For a tiling whose work on a core is so many times as long."""
         return replace(self, step=self.step * factor, tile=self.tile * factor)
 
+    def with_longer_epilogue(self, factor: float) -> "Pace":
+        """A tile's own few subgroups take twice as long over it as a full core would."""
+        extra = self.tile * (factor - 1)
+        return replace(self, tile=self.tile + extra, lone_tile=self.lone_tile + 2 * extra)
+
     def resized(self, usual: Tile, other: Tile) -> "Pace":
         """For a smaller tile, which does its share of the work and fetches more than its share."""
         area, sides = (

@@ -36,7 +36,7 @@ class _Activation(Reader):
 def _build(problem: Problem, team: int, resident: bool) -> list[Launch]:
     anchor, cell = problem.anchor, problem.anchor.attrs["cell"]
     inputs, weights, initial, extra, lengths = anchor.inputs
-    (steps, batch, width), hidden = anchor.shape, weights.shape[1]
+    (steps, batch, width), hidden = anchor.shape, problem.guards.fix(weights.shape[1])
     # The states after even steps and after odd ones, unrounded, and a GRU's state once it is reset.
     states = Stored.dense(in_registers(anchor.dtype), (3, batch, width))
     units = THREADS // team

@@ -115,7 +115,8 @@ void work(uint3 id, uint local)
     {
         GroupMemoryBarrierWithGroupSync();
         if (local >= distance && local < 2 * distance)
-            [unroll] for (int k = 0; k < OWN; k++) partials[k][local - distance] = own[k].fields().xyz;
+            [unroll] for (int k = 0; k < OWN; k++)
+                partials[k][local - distance] = own[k].fields().xyz;
         GroupMemoryBarrierWithGroupSync();
         if (local < distance)
             [unroll] for (int k = 0; k < OWN; k++)
@@ -124,6 +125,9 @@ void work(uint3 id, uint local)
 #endif
     if (local < ACROSS && run < RUNS)
         [unroll] for (int k = 0; k < OWN; k++)
-            store_statistics((int(uint(worker.first_column()) / SPAN) + k) * PARTS + part, own[k].fields());
+        {
+            int row = int(uint(worker.first_column()) / SPAN) + k;
+            store_statistics(row * PARTS + part, own[k].fields());
+        }
 #endif
 }
