@@ -63,7 +63,7 @@ def test_structures_have_the_sizes_that_the_specification_gives():
 
 
 def test_a_wrong_metacommand_is_passed_over(device, empty_cache, monkeypatch):
-    (portable,) = registry.implementations(norms.SOFTMAX)
+    portable = registry.implementations(norms.SOFTMAX)[-1]
 
     def doubling(problem):
         """Right but for its epilogue, as a driver's fault might be."""

@@ -163,12 +163,14 @@ def _build(problem: Problem, grid: _Grid) -> list[Launch]:
 
 @kernel(norms.SOFTMAX, norms.NORMALIZE, priority=1)
 def spread_rows(problem: Problem) -> Iterator[Candidate]:
-    (source,), roughly = problem.anchor.inputs, problem.guards.roughly
-    length = roughly(sizes.product(source.shape[axis] for axis in problem.anchor.attrs["axes"]))
-    size = roughly(source.size)
-    if not size or (length <= _SHORTEST_ROW and size < _SMALLEST_TENSOR):
-        return
-    grid = _grid(problem)
-    has_few_rows = size // length < problem.capabilities.cores * _GROUPS_A_CORE
-    if grid.column_axes or (has_few_rows and length > 4 * _SHORTEST_ROW):
+    (source,), guards, axes = problem.anchor.inputs, problem.guards, problem.anchor.attrs["axes"]
+    length, grid = guards.roughly(sizes.product(source.shape[a] for a in axes)), _grid(problem)
+    # Each question about a size is a guard, beyond which a run is planned again. So it asks few.
+    if grid.column_axes:
+        suits = length > _SHORTEST_ROW or not guards.at_most(source.size, _SMALLEST_TENSOR - 1)
+    else:
+        rows = sizes.product(n for axis, n in enumerate(source.shape) if axis not in axes)
+        most = problem.capabilities.cores * _GROUPS_A_CORE - 1
+        suits = length > 4 * _SHORTEST_ROW and guards.at_most(rows, most)
+    if suits and not guards.equal(source.size, 0):
         yield Candidate(f"x{grid.width}", functools.partial(_build, problem, grid))
