@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 from anygpu.kernels.codegen import scalars
+from anygpu.kernels.matrix import scalar
+from anygpu.kernels.matrix.estimate import Counts, Pace
 from benchmarks.cliffs import __main__ as command
-from benchmarks.cliffs import sweep
+from benchmarks.cliffs import fit, sweep
 from benchmarks.cliffs.draw import Draw
 from benchmarks.cliffs.families import FAMILIES
 
@@ -44,3 +46,12 @@ def test_only_long_cases_far_from_their_ceiling_are_cliffs():
     results = [sweep.Result(k, "", seconds=a, least_seconds=b) for k, (a, b) in times.items()]
     listed = [line.split()[1] for line in command.report(results, 9) if line.split()[1].count(":")]
     assert listed == ["norm:1", "norm:0"]
+
+
+def test_a_fit_finds_the_pace_that_made_the_times():
+    tiling, true = next(iter(scalar.TILINGS)), Pace(0.9, 3.0, 0.4, 6.0)
+    sizes = np.random.default_rng(0).integers(16, 4096, (40, 3)).tolist()
+    counts = [Counts(1, *each, cores=64) for each in sizes]
+    cases = [fit.Case(x, {str(tiling): true.time(tiling, x)}) for x in counts]
+    found = fit.fitted(tiling, Pace(1, 1, 1, 1), cases)
+    assert all(found.time(tiling, x) == pytest.approx(true.time(tiling, x), 0.01) for x in counts)

@@ -133,3 +133,10 @@ def test_empty_tensors(any_device):
 def test_more_workgroups_than_one_axis_holds(device):
     x = np.arange(256 * 33001 + 1, dtype=np.int32)
     check(device, lambda x: x + 1, x)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "uint8"])
+@pytest.mark.parametrize("shape", [(3, 256, 264), (2, 130, 515)])
+def test_operands_that_lie_across_each_other(any_device, dtype, shape):
+    a, b = random(*shape, dtype=dtype), random(shape[0], shape[2], shape[1], dtype=dtype, seed=1)
+    check(any_device, lambda a, b: ops.transpose(a, (0, 2, 1)) + b, a, b)
