@@ -48,11 +48,11 @@ def _reference(inference: Inference) -> Callable[[Inputs], Array]:
                 layer.weight = torch.nn.Parameter(rounded, requires_grad=False)
     # One core would take minutes over the largest models.
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     network.to(device)
 
     def compute(inputs: Inputs) -> Array:
-        outputs = network(*(torch.from_numpy(x).to(device) for x in inputs.values()))
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            outputs = network(*(torch.from_numpy(x).to(device) for x in inputs.values()))
         return (outputs[0] if isinstance(outputs, tuple) else outputs).cpu().numpy()
 
     if inference.dynamic and isinstance(inference.sizes, Encoder):

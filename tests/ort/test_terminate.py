@@ -30,9 +30,10 @@ def at_submission(monkeypatch, number, action):
     start, counter = Frame.start, itertools.count(1)
 
     def counted(*arguments):
-        start(*arguments)
+        loan = start(*arguments)
         if next(counter) == number:
             action()
+        return loan
 
     monkeypatch.setattr(Frame, "start", counted)
     return counter

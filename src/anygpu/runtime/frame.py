@@ -171,8 +171,7 @@ class Frame:
         self, call: Call, arrays: Mapping[str, Any], scratch: Buffer, tensors: Mapping[Key, Span]
     ) -> dict[str, Any]:
         """Returns the outputs that are not among `tensors`, as the caller's own."""
-        loaded = self._compute(call, arrays, scratch, tensors)
-        self._fetch(loaded, loan := self._loans.available() if loaded.left else None)
+        loan = self.start(call, arrays, scratch, tensors, True)
         outputs = self.finish()
         if loan is None:
             return {name: copy_of(array) for name, array in outputs.items()}
@@ -180,24 +179,24 @@ class Frame:
         lent = {k: np.ndarray(x.shape, x.dtype, memory, x.offset) for k, x in call.outputs.items()}
         return {name: x if x.nbytes >= _SMALLEST_LOAN else x.copy() for name, x in lent.items()}
 
-    def start(
-        self, call: Call, arrays: Mapping[str, Any], scratch: Buffer, tensors: Mapping[Key, Span]
-    ) -> None:
-        self._fetch(self._compute(call, arrays, scratch, tensors), None)
-
     def _fetch(self, loaded: _Loaded, loan: Loan | None) -> None:
         """Each size of run has its own download, since the wait for that learns the run's pace."""
-        if loaded.left:
-            known = loan.downloads if loan else self._recordings
-            key = loaded.call.executable, loaded.call.numbers.groups, loaded.left
-            if (recording := known.get(key)) is None:
-                copy = self._download(loaded.left, loan.buffer if loan else self._readback)
-                recording = known.put(key, self._backend.record([copy]))
-            self._submission = self._backend.submit(recording)
+        known = loan.downloads if loan else self._recordings
+        key = loaded.call.executable, loaded.call.numbers.groups, loaded.left
+        if (recording := known.get(key)) is None:
+            copy = self._download(loaded.left, loan.buffer if loan else self._readback)
+            recording = known.put(key, self._backend.record([copy]))
+        self._submission = self._backend.submit(recording)
 
-    def _compute(
-        self, call: Call, arrays: Mapping[str, Any], scratch: Buffer, tensors: Mapping[Key, Span]
-    ) -> _Loaded:
+    def start(
+        self,
+        call: Call,
+        arrays: Mapping[str, Any],
+        scratch: Buffer,
+        tensors: Mapping[Key, Span],
+        lends: bool = False,
+    ) -> Loan | None:
+        """The outputs will lie in the loan, if there is one, and else in the frame."""
         backend, loaded = self._backend, self._loaded
         # Places, and not the buffers themselves, which a frame must not keep alive.
         places = (backend.locate(Span(scratch, 0, 0)), *map(backend.locate, tensors.values()))
@@ -207,7 +206,10 @@ class Frame:
             copy_into(target, arrays[name])
         if call.executable.steps:
             self._submission = backend.submit(loaded.recording)
-        return loaded
+        loan = self._loans.available() if lends and loaded.left else None
+        if loaded.left:
+            self._fetch(loaded, loan)
+        return loan
 
     def finish(self) -> dict[str, Array]:
         """Wait for the outputs, which lie in the frame."""

@@ -71,6 +71,11 @@ class Reduction:
         outputs, items = self.count(self.kept), self.count(self.reduced)
         return (outputs // width, items) if across else (outputs, items // width)
 
+    def rough_counts(self, problem: Problem, across: bool, width: int) -> tuple[int, int]:
+        """It guards the numbers of elements, whose buckets other kernels share."""
+        outputs, items = (problem.guards.roughly(self.count(x)) for x in (self.kept, self.reduced))
+        return (outputs // width, items) if across else (outputs, items // width)
+
     def lanes(self, reader: Reader, across: bool) -> Shape:
         """The index of the elements of `item` of `output`."""
         width, (outputs, items) = reader.width, self.counts(across, reader.width)
@@ -128,7 +133,7 @@ def _build(
 
 def candidates(problem: Problem, reduction: Reduction) -> Iterator[Candidate]:
     across, width = reduction.loads(problem)
-    outputs, items = map(problem.guards.roughly, reduction.counts(across, width))
+    outputs, items = reduction.rough_counts(problem, across, width)
     idle = idle_threads(problem, outputs)
     # Along memory a team also makes the loads coalesce, so there it pays even on a full device.
     wanted = min(max(idle, items // _LONGEST_SERIAL, 1 if across else 32), items // 4)

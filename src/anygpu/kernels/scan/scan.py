@@ -29,7 +29,7 @@ class _Grid(NamedTuple):
 
 def _grid(problem: Problem, rows: Reduction) -> _Grid:
     across, width = rows.loads(problem)
-    outputs, items = map(problem.guards.roughly, rows.counts(across, width))
+    outputs, items = rows.rough_counts(problem, across, width)
     run = _RUN_ACROSS if across else min(_RUN_ALONG // width, 8)
     idle, members = idle_threads(problem, outputs), -(-items // run)
     most = min(idle, THREADS // min(outputs or 1, _NEIGHBOURS)) if across else THREADS
