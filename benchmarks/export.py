@@ -17,7 +17,7 @@ from benchmarks.architectures import Architecture
 from benchmarks.models import Decoder, Inference
 from benchmarks.prepare import Files
 
-PRODUCTS = ("_convolution", "mm", "addmm", "bmm", "_scaled_dot_product_flash_attention_for_cpu")
+PRODUCTS = ("mm", "addmm", "bmm", "_scaled_dot_product_flash_attention_for_cpu")
 
 
 def write(wanted: list[Files]) -> None:
@@ -69,20 +69,41 @@ def _without_products() -> Iterator[None]:
     with torch.library._scoped_library("aten", "IMPL") as library:
         for name in PRODUCTS:
             library.impl(name, partial(_zeros, getattr(torch.ops.aten, name).default), "CPU")
+        library.impl("_convolution", _zeros_of_convolution, "CPU")
         yield
 
 
-def _zeros(operator: Any, *arguments: Any, **options: Any) -> Any:
+def _zeros_of_convolution(x: Any, weights: Any, _: Any, *settings: Any) -> Any:
+    """PyTorch 2.11 cannot convolve on the meta device."""
+    stride, padding, dilation, transposed, extra, groups = settings[:6]
+    with _untraced():
+        sides = []
+        for axis, (side, taps) in enumerate(zip(x.shape[2:], weights.shape[2:], strict=True)):
+            step, pad, gap, more = (n[axis % len(n)] for n in (stride, padding, dilation, extra))
+            lost = gap * (taps - 1) - 2 * pad
+            grown, shrunk = (side - 1) * step + lost + more + 1, (side - lost - 1) // step + 1
+            sides.append(grown if transposed else shrunk)
+        channels = weights.shape[1] * groups if transposed else weights.shape[0]
+        return x.new_zeros(x.shape[0], channels, *sides)
+
+
+@contextlib.contextmanager
+def _untraced() -> Iterator[None]:
     tracing = torch._C._get_tracing_state()
     torch._C._set_tracing_state(None)
     try:
+        yield
+    finally:
+        torch._C._set_tracing_state(tracing)
+
+
+def _zeros(operator: Any, *arguments: Any, **options: Any) -> Any:
+    with _untraced():
         arguments, options = tree_map_only(
             torch.Tensor, lambda x: x.to("meta"), (arguments, options)
         )
         results = operator(*arguments, **options)
         return tree_map_only(torch.Tensor, lambda x: torch.zeros_like(x, device="cpu"), results)
-    finally:
-        torch._C._set_tracing_state(tracing)
 
 
 def _changing_axes(inference: Inference) -> dict[str, dict[int, str]]:

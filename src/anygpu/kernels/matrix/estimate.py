@@ -54,6 +54,10 @@ class Pace:
         """For a tiling whose work on a core is so many times as long."""
         return replace(self, step=self.step * factor, tile=self.tile * factor)
 
+    def waiting(self, microseconds: float) -> "Pace":
+        """Where no step ends sooner, since it waits for its operands."""
+        return replace(self, lone_step=max(self.lone_step, microseconds))
+
     def with_longer_epilogue(self, factor: float) -> "Pace":
         """A tile's own few subgroups take twice as long over it as a full core would."""
         extra = self.tile * (factor - 1)

@@ -84,6 +84,7 @@ class Tiling(GridTile):
 _PARTIAL_UNITS = 2048
 _LINE_UNITS = 4  # that a miss brings into the cache
 _STEPS_WORTH_WARMING, _MOST_TOUCHES = 16, 16
+_MOST_WARMED, _TRIP_TO_MEMORY = 1 << 23, 0.7  # weights, and the microseconds of a step with more
 
 TILINGS = {
     Tiling(128, 256, 64, stages=2, grid=Grid(1, 8, 1)): Pace(1.3, 3.62, 0.01, 5.52),
@@ -149,8 +150,15 @@ def _offer(problem: Problem, dtype: DType) -> Iterator[Candidate]:
     if weights.op is not PACK or weights.attrs["order"] != _PACKED_ORDER:
         return
     if problem.operand_type(*problem.anchor.inputs) == dtype:
+        wait = _TRIP_TO_MEMORY * (problem.guards.fix(weights.size) > _MOST_WARMED)
         entries = [
-            Entry(str(tiling), tiling, pace, 0, functools.partial(_build, weights, tiling))
+            Entry(
+                str(tiling),
+                tiling,
+                pace.waiting(wait),
+                0,
+                functools.partial(_build, weights, tiling),
+            )
             for tiling, pace in TILINGS.items()
             if tiling.shared_units * UNIT_BYTES <= device.shared_memory
         ]
