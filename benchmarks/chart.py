@@ -1,40 +1,34 @@
 """Draws anygpu's speed beside its peers', as an SVG for both light and dark pages."""
 
-from benchmarks.results import BEST_CUDA, Figures, Result, known
-from benchmarks.workloads import GROUPS, Workload
+import math
 
-TITLES = {
-    "resnet50": "ResNet-50, batch {batch}",
-    "bert": "BERT-base, batch {batch}",
-    "minilm": "MiniLM-L6, batch {batch}",
-    "smollm2": "SmolLM2-135M, a token",
-    "whisper": "Whisper-tiny encoder",
-    "upscaler": "Upscaler to 1080p",
-    "ocr": "OCR CNN, batch {batch}",
-}
+from benchmarks.results import BEST_CUDA, Figures, Result, known
+from benchmarks.workloads import WIDE
+
 PEERS = {BEST_CUDA: "Speed against best CUDA", "webgpu": "Speed against ONNX Runtime's WebGPU"}
 
 # Middle tones, which have enough contrast against white and against black.
 INK, FASTER, SLOWER = "#747e89", "#2f81d6", "#d1702a"
-LABELS, PANEL, LONGEST_BAR = 175, 350, 175
-TOP, ROW, BAR = 52, 26, 16
+MOST_DRAWN = 30  # times as fast; a longer bar is cut, or it would dwarf the rest
+LABELS, PANEL, LONGEST_BAR = 135, 350, 175
+TOP, ROW, BAR = 52, 20, 13
 
 
 def svg(results: list[Result]) -> str:
     """Return a bar for each float16 model and peer. Raises ValueError if there is none."""
     figures = Figures(results)
-    models = [each for group in ("six", "decoding", "others") for each in GROUPS[group]]
-    rows = [x for x in models if any(known(figures.ratio, x.name, p, "anygpu") for p in PEERS)]
+    rows = [x for x in WIDE if any(known(figures.ratio, x, p, "anygpu") for p in PEERS)]
+    rows.sort(key=lambda name: known(figures.ratio, name, "anygpu", BEST_CUDA) or math.inf)
     if not rows:
         raise ValueError("no model has a time for both anygpu and a peer")
-    peers = [p for p in PEERS if any(known(figures.time, row.name, p) for row in rows)]
+    peers = [p for p in PEERS if any(known(figures.time, row, p) for row in rows)]
 
     parts = [
-        _text(LABELS - 12, _middle(number), _title(row), 'text-anchor="end"')
+        _text(LABELS - 12, _middle(number), row, 'text-anchor="end"')
         for number, row in enumerate(rows)
     ]
     for number, peer in enumerate(peers):
-        parts += _panel(figures, [row.name for row in rows], peer, LABELS + number * PANEL)
+        parts += _panel(figures, rows, peer, LABELS + number * PANEL)
     width, height = LABELS + len(peers) * PANEL, TOP + len(rows) * ROW + 34
     caption = "Longer is faster. In brackets: anygpu's time and the peer's, in ms."
     parts.append(_text(LABELS, height - 14, caption, 'font-size="12"'))
@@ -49,7 +43,8 @@ def svg(results: list[Result]) -> str:
 
 def _panel(figures: Figures, names: list[str], peer: str, left: int) -> list[str]:
     speeds = [known(figures.ratio, name, peer, "anygpu") for name in names]
-    unit = LONGEST_BAR / max(1, *(speed or 0 for speed in speeds))
+    fastest = min(max(1, *(speed or 0 for speed in speeds)), MOST_DRAWN)
+    unit = LONGEST_BAR / fastest
     level, bottom = left + unit, TOP + len(names) * ROW
     parts = [
         _text(left, 14, PEERS[peer], 'font-weight="bold" font-size="14"'),
@@ -63,17 +58,13 @@ def _panel(figures: Figures, names: list[str], peer: str, left: int) -> list[str
         times = f"{figures.time(name):.2f}, {figures.time(name, peer):.2f}"
         figure = f"{speed:.2f}" if speed < 10 else f"{speed:.1f}"
         label = f'<tspan font-weight="bold" fill="{colour}">{figure}×</tspan> ({times})'
+        length = min(speed, fastest) * unit
         parts += [
-            f'<rect x="{left}" y="{middle - BAR / 2:.1f}" width="{speed * unit:.1f}" '
+            f'<rect x="{left}" y="{middle - BAR / 2:.1f}" width="{length:.1f}" '
             f'height="{BAR}" rx="2" fill="{colour}"/>',
-            _text(left + max(speed, 1) * unit + 8, middle, label),
+            _text(left + max(length, unit) + 8, middle, label),
         ]
     return parts
-
-
-def _title(workload: Workload) -> str:
-    assert workload.inference is not None
-    return TITLES[workload.inference.model].format(batch=workload.inference.batch)
 
 
 def _middle(row: int) -> float:

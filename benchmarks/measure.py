@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from benchmarks import hardware
@@ -66,9 +67,10 @@ def training(contender: Contender, workload: Workload, folder: Path) -> Pending:
 
 
 def matmul(contender: Contender, workload: Workload, folder: Path) -> Pending:
-    """A square float16 product, timed on the device with its operands resident."""
+    """A square 16-bit product, timed on the device with its operands resident."""
     random, size = np.random.default_rng(), workload.shape[0]
-    a, b = random.standard_normal((2, size, size), np.float32).astype(np.float16)
+    dtype = ml_dtypes.bfloat16 if workload.name.endswith("bfloat16") else np.float16
+    a, b = random.standard_normal((2, size, size), np.float32).astype(dtype)
     kernel = contender.kernel("matmul", [a, b])
     # Projecting on random vectors checks every element for a fraction of the product's cost.
     probes = random.standard_normal((size, 16), np.float32)

@@ -52,9 +52,9 @@ def _provider(figures: Figures) -> Verdict:
     return _listed(extra, "+.3f") + " ms", allowed
 
 
-def _matmul(figures: Figures) -> Verdict:
-    ours, cublas = (figures.detail("matmul", "tflops", name) for name in ("anygpu", "eager"))
-    return f"{ours / cublas:.2f}: {ours:.0f} against {cublas:.0f} TFLOP/s", ours >= 0.5 * cublas
+def _matmul(workload: str, figures: Figures) -> Verdict:
+    ours, cublas = (figures.detail(workload, "tflops", name) for name in ("anygpu", "eager"))
+    return f"{ours / cublas:.2f}: {ours:.0f} against {cublas:.0f} TFLOP/s", ours >= 0.7 * cublas
 
 
 def _bandwidth(figures: Figures) -> Verdict:
@@ -141,7 +141,8 @@ TARGETS: list[tuple[str, str, Callable[[Figures], Verdict]]] = [
         "≥ 1.5× as fast",
         partial(_against_webgpu, SIX, "portable", 1.5),
     ),
-    ("float16 4096³ matmul", "≥ 0.5 of cuBLAS", _matmul),
+    ("float16 4096³ matmul", "≥ 0.7 of cuBLAS", partial(_matmul, "matmul")),
+    ("bfloat16 4096³ matmul", "≥ 0.7 of cuBLAS", partial(_matmul, "matmul-bfloat16")),
     ("Element-wise, norm and softmax kernels", "≥ 0.8 of the copy bandwidth", _bandwidth),
     ("SmolLM2-135M, a token at 512 of context", "≤ PyTorch with CUDA graphs", _decoding),
     ("SmolLM2-135M in int4", "≤ float16", _int4),

@@ -70,7 +70,10 @@ GROUPS = {
     ),
     **{name: _field(models) for name, models in FIELDS.items()},
     "qdq": _latency(QDQ, "anygpu"),
-    "matmul": [Workload("matmul", "matmul", ("anygpu", "eager"), shape=(4096, 4096))],
+    "matmul": [
+        Workload(name, "matmul", ("anygpu", "eager"), shape=(4096, 4096))
+        for name in ("matmul", "matmul-bfloat16")
+    ],
     "decoding": [
         Workload(
             "smollm2",

@@ -425,4 +425,4 @@ def test_tables_and_the_chart_are_redrawn_from_the_file(tmp_path, capsys):
     redraw.main([str(tmp_path / "run.json"), "--chart", str(tmp_path / "chart.svg")])
     assert capsys.readouterr().out.strip() == report.markdown(list(found.values()))
     labels = list(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
-    assert "BERT-base, batch 32" in labels and "BERT-base, batch 1" not in labels
+    assert "bert-32" in labels and "bert-1" not in labels

@@ -54,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--cases", type=int, default=20, help="of each family")
     add("--first", type=int, default=0, help="the first case's number; others give fresh cases")
     add("--elements", type=int, default=1 << 25, help="about the most that an operand has")
-    add("--seconds", type=float, default=math.inf, help="after which to report what there is")
+    add("--seconds", type=float, default=math.inf, help="after which no case is begun")
     add("--listed", type=int, default=30, help="how many of the worst to list")
     add("--processes", type=int, default=hardware.cores(), help="that load cases at once")
     add("--device", default="vulkan")
@@ -68,11 +68,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     numbers = range(options.first, options.first + options.cases)
     # The families take turns, so that a sweep that is cut short has seen them all.
     cases = (x if ":" in x else f"{x}:{n}" for n in numbers for x in options.only or FAMILIES)
-    results = []
-    for result in sweep(device, list(dict.fromkeys(cases)), options.elements, options.processes):
-        results.append(result)
-        if time.monotonic() > deadline:
-            break
+    distinct = list(dict.fromkeys(cases))
+    results = list(sweep(device, distinct, options.elements, options.processes, deadline))
     print(f"{device.info.name}\n", *report(results, options.listed), sep="\n")
     if options.json:
         options.json.write_text(json.dumps([x._asdict() for x in results], indent=1))

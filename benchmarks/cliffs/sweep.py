@@ -99,7 +99,7 @@ def _dispatch_seconds(device: anygpu.Device) -> float:
 
 
 def sweep(
-    device: anygpu.Device, cases: Sequence[str], most: int, processes: int
+    device: anygpu.Device, cases: Sequence[str], most: int, processes: int, deadline: float
 ) -> Iterator[Result]:
     """A case's least time is one dispatch, and its arithmetic or its operands' bytes.
 
@@ -107,7 +107,8 @@ def sweep(
     """
     limits, dispatch = ceilings.measure(device, ["float16", "int8"]), _dispatch_seconds(device)
     rates = limits.rates | {"bfloat16": limits.rates["float16"]}
-    for result in measured(functools.partial(_load, device.info.id, most=most), cases, processes):
+    load = functools.partial(_load, device.info.id, most=most)
+    for result in measured(load, cases, processes, deadline):
         if not result.fault:
             rate = rates[result.multiplied]
             work = max(result.operations / rate, result.bytes / limits.bandwidth)

@@ -1,5 +1,6 @@
 """Loads cases in many processes at once, and then times them one by one."""
 
+import math
 import queue
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -28,15 +29,23 @@ def _finish(case: str, warm_up: float) -> Any:
 
 
 def measured(
-    load: Callable[[str], Callable[[], T]], cases: Sequence[str], processes: int
+    load: Callable[[str], Callable[[], T]],
+    cases: Sequence[str],
+    processes: int,
+    deadline: float = math.inf,
 ) -> Iterator[T]:
-    """`load` returns a function that measures its case, which is called when all else sleeps."""
+    """`load` returns a function that measures its case, which is called when all else sleeps.
+
+    No case is begun after the `deadline`.
+    """
     workers = [Worker(torch=False) for _ in range(processes)]
     idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
     for worker in workers:
         idle.put(worker)
 
-    def holder(case: str) -> Worker:
+    def holder(case: str) -> Worker | None:
+        if time.monotonic() > deadline:
+            return None
         worker = idle.get()
         try:
             worker.call(_load, load, case, timeout=None)
@@ -50,7 +59,9 @@ def measured(
             with ThreadPoolExecutor(processes) as pool:
                 holders = list(pool.map(holder, wave))
             for case, worker in zip(wave, holders, strict=True):
-                yield worker.call(_finish, case, _WARM_UP_SECONDS * (case is wave[0]), timeout=None)
+                if worker:
+                    warm_up = _WARM_UP_SECONDS * (case is wave[0])
+                    yield worker.call(_finish, case, warm_up, timeout=None)
     finally:
         for worker in workers:
             worker.close()

@@ -99,7 +99,7 @@ class Eager(Contender):
         return lambda: network(*inputs)
 
     def kernel(self, operation: str, operands: list[Array]) -> Kernel:
-        function, tensors = OPERATIONS[operation], [torch.from_numpy(x).cuda() for x in operands]
+        function, tensors = OPERATIONS[operation], [_on_gpu(x) for x in operands]
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
         def seconds(repeats: int) -> float:
@@ -112,7 +112,12 @@ class Eager(Contender):
             end.synchronize()
             return float(start.elapsed_time(end)) / 1e3 / repeats
 
-        return Kernel(function(*tensors).cpu().numpy(), seconds)
+        return Kernel(function(*tensors).float().cpu().numpy().astype(operands[0].dtype), seconds)
+
+
+def _on_gpu(halves: Array) -> Tensor:
+    """By their bits, since PyTorch does not know NumPy's bfloat16."""
+    return torch.from_numpy(halves.view("int16")).view(getattr(torch, halves.dtype.name)).cuda()
 
 
 class CudaGraph(Eager):
