@@ -13,7 +13,7 @@ import numpy as np
 from anygpu.backends.base import ALIGNMENT, Barrier, Copy, Memory, Span
 from anygpu.compiler.plan import Area
 from anygpu.ir import sizes
-from anygpu.runtime.fence import FailedCheck, Overflow
+from anygpu.runtime.fence import error_of
 from anygpu.runtime.tensor import HostBuffer, Tensor, dense_strides
 
 _GUARD = 2 * ALIGNMENT
@@ -181,8 +181,7 @@ class Arena:
             before = after
         status = self._tensors[Area.STATUS, None]
         if failed := int(status._over(before, status._first_byte)):
-            message, value = executable.checks[failed - 1]
-            raise FailedCheck(message) if value is None else Overflow(message, value)
+            raise error_of(executable.checks[failed - 1])
         return self._results(before)
 
     def run_plainly(self):

@@ -6,7 +6,7 @@ import graphlib
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 from anygpu.backends.base import Capabilities, Precompiled, Shader
 from anygpu.compiler.alias import updates_in_place
@@ -16,6 +16,7 @@ from anygpu.compiler.memory import Life, byte_size, plan_scratch
 from anygpu.compiler.optimise import Optimised, Options
 from anygpu.compiler.orders import row_major
 from anygpu.compiler.plan import Area, DispatchInfo, Plan, Region, Step, Weight
+from anygpu.compiler.structure import Structure
 from anygpu.compiler.work import check_operands, cost_of, signature
 from anygpu.errors import UnsupportedError
 from anygpu.ir import dtypes, sizes
@@ -24,6 +25,7 @@ from anygpu.ir.graph import INPUT, Value, walk
 from anygpu.ir.guards import Guards
 from anygpu.ir.interpret import describe
 from anygpu.ir.sizes import Bindings
+from anygpu.kernels.custom.call import CUSTOM, LEFT_BEHIND
 from anygpu.kernels.elementwise.elementwise import elementwise
 from anygpu.kernels.elementwise.together import is_small, together
 from anygpu.kernels.matrix.vector import further_kernels
@@ -61,6 +63,12 @@ def _lighter_first(
 def _refused(problem: Problem) -> UnsupportedError:
     what = describe(problem.anchor)
     return UnsupportedError(f"the driver has failed to build each kernel for {what}")
+
+
+def _nodes_of(group: Group) -> tuple[str, ...]:
+    inside = walk([group.root], stop=lambda value: value not in group.members)
+    computed = (x for x in inside if x in group.members and x.inputs)
+    return tuple(dict.fromkeys(node for value in computed for node in value.origin))
 
 
 def weights_of(optimised: Optimised) -> dict[Value, Weight]:
@@ -105,6 +113,8 @@ class Lowering:
             self._placement = fuse_few_rows(self._placement, overwritten, self._guards, buffers)
         self._loaded = {value for group in self._placement.groups for value in group.reads}
         self.problems = [(x, self._problem(x)) for x in self._placement.groups]
+        self._structures = {group: Structure([problem]) for group, problem in self.problems}
+        self._joined: dict[Hashable, tuple[Structure, Launch]] = {}
 
     def _is_narrowed(self, value: Value, stored: DType) -> bool:
         is_guarded = self.options.guards_float16 and value not in self.optimised.unwidenable
@@ -220,8 +230,8 @@ class Lowering:
                 break
         return min(misfits, key=lambda misfit: misfit[0])[1] if misfits else None
 
-    def _choose(self, group: Group, problem: Problem) -> tuple[list[Launch] | None, DispatchInfo]:
-        """The kernel's launches, or None if it would best share a dispatch with others."""
+    def _choose(self, group: Group, problem: Problem) -> tuple[Choice, list[Launch] | None]:
+        """A kernel and its launches, which are None if it would best share a dispatch."""
         choices, pattern = self.candidates(problem), self.options.prefer
         if self.wrong:
             choices = (choice for choice in choices if _variant_of(choice) not in self.wrong)
@@ -240,18 +250,35 @@ class Lowering:
             if choice is None:
                 raise _refused(problem)
             launches = self._launches(group, choice)
-        implementation, name, _ = choice
-        if implementation.metacommand:
+        if choice[0].metacommand:
             self.variants.add(_variant_of(choice))
-        inside = walk([group.root], stop=lambda value: value not in group.members)
-        nodes = [node for x in inside if x in group.members and x.inputs for node in x.origin]
-        return launches, DispatchInfo(name, implementation.metacommand, tuple(dict.fromkeys(nodes)))
+        return choice, launches
+
+    def _choose_all(self) -> Iterator[tuple[Group, tuple[list[Launch] | None, DispatchInfo]]]:
+        """Once for each structure, but for users' own kernels, which may look at anything."""
+        chosen: dict[Hashable, tuple[Structure, Choice, list[Launch] | None]] = {}
+        for group, problem in self.problems:
+            structure = self._structures[group]
+            is_users = self.options.custom or problem.anchor.op in (CUSTOM, LEFT_BEHIND)
+            key = group if is_users else structure.key
+            if (known := chosen.get(key)) is None:
+                known = chosen[key] = structure, *self._choose(group, problem)
+            original, (implementation, name, _), launches = known
+            info = DispatchInfo(name, implementation.metacommand, _nodes_of(group))
+            launches = launches and structure.adapted(launches, original)
+            yield group, (launches, info)
+
+    def _joint_launch(self, problems: Sequence[Problem]) -> Launch:
+        structure = Structure(problems)
+        if (known := self._joined.get(structure.key)) is None:
+            known = self._joined[structure.key] = structure, together(problems)
+        return structure.adapted([known[1]], known[0])[0]
 
     def _together(self, parts: Sequence[tuple[int, DispatchInfo]]) -> list[_Scheduled]:
         """Such as a layer's rotated queries and the appends to its keys and values."""
         numbers = tuple(number for number, _ in parts)
         try:
-            launch = together([self.problems[number][1] for number in numbers])
+            launch = self._joint_launch([self.problems[number][1] for number in numbers])
         except UnsupportedError:  # they need more buffers than one dispatch has
             if len(parts) == 1:
                 raise
@@ -269,7 +296,7 @@ class Lowering:
         """Each launch goes into the first level after all that it waits for."""
         after = self._placement.after
         self.variants = set()
-        choices = {group: self._choose(group, problem) for group, problem in self.problems}
+        choices = dict(self._choose_all())
         launches = {group: x for group, (x, _) in choices.items() if x is not None}
         starts: dict[Group, int] = {}
         ends: dict[Group, int] = {}

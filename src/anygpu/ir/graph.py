@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -91,7 +92,7 @@ class Value:
     def rank(self) -> int:
         return len(self.shape)
 
-    @property
+    @functools.cached_property
     def size(self) -> Size:
         return sizes.product(self.shape)
 
@@ -128,10 +129,8 @@ class Value:
 Operand: TypeAlias = Value | float | Expr
 
 
-def _is_symbolic(thing: object) -> bool:
-    if isinstance(thing, tuple):
-        return any(map(_is_symbolic, thing))
-    return isinstance(thing, Expr)
+def _is_symbolic(things: tuple[object, ...]) -> bool:
+    return any(_is_symbolic(x) if isinstance(x, tuple) else isinstance(x, Expr) for x in things)
 
 
 class Graph:
@@ -223,14 +222,21 @@ def walk(outputs: Iterable[Value], stop: Callable[[Value], bool] | None = None) 
     """All that `outputs` depend on, inputs before users. Where `stop` holds, it goes no further."""
     order: list[Value] = []
     seen: set[Value] = set()
-    stack = [(value, False) for value in reversed(list(outputs))]
-    while stack:
-        value, expanded = stack.pop()
-        if expanded:
-            order.append(value)
-        elif value not in seen:
+    path: list[Value] = []
+    waiting = [iter(outputs)]  # the rest of the outputs, and of the inputs of each on the path
+    while waiting:
+        for value in waiting[-1]:
+            if value in seen:
+                continue
             seen.add(value)
-            stack.append((value, True))
-            if stop is None or not stop(value):
-                stack.extend((source, False) for source in reversed(value.inputs))
+            if (stop is not None and stop(value)) or not value.inputs:
+                order.append(value)
+            else:
+                path.append(value)
+                waiting.append(iter(value.inputs))
+                break
+        else:
+            waiting.pop()
+            if path:
+                order.append(path.pop())
     return order

@@ -1,5 +1,6 @@
 """Rebuilds a graph with some of its values replaced."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
@@ -11,7 +12,7 @@ Rule = Callable[[Value], Value | None]
 def with_inputs(value: Value, inputs: Iterable[Value]) -> Value:
     """The same operation on other inputs of the same types and shapes."""
     inputs = tuple(inputs)
-    if all(new is old for new, old in zip(inputs, value.inputs, strict=True)):
+    if inputs == value.inputs:  # by identity
         return value
     with value.graph.origin(value.origin):
         return value.graph.add(value.op, inputs, value.dtype, value.shape, **value.attrs)
@@ -20,11 +21,12 @@ def with_inputs(value: Value, inputs: Iterable[Value]) -> Value:
 def rebuild(outputs: Sequence[Value], rule: Callable[[Value, Value], Value | None]) -> list[Value]:
     """Offer `rule` each value, as it was and with its inputs already rebuilt."""
     rebuilt: dict[Value, Value] = {}
-    for old in walk(outputs):
-        new = with_inputs(old, (rebuilt[x] for x in old.inputs))
-        with old.graph.origin(old.origin):
+    with outputs[0].graph.origin(()) if outputs else contextlib.nullcontext():
+        for old in walk(outputs):
+            old.graph.current_origin = old.origin
+            new = with_inputs(old, map(rebuilt.__getitem__, old.inputs))
             replacement = rule(old, new)
-        rebuilt[old] = new if replacement is None else replacement
+            rebuilt[old] = new if replacement is None else replacement
     return [rebuilt[value] for value in outputs]
 
 
@@ -32,7 +34,10 @@ def rewrite(outputs: Sequence[Value], *rules: Rule) -> list[Value]:
     """Replace each value with the answer of the first rule that has one."""
 
     def first(_: Value, value: Value) -> Value | None:
-        return next((new for rule in rules if (new := rule(value)) is not None), None)
+        for rule in rules:
+            if (new := rule(value)) is not None:
+                return new
+        return None
 
     return rebuild(outputs, first)
 

@@ -13,6 +13,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -54,6 +55,9 @@ class Expr:
     def __mul__(self, other: Size) -> Size:
         if not isinstance(other, int | Expr):
             return NotImplemented
+        if isinstance(other, int):
+            scaled = {atoms: c * other for atoms, c in self.terms.items()}
+            return self if other == 1 else from_terms(scaled)
         terms: Terms = {}
         for (left, a), (right, b) in itertools.product(self.terms.items(), terms_of(other).items()):
             atoms = tuple(sorted(left + right, key=_atom_order)) if right else left
@@ -67,7 +71,12 @@ class Expr:
         return self * -1
 
     def __sub__(self, other: Size) -> Size:
-        return self + -other if isinstance(other, int | Expr) else NotImplemented
+        if not isinstance(other, int | Expr):
+            return NotImplemented
+        terms = dict(self.terms)
+        for atoms, c in terms_of(other).items():
+            terms[atoms] = terms.get(atoms, 0) - c
+        return from_terms(terms)
 
     def __rsub__(self, other: Size) -> Size:
         return -self + other
@@ -162,9 +171,11 @@ class Sum(Expr):
     """Any polynomial but a constant or a lone atom."""
 
     def __init__(self, terms: Terms) -> None:
-        self.terms = dict(sorted(terms.items(), key=lambda term: _monomial_order(term[0])))
-        self._consist_of([atom for atoms in terms for atom in atoms])
-        self.order = hash(tuple((c, *map(_order, atoms)) for atoms, c in self.terms.items()))
+        if len(terms) > 1:
+            terms = {atoms: terms[atoms] for atoms in sorted(terms, key=_monomial_order)}
+        self.terms = terms
+        self._consist_of([*itertools.chain.from_iterable(terms)])
+        self.order = hash(tuple([(c, *map(_digest, atoms)) for atoms, c in terms.items()]))
 
     def __hash__(self) -> int:
         return self.order
@@ -191,12 +202,11 @@ def _order(size: Size) -> int:
     return size if isinstance(size, int) else size.order
 
 
-def _atom_order(atom: Atom) -> tuple[int, int]:
-    return atom.order, atom.serial
+_digest, _atom_order = operator.attrgetter("order"), operator.attrgetter("order", "serial")
 
 
 def _monomial_order(atoms: Monomial) -> tuple[int, list[tuple[int, int]]]:
-    return len(atoms), [_atom_order(atom) for atom in atoms]
+    return len(atoms), [*map(_atom_order, atoms)]
 
 
 def terms_of(size: Size) -> Terms:
@@ -260,10 +270,7 @@ def total(sizes: Iterable[Size]) -> Size:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    result: Size = 1
-    for size in sizes:
-        result = result * size
-    return result
+    return math.prod(sizes)
 
 
 def ceil_divide(a: Size, b: Size) -> Size:

@@ -9,6 +9,7 @@ from anygpu.ir import dtypes, sizes
 from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Kind, Op, Source, Value
 from anygpu.ir.guards import Guards
+from anygpu.ir.interpret import describe
 from anygpu.ir.reshaping import reshape_index
 from anygpu.ir.sizes import Shape, Size
 from anygpu.ops import views
@@ -71,8 +72,13 @@ STATUS = Stored.dense(dtypes.uint32, ())
 class Check(NamedTuple):
     """A condition that a kernel tests as it runs. Its message becomes the run's error."""
 
-    message: str
-    overflowing: Value | None = None  # if it is that a value fits float16
+    value: Value  # that the kernel computes
+    fault: str  # which follows the value's description
+    is_overflow: bool = False  # of float16
+
+    @property
+    def message(self) -> str:
+        return f"{describe(self.value)}{self.fault}"
 
 
 class Slot(NamedTuple):

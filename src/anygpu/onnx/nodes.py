@@ -34,7 +34,7 @@ def decoded(array: Array) -> Array:
 
 def _attribute(attribute: onnx_ir.Attr) -> Any:
     if attribute.type is onnx_ir.AttributeType.TENSOR:
-        return decoded(attribute.as_tensor().numpy())
+        return decoded(attribute.value.numpy())
     if attribute.type in (onnx_ir.AttributeType.GRAPH, onnx_ir.AttributeType.STRING):
         return attribute.value
     return tuple(attribute.value) if isinstance(attribute.value, Sequence) else attribute.value

@@ -22,6 +22,9 @@ _OPERANDS = {1: ("x",), 2: ("a", "b")}
 
 def apply(op: Op, dtype: DType, operands: list[Value], /, **attrs: Any) -> Value:
     """A pointwise node. It is computed on its operands before any broadcast that they share."""
+    first = operands[0]
+    if all(x.shape == first.shape and x.op is not views.BROADCAST for x in operands):
+        return first.graph.add(op, operands, dtype, first.shape, **attrs)
     shape = views.broadcast_shape(operands[0], *(x.shape for x in operands[1:]))
     compact = [views.unbroadcast(views.broadcast_to(x, shape)) for x in operands]
     own = tuple(

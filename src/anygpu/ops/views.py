@@ -172,8 +172,9 @@ def broadcast_shape(x: Value, *shapes: Sequence[Size]) -> Shape:
 
 
 def broadcast_to(x: Value, shape: Sequence[Size]) -> Value:
-    shape = as_shape(shape)
-    guards = x.graph.guards
+    shape, guards = as_shape(shape), x.graph.guards
+    if x.shape == shape and x.op is not BROADCAST:
+        return x
     message = f"cannot broadcast {list(x.shape)} to {list(shape)}"
     if x.rank > len(shape) or any(isinstance(size, int) and size < 0 for size in shape):
         raise InputError(message)
@@ -181,7 +182,7 @@ def broadcast_to(x: Value, shape: Sequence[Size]) -> Value:
     x = unbroadcast(x)
     own = list((1,) * (len(shape) - x.rank) + x.shape)
     for axis, (size, wanted) in enumerate(zip(own, shape, strict=True)):
-        if size != 1:
+        if size not in (1, wanted):
             own[axis] = 1 if _stretches(guards, size, wanted) else wanted
             guards.require_equal(size, own[axis], message)
     if any(

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from anygpu.backends.base import Backend, Recording
 from anygpu.errors import InputError
 from anygpu.ir.graph import Value
+from anygpu.kernels.problem import Check
 
 # Each holds a recording and its parameters, so a loop that never waits must be held back.
 _MOST_IN_FLIGHT = 64
@@ -26,6 +27,10 @@ class Overflow(FailedCheck):
 
     def __reduce__(self) -> tuple[type[FailedCheck], tuple[str]]:
         return FailedCheck, (str(self),)
+
+
+def error_of(check: Check) -> FailedCheck:
+    return Overflow(check.message, check.value) if check.is_overflow else FailedCheck(check.message)
 
 
 class Fence:

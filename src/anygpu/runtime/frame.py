@@ -23,7 +23,7 @@ from anygpu.compiler.plan import Area
 from anygpu.ir.dtypes import Array, DType
 from anygpu.runtime.copying import copy_into, copy_of
 from anygpu.runtime.executable import STATUS, Executable, Key, Located, Numbers, Table
-from anygpu.runtime.fence import FailedCheck, Overflow
+from anygpu.runtime.fence import error_of
 from anygpu.runtime.loans import Loan, Loans
 from anygpu.runtime.queue import for_upload, mapped, with_headroom
 from anygpu.runtime.recent import Recent
@@ -219,6 +219,5 @@ class Frame:
             self._submission = None
         if failed := self._status[0]:
             self._status[0] = 0
-            message, value = self._loaded.call.executable.checks[failed - 1]
-            raise FailedCheck(message) if value is None else Overflow(message, value)
+            raise error_of(self._loaded.call.executable.checks[failed - 1])
         return self._loaded.outputs

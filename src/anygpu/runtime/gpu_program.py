@@ -300,10 +300,10 @@ class GpuProgram(Program):
         checks, widening = executable.checks, self._widening
 
         def failure(status: int) -> str:
-            message, overflowing = checks[status - 1]
-            if overflowing is not None and widening.learn_from_overflow(overflowing):
-                return f"{message}. Dispatch or prepare it again: it is now kept in float32"
-            return message
+            check = checks[status - 1]
+            if check.is_overflow and widening.learn_from_overflow(check.value):
+                return f"{check.message}. Dispatch or prepare it again: it is now kept in float32"
+            return check.message
 
         return failure if checks else None
 

@@ -4,7 +4,6 @@ import numpy as np
 
 from anygpu.ir import dtypes
 from anygpu.ir.graph import CONSTANT, INPUT, Kind, Source, Value, walk
-from anygpu.ir.interpret import describe
 from anygpu.kernels.codegen.function import Function, Term
 from anygpu.kernels.codegen.memory import report
 from anygpu.kernels.problem import Check, Problem, base_of
@@ -34,7 +33,7 @@ def _may_mask(value: Value) -> bool:
     return is_spread or value.op in (INPUT, elementwise.WHERE)
 
 
-def _has_plain_epilogue(problem: Problem) -> bool:
+def has_plain_epilogue(problem: Problem) -> bool:
     """Whether nothing in it could be there to give infinities."""
 
     def is_operand(value: Value) -> bool:
@@ -48,8 +47,8 @@ def check_float16_range(function: Function, term: Term) -> None:
     builder, problem = function.builder, function.builder.problem
     if (term.raw and term.raw.dtype == dtypes.float16) or _is_average_of_halves(problem):
         return
-    check = Check(f"{describe(problem.root)} gives values beyond float16's range", problem.root)
-    if problem.anchor.op in _LAYERS and _has_plain_epilogue(problem):
+    check = Check(problem.root, " gives values beyond float16's range", is_overflow=True)
+    if problem.anchor.op in _LAYERS and has_plain_epilogue(problem):
         # One instruction an element, and one test a thread. A mask would hide the peak.
         function.emit(f"peak_stored = max(peak_stored, abs({term.code}));", term.varying)
         overflows = f"asuint(peak_stored) - {_FIRST}u < {_END - _FIRST}u"

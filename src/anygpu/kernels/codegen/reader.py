@@ -5,7 +5,6 @@ from itertools import pairwise
 
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import CONSTANT, SIZES, Kind, Op, Value
-from anygpu.ir.interpret import describe
 from anygpu.ir.reshaping import reshaped_runs
 from anygpu.ir.sizes import Expr, Shape, Size
 from anygpu.kernels.codegen import memory, scalars
@@ -226,7 +225,7 @@ def _wrap_index(reader: Reader, value: Value, index: Shape, mask: Mask) -> Term:
     at = reader.let(kind, given.code + shift, given)
     valid = reader.let("bool", f"and({at.code} >= 0, {at.code} < {kind}({size}))", at, *mask)
     fault = f"an index is out of range for an axis of size {value.attrs['size']}"
-    check = Check(f"{describe(value)}: {value.attrs['fault'] or fault}")
+    check = Check(value, f": {value.attrs['fault'] or fault}")
     reader.emit(
         f"if (!{valid.code} && {all_of(mask)}) {memory.report(reader, check)}", valid.varying
     )

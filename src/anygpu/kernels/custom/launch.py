@@ -9,7 +9,6 @@ from anygpu.backends.base import PARAMETER_BYTES, Feature, Shader
 from anygpu.errors import InputError, UnsupportedError
 from anygpu.ir import sizes
 from anygpu.ir.graph import Kind, Value, walk
-from anygpu.ir.interpret import describe
 from anygpu.ir.sizes import Expr, Index, Size
 from anygpu.kernels.codegen.builder import template, wrapped
 from anygpu.kernels.custom.call import CUSTOM, LEFT_BEHIND, Call, call_of, output
@@ -38,7 +37,7 @@ def _launch(problem: Problem, node: Value, tensors: Sequence[Stored]) -> Launch:
         words.append(content)
         return f"anygpu_parameters.word{len(words) - 1}"
 
-    where = f"{describe(node)}: " * bool(node.origin) + f"the kernel {call.name!r}"
+    name = f"the kernel {call.name!r}"
     slots, getters = [Slot(STATUS, False)], []
     for i, (buffer, tensor) in enumerate(zip(source.buffers, tensors, strict=True)):
         length = sizes.product(tensor.shape) * tensor.dtype.itemsize
@@ -46,7 +45,8 @@ def _launch(problem: Problem, node: Value, tensors: Sequence[Stored]) -> Launch:
             tensor = Stored.dense(buffer.dtype, (buffer.width,))
         slots.append(Slot(tensor, buffer.written))
         count = word(sizes.ceil_divide(length, buffer.dtype.itemsize * buffer.width))
-        check = word(Check(f"{where} uses an index that is out of range for {buffer.name!r}"))
+        fault = f": {name} uses an index that is out of range for {buffer.name!r}"
+        check = word(Check(node, fault))
         kind = f"Checked{'RW' * buffer.written}StructuredBuffer"
         made = f"ANYGPU_BUFFER({kind}, {buffer.type}, slot{i}, {count}, {check})"
         getters.append(f"{kind}<{buffer.type}> anygpu_buffer_{i}() {{ return {made}; }}")
@@ -54,7 +54,7 @@ def _launch(problem: Problem, node: Value, tensors: Sequence[Stored]) -> Launch:
         convert, content = _scalar(kind, node.attrs["parameters"][i])
         getters.append(f"{kind} anygpu_scalar_{i}() {{ return {convert}({word(content)}); }}")
     if 8 * len(slots) + 4 * len(words) > PARAMETER_BYTES:
-        raise UnsupportedError(f"{where} has too many buffers and parameters")
+        raise UnsupportedError(f"{name} has too many buffers and parameters")
 
     declared = ["uint, status", *(f"{x.type}, slot{i}" for i, x in enumerate(source.buffers))]
     lines = [
