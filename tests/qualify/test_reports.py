@@ -81,8 +81,8 @@ def test_bad_arguments_to_merge(cli, arguments, message):
         ({"precision": "fp16"}, "different precision"),
         ({"inputs": []}, "different size of inputs"),
         ({"machines": []}, "no machines"),
-        ({"machines": [{}]}, "machines[0].label is missing"),
-        ({"machines": [3]}, "machines[0] must be an object"),
+        ({"machines": [{}]}, "missing required field `label` - at `$.machines[0]`"),
+        ({"machines": [3]}, "got `int` - at `$.machines[0]`"),
     ],
 )
 def test_reports_that_do_not_fit(cli, changes, message):
@@ -94,9 +94,9 @@ def test_reports_that_do_not_fit(cli, changes, message):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"median_ms": 1.0', '"median_ms": NaN', "timing.median_ms must be finite"),
+        ('"median_ms": 1.0', '"median_ms": NaN', "results[0].timing.median_ms"),
         ('"share": 1', '"share": 1.5', "add up to at most 1"),
-        ('"status": "ran"', '"status": "fine"', "status must be one of"),
+        ('"status": "ran"', '"status": "fine"', "'fine' - at `$.machines[0].results[0].status`"),
         ('"timing"', '"renamed"', "lacks timing"),
         ("}", "", "is damaged, or is not JSON"),
     ],

@@ -1,8 +1,13 @@
 """What a report holds. These fields are the stored format: a new one needs a default."""
 
+import sys
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
 
+from msgspec import Meta
+
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Amount = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
 Status = Literal["ran", "unavailable", "failed", "crashed", "hung"]
 Verdict = Literal["right", "rounding", "wrong", "unchecked"]
 Cause = Literal["node", "fusion", "accumulation", "tie"]
@@ -12,14 +17,14 @@ Cause = Literal["node", "fusion", "accumulation", "tie"]
 class ModelInfo:
     name: str
     sha256: str
-    nodes: int
+    nodes: Count
 
 
 @dataclass
 class InputInfo:
     name: str
     dtype: str
-    shape: list[int]
+    shape: list[Count]
     made_up: bool
 
 
@@ -50,17 +55,17 @@ class Fallback:
 
 @dataclass
 class Timing:
-    cold_ms: float
-    median_ms: float
-    p99_ms: float
-    runs: int
-    ratio: float | None = None  # to the machine's lowest median that was not wrong
+    cold_ms: Amount
+    median_ms: Amount
+    p99_ms: Amount
+    runs: Count
+    ratio: Amount | None = None  # to the machine's lowest median that was not wrong
 
 
 @dataclass
 class Memory:
-    host_bytes: int | None
-    device_bytes: int | None
+    host_bytes: Count | None
+    device_bytes: Count | None
 
 
 @dataclass
@@ -80,7 +85,7 @@ class Difference:
 class Check:
     verdict: Verdict
     detail: str
-    error: float | None = None
+    error: Amount | None = None
     difference: Difference | None = None
     portable_right: bool | None = None
 
@@ -114,7 +119,7 @@ class Result:
 @dataclass
 class Machine:
     label: str
-    share: float  # of the installed base, from 0 to 1
+    share: Amount  # of the installed base, from 0 to 1
     system: str
     date: str
     anygpu: str
