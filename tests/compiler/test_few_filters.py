@@ -3,7 +3,7 @@
 import pytest
 
 from anygpu import ops
-from anygpu.compiler import layout
+from anygpu.compiler.passes import layout
 from tests.checking import check, kernels, random
 
 

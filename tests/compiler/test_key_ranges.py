@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from anygpu import ops
-from anygpu.compiler.key_ranges import find_key_ranges
+from anygpu.compiler.passes.key_ranges import find_key_ranges
 from tests.checking import build, check, random
 
 LENGTH = 520

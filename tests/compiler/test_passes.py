@@ -7,8 +7,8 @@ import pytest
 
 import anygpu
 from anygpu import ops
-from anygpu.compiler.fold import fold
-from anygpu.compiler.recognise import recognise
+from anygpu.compiler.passes.fold import fold
+from anygpu.compiler.passes.recognise import recognise
 from anygpu.ir.graph import walk
 from anygpu.ir.printer import format_graph
 from tests.checking import assert_close, build, check, kernels, random

@@ -5,7 +5,7 @@ import pytest
 
 import anygpu
 from anygpu import ops
-from anygpu.compiler.prune import prune
+from anygpu.compiler.passes.prune import prune
 from anygpu.ir.graph import Kind, walk
 from anygpu.ops.heads import merge_heads, split_heads
 from tests.checking import assert_close, build, check, random

@@ -5,7 +5,8 @@ import dataclasses
 import pytest
 
 from anygpu import ops
-from anygpu.compiler import lower, recognise
+from anygpu.compiler import lower
+from anygpu.compiler.passes import recognise
 from anygpu.kernels.codegen import builder, scalars
 from tests.differential import variants
 from tests.differential.arena import Trespass

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from unittest import mock
 
 from anygpu.compiler import lower, optimise
-from anygpu.compiler.decompose import decompose
-from anygpu.compiler.fold import fold
-from anygpu.compiler.orders import row_major
+from anygpu.compiler.passes.decompose import decompose
+from anygpu.compiler.passes.fold import fold
+from anygpu.compiler.passes.orders import row_major
 from anygpu.ir.graph import Source
 from anygpu.ir.rewrite import rewrite
 from anygpu.kernels.problem import pack

@@ -9,12 +9,12 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 from anygpu.backends.base import Capabilities, Precompiled, Shader
-from anygpu.compiler.alias import updates_in_place
-from anygpu.compiler.few_rows import fuse_few_rows
-from anygpu.compiler.fuse import Group, is_weight
 from anygpu.compiler.memory import Life, byte_size, plan_scratch
 from anygpu.compiler.optimise import Optimised, Options
-from anygpu.compiler.orders import row_major
+from anygpu.compiler.passes.alias import updates_in_place
+from anygpu.compiler.passes.few_rows import fuse_few_rows
+from anygpu.compiler.passes.fuse import Group, is_weight
+from anygpu.compiler.passes.orders import row_major
 from anygpu.compiler.plan import Area, DispatchInfo, Plan, Region, Step, Weight
 from anygpu.compiler.structure import Structure
 from anygpu.compiler.work import check_operands, cost_of, signature

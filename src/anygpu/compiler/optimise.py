@@ -5,22 +5,22 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from anygpu.backends.base import Capabilities
-from anygpu.compiler.alias import Placement, place
-from anygpu.compiler.concatenate import parts_to_store, prepare_concatenations
-from anygpu.compiler.decompose import decompose
-from anygpu.compiler.delicate import delicate
-from anygpu.compiler.fold import fold
-from anygpu.compiler.fold_affine import fold_affine
-from anygpu.compiler.fuse import Group, cut_chains, fuse
-from anygpu.compiler.integers import keep_quantised
-from anygpu.compiler.key_ranges import find_key_ranges
-from anygpu.compiler.layout import lay_out
-from anygpu.compiler.merge_products import merge_products
-from anygpu.compiler.orders import Orders, row_major
-from anygpu.compiler.precision import storage_types, without_overflowing_casts
-from anygpu.compiler.prune import prune
-from anygpu.compiler.recognise import recognise
-from anygpu.compiler.recognise_attention import recognise_attention
+from anygpu.compiler.passes.alias import Placement, place
+from anygpu.compiler.passes.concatenate import parts_to_store, prepare_concatenations
+from anygpu.compiler.passes.decompose import decompose
+from anygpu.compiler.passes.delicate import delicate
+from anygpu.compiler.passes.fold import fold
+from anygpu.compiler.passes.fold_affine import fold_affine
+from anygpu.compiler.passes.fuse import Group, cut_chains, fuse
+from anygpu.compiler.passes.integers import keep_quantised
+from anygpu.compiler.passes.key_ranges import find_key_ranges
+from anygpu.compiler.passes.layout import lay_out
+from anygpu.compiler.passes.merge_products import merge_products
+from anygpu.compiler.passes.orders import Orders, row_major
+from anygpu.compiler.passes.precision import storage_types, without_overflowing_casts
+from anygpu.compiler.passes.prune import prune
+from anygpu.compiler.passes.recognise import recognise
+from anygpu.compiler.passes.recognise_attention import recognise_attention
 from anygpu.errors import InputError, UnsupportedError
 from anygpu.ir import dtypes
 from anygpu.ir.dtypes import DType

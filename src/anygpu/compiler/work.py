@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from anygpu import limits
 from anygpu.backends.pacing import COST_OF_AN_ELEMENT
-from anygpu.compiler.fuse import Group
-from anygpu.compiler.precision import matrix_operands
+from anygpu.compiler.passes.fuse import Group
+from anygpu.compiler.passes.precision import matrix_operands
 from anygpu.errors import TooLarge
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import Kind, Value

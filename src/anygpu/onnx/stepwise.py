@@ -5,7 +5,7 @@ rounded operands: T5 buckets a distance of 16 by int(log(2) / log(16) * 8), whic
 and in float16, but 1 with the first logarithm in float32 and the second in float16.
 """
 
-from anygpu.compiler.precision import narrow
+from anygpu.compiler.passes.precision import narrow
 from anygpu.ir import dtypes
 from anygpu.ir.graph import CONSTANT, Value, walk
 from anygpu.ir.rewrite import with_inputs

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from anygpu.backends import cache
-from anygpu.compiler.delicate import delicate
-from anygpu.compiler.magnitudes import typical
 from anygpu.compiler.optimise import Optimised, Options
-from anygpu.compiler.precision import as_large_as
+from anygpu.compiler.passes.delicate import delicate
+from anygpu.compiler.passes.magnitudes import typical
+from anygpu.compiler.passes.precision import as_large_as
 from anygpu.ir import dtypes
 from anygpu.ir.dtypes import Array
 from anygpu.ir.graph import CONSTANT, Value, walk

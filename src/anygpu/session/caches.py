@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from anygpu.compiler.append import Growth, resized
+from anygpu.compiler.passes.append import Growth, resized
 from anygpu.ir import sizes
 from anygpu.ir.dtypes import Array
 from anygpu.ir.sizes import Bindings, Symbol

@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx_ir
 
-from anygpu.compiler.append import MISPLACED, Growth, append_in_place
+from anygpu.compiler.passes.append import MISPLACED, Growth, append_in_place
 from anygpu.ir.dtypes import Array
 from anygpu.ir.graph import Graph, Source, Value
 from anygpu.ir.sizes import Bindings, Symbol, evaluate

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from anygpu import ops
-from anygpu.compiler.orders import Orders, row_major
+from anygpu.compiler.passes.orders import Orders, row_major
 from anygpu.errors import InputError, UnsupportedError
 from anygpu.ir.graph import Value, walk
 from anygpu.kernels.problem import Order

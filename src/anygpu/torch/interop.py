@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from anygpu.compiler.orders import row_major
+from anygpu.compiler.passes.orders import row_major
 from anygpu.errors import InputError
 from anygpu.ir.graph import Value
 from anygpu.ir.interpret import interpret

@@ -1,7 +1,7 @@
 """The portable kernel for products with few rows, which take as long as reading their weights.
 
 It can also compute a normalisation that its rows come from, and a second product of those rows
-that its epilogue reads. `compiler/few_rows.py` hands it such problems.
+that its epilogue reads. `compiler/passes/few_rows.py` hands it such problems.
 """
 
 import functools

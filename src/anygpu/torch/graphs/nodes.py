@@ -11,7 +11,7 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
 from anygpu import ops
-from anygpu.compiler.decompose import decompose
+from anygpu.compiler.passes.decompose import decompose
 from anygpu.errors import UnsupportedError
 from anygpu.ir import sizes
 from anygpu.ir.graph import Kind, Value, walk

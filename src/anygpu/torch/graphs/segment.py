@@ -10,7 +10,7 @@ from torch import SymInt, Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from anygpu.compiler.orders import Orders
+from anygpu.compiler.passes.orders import Orders
 from anygpu.errors import FallbackWarning, UnsupportedError
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import Value

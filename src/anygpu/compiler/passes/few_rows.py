@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from anygpu.compiler.alias import Placement
-from anygpu.compiler.fuse import Group, Path
+from anygpu.compiler.passes.alias import Placement
+from anygpu.compiler.passes.fuse import Group, Path
 from anygpu.ir import sizes
 from anygpu.ir.graph import Value
 from anygpu.ir.guards import Guards

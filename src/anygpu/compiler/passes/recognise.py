@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from anygpu.compiler.algebra import ADD, DIVIDE, MULTIPLY, SUBTRACT, factors, with_number
+from anygpu.compiler.passes.algebra import ADD, DIVIDE, MULTIPLY, SUBTRACT, factors, with_number
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import Kind, Value
 from anygpu.ir.rewrite import origins, rewrite

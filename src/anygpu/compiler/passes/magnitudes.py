@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from anygpu.compiler.algebra import DIVIDE, MULTIPLY
+from anygpu.compiler.passes.algebra import DIVIDE, MULTIPLY
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.dtypes import Array
 from anygpu.ir.graph import CONSTANT, INPUT, Kind, Value

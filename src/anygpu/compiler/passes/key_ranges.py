@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anygpu.compiler.algebra import ADD, with_base
+from anygpu.compiler.passes.algebra import ADD, with_base
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import CONSTANT, Source, Value, walk
 from anygpu.ir.interpret import interpret

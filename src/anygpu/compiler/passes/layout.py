@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from anygpu.compiler.algebra import with_base
-from anygpu.compiler.few_filters import FEWEST_POSITIONS, with_taps_as_filters
-from anygpu.compiler.orders import Orders, channels_last, row_major, same_layout
-from anygpu.compiler.precision import matrix_operands
+from anygpu.compiler.passes.algebra import with_base
+from anygpu.compiler.passes.few_filters import FEWEST_POSITIONS, with_taps_as_filters
+from anygpu.compiler.passes.orders import Orders, channels_last, row_major, same_layout
+from anygpu.compiler.passes.precision import matrix_operands
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import INPUT, Source, Value, walk

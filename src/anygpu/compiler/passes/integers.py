@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anygpu.compiler.algebra import MULTIPLY, SUBTRACT, with_base
+from anygpu.compiler.passes.algebra import MULTIPLY, SUBTRACT, with_base
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import CONSTANT, Kind, Source, Value, walk
 from anygpu.ir.interpret import interpret

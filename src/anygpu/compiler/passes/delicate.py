@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from anygpu.compiler.magnitudes import SMALLEST_NORMAL, magnitudes
+from anygpu.compiler.passes.magnitudes import SMALLEST_NORMAL, magnitudes
 from anygpu.ir import dtypes
 from anygpu.ir.graph import Kind, Value
 from anygpu.ops import convolution, elementwise, indexing, matrix, reductions, sampling, scans

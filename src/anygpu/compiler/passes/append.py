@@ -9,8 +9,8 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from anygpu.compiler.algebra import MULTIPLY, is_widening
-from anygpu.compiler.precision import matrix_operands
+from anygpu.compiler.passes.algebra import MULTIPLY, is_widening
+from anygpu.compiler.passes.precision import matrix_operands
 from anygpu.ir import dtypes
 from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Graph, Source, Value, walk

@@ -8,9 +8,9 @@ import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from anygpu.compiler.algebra import with_base
-from anygpu.compiler.fuse import Group
-from anygpu.compiler.orders import Orders, same_layout
+from anygpu.compiler.passes.algebra import with_base
+from anygpu.compiler.passes.fuse import Group
+from anygpu.compiler.passes.orders import Orders, same_layout
 from anygpu.ir import sizes
 from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Source, Value, walk

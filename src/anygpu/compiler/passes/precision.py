@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from anygpu.compiler.algebra import DIVIDE, MULTIPLY
+from anygpu.compiler.passes.algebra import DIVIDE, MULTIPLY
 from anygpu.ir import dtypes
 from anygpu.ir.dtypes import Array, DType
 from anygpu.ir.graph import CONSTANT, SIZES, Kind, Op, Source, Value, walk

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from anygpu.compiler.algebra import MULTIPLY, factors, is_widening, with_base
+from anygpu.compiler.passes.algebra import MULTIPLY, factors, is_widening, with_base
 from anygpu.ir import dtypes
 from anygpu.ir.graph import Kind, Value
 from anygpu.ir.rewrite import origins, rewrite

@@ -11,8 +11,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from anygpu.compiler.orders import Orders
-from anygpu.compiler.precision import matrix_operands
+from anygpu.compiler.passes.orders import Orders
+from anygpu.compiler.passes.precision import matrix_operands
 from anygpu.ir import dtypes
 from anygpu.ir.graph import CONSTANT, INPUT, Kind, Source, Value, walk
 from anygpu.ir.rewrite import rewrite, users

@@ -9,9 +9,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from anygpu.compiler.concatenate import Part, place_parts
-from anygpu.compiler.fuse import Group, Path
-from anygpu.compiler.orders import Orders, same_layout
+from anygpu.compiler.passes.concatenate import Part, place_parts
+from anygpu.compiler.passes.fuse import Group, Path
+from anygpu.compiler.passes.orders import Orders, same_layout
 from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Value
 from anygpu.ops import indexing, views

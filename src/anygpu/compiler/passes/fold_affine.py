@@ -7,7 +7,7 @@ It applies where the weights are constant and nothing else reads the steps in be
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from anygpu.compiler.algebra import ADD, MULTIPLY
+from anygpu.compiler.passes.algebra import ADD, MULTIPLY
 from anygpu.ir import dtypes
 from anygpu.ir.graph import Source, Value
 from anygpu.ir.rewrite import rebuild, users

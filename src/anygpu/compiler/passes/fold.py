@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from anygpu.compiler.algebra import ADD, DIVIDE, MULTIPLY, SUBTRACT, with_number
+from anygpu.compiler.passes.algebra import ADD, DIVIDE, MULTIPLY, SUBTRACT, with_number
 from anygpu.ir import dtypes
 from anygpu.ir.graph import CONSTANT, Kind, Source, Value, walk
 from anygpu.ir.interpret import interpret

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anygpu.compiler.algebra import ADD
+from anygpu.compiler.passes.algebra import ADD
 from anygpu.ir import sizes
 from anygpu.ir.graph import CONSTANT, Kind, Source, Value, walk
 from anygpu.ir.rewrite import rebuild, users

@@ -1,0 +1,1 @@
+"""The passes that rewrite or annotate a graph, one to a file."""
