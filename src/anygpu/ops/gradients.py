@@ -4,6 +4,7 @@
 """
 
 import math
+from collections.abc import Sequence
 
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import Operand, Value
@@ -136,16 +137,25 @@ def batch_norm_grad(
     wide = dtypes.widened(x.dtype)
     grad, axes = cast(check_gradient(grad, x), wide), norms.shared_axes(scale, x)
     gain, mean, variance = (norms.statistic(each, x) for each in (scale, mean, variance))
-    inverse = 1 / sqrt(variance + epsilon)
-    normal = (cast(x, wide) - mean) * inverse
-    of_scale, of_bias = (reduce_sum(each, axes, keepdims=True) for each in (grad * normal, grad))
+    centred, inverse = cast(x, wide) - mean, 1 / sqrt(variance + epsilon)
+    of_x, *sums = affine_norm_grads(grad, centred, inverse, gain * inverse, axes, training)
+    of_scale, of_bias = (cast(views.reshape(each, scale.shape), scale.dtype) for each in sums)
+    return cast(of_x, x.dtype), of_scale, of_bias
+
+
+def affine_norm_grads(
+    grad: Value, centred: Value, inverse: Value, factor: Value, axes: Sequence[int], training: bool
+) -> tuple[Value, Value, Value]:
+    """For `centred * factor + bias`, where `factor` is the scale times the `inverse` deviation.
+
+    What is the same along `axes` is multiplied first, so each element takes few operations.
+    """
+    of_scale = reduce_sum(grad * centred, axes, keepdims=True) * inverse
+    of_x, of_bias = grad * factor, reduce_sum(grad, axes, keepdims=True)
     if training:
-        count = sizes.product(x.shape[axis] for axis in axes)
-        grad = grad - (of_bias + normal * of_scale) / count
-    of_scale, of_bias = (
-        cast(views.reshape(each, scale.shape), scale.dtype) for each in (of_scale, of_bias)
-    )
-    return cast(grad * (gain * inverse), x.dtype), of_scale, of_bias
+        share = factor / sizes.product(centred.shape[axis] for axis in axes)
+        of_x = of_x - of_bias * share - centred * (of_scale * inverse * share)
+    return of_x, of_scale, of_bias
 
 
 def local_response_norm_grad(
@@ -162,6 +172,17 @@ def local_response_norm_grad(
     direct = check_gradient(grad, x) / base**beta
     others = norms.local_mean(direct * x / base, size, across_channels, 1, mirrored=True)
     return direct - 2 * alpha * beta * x * others
+
+
+def adam_moments(
+    grad: Value, mean: Value, squares: Value, beta1: float, beta2: float
+) -> tuple[Value, Value]:
+    return mean * beta1 + grad * (1 - beta1), squares * beta2 + grad * (1 - beta2) * grad
+
+
+def adam_corrections(time: Value, *betas: float) -> list[Value]:
+    """`1 - beta**time`, which as written would lose most of its digits in the first steps."""
+    return [-expm1(time * (math.log(beta) if beta else -math.inf)) for beta in betas]
 
 
 def adam(
@@ -183,10 +204,7 @@ def adam(
     """
     wide = dtypes.widened(x.dtype)
     time, rate = (cast(as_value(x.graph, each, wide), wide) for each in (step, rate))
-    # `1 - beta**time` would lose most of its digits in the first steps.
-    first, second = (-expm1(time * (math.log(b) if b else -math.inf)) for b in (beta1, beta2))
+    first, second = adam_corrections(time, beta1, beta2)
     rate = where(time > 0, rate * sqrt(second) / first, rate)
-    grad = check_gradient(grad, x)
-    mean = beta1 * mean + (1 - beta1) * grad
-    squares = beta2 * squares + (1 - beta2) * grad * grad
+    mean, squares = adam_moments(check_gradient(grad, x), mean, squares, beta1, beta2)
     return x - cast(rate, x.dtype) * mean / (sqrt(squares) + epsilon), mean, squares

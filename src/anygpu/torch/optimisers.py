@@ -10,6 +10,7 @@ from torch import Tensor
 
 from anygpu import ops
 from anygpu.ir.graph import Value
+from anygpu.ops.gradients import adam_corrections, adam_moments
 from anygpu.torch import library
 from anygpu.torch.lists import ListKernel
 from anygpu.torch.lowerings.operands import Operand, filled, wide
@@ -105,12 +106,11 @@ def _adam(
     grad, new = (
         (step.grad, new * (1 - rate * decay)) if decoupled else (step.grad + decay * new, new)
     )
-    mean = step.store(mean, wide(mean) + (grad - wide(mean)) * (1 - beta1))
-    squares = step.store(squares, wide(squares) * beta2 + grad * grad * (1 - beta2))
+    moments = adam_moments(grad, wide(mean), wide(squares), beta1, beta2)
+    mean, squares = map(step.store, (mean, squares), moments)
     if peak is not None:
         squares = step.store(peak, ops.maximum(wide(peak), squares))
-    # `1 - beta**time` would lose most of its digits in the first steps.
-    first, second = (-ops.expm1(time * (math.log(b) if b else -math.inf)) for b in (beta1, beta2))
+    first, second = adam_corrections(time, beta1, beta2)
     step.store(x, new - rate / first * mean / (ops.sqrt(squares) / ops.sqrt(second) + eps))
 
 

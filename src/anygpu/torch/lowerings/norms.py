@@ -213,11 +213,8 @@ def batch_norm_backward(
     if not training:
         mean, inverse = running_mean, 1 / ops.sqrt(wide(running_variance) + epsilon)
     mean, inverse = (ops.cast(v, grad.dtype) for v in (mean, inverse))
-    centred = wide(x) - _spread(mean, x)
-    of_scale, of_bias = ops.reduce_sum(grad * centred, over) * inverse, ops.reduce_sum(grad, over)
-    factor = _affine(inverse, scale)
-    of_x = grad * _spread(factor, x)
-    if training:
-        share = factor / count(x, over)
-        of_x = of_x - _spread(of_bias * share, x) - centred * _spread(of_scale * inverse * share, x)
+    centred, factors = wide(x) - _spread(mean, x), (inverse, _affine(inverse, scale))
+    inverse, factor = (_spread(each, x) for each in factors)
+    of_x, *sums = ops.gradients.affine_norm_grads(grad, centred, inverse, factor, over, training)
+    of_scale, of_bias = (ops.reshape(each, mean.shape) for each in sums)
     return _masked((of_x, of_scale, of_bias), wanted)
