@@ -102,6 +102,13 @@ def bring_validation() -> None:
         build_once(prefix, packages, lambda: conda.create(prefix, packages, "a validation layer"))
 
 
+def bring_headers() -> None:
+    """Only the test of our declarations of Vulkan needs them. Debian's lack newer extensions."""
+    prefix, packages = CACHE / "headers", ["libvulkan-headers=1.4"]
+    if shutil.which("micromamba"):
+        build_once(prefix, packages, lambda: conda.create(prefix, packages, "Vulkan's headers"))
+
+
 def this_machines_driver() -> dict[str, str]:
     has_none = subprocess.run([PYTHON, "-c", PROBE], cwd=ROOT).returncode == HAS_NO_DEVICE
     return drivers.any_driver() if has_none else {}
@@ -240,6 +247,7 @@ def main() -> int:
     bring_desktop()
     bring_emulator()
     bring_validation()
+    bring_headers()
     if options.all_drivers:
         return everywhere(arguments)
     return pytest(arguments, driver_for_slangpy_too())

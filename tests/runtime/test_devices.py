@@ -1,6 +1,5 @@
 """Choosing devices, trusting meta-commands, and the disk cache."""
 
-import ctypes
 import dataclasses
 
 import numpy as np
@@ -8,7 +7,6 @@ import pytest
 
 import anygpu
 from anygpu.backends import cache, slang
-from anygpu.backends.vulkan import structures
 from anygpu.kernels import registry
 from anygpu.ops import norms
 from anygpu.runtime import choice
@@ -55,11 +53,6 @@ def test_a_policy_never_picks_a_software_driver(monkeypatch):
 def test_a_missing_device_is_named(spec):
     with pytest.raises(anygpu.Error, match=spec):
         anygpu.Device(spec)
-
-
-def test_structures_have_the_sizes_that_the_specification_gives():
-    expected = {"PhysicalDeviceLimits": 504, "PhysicalDeviceProperties": 824, "SubmitInfo": 72}
-    assert {name: ctypes.sizeof(getattr(structures, name)) for name in expected} == expected
 
 
 def test_a_wrong_metacommand_is_passed_over(device, empty_cache, monkeypatch):
