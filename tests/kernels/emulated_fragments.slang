@@ -10,6 +10,7 @@ Sums make_sums(float4 upper, float4 lower) { return { { upper, lower } }; }
 float4 line_of(Sums sums, int line) { return sums.lines[line]; }
 float sum_of(Sums sums, int i) { return sums.lines[i / 4][i % 4]; }
 uint as_operands(float a, float b) { return PACK_OPERANDS(a, b); }
+uint2 transposed(uint a, uint b) { return uint2(a & 0xFFFF | b << 16, a >> 16 | b & 0xFFFF0000); }
 
 groupshared uint4 lefts[THREADS];
 groupshared uint4 rights[THREADS];

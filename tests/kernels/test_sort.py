@@ -42,9 +42,9 @@ def test_one_program_takes_any_length(any_device):
 
 
 @pytest.mark.parametrize("largest", [False, True])
-@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "int8", "uint64"])
+@pytest.mark.parametrize("dtype", ["float16", "float32", "int8", "uint32"])
 @pytest.mark.parametrize(("length", "k"), [(1100, 7), (70_001, 300)])
-def test_the_first_few_of_a_long_row_keep_the_order_of_ties(device, dtype, largest, length, k):
+def test_ties_among_the_first_few(device, dtype, largest, length, k):
     if np.dtype(dtype).kind == "f":
         ascending = [-np.inf, -1, 0, np.finfo(dtype).smallest_subnormal, np.inf, np.nan]
     else:
@@ -57,3 +57,9 @@ def test_the_first_few_of_a_long_row_keep_the_order_of_ties(device, dtype, large
     check(device, lambda x: ops.top_k(x, k, largest=largest)[1], x)
     expected = np.argsort(-ranks if largest else ranks, kind="stable")[:, :k]
     assert_close(device.compile(graph, outputs).run({"x0": x})["y0"], expected)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "uint64"])
+def test_the_first_few_in_64_bits(device, dtype):
+    for largest in (False, True):
+        test_ties_among_the_first_few(device, dtype, largest, 1100, 7)

@@ -35,12 +35,6 @@ int unit_of_values(int part, int side, int lane)
     return UNITS_K + (part * 2 + side) * 32 + (lane ^ (lane >> 3) ^ (part & 1) << 2);
 }
 
-uint2 transposed(uint a, uint b)
-{
-    half4 both = half4(bit_cast<half2>(a), bit_cast<half2>(b));
-    return uint2(bit_cast<uint>(both.xz), bit_cast<uint>(both.yw));
-}
-
 // A block of keys and values on its way to shared memory.
 struct Block
 {

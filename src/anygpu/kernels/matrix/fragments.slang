@@ -42,3 +42,10 @@ float4 line_of(Sums sums, int line)
 
 Sums multiply_add(Left a, Right b, Sums c) { return coopMatMulAdd<float, false>(a, b, c); }
 uint as_operands(float a, float b) { return bit_cast<uint>(Pair(float2(a, b))); }
+
+// The lower halves of two words, and their upper halves.
+uint2 transposed(uint a, uint b)
+{
+    half4 both = half4(bit_cast<half2>(a), bit_cast<half2>(b));
+    return uint2(bit_cast<uint>(both.xz), bit_cast<uint>(both.yw));
+}

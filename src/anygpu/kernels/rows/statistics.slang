@@ -34,7 +34,7 @@ struct Statistics
 #if !SOFTMAX
         return rsqrt(total / count + EPSILON);
 #else
-        if (shift == INFINITY) return NOT_A_NUMBER;
+        if (abs(shift) == INFINITY) return NOT_A_NUMBER;
         return LOGARITHM != 0 ? op_log1p(total) : 1 / (1 + total);
 #endif
     }
