@@ -103,22 +103,36 @@ class Arena:
         slots = zip(step.launch.slots, step.regions, strict=True)
         return [(slot, self._range(x)) for slot, x in slots if x.area is not Area.STATUS]
 
+    def _overlap(self, *accesses):
+        """The parts of a concatenation share its region, but none of its elements."""
+        (first, x), (second, y) = accesses
+        if x != y or first.tensor.dtype != second.tensor.dtype:
+            return _meet(x, y)
+        return np.intersect1d(self._places(first.tensor), self._places(second.tensor)).size > 0
+
+    def _places(self, tensor):
+        shape, strides, (offset,) = (
+            [sizes.evaluate(size, self._bindings) for size in part]
+            for part in (tensor.shape, tensor.strides, [tensor.offset])
+        )
+        return offset + sum(map(np.multiply, np.indices(shape, sparse=True), strides))
+
     def _check_levels(self, steps):
         """Dispatches between the same barriers run at once, on a real device."""
         for a, b in itertools.permutations(steps, 2):
             if a.level == b.level:
                 pairs = itertools.product(self._accesses(a.step), self._accesses(b.step))
-                if any(slot.written and _meet(x, y) for (slot, x), (_, y) in pairs):
+                if any(x[0].written and self._overlap(x, y) for x, y in pairs):
                     raise Trespass(f"{a.step.info.kernel} races with {b.step.info.kernel}")
 
     def _dying(self, steps):
         """For each step, the scratch that nothing needs after it."""
         lives = {}
         for number, ready in enumerate(steps):
-            for slot, region in zip(ready.step.launch.slots, ready.step.regions, strict=True):
+            for region in ready.step.regions:  # a concatenation's parts share one object
                 if region.area is Area.SCRATCH:
-                    first = lives.get(slot.tensor, (number,))[0]
-                    lives[slot.tensor] = first, number, self._range(region)
+                    first = lives.get(id(region), (number,))[0]
+                    lives[id(region)] = first, number, self._range(region)
         for number in range(len(steps)):
             alive = [x for first, last, x in lives.values() if first <= number < last]
             dead = {x for _, last, x in lives.values() if last == number and x}

@@ -160,12 +160,12 @@ def _scatter(op, centre, base, indices, updates, how):
     if indices.unknown.any():
         return np.full(centre.shape, np.inf)
     if how == "replace":  # any of several updates may win
-        repeated = np.bincount(indices.centre, minlength=centre.size) > 1
+        repeated = np.bincount(indices.centre, minlength=len(centre))[:, None] > 1
         return unless(repeated, op.numpy(base.radius, indices.centre, updates.radius, how))
 
     def fold(array, how):
         how = {"sum": "add", "prod": "mul"}.get(how, how)
-        return op.numpy(array[: centre.size], indices.centre, array[centre.size :], how)
+        return op.numpy(array[: len(centre)], indices.centre, array[len(centre) :], how)
 
     both = Ball(*map(np.concatenate, zip(base, updates, strict=True)))
     return _fold(fold, {"add": "sum", "mul": "prod"}.get(how, how), centre, both)
@@ -266,6 +266,16 @@ def _concrete(attr, bindings):
     return sizes.evaluate(attr, bindings) if isinstance(attr, sizes.Expr) else attr
 
 
+def _as_decomposed(value, balls, attrs, precision):
+    graph = Graph()
+    given = {
+        graph.input(f"x{number}", balls[x].centre.shape, x.dtype): balls[x]
+        for number, x in enumerate(value.inputs)
+    }
+    result = value.op.decomposition(*given, **attrs)
+    return _carried([result], given, {}, precision)[result].radius
+
+
 def _carried(outputs, given, bindings, precision):
     """`given` has a ball for each input."""
     order, balls = walk(outputs), {}
@@ -276,6 +286,8 @@ def _carried(outputs, given, bindings, precision):
         attrs = {name: _concrete(attr, bindings) for name, attr in value.attrs.items()}
         if value in given:
             radius = given[value].radius
+        elif value.op.name == "grid_sample":
+            radius = _as_decomposed(value, balls, attrs, precision)
         else:
             radius = _radius(value.op, centre, [*_operands(value, balls)], attrs, storage)
         ball = Ball(centre, np.broadcast_to(radius, centre.shape))

@@ -124,3 +124,13 @@ NARROW_SUMS = {
 def test_a_narrow_sum_wraps_before_its_epilogue(device, name, dtype):
     x = np.random.default_rng(0).integers(0, 1 << 16, (12, 40)).astype(dtype)
     check(device, lambda x: NARROW_SUMS[name](x) / 7, x)
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 2, 1), (2, 2, 5, 4), (1, 6, 3, 1)])
+def test_a_window_whose_bytes_come_in_pairs(any_device, shape):
+    weights = random(8, shape[1], 2, 2, dtype="int8")
+
+    def layer(x):
+        return ops.conv_integer(x, *map(x.graph.constant, (weights, np.int8(2))), padding=1)
+
+    check(any_device, layer, random(*shape, dtype="int8"))

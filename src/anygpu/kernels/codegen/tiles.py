@@ -103,9 +103,9 @@ class Tiles:
         Its `get` waits for them, and gives a uint4 of packed elements, or a vector of NUMBER_RUN.
         """
         width = self.contiguous(builder.problem, along_depth)
-        width = width if width > 1 else self.run
-        packed = self.run != NUMBER_RUN
-        dtype = self.value.dtype
+        packed, dtype = self.run != NUMBER_RUN, self.value.dtype
+        if width < (4 if packed and dtype == dtypes.int8 else 2):  # a part must be whole words
+            width = self.run
         number = builder.type(dtype)
         loading, getting, count = [], [], 0
         for part, first in enumerate(range(0, self.run, width)):
