@@ -10,14 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import anygpu
-from anygpu.ort import library, machine_code
+from anygpu.ort.native import library, machine_code
 
 # As many arguments as the real one has, so that some are on the stack on Windows.
 CREATE = ctypes.CFUNCTYPE(ctypes.c_size_t, *[ctypes.c_size_t] * 6)
 REGISTER = """
 import ctypes, os, sys
 import onnxruntime
-from anygpu.ort import library
+from anygpu.ort.native import library
 
 if "without-memfd" in sys.argv:
     library._in_memory = lambda image: "/proc/self/fd/absent"

@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from anygpu.ort import memory, values
-from anygpu.ort.whole_run import WholeRun
+from anygpu.ort.capi import values
+from anygpu.ort.provider import memory
+from anygpu.ort.provider.whole_run import WholeRun
 from anygpu.runtime.frame import Frame
 from tests.ort.sessions import model, session
 

@@ -5,8 +5,8 @@ import onnx
 import pytest
 from onnxruntime import OrtValue
 
-from anygpu.ort import memory, whole_run
-from anygpu.ort.values import Located
+from anygpu.ort.capi.values import Located
+from anygpu.ort.provider import memory, whole_run
 from tests.ort.sessions import model, session
 
 FLOAT = onnx.TensorProto.FLOAT

@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 
 import anygpu
-from anygpu.ort import memory, options, provider
+from anygpu.ort.provider import memory, options, provider
 from anygpu.ort.tally import TALLY
 from tests.ort.sessions import CPU, OURS, RELEASE, model, profiled, session
 

@@ -7,7 +7,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 from anygpu.onnx.registry import OPERATORS
-from anygpu.ort import memory
+from anygpu.ort.provider import memory
 from tests.ort.sessions import CPU, model, profiled, session
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(Search|Sampling):anygpu.FallbackWarning")

@@ -11,8 +11,9 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 import anygpu.ort
 from anygpu.limits import MOST_COUNTED_ITERATIONS
-from anygpu.ort import memory, termination
-from anygpu.ort.api import api
+from anygpu.ort.capi import termination
+from anygpu.ort.capi.api import api
+from anygpu.ort.provider import memory
 from anygpu.ort.tally import TALLY
 from anygpu.runtime.frame import Frame
 from tests.ort.sessions import CPU, OURS, model, session

@@ -10,7 +10,7 @@ from onnxruntime import OrtValue
 
 import anygpu.ort
 from anygpu.onnx.registry import OPERATORS
-from anygpu.ort import values
+from anygpu.ort.capi import values
 from tests.ort.sessions import OURS, RELEASE, model, profiled, session
 
 X = np.arange(1024, dtype=np.float32).reshape(32, 32)

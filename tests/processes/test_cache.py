@@ -15,7 +15,7 @@ from anygpu.backends import cache, crashes, slang
 from anygpu.backends.base import Shader
 from anygpu.backends.slangpy.shader_cache import ShaderCache
 from anygpu.kernels import registry
-from anygpu.ort import library
+from anygpu.ort.native import library
 from anygpu.runtime import trust, tuned
 from anygpu.runtime.tuned import Tuned
 from tests.processes import programs

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import anygpu
 from anygpu.runtime.stream import Stream
-from anygpu.torch.routine import Compiled
+from anygpu.torch.tracing.routine import Compiled
 
 
 @pytest.fixture(autouse=True)

@@ -84,7 +84,7 @@ def test_a_forked_child_has_the_device_only_if_its_parent_had_not(tmp_path):
 def test_code_for_the_cpu_works_as_before_and_opens_no_device(tmp_path):
     source = """
         import torch, transformers, anygpu.torch
-        from anygpu.torch import context
+        from anygpu.torch.runtime import context
 
         config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=16)
         model, tokens = transformers.GPT2LMHeadModel(config), torch.tensor([[1, 2, 3]])

@@ -9,7 +9,7 @@ import torch
 import anygpu
 from anygpu.cli import torch_directml
 from anygpu.ort import adapters
-from anygpu.torch import context
+from anygpu.torch.runtime import context
 from tests.pytorch import programs
 
 EXEC = ("-m", "anygpu", "exec")

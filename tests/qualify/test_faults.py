@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from anygpu.qualify.discovery import _manifests
+from anygpu.qualify.contenders.discovery import _manifests
 
 WRONG, BROKEN = 3, 4
 SIMPLE = "(float[4] x) => (float[4] y) { t = Tanh(x) y = Erf(t) }"

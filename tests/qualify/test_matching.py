@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from anygpu.qualify.matching import Rule
+from anygpu.qualify.reference.matching import Rule
 
 SINGLE, HALF, DYNAMIC = Rule(False, False), Rule(True, False), Rule(False, True)
 X = np.random.default_rng(0).standard_normal(1000, np.float32)

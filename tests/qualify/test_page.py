@@ -6,8 +6,8 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-from anygpu.qualify import storage
-from anygpu.qualify.page import to_html
+from anygpu.qualify.render.page import to_html
+from anygpu.qualify.report import storage
 from tests.qualify.test_reports import VERSION_1
 
 MARKUP = "</title></style></svg>\"'><img src=x onerror=alert(1)><script>alert(2)</script>&amp;"

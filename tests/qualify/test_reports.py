@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from anygpu.errors import InputError
-from anygpu.qualify import files, storage
-from anygpu.qualify.privacy import Scrubber
-from anygpu.qualify.summary import summarise
+from anygpu.qualify.report import storage
+from anygpu.qualify.report.privacy import Scrubber
+from anygpu.qualify.report.summary import summarise
 
 VERSION_1 = Path(__file__).with_name("version-1.json")
 
@@ -137,7 +137,7 @@ def test_a_failed_write_keeps_the_earlier_report(tmp_path, monkeypatch):
     (path := tmp_path / "report.json").write_text("earlier")
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(InputError, match="No space"):
-        files.write(path, "later")
+        storage.write(path, "later")
     assert path.read_text() == "earlier" and list(tmp_path.iterdir()) == [path]
 
 

@@ -6,12 +6,12 @@ import onnxruntime
 import pytest
 
 from anygpu.onnx.model import Model
-from anygpu.qualify import oracles
-from anygpu.qualify.cases import make_cases, with_settings
-from anygpu.qualify.matching import Rule
-from anygpu.qualify.runner import Run
-from anygpu.qualify.search import Search
-from anygpu.qualify.subject import Subject
+from anygpu.qualify.contenders.runner import Run
+from anygpu.qualify.contenders.search import Search
+from anygpu.qualify.reference import oracles
+from anygpu.qualify.reference.cases import make_cases, with_settings
+from anygpu.qualify.reference.matching import Rule
+from anygpu.qualify.reference.subject import Subject
 
 RULE = Rule(False, False)
 X = {"x": np.random.default_rng(0).random((4, 8), np.float32)}

@@ -17,7 +17,7 @@ from anygpu import cli
 from anygpu.backends import cache
 from anygpu.onnx.hub import Address
 from anygpu.ort.startup import sitecustomize
-from anygpu.qualify import files
+from anygpu.qualify.report import storage
 from tests.shipping import confinement
 
 ROOT = Path(__file__).parents[2]
@@ -131,7 +131,7 @@ def test_a_folder_that_windows_denies_is_tried_once(tmp_path, monkeypatch):
         denied.setattr(Path, "open", deny)
         cache.store("shaders", "key", b"code")
         with pytest.raises(anygpu.InputError, match="Access is denied"):
-            files.write(tmp_path / "report.json", "{}")
+            storage.write(tmp_path / "report.json", "{}")
     assert len(tries) == 2
 
 

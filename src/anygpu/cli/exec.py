@@ -47,9 +47,9 @@ def execute(
     ] = False,
 ) -> None:
     """Run a Python program, serving its DmlExecutionProvider sessions and torch_directml."""
-    from anygpu.ort import tally_files
-    from anygpu.ort.inheritance import Settings
+    from anygpu.ort.interception import Settings
     from anygpu.ort.startup.sitecustomize import TORCH_VARIABLE
+    from anygpu.ort.tally import total
 
     if getattr(sys, "frozen", False):
         raise UnsupportedError("exec needs a Python interpreter, and this is a frozen application")
@@ -66,7 +66,7 @@ def execute(
     with tempfile.TemporaryDirectory(prefix="anygpu-", ignore_cleanup_errors=True) as folder:
         settings = dataclasses.replace(settings, tallies=folder)
         status = launch.supervise(command, environment | settings.variables())
-        tally, torch_use = tally_files.total(folder), torch_tally.total(folder)
+        tally, torch_use = total(folder), torch_tally.total(folder)
     if tally.sessions or tally.declined or not torch_use.devices:
         _report(tally, everything)
     if torch_use.devices:

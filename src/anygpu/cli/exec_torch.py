@@ -3,8 +3,9 @@
 import atexit
 
 from anygpu.cli import torch_tally
-from anygpu.ort.inheritance import Settings
-from anygpu.torch import context, fallback
+from anygpu.ort.interception import Settings
+from anygpu.torch.eager import fallback
+from anygpu.torch.runtime import context
 
 
 def _save(folder: str) -> None:

@@ -15,7 +15,7 @@ from anygpu.cli import console, options
 from anygpu.errors import InputError
 
 if TYPE_CHECKING:
-    from anygpu.qualify.report import Report
+    from anygpu.qualify.report.schema import Report
 
 _WRONG, _BROKEN = 3, 4
 _LONGEST_SECONDS = 86_400
@@ -72,11 +72,12 @@ def _say_table(rows: Sequence[Sequence[str]]) -> None:
 
 
 def _publish(report: "Report", json: Path | None, html: Path | None) -> None:
-    from anygpu.qualify import files, page, storage
+    from anygpu.qualify.render import page
+    from anygpu.qualify.report import storage
 
     for path, render in ((json, storage.to_json), (html, page.to_html)):
         if path is not None:
-            files.write(path, render(report))
+            storage.write(path, render(report))
             console.say(f"Wrote {path}")
 
 
@@ -94,8 +95,10 @@ def qualify(
 ) -> None:
     """Try a model on every device and provider: is it right, how fast, and all on the GPU?"""
     from anygpu.onnx.model import Model
-    from anygpu.qualify import files, machine, wording
-    from anygpu.qualify.subject import Subject
+    from anygpu.qualify import machine
+    from anygpu.qualify.reference.subject import Subject
+    from anygpu.qualify.render import wording
+    from anygpu.qualify.report import storage
 
     if not 0 <= seconds < math.inf:
         raise InputError(f"--seconds must be 0 or more, but is {seconds}")
@@ -105,7 +108,7 @@ def qualify(
         subject = Subject(Model(model), Path(folder))
         session = anygpu.Session(subject.path, "cpu")  # this process must load no driver
         sources, made_up = _files_and_made_up(inputs or [], session.inputs)
-        files.check_destinations([x for x in (json, html) if x], [*subject.files, *sources])
+        storage.check_destinations([x for x in (json, html) if x], [*subject.files, *sources])
         feeds = _samples(session, inputs or [], sizes, made_up)
         del session
         report = machine.qualify(
@@ -147,11 +150,12 @@ def merge(
     html: Html = None,
 ) -> None:
     """Merge reports of `qualify` into the share of users covered, and the latency by vendor."""
-    from anygpu.qualify import files, merging, wording
-    from anygpu.qualify.summary import OUTCOMES, summarise
+    from anygpu.qualify.render import wording
+    from anygpu.qualify.report import merging, storage
+    from anygpu.qualify.report.summary import OUTCOMES, summarise
 
     sources = merging.parse_shares(reports)
-    files.check_destinations([x for x in (json, html) if x], [path for path, _ in sources])
+    storage.check_destinations([x for x in (json, html) if x], [path for path, _ in sources])
     report = merging.merge(sources)
     summary = summarise(report)
     for outcome, share in summary.outcomes.items():

@@ -8,9 +8,9 @@ import torch
 from anygpu.backends.base import Feature
 from anygpu.errors import DeviceError
 from anygpu.ort import adapters
-from anygpu.ort.inheritance import Settings
+from anygpu.ort.interception import Settings
 from anygpu.runtime import choice
-from anygpu.torch import context, module
+from anygpu.torch.runtime import context, module
 
 __all__ = [
     "PrivateUse1Module",

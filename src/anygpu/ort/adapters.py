@@ -3,9 +3,9 @@
 import warnings
 from typing import NamedTuple
 
+from anygpu.backends.adapter_matching import vulkan_twins
 from anygpu.backends.crashes import Avoided
 from anygpu.backends.dxgi import DisplayAdapter, display_adapters
-from anygpu.backends.twins import vulkan_twins
 from anygpu.backends.vulkan.adapter import Adapter, adapters
 from anygpu.errors import DeviceError, FallbackWarning
 from anygpu.runtime.choice import NoGpu, choose

@@ -4,7 +4,7 @@ import importlib
 import threading
 
 from anygpu.errors import UnsupportedError
-from anygpu.ort.api import VERSION, release_of
+from anygpu.ort.capi.api import VERSION, release_of
 
 _OLDEST = (1, VERSION)
 # With Microsoft's id, the provider's memory is what ONNX Runtime's Python calls "dml".
@@ -38,9 +38,9 @@ def _register() -> None:
             "onnxruntime-directml, and install onnxruntime"
         )
 
-    from anygpu.ort import library
-    from anygpu.ort.plugin import Plugin
-    from anygpu.ort.provider import NAME
+    from anygpu.ort.native import library
+    from anygpu.ort.provider.plugin import Plugin
+    from anygpu.ort.provider.provider import NAME
 
     if any(device.ep_name == NAME for device in runtime.get_ep_devices()):
         return

@@ -1,10 +1,36 @@
 """Serving a program that asks ONNX Runtime for DirectML, without changing the program."""
 
 import dataclasses
+import json
 import os
 
-from anygpu.ort.inheritance import Settings
-from anygpu.ort.startup import sitecustomize
+from anygpu.ort.startup.sitecustomize import FOLDER, VARIABLE, watch
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """What the user asked for, and the variables that take it to other processes."""
+
+    all: bool = False
+    defaults: dict[str, str] = dataclasses.field(default_factory=dict)  # of the provider's options
+    tallies: str | None = None  # the folder where each process leaves its own
+
+    @classmethod
+    def decode(cls, text: str) -> "Settings":
+        return cls(**json.loads(text))
+
+    @classmethod
+    def inherited(cls) -> "Settings":
+        return cls.decode(os.environ.get(VARIABLE, "{}"))
+
+    def encode(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+    def variables(self) -> dict[str, str]:
+        """What a Python needs in its environment to start intercepted."""
+        path = os.environ.get("PYTHONPATH")
+        others = [x for x in path.split(os.pathsep) if x != FOLDER] if path else []
+        return {VARIABLE: self.encode(), "PYTHONPATH": os.pathsep.join([FOLDER, *others])}
 
 
 def intercept(all: bool = False) -> None:
@@ -17,4 +43,4 @@ def intercept(all: bool = False) -> None:
     settings = Settings.inherited()
     settings = dataclasses.replace(settings, all=settings.all or bool(all))
     os.environ.update(settings.variables())
-    sitecustomize.watch(settings.encode())
+    watch(settings.encode())

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast
 
 from anygpu.errors import Error, InputError
-from anygpu.qualify.report import Status
+from anygpu.qualify.report.schema import Status
 
 Hosted = TypeVar("Hosted")
 Answer = TypeVar("Answer")

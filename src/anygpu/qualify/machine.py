@@ -8,14 +8,14 @@ import numpy as np
 
 import anygpu
 from anygpu.errors import InputError
-from anygpu.qualify.cases import make_cases, with_settings
-from anygpu.qualify.discovery import discover
-from anygpu.qualify.matching import Rule, Values
-from anygpu.qualify.oracles import Oracles
-from anygpu.qualify.privacy import Scrubber
-from anygpu.qualify.report import Contender, InputInfo, Machine, Report, Result
-from anygpu.qualify.subject import Subject
-from anygpu.qualify.trial import Conditions, Trial
+from anygpu.qualify.contenders.discovery import discover
+from anygpu.qualify.contenders.trial import Conditions, Trial
+from anygpu.qualify.reference.cases import make_cases, with_settings
+from anygpu.qualify.reference.matching import Rule, Values
+from anygpu.qualify.reference.oracles import Oracles
+from anygpu.qualify.reference.subject import Subject
+from anygpu.qualify.report.privacy import Scrubber
+from anygpu.qualify.report.schema import Contender, InputInfo, Machine, Report, Result
 
 
 def _label(contenders: Sequence[Contender]) -> str:

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from typing import cast
 
 from anygpu.backends import crashes, dxgi, forks
+from anygpu.backends.adapter_matching import vulkan_twins
 from anygpu.backends.base import DeviceInfo
 from anygpu.backends.slangpy import adapter as slangpy
-from anygpu.backends.twins import vulkan_twins
 from anygpu.backends.vulkan.adapter import Adapter as VulkanAdapter
 from anygpu.backends.vulkan.adapter import adapters
 from anygpu.errors import DeviceError, FallbackWarning, InputError, MissingShader

@@ -17,7 +17,7 @@ from onnx import helper
 
 from anygpu import activity
 from anygpu.errors import InputError, OutOfMemoryError, UnsupportedError
-from anygpu.onnx import external, tripwires
+from anygpu.onnx import assertions, external
 from anygpu.onnx.model import Model, flattened
 from anygpu.session import ort_values
 
@@ -164,7 +164,7 @@ def _from_proto(model: Model, proto: onnx.ModelProto, configure: Configure) -> P
 
 def _with_tripwires(model: Model) -> Provider:
     with raising(UnsupportedError, "its nodes are not valid"):
-        wires = tripwires.Tripwires((wired := flattened(model.proto)).graph)
+        wires = assertions.Tripwires((wired := flattened(model.proto)).graph)
         proto = onnx_ir.to_proto(wired)
     for side in ("input", "output"):  # with the types of maps, which onnx-ir cannot hold
         proto.graph.ClearField(side)
@@ -175,7 +175,7 @@ def _with_tripwires(model: Model) -> Provider:
 
 
 def for_model(model: Model, configure: Configure = _for_cpu) -> Provider:
-    if configure is _for_cpu and any(map(tripwires.is_needed, model.ir.graph.all_nodes())):
+    if configure is _for_cpu and any(map(assertions.is_needed, model.ir.graph.all_nodes())):
         with suppress(UnsupportedError):  # the model as it is may yet load, or has a better error
             return _with_tripwires(model)
     return _from_proto(model, model.proto, configure)

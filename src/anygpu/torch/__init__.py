@@ -1,11 +1,11 @@
 """Importing this adds "anygpu" to PyTorch, as a device and as a backend of `torch.compile`."""
 
 from anygpu.torch import registration
-from anygpu.torch.context import use
-from anygpu.torch.fallback import allow_fallback, fallbacks
-from anygpu.torch.graphs import backend
+from anygpu.torch.compile import backend
+from anygpu.torch.eager.fallback import allow_fallback, fallbacks
 from anygpu.torch.interop import device, from_torch, launch, to_torch
-from anygpu.torch.module import (
+from anygpu.torch.runtime.context import use
+from anygpu.torch.runtime.module import (
     empty_cache,
     is_available,
     max_memory_allocated,

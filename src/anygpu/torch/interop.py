@@ -14,10 +14,10 @@ from anygpu.runtime import tensor
 from anygpu.runtime.device import Device
 from anygpu.runtime.pool import Lease
 from anygpu.runtime.recent import Recent
-from anygpu.torch import context, memory
 from anygpu.torch.dtypes import THEIRS, ours
-from anygpu.torch.routine import Compiled, Routine
-from anygpu.torch.trace import Layout, Trace
+from anygpu.torch.runtime import context, memory
+from anygpu.torch.tracing.routine import Compiled, Routine
+from anygpu.torch.tracing.trace import Layout, Trace
 
 _routines: Recent[Routine] = Recent(256)
 

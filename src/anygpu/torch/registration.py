@@ -8,21 +8,10 @@ from torch import Tensor
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from anygpu.errors import UnsupportedError
-from anygpu.torch import (
-    accelerator,
-    attention,
-    autocast,
-    context,
-    foreach,
-    generators,
-    guard,
-    kernels,
-    library,
-    module,
-    optimisers,
-    storages,
-)
-from anygpu.torch.decompose import any_operator
+from anygpu.torch.eager import attention, autocast, dispatch, foreach, library, optimisers
+from anygpu.torch.eager.decompose import any_operator
+from anygpu.torch.patches import accelerator, generators, guard, storages
+from anygpu.torch.runtime import context, module
 from anygpu.torch.schemas import Operator
 
 aten = torch.ops.aten
@@ -54,7 +43,7 @@ def _checking_device(op: Operator, kernel: Callable[..., Any]) -> Callable[..., 
 
 
 def _register_collectives() -> None:
-    from anygpu.torch import distributed  # which needs a PyTorch that was built with them
+    from anygpu.torch.eager import distributed  # which needs a PyTorch that was built with them
 
     _libraries.append(torch.library.Library("c10d", "IMPL"))
     distributed.install(_libraries[-1])
@@ -68,7 +57,7 @@ def register() -> None:
     ops, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     _libraries.extend([ops, everything])
 
-    known = kernels.kernels()
+    known = dispatch.kernels()
     for op, kernel in (known | foreach.kernels(known) | optimisers.kernels(known)).items():
         owner = ops if op.namespace == "aten" else library.LIBRARY
         owner.impl(op, _checking_device(op, kernel), "PrivateUse1")

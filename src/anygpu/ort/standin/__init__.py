@@ -4,7 +4,7 @@ import dataclasses
 import importlib
 import threading
 
-from anygpu.ort.inheritance import Settings
+from anygpu.ort.interception import Settings
 from anygpu.ort.standin import bindings, counting, forks, memory, offers, sessions
 from anygpu.ort.standin.state import STATE
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from anygpu.ort.inheritance import Settings
+from anygpu.ort.interception import Settings
 
 OURS, DML = "AnyGpuExecutionProvider", "DmlExecutionProvider"
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"

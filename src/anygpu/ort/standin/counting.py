@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from anygpu.ort.tally_files import TallyFile
+from anygpu.ort.tally import TallyFile
 
 _WORK = (
     "_create_inference_session",

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import anygpu.ort
+from anygpu.ort.factory import register
 from anygpu.ort.standin.choice import OURS
 from anygpu.ort.standin.state import STATE
 
@@ -40,7 +40,7 @@ def _is_served(device_type: str) -> bool:
 
 @functools.cache
 def _our_vendor(native: Any) -> int:
-    anygpu.ort.register()  # a value may be made before any session
+    register()  # a value may be made before any session
     device = next(x for x in native.get_ep_devices() if x.ep_name == OURS)
     return int(device.memory_info(native.OrtDeviceMemoryType.DEFAULT).device_vendor_id)
 

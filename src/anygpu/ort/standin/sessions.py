@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import anygpu.ort
+from anygpu.ort.factory import register
 from anygpu.ort.standin import forks
 from anygpu.ort.standin.choice import CPU, CUDA, OURS, Choice, Providers, choose
 from anygpu.ort.standin.state import STATE, called_by_anygpu
@@ -37,7 +37,7 @@ def patch(classes: Any, installed: Callable[[], list[str]]) -> None:
             create_with(others)
             return
         session._fallback_providers = [CPU]  # the constructor reads this after any failure
-        anygpu.ort.register()
+        register()
         with _optimized_model_saved(session, lambda: create_with(others)):
             create_with(choice.providers)
         _disguise(session, choice)

@@ -3,7 +3,7 @@
 import inspect
 from dataclasses import dataclass, field
 
-from anygpu.ort.inheritance import Settings
+from anygpu.ort.interception import Settings
 
 
 @dataclass

@@ -7,7 +7,7 @@ from anygpu.torch.lowerings.operands import filled, floating, wide
 from anygpu.torch.lowerings.promotion import pointwise
 from anygpu.torch.lowerings.random import unit
 from anygpu.torch.lowerings.registry import aten, lowering
-from anygpu.torch.trace import trace_of
+from anygpu.torch.tracing.trace import trace_of
 
 
 @pointwise(aten.hardshrink, types=floating, operands=1)

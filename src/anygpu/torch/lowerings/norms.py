@@ -13,7 +13,7 @@ from anygpu.ir.sizes import Size
 from anygpu.ops.norms import moments
 from anygpu.torch.lowerings.operands import Operand, axes, count, filled, wide, with_axis
 from anygpu.torch.lowerings.registry import aten, composite, lowering
-from anygpu.torch.trace import trace_of
+from anygpu.torch.tracing.trace import trace_of
 
 Gradients = tuple[Value | None, ...]
 

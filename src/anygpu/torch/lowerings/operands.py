@@ -14,9 +14,9 @@ from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Graph, Value
 from anygpu.ir.sizes import Expr, Size
 from anygpu.ops._checks import axes_of
-from anygpu.torch import context
 from anygpu.torch.dtypes import THEIRS, default_float, ours
-from anygpu.torch.trace import Number
+from anygpu.torch.runtime import context
+from anygpu.torch.tracing.trace import Number
 
 Scalar: TypeAlias = Number | Expr | float
 Operand: TypeAlias = Value | Scalar

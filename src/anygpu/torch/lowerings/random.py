@@ -23,7 +23,7 @@ from anygpu.torch.lowerings.operands import (
     wide,
 )
 from anygpu.torch.lowerings.registry import aten, lowering
-from anygpu.torch.trace import trace_of
+from anygpu.torch.tracing.trace import trace_of
 
 
 def unit(like: Value) -> Value:

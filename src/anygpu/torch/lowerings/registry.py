@@ -16,7 +16,7 @@ from anygpu.ir.graph import Value
 from anygpu.torch import schemas
 from anygpu.torch.dtypes import ours
 from anygpu.torch.schemas import Operator
-from anygpu.torch.trace import Number, Trace
+from anygpu.torch.tracing.trace import Number, Trace
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -1,0 +1,1 @@
+"""Bindings to ONNX Runtime's C API: its functions, callbacks, tensors and graphs."""

@@ -1,0 +1,1 @@
+"""Writes and loads the small shared library through which ONNX Runtime reaches Python."""

@@ -1,0 +1,1 @@
+"""The execution provider: which nodes it takes, its memory, and its runs."""

@@ -1,0 +1,138 @@
+"""A group of nodes that ONNX Runtime has fused into one, and that a `Session` runs."""
+
+from typing import Any
+
+import onnx
+
+from anygpu import activity
+from anygpu.errors import InputError
+from anygpu.onnx.trace import as_array
+from anygpu.ort.capi import graphs, values
+from anygpu.ort.capi.api import api
+from anygpu.ort.capi.termination import Runs
+from anygpu.ort.provider import memory, whole_run
+from anygpu.ort.provider.options import Options
+from anygpu.ort.provider.weights import Weights
+from anygpu.ort.provider.whole_run import WholeRun
+from anygpu.ort.tally import TALLY
+from anygpu.runtime.device import Device
+from anygpu.runtime.recent import Recent
+from anygpu.session.direct import Direct, direct
+from anygpu.session.session import Session, StrictSession
+
+_MOST_SHORTCUTS = 256
+
+
+def _is_on_host(value: int, address: int) -> bool:
+    return address < memory.FIRST_ADDRESS and values.is_on_host(value)
+
+
+class Group:
+    def __init__(
+        self, graph: int, fused: int, device: Device, options: Options, runs: Runs, weights: Weights
+    ) -> None:
+        self._shortcuts: Recent[Direct] = Recent(_MOST_SHORTCUTS)  # by the inputs' shapes
+        given, outputs = (api.get_all("Node", side, fused) for side in ("Inputs", "Outputs"))
+        inputs = {n: x for n, x in enumerate(given) if x and not graphs.is_constant(x)}
+        self._inputs = {graphs.name_of(value): number for number, value in inputs.items()}
+        self._habits = {graphs.name_of(value): memory.Habit() for value in outputs}
+        self._device, self._options, self._runs = device, options, runs
+        self._model = graphs.model_of(graph, inputs.values(), outputs, weights.read)
+        self._session = self._open(self._model)
+
+    def __del__(self) -> None:
+        """They must go before the session, which then gives its memory back."""
+        self._shortcuts.clear()
+
+    def _open(self, model: onnx.ModelProto) -> Session:
+        precision, metacommands = self._options.precision, self._options.metacommands
+        return StrictSession(model, self._device, precision, metacommands=metacommands)
+
+    def compute(self, context: int) -> None:
+        if self._device.is_lost:  # the run that met the loss has failed, and this one starts anew
+            self._shortcuts.clear()
+            self._device = self._session.device
+        run, found = whole_run.current.run, values.inputs_of(context, self._inputs.values())
+        given = {} if run is None else run.inputs
+        inputs: dict[str, Any] = {}
+        shapes = []  # of the inputs that are the caller's own arrays
+        for name, (value, address) in zip(self._inputs, found, strict=True):
+            if address in given:
+                inputs[name] = array = given[address][0]
+                shapes.append(array.shape)
+            else:
+                inputs[name] = self._read(value, address)
+
+        kept = {name: "tensor" for name, habit in self._habits.items() if not habit.on_host}
+        key = tuple(shapes) if len(shapes) == len(inputs) and not kept else None
+        if run is not None and (shortcut := self._shortcuts.get(key)):
+            self._launch(context, run, shortcut, inputs)
+            return
+        with activity.cancelled_by(self._runs.canceller()):
+            self._run(context, inputs, kept)
+        if run is not None and key is not None and (shortcut := direct(self._session, inputs)):
+            self._shortcuts.put(key, shortcut)
+
+    def _read(self, value: int, address: int) -> memory.Data:
+        """ONNX Runtime leaves what its CPU nodes computed in the host's memory."""
+        tensor = values.locate(value)
+        return tensor.view if _is_on_host(value, address) else memory.read(tensor, self._device)
+
+    def _launch(
+        self, context: int, run: WholeRun, shortcut: Direct, inputs: dict[str, Any]
+    ) -> None:
+        launcher, sources, results = shortcut
+        run.launch(launcher, {name: inputs[source] for name, source in sources.items()})
+        places = values.outputs_of(context, [launcher.outputs[name].shape for name in results])
+        for name, habit, (_, address) in zip(results, self._habits.values(), places, strict=True):
+            if launcher.outputs[name].size:
+                run.expect(address, name, habit)
+        TALLY.runs += 1
+        TALLY.dispatches += len(launcher.dispatches)
+
+    def _run(self, context: int, inputs: dict[str, Any], kept: dict[str, str]) -> None:
+        try:
+            results = self._session.run(inputs, outputs=kept or None)
+        except InputError:
+            if not self._forget_wrong_shapes(inputs):
+                raise
+            results = self._session.run(inputs, outputs=kept or None)
+        places = values.outputs_of(context, [result.shape for result in results.values()])
+        for (name, result), (value, address) in zip(results.items(), places, strict=True):
+            if 0 in result.shape:
+                continue
+            if _is_on_host(value, address):
+                values.locate(value).view[...] = as_array(result)
+            else:
+                memory.write(address, result, self._habits[name])
+        TALLY.runs += 1
+        if (log := self._session._last) is not None:
+            TALLY.dispatches += sum(map(len, log.dispatches))
+
+    def _forget_wrong_shapes(self, inputs: dict[str, memory.Data]) -> bool:
+        """The shapes within a model are hints, which exporters get wrong and nothing checks."""
+        wrong = False
+        for declared in self._model.graph.input:
+            type, actual = declared.type.tensor_type, inputs[declared.name].shape
+            stated = [x.dim_value if x.HasField("dim_value") else None for x in type.shape.dim]
+            fits = len(stated) == len(actual) and all(
+                size in (None, other) for size, other in zip(stated, actual, strict=True)
+            )
+            if type.HasField("shape") and not fits:
+                type.ClearField("shape")
+                wrong = True
+        if wrong:
+            self._session = self._open(self._model)
+        return wrong
+
+
+class SearchGroup(Group):
+    """One in a subgraph of `BeamSearch`, `GreedySearch` or their like.
+
+    These run on the CPU, but have all of a subgraph's results put on the device of its logits, and
+    then read them as the host's memory. So the rest of this run allocates memory that really is.
+    """
+
+    def compute(self, context: int) -> None:
+        memory.thread.needs_host_blocks = True
+        super().compute(context)

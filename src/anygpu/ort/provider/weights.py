@@ -1,0 +1,139 @@
+"""A model's weights, as the session that has the provider would compute with them.
+
+`SessionOptions.add_initializer` replaces a weight only after providers have read the graph, and
+only if the new one lies on the device of the nodes that read it. The interface has no getter for
+such a weight, so it is read from a session of our own that has the same options.
+"""
+
+import ctypes
+import enum
+import math
+import os
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import onnx
+import onnx_ir
+from onnx import TensorProto, helper
+
+from anygpu.errors import Error, ModelError
+from anygpu.ort.capi import graphs, values
+from anygpu.ort.capi.api import api, path_at
+
+_FATAL, _NO_OPTIMISATION = 4, 0
+_DEVICE_ALLOCATOR, _DEFAULT_MEMORY = 0, 0
+_PLACEHOLDER = TensorProto.BOOL, (0,)  # its type and shape
+# These are about the user's model, and would fail on ours or write files.
+_OWN_ENTRIES = {b"session.load_model_format": b"ONNX", b"ep.context_enable": b"0"}
+
+
+class _Source(enum.Enum):
+    MODEL = enum.auto()
+    OPTIONS = enum.auto()
+    UNREADABLE = enum.auto()
+
+
+class Weights:
+    """Those of the session with these `options`. Values are handles from its graphs."""
+
+    def __init__(self, options: int) -> None:
+        self._options, self._trial = self._clone(options), self._clone(options)
+        self._sources: dict[str, _Source] = {}
+        api.check(api.DisableProfiling(self._options))
+        api.check(api.SetOptimizedModelFilePath(self._options, ctypes.c_wchar_p("")))
+        api.check(api.SetSessionLogSeverityLevel(self._options, _FATAL))
+        api.check(api.SetSessionGraphOptimizationLevel(self._options, _NO_OPTIMISATION))
+        api.check(api.SetIntraOpNumThreads(self._options, 1))
+
+    def _clone(self, options: int) -> int:
+        clone = api.get(api.CloneSessionOptions, options)
+        weakref.finalize(self, api.ReleaseSessionOptions, clone).atexit = False
+        return clone
+
+    def obstacle(self, value: int) -> str | None:
+        """Why only the CPU's nodes would read the right elements."""
+        source = self._source(value)
+        if source is _Source.UNREADABLE:
+            return "a weight from add_initializer cannot be read under the session's other options"
+        if source is _Source.OPTIONS and not graphs.is_constant(value):
+            return "add_initializer replaces the default of an input"
+        return None
+
+    def read(self, graph: int, value: int, proto: onnx.TensorProto) -> None:
+        if self._source(value) is _Source.OPTIONS:
+            with self._fetched(proto.name) as tensor:
+                values.copy_to_proto(tensor, proto)
+        elif not _read_outer_file(graph, value, proto):
+            if not (tensor := api.get(api.ValueInfo_GetInitializerValue, value)):
+                raise ModelError(f"ONNX Runtime gives no value for {proto.name!r}")
+            values.copy_to_proto(tensor, proto)
+
+    def _source(self, value: int) -> _Source:
+        if not (graphs.is_constant(value) or api.get(api.ValueInfo_IsOptionalGraphInput, value)):
+            return _Source.MODEL
+        if (name := graphs.name_of(value)) not in self._sources:
+            self._sources[name] = self._where(name) if self._is_given(name) else _Source.MODEL
+        return self._sources[name]
+
+    def _is_given(self, name: str) -> bool:
+        """Options refuse a second weight of one name."""
+        data, kind = ctypes.c_bool(), (_DEVICE_ALLOCATOR, _DEFAULT_MEMORY)
+        scalar = ctypes.byref(data), 1, None, 0, TensorProto.BOOL
+        with (
+            api.owned("MemoryInfo", api.CreateCpuMemoryInfo, *kind) as host,
+            api.owned("Value", api.CreateTensorWithDataAsOrtValue, host, *scalar) as tensor,
+        ):
+            refusal = api.AddInitializer(self._trial, name.encode(), tensor)
+        api.ReleaseStatus(refusal)
+        return bool(refusal)
+
+    def _where(self, name: str) -> _Source:
+        try:
+            with self._fetched(name) as value:
+                tensor = values.locate(value)
+        except Error:  # as when the options also have external initializers, which ours lacks
+            return _Source.UNREADABLE
+        is_ignored = (tensor.onnx_type, tensor.dims) == _PLACEHOLDER  # it is not on the host
+        return _Source.MODEL if is_ignored else _Source.OPTIONS
+
+    @contextmanager
+    def _fetched(self, name: str) -> Iterator[int]:
+        """The result of a model that has nothing but a placeholder for this weight."""
+        output = helper.make_tensor_value_info(name, _PLACEHOLDER[0], None)
+        placeholder = helper.make_tensor(name, *_PLACEHOLDER, [])
+        graph = helper.make_graph([], "weight", [], [output], [placeholder])
+        opsets = [helper.make_opsetid("", 18)]
+        model = helper.make_model(graph, ir_version=8, opset_imports=opsets).SerializeToString()
+        for entry in _OWN_ENTRIES.items():
+            api.check(api.AddSessionConfigEntry(self._options, *entry))
+        source, names = (model, len(model), self._options), (ctypes.c_char_p * 1)(name.encode())
+        with (
+            api.owned("Env", api.CreateEnv, _FATAL, b"anygpu") as shared,
+            api.owned("Session", api.CreateSessionFromArray, shared, *source) as session,
+            api.owned("Value", api.Run, session, None, None, None, 0, names, 1) as tensor,
+        ):
+            yield tensor
+
+
+def _read_outer_file(graph: int, value: int, proto: onnx.TensorProto) -> bool:
+    """ONNX Runtime fails to load external data for a weight of a graph around this one."""
+    if not api.get(api.ValueInfo_IsFromOuterScope, value):
+        return False
+    getter = api.ValueInfo_GetExternalInitializerInfo
+    with api.owned("ExternalInitializerInfo", getter, value) as info:
+        if not info:
+            return False
+        folder = os.path.dirname(path_at(api.get(api.Graph_GetModelPath, graph)))
+        path = os.path.join(folder, path_at(api.ExternalInitializerInfo_GetFilePath(info)))
+        offset = api.ExternalInitializerInfo_GetFileOffset(info)
+    type = graphs.declaration(value).type.tensor_type
+    proto.data_type = type.elem_type
+    proto.dims.extend(axis.dim_value for axis in type.shape.dim)
+    size = math.ceil(math.prod(proto.dims) * onnx_ir.DataType(type.elem_type).itemsize)
+    with open(path, "rb") as file:
+        file.seek(offset)
+        proto.raw_data = data = file.read(size)
+    if len(data) < size:
+        raise ModelError(f"{path} is too short for the weight {proto.name!r}")
+    return True

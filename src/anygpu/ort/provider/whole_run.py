@@ -1,0 +1,97 @@
+"""A run of a session in which the provider has every node.
+
+ONNX Runtime then copies only the caller's inputs to us and our outputs to the caller, and both
+outlive the run. So the inputs need no copy, and its work on the outputs can overlap the GPU's.
+"""
+
+import threading
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from anygpu import activity
+from anygpu.ir.dtypes import Array
+from anygpu.ort.capi import values
+from anygpu.ort.capi.values import Located
+from anygpu.ort.provider import memory
+from anygpu.ort.provider.memory import Block, Habit
+from anygpu.runtime.copying import copy_into
+from anygpu.runtime.frame import Frame
+from anygpu.runtime.launcher import Launcher
+
+
+class _Flight(NamedTuple):
+    launcher: Launcher
+    frame: Frame
+    inputs: Mapping[str, Array]  # for a repeat
+
+
+class WholeRun:
+    """By their addresses: inputs that are not yet copies, and outputs that are not yet written."""
+
+    def __init__(self, is_terminated: Callable[[], bool]) -> None:
+        self._is_terminated = is_terminated
+        self._results: dict[str, Array] | None = None
+        self.inputs: dict[int, tuple[Array, Block]] = {}
+        self._outputs: dict[int, tuple[str, Habit, Block]] = {}
+        self._flight: _Flight | None = None
+
+    def launch(self, launcher: Launcher, inputs: Mapping[str, Array]) -> None:
+        self._flight, self._results = _Flight(launcher, launcher.start(inputs), inputs), None
+
+    def _finish(self, flight: _Flight) -> dict[str, Array]:
+        if self._results is None:
+            with activity.cancelled_by(self._is_terminated):
+                self._results = flight.launcher.finish(flight.frame, flight.inputs)
+        return self._results
+
+    def expect(self, address: int, name: str, habit: Habit) -> None:
+        """The launcher's output `name` belongs at this address."""
+        self._outputs[address] = name, habit, memory.block_of(address)
+
+    def copy(self, source: Located, target: int) -> None:
+        address = source.address
+        if address < memory.FIRST_ADDRESS <= target:
+            # In parallel mode, the node runs on another thread, which reads the memory.
+            self.inputs[target] = source.view, memory.write(target, source.view)
+        elif self._flight and address in self._outputs and target < memory.FIRST_ADDRESS:
+            view = values.located(target, source.element, *source.shape).view
+            copy_into(view, self._finish(self._flight)[self._outputs[address][0]])
+        else:
+            self.settle()
+            memory.copy(source, target)
+
+    def settle(self) -> None:
+        """Write what ONNX Runtime has not freed, such as an output that is bound to the device."""
+        for address, (array, block) in self.inputs.items():
+            if block.is_allocated:
+                memory.write(address, array.copy())
+        self.inputs = {}
+        if (flight := self._flight) is None:
+            return
+        results = self._finish(flight)
+        for address, (name, habit, block) in self._outputs.items():
+            if block.is_allocated:
+                memory.write(address, results[name].copy(), habit)
+        self._flight = None
+        flight.launcher.release(flight.frame)
+
+
+class _Thread(threading.local):
+    run: WholeRun | None = None
+
+
+current = _Thread()
+
+
+def start(is_terminated: Callable[[], bool]) -> None:
+    current.run = WholeRun(is_terminated)
+
+
+def end() -> None:
+    try:
+        if current.run is not None:
+            current.run.settle()
+    except Exception:  # but not Ctrl-C, after which this is called again
+        current.run = None
+        raise
+    current.run = None

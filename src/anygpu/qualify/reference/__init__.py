@@ -1,0 +1,1 @@
+"""Test inputs, their expected results, and the comparison with those."""

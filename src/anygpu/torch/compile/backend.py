@@ -1,0 +1,89 @@
+"""Has PyTorch derive the forward and the backward graph, and compiles each."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._decomp import core_aten_decompositions
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.fx import GraphModule, Node
+
+from anygpu.errors import UnsupportedError
+from anygpu.kernels.problem import Order
+from anygpu.torch.compile import nodes, skip_frames
+from anygpu.torch.compile.partition import partitioned, traced_order
+from anygpu.torch.eager.decompose import decompositions
+from anygpu.torch.lowerings.registry import LOWERINGS
+from anygpu.torch.runtime import context
+
+
+@functools.cache
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    """Those that are known to trace. Any other operator decomposes as it runs, between segments."""
+    core = core_aten_decompositions()
+    return {
+        op: function
+        for op, function in decompositions().items()
+        if op not in LOWERINGS and not op.is_view and (op in core or torch.Tag.pointwise in op.tags)
+    }
+
+
+def _outputs(module: GraphModule) -> Sequence[Any]:
+    return module.graph.output_node().args[0]  # type: ignore[return-value]
+
+
+def _layout(node: object) -> tuple[list[int], Order] | None:
+    if not isinstance(node, Node) or not nodes.is_on_device(like := nodes.likeness(node)):
+        return None
+    try:
+        return [nodes.hint(size) for size in like.shape], traced_order(node)
+    except UnsupportedError:
+        return None
+
+
+class _Compilers:
+    def __init__(self) -> None:
+        self._inputs: list[tuple[list[int], Order] | None] = []
+        self._saved = range(0)
+
+    def split(self, joint: GraphModule, inputs: Any, **options: Any) -> Any:
+        forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
+        self._saved = range(options["num_fwd_outputs"], len(_outputs(forward)))
+        self._inputs = [_layout(x) for x in forward.graph.find_nodes(op="placeholder")]
+        return forward, backward
+
+    def inference(self, module: GraphModule, _: object) -> Any:
+        return make_boxed_func(partitioned(module, {}).forward)
+
+    def forward(self, module: GraphModule, _: object) -> Any:
+        """Nobody sees what is saved for backward, so it may stay channels-last."""
+        return make_boxed_func(partitioned(module, dict.fromkeys(self._saved)).forward)
+
+    def backward(self, module: GraphModule, _: object) -> Any:
+        """A gradient that lies as its input does needs no copy to become its `grad`."""
+        pairs = enumerate(zip(self._inputs, map(_layout, _outputs(module)), strict=False))
+        orders = {i: x[1] for i, (x, grad) in pairs if x and grad and x[0] == grad[0]}
+        return make_boxed_func(partitioned(module, orders).forward)
+
+
+def compile_graph(module: GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
+    """The modes and options of `torch.compile` are Inductor's, and mean nothing here."""
+    if context.current().queue is None:
+        return module.forward
+    compilers = _Compilers()
+    return aot_autograd(
+        inference_compiler=compilers.inference,
+        fw_compiler=compilers.forward,
+        bw_compiler=compilers.backward,
+        partition_fn=compilers.split,
+        decompositions=_decompositions(),
+        keep_inference_input_mutations=True,
+    )(module, inputs)
+
+
+def register() -> None:
+    skip_frames.hide("anygpu.torch")
+    torch._dynamo.register_backend(compile_graph, name="anygpu")

@@ -1,0 +1,1 @@
+"""The kernels that PyTorch's dispatcher calls, one operator at a time."""

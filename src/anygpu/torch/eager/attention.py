@@ -1,0 +1,177 @@
+"""`scaled_dot_product_attention` as one operator each way, which saves no scores for backward."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anygpu import ops
+from anygpu.ir import dtypes
+from anygpu.ir.graph import Value
+from anygpu.ops import attend
+from anygpu.ops.matrix import swap_last
+from anygpu.torch.eager import library
+from anygpu.torch.lowerings.operands import wide
+from anygpu.torch.lowerings.registry import lowering
+from anygpu.torch.runtime import context
+
+aten = torch.ops.aten
+
+_SETTINGS = "Tensor? mask, bool causal, float scale, float dropout, Tensor? key"
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def _on_cpu(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, *dropout: Any
+) -> Tensor:
+    raise NotImplementedError("this attention is only for the anygpu device")
+
+
+def _like_output(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
+    """As the queries, whose heads usually lie side by side, as the next layer wants them."""
+    is_alike = q.shape[-1] == v.shape[-1]
+    return torch.empty_like(q) if is_alike else q.new_empty(*q.shape[:-1], v.shape[-1])
+
+
+_FORWARD = library.define(
+    f"attention(Tensor q, Tensor k, Tensor v, {_SETTINGS}) -> Tensor", _on_cpu, _like_output
+)
+_BACKWARD = library.define(
+    f"attention_backward(Tensor grad, Tensor y, Tensor q, Tensor k, Tensor v, {_SETTINGS})"
+    " -> (Tensor, Tensor, Tensor)",
+    _on_cpu,
+    lambda grad, y, q, k, v, *_: tuple(map(torch.empty_like, (q, k, v))),
+)
+
+
+def _masks(q: Value, k: Value, mask: Value | None, causal: bool) -> list[Value]:
+    """Unlike in `ops`, it is the first query that a causal mask lines up with the first key."""
+    earlier = ops.iota(q.graph, k.shape[-2]) <= ops.iota(q.graph, q.shape[-2])[:, None]
+    return [*([] if mask is None else [mask]), *([earlier] if causal else [])]
+
+
+def _weights(q: Value, k: Value, mask: Value | None, causal: bool, scale: float) -> Value:
+    scores = wide(q @ swap_last(k)) * scale
+    for each in _masks(q, k, mask, causal):
+        is_test = each.dtype == dtypes.bool_
+        scores = ops.where(each, scores, -math.inf) if is_test else scores + wide(each)
+    weights = ops.softmax(scores)
+    if mask is not None:  # it may leave a query no key; a NaN in q or k still reaches the gradients
+        weights = ops.where(ops.is_nan(weights), 0, weights)
+    return ops.cast(weights, q.dtype)
+
+
+def _dropped(x: Value, chance: float, key: Value | None) -> Value:
+    if key is None:
+        return x
+    kept = ops.random_uniform(ops.bitcast(key, dtypes.uint32), x.shape) >= chance
+    return ops.cast(ops.where(kept, wide(x) * (1 / (1 - chance)), 0), x.dtype)
+
+
+@lowering(_FORWARD)
+def _forward(
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None,
+    causal: bool,
+    scale: float,
+    chance: float,
+    key: Value | None,
+) -> Value:
+    if key is None:
+        return ops.attention(q, k, v, *_masks(q, k, mask, causal), scale=scale)
+    k, v = (ops.attend.share_heads(x, q.shape[-3]) for x in (k, v))
+    return _dropped(_weights(q, k, mask, causal, scale), chance, key) @ v
+
+
+def _over_shared_heads(grad: Value, x: Value) -> Value:
+    if grad.shape[-3] == x.shape[-3]:
+        return grad
+    groups = (*x.shape[:-2], grad.shape[-3] // x.shape[-3], *x.shape[-2:])
+    return ops.reduce_sum(ops.reshape(wide(grad), groups), -3)
+
+
+@lowering(_BACKWARD)
+def _backward(
+    grad: Value,
+    y: Value,
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None,
+    causal: bool,
+    scale: float,
+    chance: float,
+    key: Value | None,
+) -> tuple[Value, Value, Value]:
+    keys, values = (ops.attend.share_heads(x, q.shape[-3]) for x in (k, v))
+    weights = _weights(q, keys, mask, causal, scale)
+    of_weights = wide(_dropped(grad @ swap_last(values), chance, key))
+    # The two are equal. The first cancels exactly for a lone key, and the second is far shorter.
+    terms = weights * of_weights if q.dtype == dtypes.float32 else wide(grad) * wide(y)
+    mean = ops.reduce_sum(terms, -1, keepdims=True)
+    of_scores = ops.cast(wide(weights) * (of_weights - mean) * scale, q.dtype)
+    of_v = swap_last(_dropped(weights, chance, key)) @ grad
+    of_k = swap_last(of_scores) @ q
+    return of_scores @ keys, _over_shared_heads(of_k, k), _over_shared_heads(of_v, v)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> Any:
+        return _FORWARD(q, k, v, *settings)
+
+    @staticmethod
+    def setup_context(saved: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        q, k, v, mask, *saved.settings, key = inputs
+        saved.save_for_backward(output, q, k, v, mask, key)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(saved: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        *tensors, key = saved.saved_tensors
+        return *_BACKWARD(grad, *tensors, *saved.settings, key), *[None] * 5
+
+
+def _is_usual(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, grouped: bool) -> bool:
+    """Whether the operands are valid and in the form that nearly all models use."""
+    if not (q.dim() == k.dim() == v.dim() >= 3 and q.dtype == k.dtype == v.dtype in _FLOATS):
+        return False
+    if any(x.device != q.device or x.numel() == 0 for x in (q, k, v)):
+        return False
+    heads = q.shape[-3] % k.shape[-3] == 0 if grouped else q.shape[-3] == k.shape[-3]
+    fits = (
+        q.shape[:-3] == k.shape[:-3] and k.shape[:-1] == v.shape[:-1] and q.size(-1) == k.size(-1)
+    )
+    if mask is None:
+        return heads and fits
+    scores = (*q.shape[:-1], k.shape[-2])
+    usable = mask.dtype in (torch.bool, torch.float32, q.dtype) and not mask.requires_grad
+    return heads and fits and usable and torch._prims_common.is_expandable_to(mask.shape, scores)
+
+
+def scaled_dot_product_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """Whoever needs more, such as a second derivative, gets PyTorch's by `sdpa_kernel(MATH)`."""
+    is_wanted = torch.backends.cuda.flash_sdp_enabled() and context.current().queue is not None
+    is_wanted = is_wanted and not torch._C._are_functorch_transforms_active()
+    is_valid = 0 <= dropout_p < 1 and not (is_causal and attn_mask is not None)
+    if not (is_wanted and is_valid and _is_usual(q, k, v, attn_mask, enable_gqa)):
+        settings = (attn_mask, dropout_p, is_causal)
+        usual = aten.scaled_dot_product_attention.default
+        key = torch._C.DispatchKey.CompositeImplicitAutograd
+        return usual._op_dk(key, q, k, v, *settings, scale=scale, enable_gqa=enable_gqa)
+    seed = torch.empty(2, dtype=torch.int32, device=q.device).random_() if dropout_p else None
+    scale = attend.default_scale(int(q.shape[-1])) if scale is None else scale
+    return _Attention.apply(q, k, v, attn_mask, is_causal, scale, dropout_p, seed)  # type: ignore[no-untyped-call]

@@ -1,0 +1,83 @@
+"""The table of the device's kernels, for PyTorch's dispatcher."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anygpu.torch import schemas
+from anygpu.torch.eager.decompose import any_operator, decompositions
+from anygpu.torch.eager.fallback import on_cpu
+from anygpu.torch.eager.kernel import Kernel
+from anygpu.torch.lowerings.registry import COMPOSITES, LOWERINGS
+from anygpu.torch.runtime import context, memory, transfers
+from anygpu.torch.schemas import Operator
+
+aten = torch.ops.aten
+
+_VIEWS = (
+    *(aten.as_strided.default, aten.view.default, aten._reshape_alias.default, aten.unfold.default),
+    *(aten.view_as_real.default, aten.view_as_complex.default, aten.is_set_to.default),
+    *(aten.set_.source_Storage, aten.set_.source_Storage_storage_offset, aten.set_.source_Tensor),
+)
+
+_copy_kernel = Kernel(aten.copy_.default, LOWERINGS[aten.copy.default], in_place=True)
+_cast_kernel = Kernel(aten._to_copy.default, LOWERINGS[aten._to_copy.default])
+_generic_to_copy = memory.on_metadata(aten._to_copy.default)  # which allocates, and calls `copy_`
+
+
+def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    if not isinstance(source, Tensor):
+        return target.fill_(source)
+    if not memory.is_ours(target):
+        transfers.download(target, source)
+    elif not memory.is_ours(source):
+        transfers.upload(target, source.cpu())
+    elif transfers.is_plain(source) and transfers.is_plain(target):
+        _copy_kernel(target, source)
+    elif transfers.is_plain(target) and source.dtype == target.dtype:  # it is a negated view
+        _copy_kernel(target, torch._neg_view(source).neg())
+    elif not transfers.copy_bytes(target, source):
+        on_cpu(aten.copy_.default, (target, source), {}, f"kernels have no {source.dtype}")
+    return target
+
+
+def _to_copy(x: Tensor, **options: Any) -> Any:
+    device = options.get("device") or x.device
+    options["non_blocking"] = False  # for which PyTorch would want pinned memory
+    if memory.is_ours(x) and device.type == context.NAME and transfers.is_plain(x):
+        return _cast_kernel(x, **options)
+    return _generic_to_copy(x, **options)
+
+
+def _set_empty(x: Tensor) -> Tensor:
+    return x.set_(x.new_empty(0).untyped_storage())
+
+
+def kernels() -> dict[Operator, Callable[..., Any]]:
+    """Later entries replace earlier ones."""
+    found: dict[Operator, Callable[..., Any]] = {}
+    # PyTorch would otherwise allocate the result and call the `out=` form, at the cost of a copy.
+    spelled = [op for op in decompositions() if schemas.has_kernel(op, "CPU") and not op.is_view]
+    for op in (*spelled, *COMPOSITES):
+        found[op] = functools.partial(any_operator, op)
+    for op, lowering in LOWERINGS.items():
+        if lowering.eager and op.namespace != "prims":
+            found[op] = Kernel(op, lowering)
+            in_place = None if op._schema.is_mutable else schemas.in_place_of(op)
+            if in_place and not schemas.has_kernel(in_place, "CompositeImplicitAutograd"):
+                found[in_place] = Kernel(in_place, lowering, in_place=True)
+    return found | {
+        **{op: memory.on_metadata(op) for op in _VIEWS},
+        aten.set_.default: _set_empty,
+        aten.empty.memory_format: memory.empty,
+        aten.empty_strided.default: memory.empty_strided,
+        aten._efficientzerotensor.default: torch.zeros,
+        aten.resize_.default: memory.resize_,
+        aten.copy_.default: copy_,
+        aten._copy_from.default: lambda source, target, _=False: copy_(target, source),
+        aten._to_copy.default: _to_copy,
+        aten._local_scalar_dense.default: transfers.item,
+    }

@@ -1,0 +1,169 @@
+"""Plain tensors whose storage carries a lease of device memory.
+
+PyTorch has no allocator for a device that is written in Python. So a storage gets an address that
+is unique but leads nowhere, and views come from PyTorch's CPU kernels, which touch only metadata.
+"""
+
+import operator
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from anygpu.backends.base import Span
+from anygpu.errors import DeviceError
+from anygpu.runtime.pool import Lease
+from anygpu.runtime.tensor import TENSOR_ALIGNMENT
+from anygpu.torch.runtime import context
+
+aten = torch.ops.aten
+_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_DEVICE = torch.device("privateuseone", 0)  # the name before ours is registered
+_ADDRESS_STEP = 512
+_lease = operator.attrgetter("lease")
+
+
+class Blank(NamedTuple):
+    """What a new tensor is to be like."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    size: int  # bytes
+
+
+class _Addresses:
+    """No processor maps these, so code that follows one stops, and reads nothing wrong."""
+
+    next = 1 << 62
+    lock = threading.Lock()
+
+
+def on_metadata(op: Any) -> Callable[..., Any]:
+    """The CPU's kernel of an operator that reads no element."""
+    call = torch.library.get_kernel(op, "CPU").call_boxed
+    return lambda *args, **kwargs: call(_CPU, *args, **kwargs)
+
+
+_set = torch.library.get_kernel(aten.set_.source_Storage_storage_offset, "CPU").call_boxed
+_blank = torch._C._acc.create_empty_tensor
+_storage_at = torch._C._construct_storage_from_data_pointer
+
+
+def is_ours(x: Tensor | torch.UntypedStorage) -> bool:
+    return x.device.type == context.NAME
+
+
+def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements from the first to the last."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def storage_on(lease: Lease, size: int) -> torch.UntypedStorage:
+    with _Addresses.lock:
+        address = _Addresses.next
+        _Addresses.next += (size // _ADDRESS_STEP + 1) * _ADDRESS_STEP
+    storage: Any = _storage_at(address, _DEVICE, size)
+    storage.lease = lease
+    return storage  # type: ignore[no-any-return]
+
+
+def tensor_on(
+    storage: torch.UntypedStorage,
+    dtype: torch.dtype,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int = 0,
+) -> Tensor:
+    result = _blank((0,), dtype)
+    _set(_CPU, result, storage, offset, shape, strides)
+    return result
+
+
+def tensors_on(leases: Sequence[Lease], blanks: Sequence[Blank]) -> list[Tensor]:
+    return [
+        tensor_on(storage_on(lease, size), dtype, shape, strides)
+        for lease, (dtype, shape, strides, size) in zip(leases, blanks, strict=True)
+    ]
+
+
+def allocate(dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
+    size = reach(shape, strides) * dtype.itemsize
+    return tensor_on(storage_on(context.current().pool.lease(size), size), dtype, shape, strides)
+
+
+def lease_of(x: Tensor) -> Lease:
+    try:
+        return x.untyped_storage().lease  # type: ignore[attr-defined, no-any-return]
+    except AttributeError:
+        raise DeviceError(
+            f"the storage of this tensor on {x.device} was not made by anygpu, and has no memory"
+        ) from None
+
+
+def leases_of(tensors: Sequence[Tensor]) -> list[Lease]:
+    try:
+        return list(map(_lease, map(Tensor.untyped_storage, tensors)))
+    except AttributeError:
+        return [lease_of(x) for x in tensors]
+
+
+def range_of(x: Tensor) -> Span:
+    """From the first element to the end of the last."""
+    lease, itemsize = lease_of(x), x.element_size()
+    first = lease.start + int(x.storage_offset()) * itemsize
+    return Span(lease.buffer, first, reach(x.shape, x.stride()) * itemsize)
+
+
+def misalignment(x: Tensor) -> int:
+    """The bytes between the boundary that a kernel is given and the first element."""
+    return int(x.storage_offset()) * x.element_size() % TENSOR_ALIGNMENT
+
+
+def is_dense(x: Tensor) -> bool:
+    """Whether its elements fill their range, in any order."""
+    return x.is_contiguous() or torch._prims_common.is_non_overlapping_and_dense_or_false(x)
+
+
+def as_bytes(storage: torch.UntypedStorage) -> Tensor:
+    return tensor_on(storage, torch.uint8, (storage.nbytes(),), (1,))
+
+
+def resize_(
+    x: Tensor, shape: Sequence[int], memory_format: torch.memory_format | None = None
+) -> Tensor:
+    if tuple(shape) == x.shape and memory_format is None:
+        return x
+    strides = torch.empty(shape, device="meta", memory_format=memory_format).stride()
+    storage, offset = x.untyped_storage(), int(x.storage_offset())
+    size = (offset + reach(shape, strides)) * x.element_size() if 0 not in shape else 0
+    if size > storage.nbytes():
+        # Such a storage cannot grow. A new one takes its place, and its views follow the lease.
+        lease, here = lease_of(x), context.current()
+        old = Span(lease.buffer, lease.start, storage.nbytes())
+        here.pool.replace(lease, size)
+        here.stream.copy(old, Span(lease.buffer, 0, old.size))
+        storage = storage_on(lease, size)
+    _set(_CPU, x, storage, offset, shape, strides)
+    return x
+
+
+def empty(
+    shape: Sequence[int],
+    dtype: torch.dtype | None = None,
+    memory_format: torch.memory_format | None = None,
+    **_: object,
+) -> Tensor:
+    like = torch.empty(shape, dtype=dtype, device="meta", memory_format=memory_format)
+    return allocate(like.dtype, like.shape, like.stride())
+
+
+def empty_strided(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype | None = None, **_: object
+) -> Tensor:
+    like = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+    return allocate(like.dtype, shape, strides)
