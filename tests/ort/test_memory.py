@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnxruntime import OrtValue
 
-from anygpu.ort.capi.values import Located
+from anygpu.ort.capi.values import TensorRef
 from anygpu.ort.provider import memory, whole_run
 from tests.ort.sessions import model, session
 
@@ -89,10 +89,10 @@ def test_a_runs_input_is_not_kept_by_reference():
 def test_what_outlives_a_run_is_copied():
     x, address = X.copy(), memory.allocate(0, X.nbytes)
     whole_run.start(lambda: False)
-    whole_run.current.run.copy(Located(x.ctypes.data, FLOAT, 300), address)
+    whole_run.current.run.copy(TensorRef(x.ctypes.data, FLOAT, 300), address)
     whole_run.end()
     x[:] = 0
-    memory.copy(Located(address, FLOAT, 300), x.ctypes.data)
+    memory.copy(TensorRef(address, FLOAT, 300), x.ctypes.data)
     np.testing.assert_array_equal(x, X)
     memory.free(0, address)
 

@@ -80,7 +80,7 @@ def test_narrow_floats(name):
 
 @pytest.mark.parametrize(("element", "size"), [(22, 5), (24, 3), (25, 3), (26, 9)])
 def test_a_packed_tensor_is_copied_within_its_bytes(element, size):
-    assert values.Located(0, element, 3, 3).nbytes == size
+    assert values.TensorRef(0, element, 3, 3).nbytes == size
 
 
 def test_a_type_that_we_do_not_know_is_left_to_onnx_runtime(tmp_path, monkeypatch):

@@ -77,9 +77,9 @@ def test_only_the_command_provides_it(tmp_path):
 def two_gpus(monkeypatch):
     """DirectML lists them in the reverse of Vulkan's order. No device is open yet."""
     listed = [
-        adapters.Choice("Integrated", "vulkan:1", is_software=False),
-        adapters.Choice("Discrete", "vulkan:0", is_software=False),
-        adapters.Choice("Basic Render Driver", None, is_software=True),
+        adapters.AdapterChoice("Integrated", "vulkan:1", is_software=False),
+        adapters.AdapterChoice("Discrete", "vulkan:0", is_software=False),
+        adapters.AdapterChoice("Basic Render Driver", None, is_software=True),
     ]
     names = {each.device: each.name for each in listed}
     state = SimpleNamespace(id="vulkan:0", is_open=False)

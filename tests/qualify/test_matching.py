@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from anygpu.qualify.reference.matching import Rule
+from anygpu.qualify.reference.matching import Tolerance
 
-SINGLE, HALF, DYNAMIC = Rule(False, False), Rule(True, False), Rule(False, True)
+SINGLE, HALF, DYNAMIC = Tolerance(False, False), Tolerance(True, False), Tolerance(False, True)
 X = np.random.default_rng(0).standard_normal(1000, np.float32)
 NOISE = np.random.default_rng(1).standard_normal(1000, np.float32)
 ODD = np.float32([np.nan, np.inf, 1])
@@ -18,7 +18,7 @@ def mask(width, edge=0.0):
 
 
 @pytest.mark.parametrize(
-    ("rule", "actual", "expected", "good"),
+    ("tolerance", "actual", "expected", "good"),
     [
         (SINGLE, X + 5e-4 * NOISE, X, True),
         (SINGLE, X + 2e-3 * NOISE, X, False),
@@ -52,16 +52,16 @@ def mask(width, edge=0.0):
         (SINGLE, None, X, False),
     ],
 )
-def test_match(rule, actual, expected, good):
-    assert rule.compare(actual, expected).good == good
+def test_match(tolerance, actual, expected, good):
+    assert tolerance.compare(actual, expected).good == good
 
 
 def test_the_tail_of_a_sigmoid_is_no_evidence_either_way():
     match = SINGLE.compare(np.float32([1.1e-6, 2e-6]), np.float32([1e-6, 2e-6]))
-    assert match.good and not match.telling
+    assert match.good and not match.conclusive
     assert not SINGLE.compare(np.float32([0, 0]), np.float32([1e-7, 2e-7])).good
 
 
 @pytest.mark.parametrize("expected", [ODD[:1], X[:0]])
 def test_nothing_to_compare_is_no_evidence(expected):
-    assert not SINGLE.compare(expected, expected).telling
+    assert not SINGLE.compare(expected, expected).conclusive

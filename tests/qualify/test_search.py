@@ -6,14 +6,14 @@ import onnxruntime
 import pytest
 
 from anygpu.onnx.model import Model
-from anygpu.qualify.contenders.runner import Run
-from anygpu.qualify.contenders.search import Search
+from anygpu.qualify.contenders.runner import RunResult
+from anygpu.qualify.contenders.search import FaultSearch
 from anygpu.qualify.reference import oracles
 from anygpu.qualify.reference.cases import make_cases, with_settings
-from anygpu.qualify.reference.matching import Rule
+from anygpu.qualify.reference.matching import Tolerance
 from anygpu.qualify.reference.subject import Subject
 
-RULE = Rule(False, False)
+TOLERANCE = Tolerance(False, False)
 X = {"x": np.random.default_rng(0).random((4, 8), np.float32)}
 
 
@@ -59,14 +59,16 @@ def first_difference(subject, references, value, factor, unless_shown=None, feed
             graph.initializer.append(onnx.numpy_helper.from_array(np.float32(factor), "factor"))
             graph.node.append(onnx.helper.make_node("Mul", ["true", "factor"], [value]))
         outputs = onnxruntime.InferenceSession(proto.SerializeToString()).run(names, feeds)
-        return Run(dict(zip(names, outputs, strict=True)), None, [])
+        return RunResult(dict(zip(names, outputs, strict=True)), None, [])
 
     original = run(subject.copy(subject.outputs), feeds)
     original = original._replace(outputs=original.outputs | (instead or {}))
-    matches = RULE.compare_all(original.outputs, references.run(feeds))
+    matches = TOLERANCE.compare_all(original.outputs, references.run(feeds))
     errors = {name: match.error for name, match in matches.items() if not match.good}
     assert errors
-    found = Search(subject, references, RULE, feeds, original, errors, run).first_difference()
+    found = FaultSearch(
+        subject, references, TOLERANCE, feeds, original, errors, run
+    ).first_difference()
     return found and (found.node, found.cause)
 
 
@@ -119,8 +121,8 @@ def test_float32_settles_an_overflow_in_the_reference(model, judge):
     feeds = {"x": np.float16([300, 2])}
     overflowed = {"y": np.float16([np.inf, 2])}
     for actual, good in ((feeds["x"], True), (np.float16([200, 2]), False)):
-        disputed = RULE.compare_all({"y": actual}, overflowed)
-        assert references.settle(RULE, {"y": actual}, disputed, feeds, {})["y"].good == good
+        disputed = TOLERANCE.compare_all({"y": actual}, overflowed)
+        assert references.settle(TOLERANCE, {"y": actual}, disputed, feeds, {})["y"].good == good
     assert list(references.run(feeds, oracle=oracles.WIDENED)["y"]) == [300, 2]
 
 
@@ -154,7 +156,7 @@ def test_made_up_inputs_vary_within_what_the_model_takes(model, judge):
     subject, references = judge(path)
     ones = np.ones((1, 64), np.int64)
     plain = {"ids": ones, "mask": ones, "x": np.zeros(8, np.float32)}
-    cases, notes = make_cases(subject, plain, list(plain), references, RULE)
+    cases, notes = make_cases(subject, plain, list(plain), references, TOLERANCE)
     assert len(cases) > 1 and not notes
     for case in cases:
         assert len(np.unique(case.feeds["ids"])) > 25 and case.feeds["ids"].max() < 50
@@ -171,5 +173,5 @@ def test_a_setting_gets_the_value_that_the_model_looks_for(model, judge):
 
 def test_inputs_that_prove_little_are_pointed_out(model, judge):
     subject, references = judge(model("(float[4, 8] x) => (float[4, 8] y) { y = Sub(x, x) }"))
-    [note] = make_cases(subject, X, ["x"], references, RULE)[1]
+    [note] = make_cases(subject, X, ["x"], references, TOLERANCE)[1]
     assert "give real ones" in note

@@ -19,16 +19,16 @@ def _is_second_choice(adapter: Adapter) -> bool:
     return quirks.of(adapter.property("vendorID"), adapter.property("driverID")).second_choice
 
 
-def vulkan_twins(
+def vulkan_matches(
     displays: Sequence[DisplayAdapter], found: Sequence[Adapter]
 ) -> list[Adapter | None]:
     found = sorted(found, key=_is_second_choice)
     luids = {display.luid for display in displays}
     spare = [each for each in found if _luid(each) not in luids]
-    twins = []
+    matched = []
     for display in displays:
-        matches = [each for each in found if _luid(each) == display.luid]
-        matches += [each for each in spare if _pci(each) == display.pci]
-        twins.append(twin := next(iter(matches), None))
-        spare = [each for each in spare if each is not twin]  # two of one model pair up in order
-    return twins
+        candidates = [each for each in found if _luid(each) == display.luid]
+        candidates += [each for each in spare if _pci(each) == display.pci]
+        matched.append(match := next(iter(candidates), None))
+        spare = [each for each in spare if each is not match]  # two of one model pair up in order
+    return matched

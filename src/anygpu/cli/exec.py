@@ -47,7 +47,7 @@ def execute(
     ] = False,
 ) -> None:
     """Run a Python program, serving its DmlExecutionProvider sessions and torch_directml."""
-    from anygpu.ort.interception import Settings
+    from anygpu.ort.interception import InterceptSettings
     from anygpu.ort.startup.sitecustomize import TORCH_VARIABLE
     from anygpu.ort.tally import total
 
@@ -58,7 +58,7 @@ def execute(
     command = [sys.executable, "-m", program] if module else _command_for(program)
     command += arguments or []
     defaults = {"device": device, "precision": precision.value if precision else None}
-    settings = Settings(everything, {name: x for name, x in defaults.items() if x})
+    settings = InterceptSettings(everything, {name: x for name, x in defaults.items() if x})
     environment = os.environ | {TORCH_VARIABLE: "1"}
     if not report:
         launch.become(command, environment | settings.variables())

@@ -3,7 +3,7 @@
 import atexit
 
 from anygpu.cli import torch_tally
-from anygpu.ort.interception import Settings
+from anygpu.ort.interception import InterceptSettings
 from anygpu.torch.eager import fallback
 from anygpu.torch.runtime import context
 
@@ -15,7 +15,7 @@ def _save(folder: str) -> None:
 
 
 def serve(encoded_settings: str) -> None:
-    settings = Settings.decode(encoded_settings)
+    settings = InterceptSettings.decode(encoded_settings)
     if "device" in settings.defaults:
         context.default_to(settings.defaults["device"])
     if settings.tallies is not None:

@@ -15,7 +15,7 @@ from anygpu.cli import console, options
 from anygpu.errors import InputError
 
 if TYPE_CHECKING:
-    from anygpu.qualify.report.schema import Report
+    from anygpu.qualify.report.schema import QualifyReport
 
 _WRONG, _BROKEN = 3, 4
 _LONGEST_SECONDS = 86_400
@@ -71,7 +71,7 @@ def _say_table(rows: Sequence[Sequence[str]]) -> None:
         console.say("  ".join(map(str.ljust, row, widths)))
 
 
-def _publish(report: "Report", json: Path | None, html: Path | None) -> None:
+def _publish(report: "QualifyReport", json: Path | None, html: Path | None) -> None:
     from anygpu.qualify.render import page
     from anygpu.qualify.report import storage
 

@@ -8,7 +8,7 @@ import torch
 from anygpu.backends.base import Feature
 from anygpu.errors import DeviceError
 from anygpu.ort import adapters
-from anygpu.ort.interception import Settings
+from anygpu.ort.interception import InterceptSettings
 from anygpu.runtime import choice
 from anygpu.torch.runtime import context, module
 
@@ -30,11 +30,13 @@ PrivateUse1Module = module
 
 def _is_named_by_user() -> bool:
     """Programs name an adapter as a matter of course, so the user's choice goes before theirs."""
-    return bool(Settings.inherited().defaults.get("device") or os.environ.get("ANYGPU_DEVICE"))
+    return bool(
+        InterceptSettings.inherited().defaults.get("device") or os.environ.get("ANYGPU_DEVICE")
+    )
 
 
 @functools.cache
-def _adapters() -> list[adapters.Choice]:
+def _adapters() -> list[adapters.AdapterChoice]:
     info = context.info()
     if not context.has_gpu():
         return []
@@ -42,7 +44,7 @@ def _adapters() -> list[adapters.Choice]:
     while found and found[-1].is_software:
         found.pop()
     if _is_named_by_user() or all(each.device != info.id for each in found):
-        return [adapters.Choice(info.name, info.id, is_software=False)]
+        return [adapters.AdapterChoice(info.name, info.id, is_software=False)]
     return found
 
 

@@ -19,14 +19,14 @@ def is_needed(node: onnx_ir.Node) -> bool:
     return is_loop(node) or (node.domain, node.op_type) in _LOSSES
 
 
-class Tripwires:
-    """Adds them to a graph."""
+class Assertions:
+    """Inserts the nodes in a graph."""
 
     def __init__(self, graph: onnx_ir.Graph) -> None:
         self.refusals: dict[str, str] = {}  # by the name of the Gather
         self._names = (f"anygpu::limit::{number}::" for number in itertools.count())
         self._made: list[onnx_ir.Node] = []
-        self._lay_in(graph, None)
+        self._insert_in(graph, None)
 
     def _op(self, operator: str, *operands: Any, **attributes: Any) -> onnx_ir.Value:
         inputs = [
@@ -41,18 +41,18 @@ class Tripwires:
         made, self._made = self._made, []
         return made
 
-    def _lay_in(self, graph: onnx_ir.Graph, around: onnx_ir.Value | None) -> None:
+    def _insert_in(self, graph: onnx_ir.Graph, around: onnx_ir.Value | None) -> None:
         """`around` is the product of the enclosing loops' trip counts."""
         for node in list(graph):
             if (node.domain, node.op_type) in _LOSSES:
-                self._lay_at_classes(graph, node)
+                self._check_classes(graph, node)
             for body in subgraphs(node):
                 if is_loop(node) and len(body.inputs) >= 2 and body.outputs:
-                    self._lay_in_loop(graph, node, body, around)
+                    self._limit_loop(graph, node, body, around)
                 else:
-                    self._lay_in(body, around)
+                    self._insert_in(body, around)
 
-    def _lay_in_loop(
+    def _limit_loop(
         self,
         graph: onnx_ir.Graph,
         loop: onnx_ir.Node,
@@ -70,17 +70,17 @@ class Tripwires:
             is_sane = op("Cast", op("Less", count, beyond), to=_FLOAT)
             around = op("Mul", outer, op("Max", op("Mul", count, is_sane), one))
             graph.insert_before(loop, self._taken())
-        self._lay_in(body, around)
+        self._insert_in(body, around)
 
         index = op("Div", op("Reshape", body.inputs[0], scalar), allowed)
-        wire = op("Gather", np.array([True]), index)
-        self.refusals[f"{wire.name}"] = refusal(loop, counted)
-        going = op("And", body.outputs[0], wire)
+        check = op("Gather", np.array([True]), index)
+        self.refusals[f"{check.name}"] = refusal(loop, counted)
+        going = op("And", body.outputs[0], check)
         going.type, going.shape = body.outputs[0].type, body.outputs[0].shape
         body.extend(self._taken())
         body.outputs[0] = going
 
-    def _lay_at_classes(self, graph: onnx_ir.Graph, node: onnx_ir.Node) -> None:
+    def _check_classes(self, graph: onnx_ir.Graph, node: onnx_ir.Node) -> None:
         op, (scores, given), zero = self._op, node.inputs[:2], np.array(0, np.int64)
         count = op("Gather", op("Shape", scores), np.array(1, np.int64))
         indices = op("Cast", given, to=_INT64)
@@ -88,7 +88,7 @@ class Tripwires:
         if (ignored := node.attributes.get_int("ignore_index")) is not None:
             tried = op("Where", op("Equal", indices, np.array(ignored, np.int64)), zero, tried)
         zeros = op("Expand", zero, op("Reshape", count, np.ones(1, np.int64)))
-        wire = op("Gather", zeros, tried)
-        self.refusals[f"{wire.name}"] = f"{describe(node)}: an index is out of range"
-        node.replace_input_with(1, op("Add", indices, wire))
+        check = op("Gather", zeros, tried)
+        self.refusals[f"{check.name}"] = f"{describe(node)}: an index is out of range"
+        node.replace_input_with(1, op("Add", indices, check))
         graph.insert_before(node, self._taken())

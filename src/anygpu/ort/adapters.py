@@ -3,7 +3,7 @@
 import warnings
 from typing import NamedTuple
 
-from anygpu.backends.adapter_matching import vulkan_twins
+from anygpu.backends.adapter_matching import vulkan_matches
 from anygpu.backends.crashes import Avoided
 from anygpu.backends.dxgi import DisplayAdapter, display_adapters
 from anygpu.backends.vulkan.adapter import Adapter, adapters
@@ -12,7 +12,7 @@ from anygpu.runtime.choice import NoGpu, choose
 from anygpu.runtime.opening import Wishes
 
 
-class Choice(NamedTuple):
+class AdapterChoice(NamedTuple):
     name: str
     device: str
     is_software: bool
@@ -34,28 +34,28 @@ def _vulkan_adapters() -> list[Adapter]:
         return []
 
 
-def _in_dxgi_order(displays: list[DisplayAdapter], found: list[Adapter]) -> list[Choice]:
+def _in_dxgi_order(displays: list[DisplayAdapter], found: list[Adapter]) -> list[AdapterChoice]:
     choices = []
-    for index, twin in enumerate(vulkan_twins(displays, found)):
+    for index, vulkan in enumerate(vulkan_matches(displays, found)):
         display, direct3d = displays[index], f"d3d12:{index}"
-        if twin is None:
-            choices.append(Choice(display.name, direct3d, display.is_software))
+        if vulkan is None:
+            choices.append(AdapterChoice(display.name, direct3d, display.is_software))
         else:
-            is_software = display.is_software or twin.info.kind == "software"
-            choices.append(Choice(display.name, twin.info.id, is_software, spare=direct3d))
+            is_software = display.is_software or vulkan.info.kind == "software"
+            choices.append(AdapterChoice(display.name, vulkan.info.id, is_software, spare=direct3d))
     return choices
 
 
-def in_directml_order() -> list[Choice]:
+def in_directml_order() -> list[AdapterChoice]:
     found = _vulkan_adapters()
     return _in_dxgi_order(display_adapters(), found) or [
-        Choice(each.info.name, each.info.id, is_software=False)
+        AdapterChoice(each.info.name, each.info.id, is_software=False)
         for each in found
         if each.info.kind != "software"
     ]
 
 
-def _working(chosen: Choice, wished: Wishes | None) -> str:
+def _working(chosen: AdapterChoice, wished: Wishes | None) -> str:
     if chosen.spare is not None:
         try:
             choose(chosen.device, wished)

@@ -8,7 +8,7 @@ from anygpu.ort.startup.sitecustomize import FOLDER, VARIABLE, watch
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
+class InterceptSettings:
     """What the user asked for, and the variables that take it to other processes."""
 
     all: bool = False
@@ -16,11 +16,11 @@ class Settings:
     tallies: str | None = None  # the folder where each process leaves its own
 
     @classmethod
-    def decode(cls, text: str) -> "Settings":
+    def decode(cls, text: str) -> "InterceptSettings":
         return cls(**json.loads(text))
 
     @classmethod
-    def inherited(cls) -> "Settings":
+    def inherited(cls) -> "InterceptSettings":
         return cls.decode(os.environ.get(VARIABLE, "{}"))
 
     def encode(self) -> str:
@@ -40,7 +40,7 @@ def intercept(all: bool = False) -> None:
     come before or after importing `onnxruntime`, and Python processes started later inherit it.
     Sessions that exist stay as they are. A later call can add `all`, but cannot take it away.
     """
-    settings = Settings.inherited()
+    settings = InterceptSettings.inherited()
     settings = dataclasses.replace(settings, all=settings.all or bool(all))
     os.environ.update(settings.variables())
     watch(settings.encode())

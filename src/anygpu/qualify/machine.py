@@ -9,13 +9,13 @@ import numpy as np
 import anygpu
 from anygpu.errors import InputError
 from anygpu.qualify.contenders.discovery import discover
-from anygpu.qualify.contenders.trial import Conditions, Trial
+from anygpu.qualify.contenders.trial import Conditions, ContenderTrial
 from anygpu.qualify.reference.cases import make_cases, with_settings
-from anygpu.qualify.reference.matching import Rule, Values
+from anygpu.qualify.reference.matching import Tolerance, Values
 from anygpu.qualify.reference.oracles import Oracles
 from anygpu.qualify.reference.subject import Subject
 from anygpu.qualify.report.privacy import Scrubber
-from anygpu.qualify.report.schema import Contender, InputInfo, Machine, Report, Result
+from anygpu.qualify.report.schema import Contender, InputInfo, MachineReport, QualifyReport, Result
 
 
 def _label(contenders: Sequence[Contender]) -> str:
@@ -41,32 +41,32 @@ def qualify(
     seconds: float,
     timeout: float,
     progress: Callable[[Contender], None],
-) -> Report:
+) -> QualifyReport:
     """Of the inputs named in `made_up`, `feeds` gives the types and shapes."""
     feeds = {
         name: x.astype(object if x.dtype.kind == "U" else x.dtype.newbyteorder("="), order="C")
         for name, x in feeds.items()
     }
     feeds = with_settings(subject, feeds, made_up)
-    field = discover(subject.folder, timeout)
-    has_onnxruntime = any(x.runtime == "onnxruntime" for x in field.contenders)
+    found = discover(subject.folder, timeout)
+    has_onnxruntime = any(x.runtime == "onnxruntime" for x in found.contenders)
     with Oracles(subject, timeout, has_onnxruntime) as oracles:
         failures = oracles.choose(feeds)
         if oracles.primary is None and failures[-1].bad_input:
             advice = f". Made-up values may not suit it: give files for {', '.join(made_up)}"
             raise InputError(failures[-1].message + advice * bool(made_up))
-        rule = Rule(subject.half or precision == "fp16", subject.dynamic)
-        cases, notes = make_cases(subject, feeds, made_up, oracles, rule)
+        tolerance = Tolerance(subject.half or precision == "fp16", subject.dynamic)
+        cases, notes = make_cases(subject, feeds, made_up, oracles, tolerance)
         notes += [f"a reference could not run the model: {failure}" for failure in failures]
-        given = Conditions(subject, oracles, cases, precision, seconds, timeout, field.variables)
-        results = list(field.casualties)
-        for contender in field.contenders:
+        given = Conditions(subject, oracles, cases, precision, seconds, timeout, found.variables)
+        results = list(found.failures)
+        for contender in found.contenders:
             progress(contender)
-            results.append(Trial(contender, given).run())
+            results.append(ContenderTrial(contender, given).run())
     _set_ratios(results)
 
-    machine = Machine(
-        label=_label(field.contenders),
+    machine = MachineReport(
+        label=_label(found.contenders),
         share=1.0,
         system=f"{platform.system()} {platform.machine()}",
         date=datetime.datetime.now(datetime.UTC).date().isoformat(),
@@ -80,4 +80,4 @@ def qualify(
         InputInfo(name, str(x.dtype), list(np.shape(x)), name in made_up)
         for name, x in feeds.items()
     ]
-    return Report(subject.info(), precision, inputs, [machine])
+    return QualifyReport(subject.info(), precision, inputs, [machine])

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import cast
 
 from anygpu.backends import crashes, dxgi, forks
-from anygpu.backends.adapter_matching import vulkan_twins
+from anygpu.backends.adapter_matching import vulkan_matches
 from anygpu.backends.base import DeviceInfo
 from anygpu.backends.slangpy import adapter as slangpy
 from anygpu.backends.vulkan.adapter import Adapter as VulkanAdapter
@@ -85,8 +85,8 @@ def devices(api: str | None = None) -> list[DeviceInfo]:
     found = cast(list[VulkanAdapter], _listed("vulkan"))
     others: list[DeviceInfo] = []
     if "d3d12" in _preferred():
-        pairs = zip(devices("d3d12"), vulkan_twins(dxgi.display_adapters(), found), strict=False)
-        others = [info for info, twin in pairs if twin is None and info.kind != "software"]
+        pairs = zip(devices("d3d12"), vulkan_matches(dxgi.display_adapters(), found), strict=False)
+        others = [info for info, match in pairs if match is None and info.kind != "software"]
     elif "metal" in _preferred() and all(each.info.kind == "software" for each in found):
         others = devices("metal")
     return [adapter.info for adapter in found] + others

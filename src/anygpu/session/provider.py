@@ -162,22 +162,22 @@ def _from_proto(model: Model, proto: onnx.ModelProto, configure: Configure) -> P
     return provider
 
 
-def _with_tripwires(model: Model) -> Provider:
+def _with_assertions(model: Model) -> Provider:
     with raising(UnsupportedError, "its nodes are not valid"):
-        wires = assertions.Tripwires((wired := flattened(model.proto)).graph)
-        proto = onnx_ir.to_proto(wired)
+        inserted = assertions.Assertions((checked := flattened(model.proto)).graph)
+        proto = onnx_ir.to_proto(checked)
     for side in ("input", "output"):  # with the types of maps, which onnx-ir cannot hold
         proto.graph.ClearField(side)
         getattr(proto.graph, side).extend(getattr(model.proto.graph, side))
     provider = _from_proto(model, proto, _for_cpu)
-    provider.refusals = wires.refusals
+    provider.refusals = inserted.refusals
     return provider
 
 
 def for_model(model: Model, configure: Configure = _for_cpu) -> Provider:
     if configure is _for_cpu and any(map(assertions.is_needed, model.ir.graph.all_nodes())):
         with suppress(UnsupportedError):  # the model as it is may yet load, or has a better error
-            return _with_tripwires(model)
+            return _with_assertions(model)
     return _from_proto(model, model.proto, configure)
 
 

@@ -17,7 +17,7 @@ from anygpu.runtime.recent import Recent
 from anygpu.torch.dtypes import THEIRS, ours
 from anygpu.torch.runtime import context, memory
 from anygpu.torch.tracing.routine import Compiled, Routine
-from anygpu.torch.tracing.trace import Layout, Trace
+from anygpu.torch.tracing.trace import CallTrace, Layout
 
 _routines: Recent[Routine] = Recent(256)
 
@@ -59,7 +59,7 @@ def to_torch(x: tensor.Tensor) -> Tensor:
 
 
 def _by_definition(
-    trace: Trace, results: Sequence[Value], inputs: Sequence[Tensor]
+    trace: CallTrace, results: Sequence[Value], inputs: Sequence[Tensor]
 ) -> tuple[Tensor, ...]:
     """With no GPU, the kernel's NumPy definition runs."""
     given = {x: from_torch(y).numpy() for x, y in zip(trace.tensors, inputs, strict=True)}
@@ -86,7 +86,7 @@ def launch(
     given = tuple((x.dtype, x.shape, x.stride(), memory.misalignment(x)) for x in inputs)
     key = (kernel, given, made, tuple(groups), tuple(parameters.items()), zeroed)
     if (routine := _routines.get(key)) is None:
-        trace, layouts = Trace(), [Layout.of(x) for x in inputs]
+        trace, layouts = CallTrace(), [Layout.of(x) for x in inputs]
         results = kernel(
             *(trace.tensor(layout, x.shape) for layout, x in zip(layouts, inputs, strict=True)),
             outputs=[(shape, ours(dtype)) for shape, dtype in made],

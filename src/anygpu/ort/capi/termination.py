@@ -31,7 +31,7 @@ def _offset() -> int | None:
 _NEVER = ctypes.c_bool(False)
 
 
-class _Run:
+class _TerminateFlag:
     def __init__(self, flag: ctypes.c_bool) -> None:
         self.flag = flag
 
@@ -39,16 +39,18 @@ class _Run:
         return self.flag.value
 
 
-class Runs:
+class ActiveRuns:
     """Those of one session that are under way, by the threads that started them."""
 
     def __init__(self) -> None:
         self._offset = _offset()
-        self._runs: dict[int, _Run] = {}
+        self._runs: dict[int, _TerminateFlag] = {}
 
     def start(self, options: int) -> Callable[[], bool]:
         offset = self._offset
-        run = _Run(_NEVER if offset is None else ctypes.c_bool.from_address(options + offset))
+        run = _TerminateFlag(
+            _NEVER if offset is None else ctypes.c_bool.from_address(options + offset)
+        )
         self._runs[threading.get_ident()] = run
         return run.is_terminated
 
@@ -65,7 +67,7 @@ class Runs:
         return functools.partial(_are_terminated, list(self._runs.values()))
 
 
-def _are_terminated(runs: list[_Run]) -> bool:
+def _are_terminated(runs: list[_TerminateFlag]) -> bool:
     """Whether all of them are that have not ended."""
     flags = [run.is_terminated() for run in runs if run.flag is not _NEVER]
     return bool(flags) and all(flags)

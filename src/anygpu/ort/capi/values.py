@@ -36,7 +36,7 @@ _ELEMENTS_IN_A_BYTE: dict[int, int] = {
 }
 
 
-class Located:
+class TensorRef:
     """A tensor, and where it lies. One of a packed type is seen as its bytes."""
 
     def __init__(self, address: int, element: int, *shape: int) -> None:
@@ -57,10 +57,10 @@ class Located:
         return np.ndarray(self.shape, self.dtype, memory)
 
 
-located = functools.lru_cache(_MOST_REMEMBERED)(Located)
+tensor_ref = functools.lru_cache(_MOST_REMEMBERED)(TensorRef)
 
 
-def copies(sources: Iterable[int], targets: Iterable[int]) -> list[tuple[Located, int]]:
+def copies(sources: Iterable[int], targets: Iterable[int]) -> list[tuple[TensorRef, int]]:
     """Each source, and its target's address."""
     pairs, at = [], ctypes.addressof(out := _Results())
     for source, target in zip(sources, targets, strict=True):
@@ -71,11 +71,11 @@ def copies(sources: Iterable[int], targets: Iterable[int]) -> list[tuple[Located
         ):
             api.check(status)
         element, sizes, rank, address, destination = out[:]
-        pairs.append((located(address, element, *words(sizes, rank)), destination))
+        pairs.append((tensor_ref(address, element, *words(sizes, rank)), destination))
     return pairs
 
 
-def locate(value: int) -> Located:
+def locate(value: int) -> TensorRef:
     return copies([value], [value])[0][0]
 
 

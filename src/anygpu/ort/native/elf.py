@@ -3,17 +3,17 @@
 import struct
 
 from anygpu.ort.native.machine_code import FUNCTION_BYTES, SLOT, SLOT_BYTES, Processor, assemble
-from anygpu.ort.native.records import Record, joined, string_table
+from anygpu.ort.native.records import PackedStruct, joined, string_table
 
-_HEADER = Record(
+_HEADER = PackedStruct(
     "4s magic; B ei_class ei_data ei_version ei_osabi; Q ei_pad; H e_type e_machine; I e_version;"
     "Q e_entry e_phoff e_shoff; I e_flags;"
     "H e_ehsize e_phentsize e_phnum e_shentsize e_shnum e_shstrndx"
 )
-_SEGMENT = Record("I p_type p_flags; Q p_offset p_vaddr p_paddr p_filesz p_memsz p_align")
-_SYMBOL = Record("I st_name; B st_info st_other; H st_shndx; Q st_value st_size")
-_DYNAMIC = Record("Q d_tag d_val")
-_HASH = Record("I nbucket nchain bucket")
+_SEGMENT = PackedStruct("I p_type p_flags; Q p_offset p_vaddr p_paddr p_filesz p_memsz p_align")
+_SYMBOL = PackedStruct("I st_name; B st_info st_other; H st_shndx; Q st_value st_size")
+_DYNAMIC = PackedStruct("Q d_tag d_val")
+_HASH = PackedStruct("I nbucket nchain bucket")
 
 _MAGIC = b"\x7fELF"
 _ELFCLASS64, _ELFDATA2LSB, _EV_CURRENT, _ET_DYN = 2, 1, 1, 3

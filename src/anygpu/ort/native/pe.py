@@ -4,14 +4,14 @@ import struct
 from typing import NamedTuple
 
 from anygpu.ort.native.machine_code import SLOT, SLOT_BYTES, Processor, assemble
-from anygpu.ort.native.records import Record, joined, string_table
+from anygpu.ort.native.records import PackedStruct, joined, string_table
 
-_DOS_HEADER = Record("60s e_magic; I e_lfanew")
-_FILE_HEADER = Record(
+_DOS_HEADER = PackedStruct("60s e_magic; I e_lfanew")
+_FILE_HEADER = PackedStruct(
     "4s Signature; H Machine NumberOfSections; I TimeDateStamp PointerToSymbolTable "
     "NumberOfSymbols; H SizeOfOptionalHeader Characteristics"
 )
-_OPTIONAL_HEADER = Record(
+_OPTIONAL_HEADER = PackedStruct(
     "H Magic; B MajorLinkerVersion MinorLinkerVersion; I SizeOfCode SizeOfInitializedData "
     "SizeOfUninitializedData AddressOfEntryPoint BaseOfCode; Q ImageBase; I SectionAlignment "
     "FileAlignment; H MajorOperatingSystemVersion MinorOperatingSystemVersion MajorImageVersion "
@@ -19,16 +19,16 @@ _OPTIONAL_HEADER = Record(
     "SizeOfImage SizeOfHeaders CheckSum; H Subsystem DllCharacteristics; Q SizeOfStackReserve "
     "SizeOfStackCommit SizeOfHeapReserve SizeOfHeapCommit; I LoaderFlags NumberOfRvaAndSizes"
 )
-_DATA_DIRECTORY = Record("I VirtualAddress Size")
-_SECTION_HEADER = Record(
+_DATA_DIRECTORY = PackedStruct("I VirtualAddress Size")
+_SECTION_HEADER = PackedStruct(
     "8s Name; I VirtualSize VirtualAddress SizeOfRawData PointerToRawData PointerToRelocations "
     "PointerToLinenumbers; H NumberOfRelocations NumberOfLinenumbers; I Characteristics"
 )
-_EXPORT_DIRECTORY = Record(
+_EXPORT_DIRECTORY = PackedStruct(
     "I Characteristics TimeDateStamp; H MajorVersion MinorVersion; I Name Base NumberOfFunctions "
     "NumberOfNames AddressOfFunctions AddressOfNames AddressOfNameOrdinals"
 )
-_RELOCATION_BLOCK = Record("I VirtualAddress SizeOfBlock; H FirstEntry SecondEntry")
+_RELOCATION_BLOCK = PackedStruct("I VirtualAddress SizeOfBlock; H FirstEntry SecondEntry")
 
 _DOS_SIGNATURE, _NT_SIGNATURE, _PE32_PLUS = b"MZ", b"PE\0\0", 0x20B
 _MACHINE = {Processor.X64: 0x8664, Processor.ARM64: 0xAA64}

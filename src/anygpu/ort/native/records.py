@@ -3,7 +3,7 @@
 import struct
 
 
-class Record:
+class PackedStruct:
     """`layout` is like "I size offset; H flags", with the types of the module `struct`."""
 
     def __init__(self, layout: str) -> None:

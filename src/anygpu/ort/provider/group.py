@@ -9,9 +9,9 @@ from anygpu.errors import InputError
 from anygpu.onnx.trace import as_array
 from anygpu.ort.capi import graphs, values
 from anygpu.ort.capi.api import api
-from anygpu.ort.capi.termination import Runs
+from anygpu.ort.capi.termination import ActiveRuns
 from anygpu.ort.provider import memory, whole_run
-from anygpu.ort.provider.options import Options
+from anygpu.ort.provider.options import ProviderOptions
 from anygpu.ort.provider.weights import Weights
 from anygpu.ort.provider.whole_run import WholeRun
 from anygpu.ort.tally import TALLY
@@ -27,15 +27,21 @@ def _is_on_host(value: int, address: int) -> bool:
     return address < memory.FIRST_ADDRESS and values.is_on_host(value)
 
 
-class Group:
+class FusedGroup:
     def __init__(
-        self, graph: int, fused: int, device: Device, options: Options, runs: Runs, weights: Weights
+        self,
+        graph: int,
+        fused: int,
+        device: Device,
+        options: ProviderOptions,
+        runs: ActiveRuns,
+        weights: Weights,
     ) -> None:
         self._shortcuts: Recent[Direct] = Recent(_MOST_SHORTCUTS)  # by the inputs' shapes
         given, outputs = (api.get_all("Node", side, fused) for side in ("Inputs", "Outputs"))
         inputs = {n: x for n, x in enumerate(given) if x and not graphs.is_constant(x)}
         self._inputs = {graphs.name_of(value): number for number, value in inputs.items()}
-        self._habits = {graphs.name_of(value): memory.Habit() for value in outputs}
+        self._placements = {graphs.name_of(value): memory.OutputPlacement() for value in outputs}
         self._device, self._options, self._runs = device, options, runs
         self._model = graphs.model_of(graph, inputs.values(), outputs, weights.read)
         self._session = self._open(self._model)
@@ -63,7 +69,9 @@ class Group:
             else:
                 inputs[name] = self._read(value, address)
 
-        kept = {name: "tensor" for name, habit in self._habits.items() if not habit.on_host}
+        kept = {
+            name: "tensor" for name, placement in self._placements.items() if not placement.on_host
+        }
         key = tuple(shapes) if len(shapes) == len(inputs) and not kept else None
         if run is not None and (shortcut := self._shortcuts.get(key)):
             self._launch(context, run, shortcut, inputs)
@@ -84,9 +92,11 @@ class Group:
         launcher, sources, results = shortcut
         run.launch(launcher, {name: inputs[source] for name, source in sources.items()})
         places = values.outputs_of(context, [launcher.outputs[name].shape for name in results])
-        for name, habit, (_, address) in zip(results, self._habits.values(), places, strict=True):
+        for name, placement, (_, address) in zip(
+            results, self._placements.values(), places, strict=True
+        ):
             if launcher.outputs[name].size:
-                run.expect(address, name, habit)
+                run.expect(address, name, placement)
         TALLY.runs += 1
         TALLY.dispatches += len(launcher.dispatches)
 
@@ -104,7 +114,7 @@ class Group:
             if _is_on_host(value, address):
                 values.locate(value).view[...] = as_array(result)
             else:
-                memory.write(address, result, self._habits[name])
+                memory.write(address, result, self._placements[name])
         TALLY.runs += 1
         if (log := self._session._last) is not None:
             TALLY.dispatches += sum(map(len, log.dispatches))
@@ -126,7 +136,7 @@ class Group:
         return wrong
 
 
-class SearchGroup(Group):
+class SearchGroup(FusedGroup):
     """One in a subgraph of `BeamSearch`, `GreedySearch` or their like.
 
     These run on the CPU, but have all of a subgraph's results put on the device of its logits, and

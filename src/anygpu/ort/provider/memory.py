@@ -19,7 +19,7 @@ from anygpu.errors import InputError
 from anygpu.ir.dtypes import Array
 from anygpu.onnx.trace import as_array
 from anygpu.ops.known import LARGEST
-from anygpu.ort.capi.values import Located, located
+from anygpu.ort.capi.values import TensorRef, tensor_ref
 from anygpu.runtime.copying import copy_into, copy_of
 from anygpu.runtime.device import Device
 from anygpu.runtime.queue import as_bytes
@@ -34,26 +34,26 @@ Data = Array | Tensor
 
 
 @dataclass(slots=True)
-class Habit:
+class OutputPlacement:
     """Where one output of a group should go, to judge by who read it last time."""
 
     on_host: bool = True
 
 
 @dataclass(slots=True, eq=False)
-class _Part:
+class _Extent:
     start: int  # an address
     end: int
     data: Data
-    habit: Habit | None = None
+    placement: OutputPlacement | None = None
     read_by_host: bool = False
     read_by_device: bool = False
 
-    def cut(self, start: int, end: int) -> "_Part":
-        data = self.seen_as(Located(start, onnx.TensorProto.UINT8, end - start))
-        return _Part(start, end, data)
+    def cut(self, start: int, end: int) -> "_Extent":
+        data = self.seen_as(TensorRef(start, onnx.TensorProto.UINT8, end - start))
+        return _Extent(start, end, data)
 
-    def seen_as(self, wanted: Located) -> Data:
+    def seen_as(self, wanted: TensorRef) -> Data:
         data, skipped = self.data, wanted.address - self.start
         if not skipped and data.shape == wanted.shape and data.dtype == wanted.dtype:
             return data
@@ -64,22 +64,22 @@ class _Part:
 
 
 @dataclass(slots=True, eq=False)
-class Block:
-    parts: list[_Part]
+class Allocation:
+    parts: list[_Extent]
     is_allocated: bool = True
-    host: _Part | None = None  # all of a host block, which is written in place
+    host: _Extent | None = None  # all of a host block, which is written in place
 
 
-class _Thread(threading.local):
+class _AllocatorState(threading.local):
     needs_host_blocks = False
 
 
-thread = _Thread()
+thread = _AllocatorState()
 
 _numbers = itertools.count(FIRST_ADDRESS >> _OFFSET_BITS)
 _spare_numbers: list[int] = []
-_blocks: dict[int, Block] = {}
-_host_blocks: dict[int, Block] = {}  # by their addresses
+_blocks: dict[int, Allocation] = {}
+_host_blocks: dict[int, Allocation] = {}  # by their addresses
 _lock = threading.Lock()  # for writing
 
 
@@ -89,13 +89,13 @@ def allocate(allocator: int, size: int) -> int:
     if thread.needs_host_blocks:
         data = np.empty(size, _BYTE)
         start: int = data.ctypes.data
-        _host_blocks[start] = Block([], host=_Part(start, start + size, data))
+        _host_blocks[start] = Allocation([], host=_Extent(start, start + size, data))
         return start
     try:
         number = _spare_numbers.pop()
     except IndexError:
         number = next(_numbers)
-    _blocks[number] = Block([])
+    _blocks[number] = Allocation([])
     return number << _OFFSET_BITS
 
 
@@ -110,28 +110,28 @@ def free(allocator: int, address: int) -> None:
         block.is_allocated = False
 
 
-def _forget(part: _Part) -> None:
-    if part.habit is not None:
-        part.habit.on_host = part.read_by_host
+def _forget(part: _Extent) -> None:
+    if part.placement is not None:
+        part.placement.on_host = part.read_by_host
 
 
-def _host_block_of(address: int) -> Block | None:
+def _host_block_of(address: int) -> Allocation | None:
     for block in _host_blocks.copy().values():
         if block.host is not None and block.host.start <= address < block.host.end:
             return block
     return None
 
 
-def block_of(address: int) -> Block:
+def block_of(address: int) -> Allocation:
     if block := _blocks.get(address >> _OFFSET_BITS) or _host_block_of(address):
         return block
     raise InputError(f"{address:#x} is not an address in the provider's memory")
 
 
-def write(address: int, data: Data, habit: Habit | None = None) -> Block:
+def write(address: int, data: Data, placement: OutputPlacement | None = None) -> Allocation:
     """`data` is contiguous, and is not copied."""
     end = address + (data._range().size if isinstance(data, Tensor) else data.nbytes)
-    block, kept = block_of(address), [_Part(address, end, data, habit)]
+    block, kept = block_of(address), [_Extent(address, end, data, placement)]
     if block.host is not None:
         copy_into(as_array(block.host.cut(address, end).data), as_bytes(as_array(data)))
         return block
@@ -147,7 +147,7 @@ def write(address: int, data: Data, habit: Habit | None = None) -> Block:
     return block
 
 
-def _find(wanted: Located) -> _Part:
+def _find(wanted: TensorRef) -> _Extent:
     """The part that holds a tensor or, if it lies across several, those joined on the host."""
     start, end = wanted.address, wanted.address + wanted.nbytes
     block = block_of(start)
@@ -162,16 +162,16 @@ def _find(wanted: Located) -> _Part:
         first, last = max(part.start, start), min(part.end, end)
         if first < last:
             joined[first - start : last - start] = as_array(part.cut(first, last).data)
-    return _Part(start, end, joined)
+    return _Extent(start, end, joined)
 
 
-def read(wanted: Located, device: Device) -> Data:
+def read(wanted: TensorRef, device: Device) -> Data:
     """An input for a run on `device`."""
     if not wanted.nbytes:
         return np.empty(wanted.shape, wanted.dtype)
     part = _find(wanted)
-    if part.habit is not None and not part.read_by_host:
-        part.habit.on_host = False
+    if part.placement is not None and not part.read_by_host:
+        part.placement.on_host = False
     data = part.data
     if isinstance(data, Tensor):
         if data._queue is not device._queue:
@@ -182,7 +182,7 @@ def read(wanted: Located, device: Device) -> Data:
     return part.seen_as(wanted)
 
 
-def copy(source: Located, target: int) -> None:
+def copy(source: TensorRef, target: int) -> None:
     """To the address `target`. At least one of the two is ours."""
     if source.address < FIRST_ADDRESS and (
         target >= FIRST_ADDRESS or not _host_block_of(source.address)
@@ -191,9 +191,11 @@ def copy(source: Located, target: int) -> None:
         return
     part = _find(source)
     if target >= FIRST_ADDRESS:
-        write(target, part.seen_as(source), part.habit)
+        write(target, part.seen_as(source), part.placement)
         return
     part.read_by_host = True
-    if part.habit is not None:
-        part.habit.on_host = True
-    copy_into(located(target, source.element, *source.shape).view, as_array(part.seen_as(source)))
+    if part.placement is not None:
+        part.placement.on_host = True
+    copy_into(
+        tensor_ref(target, source.element, *source.shape).view, as_array(part.seen_as(source))
+    )

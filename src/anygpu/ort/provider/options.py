@@ -25,7 +25,7 @@ KNOWN = (
 )
 
 
-class Options(NamedTuple):
+class ProviderOptions(NamedTuple):
     device: str
     precision: str
     metacommands: bool
@@ -53,7 +53,7 @@ def _device(given: Mapping[str, str], wished: opening.Wishes) -> str:
     return (adapters.device_for(int(index), wished) if index else None) or policy
 
 
-def options_of(given: Mapping[str, str]) -> Options:
+def options_of(given: Mapping[str, str]) -> ProviderOptions:
     if unknown := sorted(name for name in given if name not in KNOWN):
         message = f"anygpu's provider ignores the unknown options {unknown}; it has {list(KNOWN)}"
         warnings.warn(message, stacklevel=1)
@@ -61,4 +61,4 @@ def options_of(given: Mapping[str, str]) -> Options:
     disabled = _choice(given, "disable_metacommands", "false", _SWITCHES)
     shaders, priority = given.get("shaders") or None, given.get("priority", "").strip() or None
     device = _device(given, opening.wishes((), shaders, priority))
-    return Options(device, precision, not disabled, shaders, priority)
+    return ProviderOptions(device, precision, not disabled, shaders, priority)

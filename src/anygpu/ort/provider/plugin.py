@@ -7,7 +7,7 @@ from anygpu.ort.capi.api import CPU, GPU, api, put, words
 from anygpu.ort.capi.callbacks import Structures, callback, constant
 from anygpu.ort.native import library
 from anygpu.ort.provider import memory, whole_run
-from anygpu.ort.provider.provider import GET_NAME, NAME, PROVIDERS, Provider
+from anygpu.ort.provider.provider import GET_NAME, NAME, PROVIDERS, ExecutionProvider
 from anygpu.ort.provider.weights import Weights
 
 _DEFAULT_MEMORY, _USUAL_ALIGNMENT, _DEVICE_ALLOCATOR = 0, 0, 0
@@ -113,4 +113,4 @@ def _create_provider(
     }
     if index := api.HardwareDevice_DeviceId(words(devices, 1)[0]):
         given.setdefault("device_id", str(index))
-    put(out, PROVIDERS.new(Provider(given, Weights(options))))
+    put(out, PROVIDERS.new(ExecutionProvider(given, Weights(options))))

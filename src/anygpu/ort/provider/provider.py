@@ -10,10 +10,10 @@ from anygpu.ort.capi import graphs
 from anygpu.ort.capi.api import VERSION, api, put, words
 from anygpu.ort.capi.callbacks import Structures, callback, constant
 from anygpu.ort.capi.graphs import Node
-from anygpu.ort.capi.termination import Runs
+from anygpu.ort.capi.termination import ActiveRuns
 from anygpu.ort.native import library
 from anygpu.ort.provider import memory, partition, whole_run
-from anygpu.ort.provider.group import Group, SearchGroup
+from anygpu.ort.provider.group import FusedGroup, SearchGroup
 from anygpu.ort.provider.options import options_of
 from anygpu.ort.provider.weights import Weights
 from anygpu.ort.tally import TALLY
@@ -28,18 +28,18 @@ class _FusionOptions(ctypes.Structure):
     _fields_ = (("version", ctypes.c_uint32), ("drop_constant_initializers", ctypes.c_bool))
 
 
-class Provider:
+class ExecutionProvider:
     def __init__(self, given: Mapping[str, str], weights: Weights) -> None:
         self.options, self._weights = options_of(given), weights
         self.failure: Exception | None = None  # ONNX Runtime only logs one while it partitions
         self._nodes = 0  # of the main graph
         self._has_all = False
-        self._kind = Group  # of the groups in the graph that was last offered
+        self._kind = FusedGroup  # of the groups in the graph that was last offered
         self._no_gpu: str | None = None
         self._taken = 0
         self._declined: list[Fallback] = []
         self._has_run = False
-        self._runs = Runs()
+        self._runs = ActiveRuns()
         shaders, priority = self.options.shaders, self.options.priority
         try:
             adapter = choice.choose(self.options.device, opening.wishes((), shaders, priority))
@@ -58,7 +58,7 @@ class Provider:
         if parent and partition.can_take(parent, opsets, self._weights):
             return []  # it will come as a part of its node
         in_search = parent and (parent.domain, parent.op) not in CONTROL_FLOW
-        self._kind = SearchGroup if in_search else Group
+        self._kind = SearchGroup if in_search else FusedGroup
         taken = [partition.can_take(node, opsets, self._weights) for node in nodes]
         if not parent:
             self._nodes = len(nodes) if all(taken) else 0
@@ -70,7 +70,7 @@ class Provider:
             self._nodes = 0  # an earlier look at the main graph no longer holds
         return partition.groups_of(nodes, taken)
 
-    def compile(self, graph: int, fused: int) -> Group:
+    def compile(self, graph: int, fused: int) -> FusedGroup:
         count = api.get(api.Graph_GetNumNodes, graph)
         self._taken, self._has_all = self._taken + count, count == self._nodes
         return self._kind(graph, fused, self.device, self.options, self._runs, self._weights)
@@ -107,7 +107,7 @@ class Provider:
 
 
 def _get_capability(this: int, graph: int, support: int) -> None:
-    provider: Provider = PROVIDERS[this]
+    provider: ExecutionProvider = PROVIDERS[this]
     try:
         groups = provider.claim(graph)
     except Exception as error:

@@ -28,7 +28,7 @@ _PLACEHOLDER = TensorProto.BOOL, (0,)  # its type and shape
 _OWN_ENTRIES = {b"session.load_model_format": b"ONNX", b"ep.context_enable": b"0"}
 
 
-class _Source(enum.Enum):
+class _WeightOrigin(enum.Enum):
     MODEL = enum.auto()
     OPTIONS = enum.auto()
     UNREADABLE = enum.auto()
@@ -39,7 +39,7 @@ class Weights:
 
     def __init__(self, options: int) -> None:
         self._options, self._trial = self._clone(options), self._clone(options)
-        self._sources: dict[str, _Source] = {}
+        self._sources: dict[str, _WeightOrigin] = {}
         api.check(api.DisableProfiling(self._options))
         api.check(api.SetOptimizedModelFilePath(self._options, ctypes.c_wchar_p("")))
         api.check(api.SetSessionLogSeverityLevel(self._options, _FATAL))
@@ -54,14 +54,14 @@ class Weights:
     def obstacle(self, value: int) -> str | None:
         """Why only the CPU's nodes would read the right elements."""
         source = self._source(value)
-        if source is _Source.UNREADABLE:
+        if source is _WeightOrigin.UNREADABLE:
             return "a weight from add_initializer cannot be read under the session's other options"
-        if source is _Source.OPTIONS and not graphs.is_constant(value):
+        if source is _WeightOrigin.OPTIONS and not graphs.is_constant(value):
             return "add_initializer replaces the default of an input"
         return None
 
     def read(self, graph: int, value: int, proto: onnx.TensorProto) -> None:
-        if self._source(value) is _Source.OPTIONS:
+        if self._source(value) is _WeightOrigin.OPTIONS:
             with self._fetched(proto.name) as tensor:
                 values.copy_to_proto(tensor, proto)
         elif not _read_outer_file(graph, value, proto):
@@ -69,11 +69,11 @@ class Weights:
                 raise ModelError(f"ONNX Runtime gives no value for {proto.name!r}")
             values.copy_to_proto(tensor, proto)
 
-    def _source(self, value: int) -> _Source:
+    def _source(self, value: int) -> _WeightOrigin:
         if not (graphs.is_constant(value) or api.get(api.ValueInfo_IsOptionalGraphInput, value)):
-            return _Source.MODEL
+            return _WeightOrigin.MODEL
         if (name := graphs.name_of(value)) not in self._sources:
-            self._sources[name] = self._where(name) if self._is_given(name) else _Source.MODEL
+            self._sources[name] = self._where(name) if self._is_given(name) else _WeightOrigin.MODEL
         return self._sources[name]
 
     def _is_given(self, name: str) -> bool:
@@ -88,14 +88,14 @@ class Weights:
         api.ReleaseStatus(refusal)
         return bool(refusal)
 
-    def _where(self, name: str) -> _Source:
+    def _where(self, name: str) -> _WeightOrigin:
         try:
             with self._fetched(name) as value:
                 tensor = values.locate(value)
         except Error:  # as when the options also have external initializers, which ours lacks
-            return _Source.UNREADABLE
+            return _WeightOrigin.UNREADABLE
         is_ignored = (tensor.onnx_type, tensor.dims) == _PLACEHOLDER  # it is not on the host
-        return _Source.MODEL if is_ignored else _Source.OPTIONS
+        return _WeightOrigin.MODEL if is_ignored else _WeightOrigin.OPTIONS
 
     @contextmanager
     def _fetched(self, name: str) -> Iterator[int]:

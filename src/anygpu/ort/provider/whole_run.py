@@ -11,15 +11,15 @@ from typing import NamedTuple
 from anygpu import activity
 from anygpu.ir.dtypes import Array
 from anygpu.ort.capi import values
-from anygpu.ort.capi.values import Located
+from anygpu.ort.capi.values import TensorRef
 from anygpu.ort.provider import memory
-from anygpu.ort.provider.memory import Block, Habit
+from anygpu.ort.provider.memory import Allocation, OutputPlacement
 from anygpu.runtime.copying import copy_into
 from anygpu.runtime.frame import Frame
 from anygpu.runtime.launcher import Launcher
 
 
-class _Flight(NamedTuple):
+class _InFlight(NamedTuple):
     launcher: Launcher
     frame: Frame
     inputs: Mapping[str, Array]  # for a repeat
@@ -31,30 +31,30 @@ class WholeRun:
     def __init__(self, is_terminated: Callable[[], bool]) -> None:
         self._is_terminated = is_terminated
         self._results: dict[str, Array] | None = None
-        self.inputs: dict[int, tuple[Array, Block]] = {}
-        self._outputs: dict[int, tuple[str, Habit, Block]] = {}
-        self._flight: _Flight | None = None
+        self.inputs: dict[int, tuple[Array, Allocation]] = {}
+        self._outputs: dict[int, tuple[str, OutputPlacement, Allocation]] = {}
+        self._flight: _InFlight | None = None
 
     def launch(self, launcher: Launcher, inputs: Mapping[str, Array]) -> None:
-        self._flight, self._results = _Flight(launcher, launcher.start(inputs), inputs), None
+        self._flight, self._results = _InFlight(launcher, launcher.start(inputs), inputs), None
 
-    def _finish(self, flight: _Flight) -> dict[str, Array]:
+    def _finish(self, flight: _InFlight) -> dict[str, Array]:
         if self._results is None:
             with activity.cancelled_by(self._is_terminated):
                 self._results = flight.launcher.finish(flight.frame, flight.inputs)
         return self._results
 
-    def expect(self, address: int, name: str, habit: Habit) -> None:
+    def expect(self, address: int, name: str, placement: OutputPlacement) -> None:
         """The launcher's output `name` belongs at this address."""
-        self._outputs[address] = name, habit, memory.block_of(address)
+        self._outputs[address] = name, placement, memory.block_of(address)
 
-    def copy(self, source: Located, target: int) -> None:
+    def copy(self, source: TensorRef, target: int) -> None:
         address = source.address
         if address < memory.FIRST_ADDRESS <= target:
             # In parallel mode, the node runs on another thread, which reads the memory.
             self.inputs[target] = source.view, memory.write(target, source.view)
         elif self._flight and address in self._outputs and target < memory.FIRST_ADDRESS:
-            view = values.located(target, source.element, *source.shape).view
+            view = values.tensor_ref(target, source.element, *source.shape).view
             copy_into(view, self._finish(self._flight)[self._outputs[address][0]])
         else:
             self.settle()
@@ -69,18 +69,18 @@ class WholeRun:
         if (flight := self._flight) is None:
             return
         results = self._finish(flight)
-        for address, (name, habit, block) in self._outputs.items():
+        for address, (name, placement, block) in self._outputs.items():
             if block.is_allocated:
-                memory.write(address, results[name].copy(), habit)
+                memory.write(address, results[name].copy(), placement)
         self._flight = None
         flight.launcher.release(flight.frame)
 
 
-class _Thread(threading.local):
+class _CurrentRun(threading.local):
     run: WholeRun | None = None
 
 
-current = _Thread()
+current = _CurrentRun()
 
 
 def start(is_terminated: Callable[[], bool]) -> None:

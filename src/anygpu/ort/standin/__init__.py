@@ -4,7 +4,7 @@ import dataclasses
 import importlib
 import threading
 
-from anygpu.ort.interception import Settings
+from anygpu.ort.interception import InterceptSettings
 from anygpu.ort.standin import bindings, counting, forks, memory, offers, sessions
 from anygpu.ort.standin.state import STATE
 
@@ -12,7 +12,7 @@ _lock = threading.Lock()
 
 
 def serve(encoded_settings: str) -> None:
-    settings = Settings.decode(encoded_settings)
+    settings = InterceptSettings.decode(encoded_settings)
     classes = importlib.import_module("onnxruntime.capi.onnxruntime_inference_collection")
     with _lock:
         STATE.settings = dataclasses.replace(settings, all=settings.all or STATE.settings.all)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from anygpu.ort.interception import Settings
+from anygpu.ort.interception import InterceptSettings
 
 OURS, DML = "AnyGpuExecutionProvider", "DmlExecutionProvider"
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -23,7 +23,7 @@ Providers = dict[str, dict[str, str]]  # in order, each with its options
 
 
 @dataclass(frozen=True)
-class Choice:
+class ProviderChoice:
     providers: Providers  # for ONNX Runtime
     aliases: Providers  # what the program asked for that ours stands in for
 
@@ -32,7 +32,9 @@ class Choice:
         return [alias for name in names for alias in (self.aliases if name == OURS else [name])]
 
 
-def choose(asked: Providers, installed: Collection[str], settings: Settings) -> Choice | None:
+def choose(
+    asked: Providers, installed: Collection[str], settings: InterceptSettings
+) -> ProviderChoice | None:
     """None for a session that is not ours to take."""
     served = (DML, CUDA) if settings.all else (DML,)
     aliases = {name: options for name, options in asked.items() if name in (*served, OURS)}
@@ -46,4 +48,4 @@ def choose(asked: Providers, installed: Collection[str], settings: Settings) -> 
     providers = {OURS: ours} if goes_first else {}
     for name, options in asked.items():
         providers.update({OURS: ours} if name in aliases else {name: options})
-    return Choice(providers, aliases)
+    return ProviderChoice(providers, aliases)

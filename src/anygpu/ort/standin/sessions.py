@@ -11,7 +11,7 @@ from typing import Any
 
 from anygpu.ort.factory import register
 from anygpu.ort.standin import forks
-from anygpu.ort.standin.choice import CPU, CUDA, OURS, Choice, Providers, choose
+from anygpu.ort.standin.choice import CPU, CUDA, OURS, ProviderChoice, Providers, choose
 from anygpu.ort.standin.state import STATE, called_by_anygpu
 
 
@@ -90,7 +90,7 @@ def _optimized_model_saved(session: Any, create_without_us: Callable[[], None]) 
         options.optimized_model_filepath = path
 
 
-def _disguise(session: Any, choice: Choice) -> None:
+def _disguise(session: Any, choice: ProviderChoice) -> None:
     options = session._provider_options | choice.aliases
     if CUDA in choice.aliases:
         options[CUDA] = {"device_id": "0"} | options[CUDA]  # as the real one always tells

@@ -3,18 +3,18 @@
 import inspect
 from dataclasses import dataclass, field
 
-from anygpu.ort.interception import Settings
+from anygpu.ort.interception import InterceptSettings
 
 
 @dataclass
-class State:
-    settings: Settings = field(default_factory=Settings)
+class PatchState:
+    settings: InterceptSettings = field(default_factory=InterceptSettings)
     patched: bool = False
     # What the program last called our memory. A value does not remember the name it was made by.
     memory_name: str = "dml"
 
 
-STATE = State()
+STATE = PatchState()
 
 
 def called_by_anygpu() -> bool:

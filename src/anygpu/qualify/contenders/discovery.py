@@ -20,7 +20,7 @@ _DISPLAY_ADAPTERS = r"SYSTEM\CurrentControlSet\Control\Class\{4d36e968-e325-11ce
 _MOST_ADAPTERS = 64
 
 
-class _Census:
+class _Enumerator:
     def devices(self) -> list[Contender]:
         found, default = anygpu.devices(), choice.favourite()
         if default and default not in found:  # Metal, where MoltenVK offers the same GPU
@@ -46,9 +46,9 @@ class _Census:
 
 
 @dataclass
-class Field:
+class Discovery:
     contenders: list[Contender] = field(default_factory=list)
-    casualties: list[Result] = field(default_factory=list)  # what could not even be listed
+    failures: list[Result] = field(default_factory=list)  # what could not even be listed
     variables: dict[str, str] = field(default_factory=dict)  # these keep such drivers out
 
 
@@ -92,8 +92,8 @@ def _selecting(manifests: list[str]) -> dict[str, str]:
 
 
 def _devices(folder: Path, timeout: float, variables: dict[str, str]) -> list[Contender]:
-    with Isolated(_Census, folder, timeout, variables) as census:
-        return census.call(_Census.devices)
+    with Isolated(_Enumerator, folder, timeout, variables) as enumerator:
+        return enumerator.call(_Enumerator.devices)
 
 
 def _unlisted(name: str, backend: str, failure: Failure) -> Result:
@@ -103,37 +103,37 @@ def _unlisted(name: str, backend: str, failure: Failure) -> Result:
     return Result(contender, failure.status, f"while listing devices: {failure}")
 
 
-def _driver_by_driver(folder: Path, timeout: float, failure: Failure) -> Field:
-    found, manifests, working = Field(), _manifests(), []
+def _driver_by_driver(folder: Path, timeout: float, failure: Failure) -> Discovery:
+    found, manifests, working = Discovery(), _manifests(), []
     for manifest in manifests if len(manifests) > 1 else ():
         try:
             _devices(folder, timeout, _selecting([manifest]))
             working.append(manifest)
         except Failure as own:
-            found.casualties.append(_unlisted(Path(manifest).name, "vulkan", own))
-    if working and found.casualties:
+            found.failures.append(_unlisted(Path(manifest).name, "vulkan", own))
+    if working and found.failures:
         with contextlib.suppress(Failure):
             found.contenders = _devices(folder, timeout, _selecting(working))
             found.variables = _selecting(working)
     for contender in found.contenders:
         contender.default = False
-    found.casualties = found.casualties or [_unlisted("devices", "unknown", failure)]
+    found.failures = found.failures or [_unlisted("devices", "unknown", failure)]
     return found
 
 
-def discover(folder: Path, timeout: float) -> Field:
+def discover(folder: Path, timeout: float) -> Discovery:
     timeout = min(timeout, _SECONDS_TO_LIST)
-    with Isolated(_Census, folder, timeout) as census:
+    with Isolated(_Enumerator, folder, timeout) as enumerator:
         try:
-            found = Field(census.call(_Census.devices))
+            found = Discovery(enumerator.call(_Enumerator.devices))
         except Failure as failure:
             found = _driver_by_driver(folder, timeout, failure)
         try:
-            providers = census.call(_Census.providers)
+            providers = enumerator.call(_Enumerator.providers)
         except Failure as failure:
             providers = []
             contender = Contender("ort-cpu", "onnxruntime", "ort-cpu", "ONNX Runtime", kind="cpu")
-            found.casualties.append(Result(contender, failure.status, f"on import: {failure}"))
+            found.failures.append(Result(contender, failure.status, f"on import: {failure}"))
     name = f"NumPy definitions, {platform.machine()}"
     found.contenders += providers or [Contender("cpu", "anygpu", "numpy", name, kind="cpu")]
     return found

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from anygpu.qualify.isolation import Failure
-from anygpu.qualify.report.schema import Fallback
+from anygpu.qualify.report.schema import FallbackNode
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _TENSORRT, _DIRECTML = "TensorrtExecutionProvider", "DmlExecutionProvider"
@@ -18,7 +18,7 @@ _LONGEST_SHAPE = 8
 
 
 @dataclass(frozen=True)
-class Provider:
+class ProviderInfo:
     title: str
     names: tuple[str, ...]  # itself, and those that take what it cannot
     vendor: str = ""
@@ -29,10 +29,10 @@ class Provider:
 
 
 PROVIDERS = {
-    "ort-cpu": Provider("ONNX Runtime's CPU provider", (_CPU,)),
-    "ort-directml": Provider("ONNX Runtime's DirectML provider", (_DIRECTML, _CPU)),
-    "ort-cuda": Provider("ONNX Runtime's CUDA provider", (_CUDA, _CPU), "NVIDIA"),
-    "ort-tensorrt": Provider(
+    "ort-cpu": ProviderInfo("ONNX Runtime's CPU provider", (_CPU,)),
+    "ort-directml": ProviderInfo("ONNX Runtime's DirectML provider", (_DIRECTML, _CPU)),
+    "ort-cuda": ProviderInfo("ONNX Runtime's CUDA provider", (_CUDA, _CPU), "NVIDIA"),
+    "ort-tensorrt": ProviderInfo(
         "ONNX Runtime's TensorRT provider", (_TENSORRT, _CUDA, _CPU), "NVIDIA"
     ),
 }
@@ -70,7 +70,7 @@ class ProviderRunner:
     def run(self, feeds: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(self._outputs, self._session.run(self._outputs, feeds), strict=True))
 
-    def profiled_fallbacks(self) -> list[Fallback]:
+    def profiled_fallbacks(self) -> list[FallbackNode]:
         events = json.loads(Path(self._session.end_profiling()).read_text("utf-8", "replace"))
         nodes = {
             event["name"].removesuffix(_KERNEL_EVENT): event["args"]
@@ -78,7 +78,7 @@ class ProviderRunner:
             if event.get("cat") == "Node" and event["name"].endswith(_KERNEL_EVENT)
         }
         return [
-            Fallback(name, x.get("op_name", ""), _reason(x))
+            FallbackNode(name, x.get("op_name", ""), _reason(x))
             for name, x in nodes.items()
             if x.get("provider") == _CPU
         ]

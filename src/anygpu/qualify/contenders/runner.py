@@ -14,8 +14,8 @@ import numpy as np
 from anygpu.compiler.plan import DispatchInfo
 from anygpu.errors import FallbackWarning
 from anygpu.qualify.contenders.providers import ProviderRunner
-from anygpu.qualify.reference.matching import Rule, Values, worst
-from anygpu.qualify.report.schema import Contender, Fallback, Memory
+from anygpu.qualify.reference.matching import Tolerance, Values, worst
+from anygpu.qualify.report.schema import Contender, FallbackNode, MemoryUse
 from anygpu.session.session import Session, StrictSession
 
 
@@ -49,15 +49,15 @@ def peak_bytes() -> int | None:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
-class Run(NamedTuple):
+class RunResult(NamedTuple):
     outputs: Values
     dispatches: list[DispatchInfo] | None  # None where the runtime does not tell
-    fallbacks: list[Fallback]
+    fallbacks: list[FallbackNode]
 
 
 class Timed(NamedTuple):
     seconds: list[float]
-    strayed: float  # how far `outputs` are from the first run's
+    deviation: float  # how far `outputs` are from the first run's
     outputs: Values | None  # those furthest from it, if any differed
 
 
@@ -65,7 +65,7 @@ def _identical(a: Any, b: Any) -> bool:
     return bool(np.array_equal(a, b)) if isinstance(a, np.ndarray) else False
 
 
-class Runner:
+class ContenderRunner:
     def __init__(self, contender: Contender, precision: str) -> None:
         self._contender, self._precision = contender, precision
         if contender.runtime == "onnxruntime":
@@ -76,7 +76,7 @@ class Runner:
             return ProviderRunner(self._contender.id, path, self._precision == "fp16")
         return StrictSession(path, self._contender.id, self._precision, metacommands=metacommands)
 
-    def start(self, path: Path, feeds: Values) -> tuple[float, Run, list[str]]:
+    def start(self, path: Path, feeds: Values) -> tuple[float, RunResult, list[str]]:
         """The seconds from the file to the first result, that run, and what it warned of."""
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", FallbackWarning)
@@ -89,43 +89,43 @@ class Runner:
         notes = [message for message in said if "on the CPU" not in message]  # those are listed
         return seconds, self._described(self._session, self._first), notes
 
-    def run(self, feeds: Values) -> Run:
+    def run(self, feeds: Values) -> RunResult:
         return self._described(self._session, self._session.run(feeds))
 
-    def repeat(self, seconds: float, rule: Rule | None) -> Timed:
-        """Given a rule, every result is looked at, since a race spoils only some."""
+    def repeat(self, seconds: float, tolerance: Tolerance | None) -> Timed:
+        """Given a tolerance, every result is looked at, since a race spoils only some."""
         timed = Timed([], 0.0, None)
         deadline = time.perf_counter() + seconds
         while not timed.seconds or time.perf_counter() < deadline:
             started = time.perf_counter()
             outputs = self._session.run(self._feeds)
             timed.seconds.append(time.perf_counter() - started)
-            if rule and not all(_identical(x, self._first[k]) for k, x in outputs.items()):
-                error = worst(rule.compare_all(outputs, self._first))[1].error
-                if error > timed.strayed:
+            if tolerance and not all(_identical(x, self._first[k]) for k, x in outputs.items()):
+                error = worst(tolerance.compare_all(outputs, self._first))[1].error
+                if error > timed.deviation:
                     timed = Timed(timed.seconds, error, outputs)
         return timed
 
-    def memory(self) -> Memory:
+    def memory(self) -> MemoryUse:
         used = self._session.device.memory_used if isinstance(self._session, Session) else 0
-        return Memory(peak_bytes(), used or None)
+        return MemoryUse(peak_bytes(), used or None)
 
-    def profiled_fallbacks(self, path: Path, prefix: Path) -> list[Fallback]:
+    def profiled_fallbacks(self, path: Path, prefix: Path) -> list[FallbackNode]:
         """In a session of its own, since profiling slows every run."""
         del self._session
         session = ProviderRunner(self._contender.id, path, self._precision == "fp16", prefix)
         session.run(self._feeds)
         return session.profiled_fallbacks()
 
-    def run_once(self, path: Path, feeds: Values, metacommands: bool = True) -> Run:
+    def run_once(self, path: Path, feeds: Values, metacommands: bool = True) -> RunResult:
         with warnings.catch_warnings(action="ignore"):
             session = self._open(path, metacommands)
             return self._described(session, session.run(feeds))
 
     @staticmethod
-    def _described(session: Session | ProviderRunner, outputs: Values) -> Run:
+    def _described(session: Session | ProviderRunner, outputs: Values) -> RunResult:
         if not isinstance(session, Session):
-            return Run(outputs, None, [])
+            return RunResult(outputs, None, [])
         report = session.report()
-        fallbacks = [Fallback(x.node, x.op, x.reason) for x in report.fallbacks]
-        return Run(outputs, report.dispatches, fallbacks)
+        fallbacks = [FallbackNode(x.node, x.op, x.reason) for x in report.fallbacks]
+        return RunResult(outputs, report.dispatches, fallbacks)

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
-from anygpu.qualify.contenders.runner import Run
+from anygpu.qualify.contenders.runner import RunResult
 from anygpu.qualify.isolation import Failure
-from anygpu.qualify.reference.matching import GROSS, Match, Rule, Values, is_float
+from anygpu.qualify.reference.matching import GROSS, Match, Tolerance, Values, is_float
 from anygpu.qualify.reference.oracles import Oracles
 from anygpu.qualify.reference.subject import Subject
 from anygpu.qualify.report.schema import Cause, Difference
@@ -36,14 +36,14 @@ def _tensors(values: Values, names: Iterable[str]) -> Values:
 
 
 @dataclass
-class Search:
+class FaultSearch:
     subject: Subject
     oracles: Oracles
-    rule: Rule
+    tolerance: Tolerance
     feeds: Values
-    original: Run  # the one that was wrong
+    original: RunResult  # the one that was wrong
     errors: Mapping[str, float]  # of its wrong outputs
-    run_model: Callable[[Path, Values], Run]
+    run_model: Callable[[Path, Values], RunResult]
 
     def first_difference(self) -> Difference | None:
         stored = self._stored()
@@ -100,14 +100,14 @@ class Search:
         expected = self.oracles.run(self.feeds, names, fed)
         faults = {}
         for name in names:
-            match = self._step_rule(name, fed).compare(shown[name], expected[name])
+            match = self._step_tolerance(name, fed).compare(shown[name], expected[name])
             if not match.good:
                 faults[name] = match
         return faults, expected
 
-    def _step_rule(self, name: str, stop: Collection[str]) -> Rule:
+    def _step_tolerance(self, name: str, stop: Collection[str]) -> Tolerance:
         nodes = (self.subject.nodes[number] for number in self.subject.behind([name], stop))
-        return self.rule.for_a_step(any(node.op_type.startswith(_ROUNDING) for node in nodes))
+        return self.tolerance.for_a_step(any(node.op_type.startswith(_ROUNDING) for node in nodes))
 
     def _faulty_node(self, stored: list[str], shown: Values) -> Difference | None:
         suspects, expected = self._own_faults(shown)
@@ -117,11 +117,13 @@ class Search:
         opened = self._show([*stored, *(x for names in inside.values() for x in names)])
         faults, _ = self._own_faults(opened)
         # A slight fault is the cause only if there is no plain one.
-        for name, match in sorted(suspects.items(), key=lambda x: x[1].error < self.rule.limit):
+        for name, match in sorted(
+            suspects.items(), key=lambda x: x[1].error < self.tolerance.limit
+        ):
             if culprit := next((x for x in inside[name] if x in faults), None):
                 return self._difference(culprit, "node", faults[culprit], name)
             # Every node is right by itself. If the value is still off, rounding has made it so.
-            if self._step_rule(name, shown).compare(opened[name], expected[name]).good:
+            if self._step_tolerance(name, shown).compare(opened[name], expected[name]).good:
                 return self._difference(name, "fusion", match)
         return None
 
@@ -131,7 +133,7 @@ class Search:
         if not names:
             return {}
         expected = self.oracles.run(self.feeds, names, _tensors(shown, self.subject.random))
-        matches = {name: self.rule.compare(shown[name], expected[name]) for name in names}
+        matches = {name: self.tolerance.compare(shown[name], expected[name]) for name in names}
         return {name: match for name, match in matches.items() if not match.good}
 
     def _recurs(self, differences: dict[str, Match]) -> bool:
@@ -180,14 +182,14 @@ class Search:
         slight = all(error < GROSS for output, error in self.errors.items() if output != name)
         if slight and self._op(name).startswith(_STEPS) and self._is_tie(name, match):
             return self._difference(name, "tie", match)
-        gradual = self.rule.half and match.error < 2 * self.rule.limit
+        gradual = self.tolerance.half and match.error < 2 * self.tolerance.limit
         return self._difference(name, "accumulation" if gradual else "fusion", match)
 
     def _is_tie(self, name: str, match: Match) -> bool:
         """Whether the reference changes as much when the node's operands move by a rounding."""
         operands = self.subject.reads[self.subject.producers[name]]
         exact = self.oracles.run(self.feeds, [name, *operands])
-        generator, size = np.random.default_rng(0), self.rule.for_a_step(False).limit / 2
+        generator, size = np.random.default_rng(0), self.tolerance.for_a_step(False).limit / 2
         for _ in range(_JITTERS):
             moved = {
                 x: np.asarray(exact[x] * generator.normal(1, size, exact[x].shape), exact[x].dtype)
@@ -195,7 +197,7 @@ class Search:
                 if is_float(exact[x])
             }
             other = self.oracles.run(self.feeds, [name], moved)[name]
-            if self.rule.compare(other, exact[name]).error >= match.error:
+            if self.tolerance.compare(other, exact[name]).error >= match.error:
                 return True
         return False
 

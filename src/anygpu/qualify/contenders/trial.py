@@ -12,15 +12,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anygpu.qualify.contenders.runner import Run, Runner
-from anygpu.qualify.contenders.search import Search
+from anygpu.qualify.contenders.runner import ContenderRunner, RunResult
+from anygpu.qualify.contenders.search import FaultSearch
 from anygpu.qualify.isolation import Failure, Isolated
 from anygpu.qualify.reference.cases import Case
-from anygpu.qualify.reference.matching import Match, Rule, Values, is_float, worst
+from anygpu.qualify.reference.matching import Match, Tolerance, Values, is_float, worst
 from anygpu.qualify.reference.oracles import Oracles
-from anygpu.qualify.reference.rewrites import PRODUCTS
+from anygpu.qualify.reference.rewrites import INTEGER_PRODUCTS
 from anygpu.qualify.reference.subject import Subject
-from anygpu.qualify.report.schema import Check, Contender, Result, Timing
+from anygpu.qualify.report.schema import Contender, Correctness, Result, RunTimes
 
 # Where anygpu and the drivers that we know of keep what they have compiled.
 _CACHES = (
@@ -50,25 +50,25 @@ class Conditions:
     variables: Mapping[str, str]
 
 
-class _Mismatch(NamedTuple):
-    check: Check
+class _WrongResult(NamedTuple):
+    check: Correctness
     case: Case
-    run: Run
+    run: RunResult
     errors: dict[str, float]  # of the wrong outputs
 
 
 def _is_plausible(actual: object, expected: object) -> Match:
     """Of random numbers, which no two runtimes share."""
     if not isinstance(actual, np.ndarray) or not isinstance(expected, np.ndarray):
-        return Match(True, 0.0, "is random", telling=False)
+        return Match(True, 0.0, "is random", conclusive=False)
     if actual.dtype != expected.dtype or actual.shape != expected.shape:
         return Match(False, math.inf, "is random, but has another type or shape")
     if is_float(actual) and np.isfinite(expected).all() and not np.isfinite(actual).all():
         return Match(False, math.inf, "is random, but not finite")
-    return Match(True, 0.0, "is random, so only its type and shape were checked", telling=False)
+    return Match(True, 0.0, "is random, so only its type and shape were checked", conclusive=False)
 
 
-class Trial:
+class ContenderTrial:
     def __init__(self, contender: Contender, conditions: Conditions) -> None:
         self._contender, self._given, self._subject = contender, conditions, conditions.subject
         self._result = Result(contender, "ran")
@@ -78,15 +78,15 @@ class Trial:
             contender.runtime == "anygpu" and contender.kind != "cpu"
         )
         half = self._subject.half or (narrows and conditions.precision == "fp16")
-        self._rule = Rule(half, self._subject.dynamic)
+        self._tolerance = Tolerance(half, self._subject.dynamic)
         if conditions.precision == "fp16" and not narrows:
             self._result.notes.append("it ran in the model's own precision")
 
         variables = dict.fromkeys(_CACHES, str(self._folder)) | dict(conditions.variables)
         variables["NVIDIA_TF32_OVERRIDE"] = "0"  # or float32 would have 10 bits of precision
-        make = functools.partial(Runner, contender, conditions.precision)
+        make = functools.partial(ContenderRunner, contender, conditions.precision)
         self._worker = Isolated(make, self._folder, conditions.timeout, variables, self._compiled)
-        self._mismatches: list[_Mismatch] = []
+        self._mismatches: list[_WrongResult] = []
 
     def _compiled(self) -> int:
         """A large model can take minutes to compile, but the cache grows meanwhile."""
@@ -107,7 +107,7 @@ class Trial:
     def _measure(self) -> None:
         result, call, path = self._result, self._worker.call, self._subject.path
         timed, *others = self._given.cases
-        cold, first, notes = call(Runner.start, path, timed.feeds)
+        cold, first, notes = call(ContenderRunner.start, path, timed.feeds)
         result.notes += notes
         if self._contender.runtime == "anygpu" or not self._contender.is_gpu:
             result.fallbacks = first.fallbacks
@@ -117,36 +117,38 @@ class Trial:
         self._repeat(first, self._given.seconds / 2, 1)  # an idle GPU lowers its clock
         times = self._repeat(first, self._given.seconds, _FEWEST_RUNS)
         median, p99 = map(float, np.percentile(times, (50, 99)))
-        result.timing = Timing(cold * 1000, median * 1000, p99 * 1000, len(times))
-        result.memory = call(Runner.memory)
+        result.timing = RunTimes(cold * 1000, median * 1000, p99 * 1000, len(times))
+        result.memory = call(ContenderRunner.memory)
 
         self._doing = "running other inputs"
         for case in others:
-            run = call(Runner.run, case.feeds)
+            run = call(ContenderRunner.run, case.feeds)
             if result.fallbacks is not None:  # they may have taken another branch
                 result.fallbacks += [x for x in run.fallbacks if x not in result.fallbacks]
             self._check(case, run)
         if result.fallbacks is None:
             self._doing = "profiling"
-            result.fallbacks = call(Runner.profiled_fallbacks, path, self._folder / "profile")
+            result.fallbacks = call(
+                ContenderRunner.profiled_fallbacks, path, self._folder / "profile"
+            )
 
-    def _repeat(self, first: Run, seconds: float, fewest: int) -> list[float]:
+    def _repeat(self, first: RunResult, seconds: float, fewest: int) -> list[float]:
         times: list[float] = []
-        strayed, furthest = 0.0, None
-        rule = None if self._subject.random else self._rule
+        deviation, furthest = 0.0, None
+        tolerance = None if self._subject.random else self._tolerance
         deadline = time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0 or len(times) < fewest:
             burst = min(left, _LONGEST_BURST, self._given.timeout / 2)
-            timed = self._worker.call(Runner.repeat, burst, rule)
+            timed = self._worker.call(ContenderRunner.repeat, burst, tolerance)
             times += timed.seconds
-            if timed.strayed > strayed:
-                strayed, furthest = timed.strayed, timed.outputs
+            if timed.deviation > deviation:
+                deviation, furthest = timed.deviation, timed.outputs
         if furthest is not None:
             self._check(self._given.cases[0], first._replace(outputs=furthest), "in a later run, ")
         return times
 
-    def _run_once(self, path: Path, feeds: Values, metacommands: bool = True) -> Run:
-        return self._worker.call(Runner.run_once, path, feeds, metacommands)
+    def _run_once(self, path: Path, feeds: Values, metacommands: bool = True) -> RunResult:
+        return self._worker.call(ContenderRunner.run_once, path, feeds, metacommands)
 
     def _matches(self, case: Case, outputs: Values, metacommands: bool = True) -> dict[str, Match]:
         subject, oracles = self._subject, self._given.oracles
@@ -164,27 +166,27 @@ class Trial:
                 return dict.fromkeys(subject.outputs, unknown)
             random = [name for name in subject.random if name in expected]
             loose = {name: _is_plausible(outputs[name], expected.pop(name)) for name in random}
-        matches = self._rule.compare_all(outputs, expected)
-        return oracles.settle(self._rule, outputs, matches, case.feeds, drawn) | loose
+        matches = self._tolerance.compare_all(outputs, expected)
+        return oracles.settle(self._tolerance, outputs, matches, case.feeds, drawn) | loose
 
-    def _check(self, case: Case, run: Run, when: str = "") -> None:
+    def _check(self, case: Case, run: RunResult, when: str = "") -> None:
         if case.expected is None:
-            self._record(Check("unchecked", "no reference can run the model"))
+            self._record(Correctness("unchecked", "no reference can run the model"))
             return
         matches = self._matches(case, run.outputs)
-        name, match = worst({k: x for k, x in matches.items() if x.telling} or matches)
-        check = Check(
-            "right" if match.telling else "unchecked", f"{when}output {name!r} {match.detail}"
+        name, match = worst({k: x for k, x in matches.items() if x.conclusive} or matches)
+        check = Correctness(
+            "right" if match.conclusive else "unchecked", f"{when}output {name!r} {match.detail}"
         )
-        if match.telling and math.isfinite(match.error):
+        if match.conclusive and math.isfinite(match.error):
             check.error = match.error
         if not match.good:
             check.verdict = "wrong"
             errors = {output: x.error for output, x in matches.items() if not x.good}
-            self._mismatches.append(_Mismatch(check, case, run, errors))
+            self._mismatches.append(_WrongResult(check, case, run, errors))
         self._record(check)
 
-    def _record(self, check: Check) -> None:
+    def _record(self, check: Correctness) -> None:
         """The result keeps the worst verdict."""
         checks = filter(None, (self._result.check, check))
         self._result.check = max(checks, key=lambda x: (_RANKS.index(x.verdict), x.error or 0))
@@ -195,7 +197,9 @@ class Trial:
             check, case, run, errors = mismatch
             self._result.check = check
             subject, oracles = self._subject, self._given.oracles
-            search = Search(subject, oracles, self._rule, case.feeds, run, errors, self._run_once)
+            search = FaultSearch(
+                subject, oracles, self._tolerance, case.feeds, run, errors, self._run_once
+            )
             try:
                 check.difference = search.first_difference()
                 if check.difference is None:
@@ -205,12 +209,12 @@ class Trial:
             if check.difference is None or check.difference.cause != "tie":
                 check.portable_right = self._is_portable_right(case, run)
                 op = check.difference.op if check.difference else None
-                if self._contender.id == "ort-cpu" and op in PRODUCTS:
+                if self._contender.id == "ort-cpu" and op in INTEGER_PRODUCTS:
                     self._result.notes.append(_SATURATION)
                 return
             check.verdict = "rounding"
 
-    def _is_portable_right(self, case: Case, run: Run) -> bool | None:
+    def _is_portable_right(self, case: Case, run: RunResult) -> bool | None:
         if not run.dispatches:
             return None
         if not any(x.metacommand for x in run.dispatches):

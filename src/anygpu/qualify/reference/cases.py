@@ -9,7 +9,7 @@ import onnx_ir
 
 from anygpu.ir.dtypes import Array
 from anygpu.qualify.isolation import Failure
-from anygpu.qualify.reference.matching import Rule, Values, is_float
+from anygpu.qualify.reference.matching import Tolerance, Values, is_float
 from anygpu.qualify.reference.oracles import Oracles
 from anygpu.qualify.reference.subject import Subject
 
@@ -17,19 +17,19 @@ _PASSING = {"Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeez
 _PATCH = 16  # pixels
 _FEW = 4  # so few integers are more likely sizes or settings than data
 _SMALL_INTEGERS = 10
-_TELLING = 10  # tolerances by which two cases' outputs should differ
+_DISTINCT = 10  # tolerances by which two cases' outputs should differ
 
 
 @dataclass(frozen=True)
-class _Style:
+class _InputRange:
     low: float
     high: float
     integers: bool  # whether those that index no table vary too
 
 
-_STYLES = [_Style(0, 1, True), _Style(-2, 2, True)]
-_CAUTIOUS = [_Style(0, 1, False), _Style(-2, 2, False)]
-_WIDE = [_Style(-20, 20, False), _Style(0, 255, False)]
+_RANGES = [_InputRange(0, 1, True), _InputRange(-2, 2, True)]
+_CAUTIOUS = [_InputRange(0, 1, False), _InputRange(-2, 2, False)]
+_WIDE = [_InputRange(-20, 20, False), _InputRange(0, 255, False)]
 
 
 @dataclass(frozen=True)
@@ -86,21 +86,21 @@ def _floats(shape: tuple[int, ...], generator: np.random.Generator) -> Array:
 
 
 def _draw(
-    subject: Subject, name: str, plain: Array, style: _Style, generator: np.random.Generator
+    subject: Subject, name: str, plain: Array, bounds: _InputRange, generator: np.random.Generator
 ) -> Any:
-    shape, signed = plain.shape, style.low < 0
+    shape, signed = plain.shape, bounds.low < 0
     if plain.dtype.kind == "O":
         return generator.choice(_words(subject), shape)
     if "mask" in name.lower() and plain.ndim == 2:
         kept = shape[-1] - shape[-1] // 4 * signed
         return np.broadcast_to(np.arange(shape[-1]) < kept, shape)
     if is_float(plain):
-        return style.low + (style.high - style.low) * _floats(shape, generator)
+        return bounds.low + (bounds.high - bounds.low) * _floats(shape, generator)
     if rows := _table_rows(next(x for x in subject.model.ir.graph.inputs if x.name == name)):
         return generator.integers(0, rows, shape)
     if plain.dtype.kind in "iu" and plain.itemsize == 1:
         return 256 * _floats(shape, generator) + np.iinfo(plain.dtype).min
-    if not style.integers:
+    if not bounds.integers:
         return plain
     if plain.dtype.kind == "b":
         return generator.random(shape) < 0.5 if plain.size > 1 else np.full(shape, not signed)
@@ -111,14 +111,18 @@ def _is_finite(value: Any) -> bool:
     return not is_float(value) or bool(np.isfinite(value.astype(np.float64)).all())
 
 
-def _differ(cases: list[Case], rule: Rule) -> bool:
+def _differ(cases: list[Case], tolerance: Tolerance) -> bool:
     first, *others = [case.expected or {} for case in cases] or [{}]
-    matches = (match for other in others for match in rule.compare_all(other, first).values())
-    return any(not match.good and match.error > _TELLING * rule.limit for match in matches)
+    matches = (match for other in others for match in tolerance.compare_all(other, first).values())
+    return any(not match.good and match.error > _DISTINCT * tolerance.limit for match in matches)
 
 
 def make_cases(
-    subject: Subject, plain: Values, made_up: Collection[str], oracles: Oracles, rule: Rule
+    subject: Subject,
+    plain: Values,
+    made_up: Collection[str],
+    oracles: Oracles,
+    tolerance: Tolerance,
 ) -> tuple[list[Case], list[str]]:
     """The cases, of which the first is timed, and notes on them. They are the same everywhere."""
     if oracles.primary is None:
@@ -128,10 +132,10 @@ def make_cases(
 
     cases: list[Case] = []
     with_nans: list[Case] = []
-    for seed, style in enumerate([*_STYLES, *_CAUTIOUS, *([] if rule.half else _WIDE)]):
+    for seed, bounds in enumerate([*_RANGES, *_CAUTIOUS, *([] if tolerance.half else _WIDE)]):
         generator = np.random.default_rng(seed)
         feeds = {
-            name: np.array(_draw(subject, name, x, style, generator)).astype(x.dtype, order="C")
+            name: np.array(_draw(subject, name, x, bounds, generator)).astype(x.dtype, order="C")
             if name in made_up
             else x
             for name, x in plain.items()
@@ -143,10 +147,10 @@ def make_cases(
         (cases if all(map(_is_finite, expected.values())) else with_nans).append(
             Case(feeds, expected)
         )
-        if _differ(cases, rule):
+        if _differ(cases, tolerance):
             return cases, []
     cases = cases or with_nans or [Case(plain, oracles.run(plain))]
-    if _differ(cases, rule):
+    if _differ(cases, tolerance):
         return cases, []
     return cases, [
         "the outputs hardly change with the made-up inputs, so a fault could go unseen: "

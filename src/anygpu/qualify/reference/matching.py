@@ -24,7 +24,7 @@ class Match(NamedTuple):
     good: bool
     error: float  # relative for floats, and otherwise the part of the elements that differ
     detail: str
-    telling: bool = True  # false if a wrong result would have passed too
+    conclusive: bool = True  # false if a wrong result would have passed too
 
 
 _SAME = Match(True, 0.0, "is identical")
@@ -53,7 +53,7 @@ def _is_mask(array: Array) -> bool:
 
 
 @dataclass(frozen=True)
-class Rule:
+class Tolerance:
     half: bool  # some values are stored in 16 bits or fewer
     dynamic: bool  # the model quantises by the range that it finds
     step: bool = False  # for one kernel, whose operands the reference shares
@@ -65,7 +65,7 @@ class Rule:
             return _HALF_STEP if self.half else _SINGLE_STEP
         return _HALF if self.half else _SINGLE
 
-    def for_a_step(self, rounds: bool) -> "Rule":
+    def for_a_step(self, rounds: bool) -> "Tolerance":
         return replace(self, half=self.half or rounds, dynamic=False, step=True, off_by_one=rounds)
 
     def compare_all(self, actual: Values, expected: Values) -> dict[str, Match]:
@@ -97,7 +97,7 @@ class Rule:
         if actual.dtype != expected.dtype:
             return _unlike(f"is {actual.dtype}, not {expected.dtype}")
         if not actual.size:
-            return Match(True, 0.0, "is empty", telling=False)
+            return Match(True, 0.0, "is empty", conclusive=False)
         if not is_float(expected):
             return self._exact(actual, expected)
         with np.errstate(all="ignore"):
@@ -120,7 +120,7 @@ class Rule:
         if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
             return _unlike("lacks the reference's NaNs or infinities")
         if not finite.any():
-            return Match(True, 0.0, "has no finite element, like the reference", telling=False)
+            return Match(True, 0.0, "has no finite element, like the reference", conclusive=False)
 
         scale = np.abs(expected[finite]).max()  # so that squares cannot overflow
         a, b = actual[finite] / (scale or 1), expected[finite] / (scale or 1)
@@ -130,7 +130,7 @@ class Rule:
             return Match(True, error, f"has a relative error of {error:.1e}")
         # A sigmoid's error is absolute, so its tail has few right digits in any runtime.
         if b.min() >= 0 and np.abs(a - b).max() * scale < _ZERO and scale and error < GROSS:
-            return Match(True, error, "is too near zero to compare", telling=False)
+            return Match(True, error, "is too near zero to compare", conclusive=False)
         if self.dynamic:
             cosine = _cosine(a, b)
             detail = f"has a cosine similarity of {cosine:.4f} and a relative error of {error:.1e}"
@@ -139,7 +139,7 @@ class Rule:
             ours, theirs = actual > _MASK_LEVEL, expected > _MASK_LEVEL
             union = int(np.count_nonzero(ours | theirs))
             if not union and np.abs(actual - expected).max() < self.limit and scale < self.limit:
-                return Match(True, error, "is an empty mask, like the reference", telling=False)
+                return Match(True, error, "is an empty mask, like the reference", conclusive=False)
             overlap = np.count_nonzero(ours & theirs) / max(union, 1)
             if overlap >= _OVERLAP and error < GROSS and np.mean(theirs) < 0.5:
                 return Match(True, error, f"is a mask with an IoU of {overlap:.3f}")

@@ -12,8 +12,8 @@ import numpy as np
 import onnx
 
 from anygpu.qualify.isolation import Failure, Isolated
-from anygpu.qualify.reference.matching import Match, Rule, Values, is_float
-from anygpu.qualify.reference.rewrites import PRODUCTS, unsign, widen
+from anygpu.qualify.reference.matching import Match, Tolerance, Values, is_float
+from anygpu.qualify.reference.rewrites import INTEGER_PRODUCTS, int8_to_uint8, upcast_to_float32
 from anygpu.qualify.reference.subject import OWN, Subject
 from anygpu.session.session import Session
 
@@ -32,7 +32,7 @@ def _unoptimised(path: Path, feeds: Values) -> Values:
 
 def _unsigned(path: Path, feeds: Values) -> Values:
     proto = onnx.load(path, load_external_data=False)
-    unsign(proto.graph)
+    int8_to_uint8(proto.graph)
     onnx.save(proto, rewritten := path.with_suffix(".unsigned.onnx"))
     return _unoptimised(rewritten, feeds)
 
@@ -40,7 +40,7 @@ def _unsigned(path: Path, feeds: Values) -> Values:
 def _widened(path: Path, feeds: Values) -> Values:
     proto = onnx.load(path, load_external_data=False)
     types = {x.name: x.type.tensor_type.elem_type for x in proto.graph.output}
-    widen(proto.graph)
+    upcast_to_float32(proto.graph)
     onnx.save(proto, wide := path.with_suffix(".wide.onnx"))
     feeds = {k: x.astype("f4") if is_float(x) and x.itemsize == 2 else x for k, x in feeds.items()}
     return {
@@ -95,7 +95,7 @@ class Oracles(contextlib.ExitStack):
             name: self.enter_context(Isolated(_Oracle, subject.folder, timeout))
             for name in _ORACLES
         }
-        has_products = any(node.op_type in PRODUCTS for node in subject.all_nodes)
+        has_products = any(node.op_type in INTEGER_PRODUCTS for node in subject.all_nodes)
         providers = [UNSIGNED] * has_products + [UNOPTIMISED]
         self._candidates = providers * has_onnxruntime + [DEFINITIONS, SPECIFICATION]
         self._seconds = [WIDENED] * (has_onnxruntime and subject.half) + [SPECIFICATION]
@@ -131,7 +131,12 @@ class Oracles(contextlib.ExitStack):
         return self._workers[name].call(_Oracle.run, name, path, feeds | (fed or {}))
 
     def settle(
-        self, rule: Rule, actual: Values, matches: dict[str, Match], feeds: Values, fed: Values
+        self,
+        tolerance: Tolerance,
+        actual: Values,
+        matches: dict[str, Match],
+        feeds: Values,
+        fed: Values,
     ) -> dict[str, Match]:
         """The primary one is wrong in places, so an output that another agrees with is right."""
         matches = dict(matches)
@@ -140,7 +145,7 @@ class Oracles(contextlib.ExitStack):
             if not disputed or name == self.primary:
                 continue
             try:
-                second = rule.compare_all(actual, self.run(feeds, disputed, fed, name))
+                second = tolerance.compare_all(actual, self.run(feeds, disputed, fed, name))
             except Failure:
                 self._seconds.remove(name)
                 continue

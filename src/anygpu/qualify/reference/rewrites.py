@@ -9,7 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 from anygpu.qualify.reference.subject import subgraphs
 
 # The places among a node's inputs of each operand and its zero point. None is the node's output.
-PRODUCTS: dict[str, dict[int | None, int]] = {
+INTEGER_PRODUCTS: dict[str, dict[int | None, int]] = {
     "QLinearConv": {0: 2, 3: 5, None: 7},
     "QLinearMatMul": {0: 2, 3: 5, None: 7},
     "QGemm": {0: 2, 3: 5, None: 8},
@@ -39,9 +39,9 @@ def _shifted(source: str, target: str, shift: int) -> list[onnx.NodeProto]:
     ]
 
 
-def _unsigned(node: onnx.NodeProto, signed: Collection[str]) -> list[onnx.NodeProto]:
+def _as_uint8(node: onnx.NodeProto, signed: Collection[str]) -> list[onnx.NodeProto]:
     before, after, result = [], [], node.output[0]
-    for operand, zero in PRODUCTS[node.op_type].items():
+    for operand, zero in INTEGER_PRODUCTS[node.op_type].items():
         places = [zero] if operand is None else [operand, zero]
         if not any(x < len(node.input) and node.input[x] in signed for x in places):
             continue
@@ -60,7 +60,7 @@ def _unsigned(node: onnx.NodeProto, signed: Collection[str]) -> list[onnx.NodePr
     return [*before, node, *after]
 
 
-def unsign(graph: onnx.GraphProto, outer: Collection[str] = ()) -> None:
+def int8_to_uint8(graph: onnx.GraphProto, outer: Collection[str] = ()) -> None:
     """Rewrite products of int8, in place, as products of uint8 with the same exact result.
 
     On x86 processors without VNNI, ONNX Runtime's products of signed bytes saturate at 16 bits.
@@ -71,10 +71,12 @@ def unsign(graph: onnx.GraphProto, outer: Collection[str] = ()) -> None:
     rewritten = onnx.GraphProto()
     for node in graph.node:
         for inner in subgraphs(node):
-            unsign(inner, signed)
+            int8_to_uint8(inner, signed)
         if any(x.name == "value" and x.t.data_type == TensorProto.INT8 for x in node.attribute):
             signed.update(node.output)
-        rewritten.node.extend(_unsigned(node, signed) if node.op_type in PRODUCTS else [node])
+        rewritten.node.extend(
+            _as_uint8(node, signed) if node.op_type in INTEGER_PRODUCTS else [node]
+        )
     graph.ClearField("node")
     graph.node.extend(rewritten.node)
 
@@ -90,7 +92,7 @@ def _makes_halves(node: onnx.NodeProto) -> bool:
     )
 
 
-def widen(graph: onnx.GraphProto) -> None:
+def upcast_to_float32(graph: onnx.GraphProto) -> None:
     """Rewrite a float16 graph, in place, to compute in float32. Only explicit casts still round.
 
     Its float16 inputs and outputs become float32.
@@ -106,7 +108,7 @@ def widen(graph: onnx.GraphProto) -> None:
             value.type.tensor_type.elem_type = TensorProto.FLOAT
     for node in graph.node:
         for inner in subgraphs(node):
-            widen(inner)
+            upcast_to_float32(inner)
         nodes.append(node)
         if _makes_halves(node):
             nodes.append(_cast(node.output[0]))

@@ -14,7 +14,7 @@ from onnx import helper
 from anygpu.errors import InputError
 from anygpu.onnx.model import Model
 from anygpu.qualify.reference.matching import Values
-from anygpu.qualify.report.schema import ModelInfo
+from anygpu.qualify.report.schema import ModelIdentity
 
 OWN = "::own"  # ends the name of what a node computed, where its readers are fed something else
 
@@ -75,13 +75,13 @@ class Subject:
     def files(self) -> list[Path]:
         return self.model.files
 
-    def info(self) -> ModelInfo:
+    def info(self) -> ModelIdentity:
         digest = hashlib.sha256()
         for path in self.files:
             with path.open("rb") as file:
                 while block := file.read(1 << 20):
                     digest.update(block)
-        return ModelInfo(self.path.name, digest.hexdigest(), len(self.model.ir.graph))
+        return ModelIdentity(self.path.name, digest.hexdigest(), len(self.model.ir.graph))
 
     @functools.cached_property
     def _proto(self) -> onnx.ModelProto:

@@ -7,7 +7,7 @@ from anygpu.qualify.render import charts, wording
 from anygpu.qualify.render.charts import Bar
 from anygpu.qualify.render.markup import Markup, tag
 from anygpu.qualify.render.wording import milliseconds, percent
-from anygpu.qualify.report.schema import Machine, Report, Result
+from anygpu.qualify.report.schema import MachineReport, QualifyReport, Result
 from anygpu.qualify.report.summary import OUTCOMES, Summary, outcome_of, summarise
 
 _HEAD = Markup(
@@ -36,7 +36,7 @@ def _table(headings: Sequence[str], rows: Iterable[tuple[str, str, Sequence[str]
     return tag("table", tag("thead", head), tag("tbody", *body))
 
 
-def _header(report: Report) -> Markup:
+def _header(report: QualifyReport) -> Markup:
     model = report.model
     inputs = (f"{x.name}: {x.dtype} {x.shape}{', made up' * x.made_up}" for x in report.inputs)
     return tag(
@@ -52,7 +52,7 @@ def _header(report: Report) -> Markup:
     )
 
 
-def _alarms(report: Report) -> list[Markup]:
+def _alarms(report: QualifyReport) -> list[Markup]:
     lines = []
     for machine in report.machines:
         for result in (x for x in machine.results if x.wrong or x.broken):
@@ -117,7 +117,7 @@ def _charts(results: Sequence[Result]) -> list[Markup]:
     ]
 
 
-def _machine(machine: Machine, merged: bool) -> Markup:
+def _machine(machine: MachineReport, merged: bool) -> Markup:
     outcome = outcome_of(machine)
     findings = (
         tag(
@@ -147,7 +147,7 @@ def _machine(machine: Machine, merged: bool) -> Markup:
     )
 
 
-def to_html(report: Report) -> str:
+def to_html(report: QualifyReport) -> str:
     summary = summarise(report)
     merged = len(report.machines) > 1 or summary.outcomes["untested"] > 0
     style = (

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from anygpu.errors import InputError
 from anygpu.qualify.report import storage
-from anygpu.qualify.report.schema import Report
+from anygpu.qualify.report.schema import QualifyReport
 from anygpu.qualify.report.summary import SHARE_SLACK
 
 
@@ -41,7 +41,7 @@ def parse_shares(arguments: Sequence[str]) -> list[tuple[Path, float | None]]:
     return parsed
 
 
-def _conditions(report: Report) -> dict[str, str]:
+def _conditions(report: QualifyReport) -> dict[str, str]:
     """What must agree for results to be comparable."""
     return {
         "model": f"SHA-256 {report.model.sha256}",
@@ -50,7 +50,7 @@ def _conditions(report: Report) -> dict[str, str]:
     }
 
 
-def merge(sources: Sequence[tuple[Path, float | None]]) -> Report:
+def merge(sources: Sequence[tuple[Path, float | None]]) -> QualifyReport:
     """Reports without shares count equally. The machines of a merged report divide its share."""
     reports = [storage.read(path) for path, _ in sources]
     first, wanted = sources[0][0], _conditions(reports[0])

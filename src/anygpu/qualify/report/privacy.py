@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from anygpu.qualify.report.schema import Machine
+from anygpu.qualify.report.schema import MachineReport
 
 _PATH = re.compile(
     r"""(?<![\w./\\])(?:[A-Za-z]:[\\/]|\\\\|/(?=[^\s/]))"""
@@ -49,7 +49,7 @@ class Scrubber:
                 text = re.sub(rf"(?<![\w/]){re.escape(word)}(?![\w/])", mask, text)
         return text
 
-    def clean(self, machine: Machine) -> None:
+    def clean(self, machine: MachineReport) -> None:
         machine.notes = list(map(self, machine.notes))
         for result in machine.results:
             result.error = result.error and self(result.error)

@@ -14,7 +14,7 @@ Cause = Literal["node", "fusion", "accumulation", "tie"]
 
 
 @dataclass
-class ModelInfo:
+class ModelIdentity:
     name: str
     sha256: str
     nodes: Count
@@ -47,14 +47,14 @@ class Contender:
 
 
 @dataclass
-class Fallback:
+class FallbackNode:
     node: str
     op: str
     reason: str
 
 
 @dataclass
-class Timing:
+class RunTimes:
     cold_ms: Amount
     median_ms: Amount
     p99_ms: Amount
@@ -63,7 +63,7 @@ class Timing:
 
 
 @dataclass
-class Memory:
+class MemoryUse:
     host_bytes: Count | None
     device_bytes: Count | None
 
@@ -82,7 +82,7 @@ class Difference:
 
 
 @dataclass
-class Check:
+class Correctness:
     verdict: Verdict
     detail: str
     error: Amount | None = None
@@ -95,10 +95,10 @@ class Result:
     contender: Contender
     status: Status
     error: str | None = None
-    fallbacks: list[Fallback] | None = None
-    timing: Timing | None = None
-    memory: Memory | None = None
-    check: Check | None = None
+    fallbacks: list[FallbackNode] | None = None
+    timing: RunTimes | None = None
+    memory: MemoryUse | None = None
+    check: Correctness | None = None
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -117,7 +117,7 @@ class Result:
 
 
 @dataclass
-class Machine:
+class MachineReport:
     label: str
     share: Amount  # of the installed base, from 0 to 1
     system: str
@@ -129,8 +129,8 @@ class Machine:
 
 
 @dataclass
-class Report:
-    model: ModelInfo
+class QualifyReport:
+    model: ModelIdentity
     precision: str
     inputs: list[InputInfo]
-    machines: list[Machine]
+    machines: list[MachineReport]

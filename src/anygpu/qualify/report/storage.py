@@ -10,20 +10,20 @@ import msgspec
 
 from anygpu.errors import InputError
 from anygpu.files import replacing, resolved
-from anygpu.qualify.report.schema import Report
+from anygpu.qualify.report.schema import QualifyReport
 from anygpu.qualify.report.summary import SHARE_SLACK, summarise
 
 FORMAT = "anygpu-qualify"
 VERSION = 1
 
 
-def to_json(report: Report) -> str:
+def to_json(report: QualifyReport) -> str:
     stored = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(report)}
     stored["summary"] = dataclasses.asdict(summarise(report))
     return json.dumps(stored, indent=1, allow_nan=False) + "\n"
 
 
-def _check(report: Report) -> None:
+def _check(report: QualifyReport) -> None:
     shares = [machine.share for machine in report.machines]
     if not shares:
         raise ValueError("it has no machines")
@@ -35,7 +35,7 @@ def _check(report: Report) -> None:
                 raise ValueError(f"{result.contender.id} ran, but lacks timing, check or fallbacks")
 
 
-def read(path: Path) -> Report:
+def read(path: Path) -> QualifyReport:
     try:
         stored = json.loads(path.read_bytes())
     except OSError as error:
@@ -53,7 +53,7 @@ def read(path: Path) -> Report:
     try:
         if type(version) is not int or version < 1:
             raise ValueError("its version must be a whole number from 1")
-        report = msgspec.convert(stored, Report)
+        report = msgspec.convert(stored, QualifyReport)
         _check(report)
     except (msgspec.ValidationError, ValueError) as damage:
         raise InputError(f"the report {path} is damaged: {damage}") from None

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from anygpu.qualify.report.schema import Machine, Report, Result, Timing
+from anygpu.qualify.report.schema import MachineReport, QualifyReport, Result, RunTimes
 
 SHARE_SLACK = 1e-9  # for rounding in sums
 
@@ -50,7 +50,7 @@ def _outcome(result: Result) -> str:
     return "unchecked" if result.check is None or result.check.verdict == "unchecked" else "covered"
 
 
-def outcome_of(machine: Machine) -> str:
+def outcome_of(machine: MachineReport) -> str:
     """What a user of `device="auto"` gets there."""
     for result in machine.results:
         if result.contender.default:
@@ -58,7 +58,7 @@ def outcome_of(machine: Machine) -> str:
     return "cpu"
 
 
-def _vendor(result: Result, machine: Machine) -> str:
+def _vendor(result: Result, machine: MachineReport) -> str:
     contender = result.contender
     if not contender.is_gpu:
         return "CPU" if contender.kind == "cpu" else "Software"
@@ -67,7 +67,7 @@ def _vendor(result: Result, machine: Machine) -> str:
     return contender.vendor or (present.pop() if len(present) == 1 else "Unknown")
 
 
-def _latency(vendor: str, backend: str, timings: Sequence[tuple[float, Timing]]) -> Latency:
+def _latency(vendor: str, backend: str, timings: Sequence[tuple[float, RunTimes]]) -> Latency:
     total = sum(share for share, _ in timings)
     return Latency(
         vendor,
@@ -81,10 +81,10 @@ def _latency(vendor: str, backend: str, timings: Sequence[tuple[float, Timing]])
     )
 
 
-def summarise(report: Report) -> Summary:
+def summarise(report: QualifyReport) -> Summary:
     outcomes = dict.fromkeys(OUTCOMES, 0.0)
     backends: dict[str, float] = {}
-    timings: dict[tuple[str, str], list[tuple[float, Timing]]] = defaultdict(list)
+    timings: dict[tuple[str, str], list[tuple[float, RunTimes]]] = defaultdict(list)
     for machine in report.machines:
         outcomes[outcome_of(machine)] += machine.share
         gpus = [x for x in machine.results if x.contender.is_gpu]
@@ -93,7 +93,7 @@ def summarise(report: Report) -> Summary:
             backends[backend] = backends.get(backend, 0.0) + machine.share * (backend in covering)
 
         # A machine counts once in a row, with its default device if it has two of a vendor's.
-        rows: dict[tuple[str, str], Timing] = {}
+        rows: dict[tuple[str, str], RunTimes] = {}
         for result in sorted(machine.results, key=lambda x: not x.contender.default):
             if result.sound and result.timing:
                 rows.setdefault((_vendor(result, machine), result.contender.backend), result.timing)

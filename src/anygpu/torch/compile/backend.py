@@ -36,7 +36,7 @@ def _outputs(module: GraphModule) -> Sequence[Any]:
 
 
 def _layout(node: object) -> tuple[list[int], Order] | None:
-    if not isinstance(node, Node) or not nodes.is_on_device(like := nodes.likeness(node)):
+    if not isinstance(node, Node) or not nodes.is_on_device(like := nodes.example_value(node)):
         return None
     try:
         return [nodes.hint(size) for size in like.shape], traced_order(node)
@@ -85,5 +85,5 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any], **options: Any) ->
 
 
 def register() -> None:
-    skip_frames.hide("anygpu.torch")
+    skip_frames.skip_package("anygpu.torch")
     torch._dynamo.register_backend(compile_graph, name="anygpu")

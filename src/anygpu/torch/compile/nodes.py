@@ -19,9 +19,9 @@ from anygpu.ir.sizes import Size, Symbol
 from anygpu.kernels.support import obstacle
 from anygpu.torch.dtypes import ours
 from anygpu.torch.eager import foreach
-from anygpu.torch.lowerings.registry import LOWERINGS, Lowering
+from anygpu.torch.lowerings.registry import LOWERINGS, OpLowering
 from anygpu.torch.runtime import context, memory
-from anygpu.torch.tracing.trace import Number, Trace
+from anygpu.torch.tracing.trace import CallTrace, Number
 
 aten = torch.ops.aten
 
@@ -43,7 +43,7 @@ _STACKED = {
 }
 
 
-def likeness(node: Node) -> Any:
+def example_value(node: Node) -> Any:
     """What PyTorch knows of the node's result: fake tensors and symbolic numbers."""
     return node.meta.get("val")
 
@@ -60,7 +60,7 @@ def is_on_device(x: object) -> bool:
     return isinstance(x, Tensor) and memory.is_ours(x)
 
 
-def lowering_of(node: Node) -> Lowering | None:
+def lowering_of(node: Node) -> OpLowering | None:
     return LOWERINGS.get(_single(node) or node.target)  # type: ignore[arg-type]
 
 
@@ -71,7 +71,7 @@ def _single(node: Node) -> Any:
 class Symbols:
     """One of our symbols for each expression that PyTorch gives a size."""
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: CallTrace) -> None:
         self._trace = trace
         self.by_name: dict[str, Symbol] = {}
 
@@ -84,7 +84,7 @@ class Symbols:
         return symbol
 
 
-def _apply(trace: Trace, lowering: Lowering, like: Any, args: Any, kwargs: Any) -> Any:
+def _apply(trace: CallTrace, lowering: OpLowering, like: Any, args: Any, kwargs: Any) -> Any:
     def arrives(x: Any) -> Any:
         if isinstance(x, list | tuple):
             return [arrives(item) for item in x]
@@ -98,7 +98,7 @@ def _apply(trace: Trace, lowering: Lowering, like: Any, args: Any, kwargs: Any) 
     return [None if x is None or y is None else ops.cast(x, ours(y.dtype)) for x, y in pairs]
 
 
-def lower(trace: Trace, node: Node, known: Callable[[Node], Any]) -> Any:
+def lower(trace: CallTrace, node: Node, known: Callable[[Node], Any]) -> Any:
     """`known` gives what each input of the node has become."""
     args: Any = map_arg(node.args, known)
     kwargs: Any = map_arg(node.kwargs, known)
@@ -106,7 +106,7 @@ def lower(trace: Trace, node: Node, known: Callable[[Node], Any]) -> Any:
         return args[0][args[1]]
     if node.target in ON_SIZES:
         return ON_SIZES[node.target](*args)
-    lowering, like = lowering_of(node), likeness(node)
+    lowering, like = lowering_of(node), example_value(node)
     assert lowering is not None
     with trace.origin([node.name]):
         if (single := _single(node)) is None:
@@ -117,8 +117,8 @@ def lower(trace: Trace, node: Node, known: Callable[[Node], Any]) -> Any:
         return [_apply(trace, lowering, each, *call) for each, call in calls]
 
 
-def _example(trace: Trace, symbols: Symbols, node: Node) -> Any:
-    like = likeness(node)
+def _example(trace: CallTrace, symbols: Symbols, node: Node) -> Any:
+    like = example_value(node)
     if isinstance(like, int | SymInt):
         return symbols.size(like, hint(like))
     if isinstance(like, torch.SymFloat):
@@ -131,7 +131,7 @@ def _example(trace: Trace, symbols: Symbols, node: Node) -> Any:
     raise UnsupportedError(f"{node.name} is neither a number nor on the device")
 
 
-def _fits(trace: Trace, x: Value | None, like: Tensor | None) -> bool:
+def _fits(trace: CallTrace, x: Value | None, like: Tensor | None) -> bool:
     if x is None or like is None:
         return x is None
     return [*map(trace.guards.example, x.shape)] == [*map(hint, like.shape)]
@@ -139,12 +139,12 @@ def _fits(trace: Trace, x: Value | None, like: Tensor | None) -> bool:
 
 def can_lower(node: Node) -> bool:
     """Tries it, on inputs like the node's."""
-    likes = tree_leaves(likeness(node))
+    likes = tree_leaves(example_value(node))
     if node.op != "call_function" or lowering_of(node) is None:
         return False
     if not all(x is None or is_on_device(x) for x in likes):
         return False
-    trace, capabilities = Trace(), context.current().device.capabilities
+    trace, capabilities = CallTrace(), context.current().device.capabilities
     assert capabilities is not None
     symbols = Symbols(trace)
     try:

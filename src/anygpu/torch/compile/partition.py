@@ -23,7 +23,7 @@ aten = torch.ops.aten
 
 def traced_order(node: Node) -> Order:
     """That of the axes in memory, as PyTorch assumed it when it made the graph."""
-    return order_of([nodes.hint(stride) for stride in nodes.likeness(node).stride()])
+    return order_of([nodes.hint(stride) for stride in nodes.example_value(node).stride()])
 
 
 def _is_view(node: Node) -> bool:
@@ -35,7 +35,7 @@ def _is_view(node: Node) -> bool:
 def _is_size_arithmetic(node: Node) -> bool:
     if node.op != "call_function" or node.target not in nodes.ON_SIZES:
         return False
-    likes = [nodes.likeness(x) for x in (node, *node.all_input_nodes)]
+    likes = [nodes.example_value(x) for x in (node, *node.all_input_nodes)]
     return all(isinstance(x, int | SymInt) or nodes.is_on_device(x) for x in likes)
 
 
@@ -67,7 +67,7 @@ class _Partition:
         self._orders: dict[Node, Order | None] = {}
         returned: Any = self._output.args[0]
         for number, node in enumerate(returned):
-            if isinstance(node, Node) and nodes.is_on_device(nodes.likeness(node)):
+            if isinstance(node, Node) and nodes.is_on_device(nodes.example_value(node)):
                 wanted = orders[number] if number in orders else self._traced(node)
                 self._orders[node] = self._orders.get(node) or wanted
 
@@ -112,7 +112,7 @@ class _Partition:
         return (
             target.op == "placeholder"
             and self._stage[source] == last
-            and nodes.is_on_device(nodes.likeness(target))
+            and nodes.is_on_device(nodes.example_value(target))
         )
 
     def _is_in(self, node: Node, stage: int) -> bool:
@@ -159,7 +159,7 @@ class _Partition:
 
     def _as_traced(self, graph: Graph, node: Node, new: Node) -> Node:
         """A view rests on the strides that were traced, which an input or a result may lack."""
-        like = nodes.likeness(node)
+        like = nodes.example_value(node)
         is_viewed = any(x in self._eager and _is_view(x) for x in node.users)
         if not is_viewed or _is_view(node) or not nodes.is_on_device(like):
             return new

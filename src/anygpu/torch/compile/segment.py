@@ -22,7 +22,7 @@ from anygpu.torch.compile import nodes
 from anygpu.torch.dtypes import ours
 from anygpu.torch.eager.arguments import describe
 from anygpu.torch.tracing.routine import Compiled, Routine
-from anygpu.torch.tracing.trace import Layout, Number, Trace, inverse
+from anygpu.torch.tracing.trace import CallTrace, Layout, Number, inverse
 
 aten = torch.ops.aten
 
@@ -31,14 +31,14 @@ _MOST_PROGRAMS = 16
 _SMALLEST_SPECIALISED = 1 << 18  # elements of all inputs; with fewer, the host's time decides
 
 
-class _Program(NamedTuple):
+class _SegmentProgram(NamedTuple):
     compiled: Compiled
     assumed: object  # the orders of its tensors' axes, and the numbers that it takes as fixed
     symbols: Mapping[str, Symbol]
     sizes: Sequence[Size]
 
 
-class _Plan(NamedTuple):
+class _SegmentPlan(NamedTuple):
     routine: Routine | None
     sizes: tuple[int, ...] = ()
 
@@ -63,17 +63,17 @@ class Segment:
         lengths: Sequence[Node],
     ) -> None:
         self._body, self._inputs, self._results, self._lengths = body, inputs, results, lengths
-        self._likes = [nodes.likeness(x) for x in inputs]
+        self._likes = [nodes.example_value(x) for x in inputs]
         places = range(len(inputs))
         self._tensors = [i for i in places if nodes.is_on_device(self._likes[i])]
         self._numbers = [i for i in places if self._may_vary(inputs[i], set(body))]
         self._others = sorted(set(places) - {*self._tensors, *self._numbers})
-        self._programs: list[_Program] = []
-        self._plans: Recent[_Plan] = Recent(_MOST_PLANS)
+        self._programs: list[_SegmentProgram] = []
+        self._plans: Recent[_SegmentPlan] = Recent(_MOST_PLANS)
 
     @staticmethod
     def _may_vary(node: Node, body: set[Node]) -> bool:
-        like = nodes.likeness(node)
+        like = nodes.example_value(node)
         if isinstance(like, torch.SymFloat):
             lowerings = map(nodes.lowering_of, body.intersection(node.users))
             return all(x is not None and x.varying is True for x in lowerings)
@@ -88,7 +88,7 @@ class Segment:
         numbers = [x.item() if isinstance(x := args[i], Tensor) else x for i in self._numbers]
         return [*plan.routine(tensors, numbers), *plan.sizes]
 
-    def _plan(self, args: Sequence[Any]) -> _Plan:
+    def _plan(self, args: Sequence[Any]) -> _SegmentPlan:
         layouts = [Layout.of(args[i]) for i in self._tensors]
         fixed = [x for i in self._others if not self._is_size(i, x := args[i])]
         assumed = ([x.order for x in layouts], fixed)
@@ -105,12 +105,14 @@ class Segment:
         except UnsupportedError as error:
             message = f"a compiled graph runs one operator at a time: {error}"
             warnings.warn(message, FallbackWarning, stacklevel=2)
-            return _Plan(None)
+            return _SegmentPlan(None)
 
     def _is_size(self, place: int, given: Any) -> bool:
         return isinstance(self._likes[place], SymInt) and given >= 2
 
-    def _fitted(self, program: _Program, layouts: Sequence[Layout], args: Sequence[Any]) -> _Plan:
+    def _fitted(
+        self, program: _SegmentProgram, layouts: Sequence[Layout], args: Sequence[Any]
+    ) -> _SegmentPlan:
         pairs = [(self._likes[i], args[i]) for i in self._others]
         for i in self._tensors:
             pairs += zip(self._likes[i].shape, args[i].shape, strict=True)
@@ -119,10 +121,12 @@ class Segment:
         if min(known.values(), default=2) < 2:
             raise Mismatch("a symbol is 0 or 1")
         lengths = tuple(sizes.evaluate(size, known) for size in program.sizes)
-        return _Plan(Routine(program.compiled, layouts, known), lengths)
+        return _SegmentPlan(Routine(program.compiled, layouts, known), lengths)
 
-    def _compile(self, args: Sequence[Any], layouts: Sequence[Layout], assumed: object) -> _Program:
-        trace, known = Trace(), dict[Node, Any]()
+    def _compile(
+        self, args: Sequence[Any], layouts: Sequence[Layout], assumed: object
+    ) -> _SegmentProgram:
+        trace, known = CallTrace(), dict[Node, Any]()
         symbols = nodes.Symbols(trace)
         for i, layout in zip(self._tensors, layouts, strict=True):
             shape = map(symbols.size, self._likes[i].shape, args[i].shape)
@@ -149,7 +153,9 @@ class Segment:
         ]
         is_large = sum(math.prod(x.stored.shape) for x in layouts) >= _SMALLEST_SPECIALISED
         compiled = Compiled(trace, results, specialised=is_large)
-        return _Program(compiled, assumed, symbols.by_name, [known[x] for x in self._lengths])
+        return _SegmentProgram(
+            compiled, assumed, symbols.by_name, [known[x] for x in self._lengths]
+        )
 
     def _one_by_one(self, args: Sequence[Any]) -> Sequence[Any]:
         known = dict(zip(self._inputs, args, strict=True))

@@ -25,7 +25,7 @@ def _codes(things: Iterable[object], module: str) -> Iterator[CodeType]:
             yield from _codes(vars(thing).values(), module)
 
 
-def hide(package: str) -> None:
+def skip_package(package: str) -> None:
     """Every function of its loaded modules, and all that they call."""
     skip = eval_frame._FrameAction.SKIP
     for name, module in list(sys.modules.items()):

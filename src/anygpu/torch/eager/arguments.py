@@ -14,9 +14,9 @@ from torch import Tensor
 from anygpu.errors import UnsupportedError
 from anygpu.runtime.tensor import TENSOR_ALIGNMENT
 from anygpu.torch.dtypes import ours
-from anygpu.torch.lowerings.registry import Lowering
+from anygpu.torch.lowerings.registry import OpLowering
 from anygpu.torch.runtime import memory
-from anygpu.torch.tracing.trace import Layout, Number, Trace
+from anygpu.torch.tracing.trace import CallTrace, Layout, Number
 
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
 _NEVER = itertools.repeat(False)
@@ -79,9 +79,9 @@ class Arguments:
                 key.append((x, kind))
 
 
-class Tracer:
-    def __init__(self, lowering: Lowering) -> None:
-        self.trace, self.layouts = Trace(), list[Layout]()
+class ArgumentTracer:
+    def __init__(self, lowering: OpLowering) -> None:
+        self.trace, self.layouts = CallTrace(), list[Layout]()
         self._lowering, self._numbers = lowering, itertools.count()
 
     def _number(self, dtype: torch.dtype, is_tensor: bool) -> Number:

@@ -10,7 +10,7 @@ from torch import Tensor
 from anygpu.torch import schemas
 from anygpu.torch.eager.decompose import any_operator, decompositions
 from anygpu.torch.eager.fallback import on_cpu
-from anygpu.torch.eager.kernel import Kernel
+from anygpu.torch.eager.kernel import EagerKernel
 from anygpu.torch.lowerings.registry import COMPOSITES, LOWERINGS
 from anygpu.torch.runtime import context, memory, transfers
 from anygpu.torch.schemas import Operator
@@ -23,8 +23,8 @@ _VIEWS = (
     *(aten.set_.source_Storage, aten.set_.source_Storage_storage_offset, aten.set_.source_Tensor),
 )
 
-_copy_kernel = Kernel(aten.copy_.default, LOWERINGS[aten.copy.default], in_place=True)
-_cast_kernel = Kernel(aten._to_copy.default, LOWERINGS[aten._to_copy.default])
+_copy_kernel = EagerKernel(aten.copy_.default, LOWERINGS[aten.copy.default], in_place=True)
+_cast_kernel = EagerKernel(aten._to_copy.default, LOWERINGS[aten._to_copy.default])
 _generic_to_copy = memory.on_metadata(aten._to_copy.default)  # which allocates, and calls `copy_`
 
 
@@ -65,10 +65,10 @@ def kernels() -> dict[Operator, Callable[..., Any]]:
         found[op] = functools.partial(any_operator, op)
     for op, lowering in LOWERINGS.items():
         if lowering.eager and op.namespace != "prims":
-            found[op] = Kernel(op, lowering)
+            found[op] = EagerKernel(op, lowering)
             in_place = None if op._schema.is_mutable else schemas.in_place_of(op)
             if in_place and not schemas.has_kernel(in_place, "CompositeImplicitAutograd"):
-                found[in_place] = Kernel(in_place, lowering, in_place=True)
+                found[in_place] = EagerKernel(in_place, lowering, in_place=True)
     return found | {
         **{op: memory.on_metadata(op) for op in _VIEWS},
         aten.set_.default: _set_empty,

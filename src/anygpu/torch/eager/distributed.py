@@ -27,14 +27,16 @@ _MOST_UNCLAIMED = 1024
 
 
 class _Kept:
-    """C++ holds only its half of a `_Staged`, so the rest is kept until it has been asked for."""
+    """C++ holds only half of a `_HostCollective`, so the rest is kept until it is asked for."""
 
-    unclaimed: dict["_Staged", None] = {}  # noqa: RUF012
-    last_claimed: "_Staged | None" = None  # since some callers wait, and then ask for the future
+    unclaimed: dict["_HostCollective", None] = {}  # noqa: RUF012
+    last_claimed: "_HostCollective | None" = (
+        None  # since some callers wait, and then ask for the future
+    )
     lock = threading.Lock()
 
 
-class _Staged(dist.Work):
+class _HostCollective(dist.Work):
     """A collective on the host, whose results go to the device once someone has seen it end."""
 
     def __init__(self, work: dist.Work, results: list[tuple[Tensor, Tensor]]) -> None:
@@ -110,7 +112,7 @@ def _collective(op: Operator, /, *args: Any, **kwargs: Any) -> Any:
     *tensors, work = returned if isinstance(returned, tuple) else (returned,)
     if work is None:
         return None
-    boxed = _Staged(dist.Work.unbox(work), results).boxed()
+    boxed = _HostCollective(dist.Work.unbox(work), results).boxed()
     return (args[0], boxed) if tensors else boxed
 
 

@@ -28,7 +28,7 @@ _SECRET_WRITES = {
 _INDEXING = (aten.index, aten._index_put_impl_, aten._index_put_impl)
 
 
-class _Record:
+class _FallbackLog:
     counts: collections.Counter[str] = collections.Counter()  # noqa: RUF012
     warned: set[str] = set()  # noqa: RUF012
     allowed = os.environ.get("ANYGPU_TORCH_FALLBACK", "1").strip() != "0"
@@ -37,28 +37,28 @@ class _Record:
 
 def fallbacks(*, reset: bool = False) -> dict[str, int]:
     """The operators that have run on the CPU, and how often. `reset` then forgets them."""
-    with _Record.lock:
-        counts = dict(_Record.counts)
+    with _FallbackLog.lock:
+        counts = dict(_FallbackLog.counts)
         if reset:
-            _Record.counts.clear()
-            _Record.warned.clear()
+            _FallbackLog.counts.clear()
+            _FallbackLog.warned.clear()
     return counts
 
 
 def allow_fallback(allowed: bool) -> None:
     """With False, an operator that the GPU cannot run raises `UnsupportedError`."""
-    _Record.allowed = bool(allowed)
+    _FallbackLog.allowed = bool(allowed)
 
 
 def _note(name: str, reason: str) -> None:
     has_gpu = context.current().queue is not None
     reason = reason if has_gpu else "there is no GPU"
-    if not _Record.allowed:
+    if not _FallbackLog.allowed:
         raise UnsupportedError(f"{name} cannot run on the GPU: {reason}")
-    with _Record.lock:
-        _Record.counts[name] += 1
-        is_first = name not in _Record.warned
-        _Record.warned.add(name)
+    with _FallbackLog.lock:
+        _FallbackLog.counts[name] += 1
+        is_first = name not in _FallbackLog.warned
+        _FallbackLog.warned.add(name)
     if is_first and has_gpu:  # without one, opening the device has said so
         warnings.warn(f"{name} runs on the CPU: {reason}", FallbackWarning, stacklevel=2)
 
@@ -81,7 +81,7 @@ def _seeded_by_device(op: Any) -> Iterator[None]:
     if torch.Tag.nondeterministic_seeded not in op.tags:
         yield
         return
-    with _Record.drawing:
+    with _FallbackLog.drawing:
         state = torch.get_rng_state()
         torch.default_generator.manual_seed(KEYS.draw(None))
         try:

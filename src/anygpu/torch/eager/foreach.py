@@ -15,8 +15,8 @@ from torch import Tensor
 from anygpu.errors import InputError, UnsupportedError
 from anygpu.runtime.recent import Recent
 from anygpu.torch import schemas
-from anygpu.torch.eager.arguments import Arguments, Tracer
-from anygpu.torch.eager.kernel import Kernel, Results, Strides
+from anygpu.torch.eager.arguments import Arguments, ArgumentTracer
+from anygpu.torch.eager.kernel import EagerKernel, Results, Strides
 from anygpu.torch.lowerings.registry import LOWERINGS
 from anygpu.torch.runtime import memory
 from anygpu.torch.schemas import Operator
@@ -51,7 +51,7 @@ def _is_on_device(args: tuple[Any, ...]) -> bool:
     return memory.is_ours(next(x for x in args if isinstance(x, Tensor)))
 
 
-class _Entry:
+class _ListPlan:
     loops = 0
     routine: Routine | None = None
 
@@ -59,10 +59,10 @@ class _Entry:
 class ListKernel:
     """An argument may vary if the one that `single` has in its place, or by its name, may."""
 
-    def __init__(self, single: Kernel, rows: Rows) -> None:
+    def __init__(self, single: EagerKernel, rows: Rows) -> None:
         self._single, self._rows = single, rows
         self._returns = not single.op._schema.is_mutable
-        self._entries: Recent[_Entry] = Recent(_MOST_PLANS)
+        self._entries: Recent[_ListPlan] = Recent(_MOST_PLANS)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> list[Tensor] | None:
         call = Arguments()
@@ -71,7 +71,7 @@ class ListKernel:
             items = x if isinstance(x, list | tuple) else [x]
             call.key.append(items is x and len(x))
             call.add_column(items, varies)
-        entry = self._entries.get(key := tuple(call.key)) or self._entries.put(key, _Entry())
+        entry = self._entries.get(key := tuple(call.key)) or self._entries.put(key, _ListPlan())
         if entry.loops == _LOOPS_BEFORE_A_PLAN:
             entry.routine, entry.loops = self._plan(args, kwargs), entry.loops + 1
 
@@ -97,7 +97,7 @@ class ListKernel:
         return (self._single if is_plain else self._single.op)(*args, **kwargs)
 
     def _plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Routine | None:
-        single, tracer = self._single, Tracer(self._single.lowering)
+        single, tracer = self._single, ArgumentTracer(self._single.lowering)
         results: Results = []
         strides: Strides = []
         try:

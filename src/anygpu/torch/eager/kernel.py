@@ -16,14 +16,14 @@ from anygpu.kernels.problem import Order
 from anygpu.ops import convolution, matrix, views
 from anygpu.runtime.recent import Recent
 from anygpu.torch.dtypes import ours
-from anygpu.torch.eager.arguments import Arguments, Tracer
+from anygpu.torch.eager.arguments import Arguments, ArgumentTracer
 from anygpu.torch.eager.decompose import without_kernel
 from anygpu.torch.eager.fallback import check_devices, on_cpu
-from anygpu.torch.lowerings.registry import COMPOSITES, Lowering
+from anygpu.torch.lowerings.registry import COMPOSITES, OpLowering
 from anygpu.torch.runtime import memory
 from anygpu.torch.schemas import Operator
 from anygpu.torch.tracing.routine import Compiled, Routine
-from anygpu.torch.tracing.trace import Layout, Trace, order_of
+from anygpu.torch.tracing.trace import CallTrace, Layout, order_of
 
 _MOST_PLANS = 1024  # of one operator
 
@@ -38,7 +38,7 @@ Results = list[tuple[Value, Order]]
 Strides = list[tuple[int, ...]]
 
 
-class Plan(NamedTuple):
+class EagerPlan(NamedTuple):
     routine: Routine | None
     finish: Finish  # makes what the operator returns of the new tensors and its arguments
     obstacle: str = ""  # why there is no routine
@@ -85,15 +85,15 @@ def _results(
     return results, strides
 
 
-class Kernel:
+class EagerKernel:
     """What the dispatcher calls for `op`. With `in_place`, the first argument takes the result."""
 
-    def __init__(self, op: Operator, lowering: Lowering, *, in_place: bool = False) -> None:
+    def __init__(self, op: Operator, lowering: OpLowering, *, in_place: bool = False) -> None:
         self.op, self.lowering, self._in_place = op, lowering, in_place
         self._returns_first = any(x.alias_info for x in op._schema.returns)
         self.varies = {x.name: lowering.varies(x.name) for x in op._schema.arguments}
         self.varying = list(self.varies.values())
-        self._plans: Recent[Plan] = Recent(_MOST_PLANS)
+        self._plans: Recent[EagerPlan] = Recent(_MOST_PLANS)
         self._specialised = 0
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -113,10 +113,10 @@ class Kernel:
             return without_kernel(self.op, args, kwargs, plan.obstacle)
         return plan.finish(plan.routine(call.tensors, call.numbers, call.generator), args)
 
-    def _plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan:
+    def _plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> EagerPlan:
         check_devices(self.op, (args, kwargs))
         try:
-            expected, tracer = self.expected(args, kwargs), Tracer(self.lowering)
+            expected, tracer = self.expected(args, kwargs), ArgumentTracer(self.lowering)
             values = list(map(tracer.traced, args, self.varying))
             named = {name: tracer.traced(x, self.varies[name]) for name, x in kwargs.items()}
             lowered, results, strides = self.lower(tracer.trace, values, named, expected)
@@ -124,9 +124,9 @@ class Kernel:
             specialised = self._specialises(roots, tracer.layouts)
             compiled = Compiled(tracer.trace, results, specialised=specialised)
             finish = _first_argument if self._returns_first else _shaped_like(lowered)
-            return Plan(Routine(compiled, tracer.layouts, {}, strides), finish)
+            return EagerPlan(Routine(compiled, tracer.layouts, {}, strides), finish)
         except (UnsupportedError, InputError) as error:
-            return Plan(None, _first_argument, str(error), isinstance(error, InputError))
+            return EagerPlan(None, _first_argument, str(error), isinstance(error, InputError))
 
     def expected(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | None:
         """PyTorch checks the arguments, and says what the results are like, if it can."""
@@ -139,7 +139,7 @@ class Kernel:
             raise InputError(str(error)) from None
 
     def lower(
-        self, trace: Trace, values: list[Any], named: dict[str, Any], expected: list[Any] | None
+        self, trace: CallTrace, values: list[Any], named: dict[str, Any], expected: list[Any] | None
     ) -> tuple[Any, Results, Strides | None]:
         """Add one call to `trace`. Gives what the lowering returns, and the results among that."""
         with trace.origin([self.op._schema.name]):

@@ -63,7 +63,7 @@ _UNSCALE = library.define(
 )
 
 
-class _Step:
+class _ScaledUpdate:
     """An update that GradScaler may have scaled, and that it calls off after an overflow."""
 
     def __init__(
@@ -101,7 +101,7 @@ def _adam(
     decoupled: bool,
     **scaling: Any,
 ) -> None:
-    step = _Step(grad, **scaling)
+    step = _ScaledUpdate(grad, **scaling)
     rate, decay, time, new = *map(step.number, (lr, weight_decay, count)), wide(x)
     grad, new = (
         (step.grad, new * (1 - rate * decay)) if decoupled else (step.grad + decay * new, new)
@@ -128,7 +128,7 @@ def _sgd(
     is_first_step: bool,
     **scaling: Any,
 ) -> None:
-    step = _Step(grad, **scaling)
+    step = _ScaledUpdate(grad, **scaling)
     grad = step.grad + step.number(weight_decay) * wide(x)
     if velocity is not None:
         carried = wide(velocity) * step.number(momentum) + grad * (1 - dampening)

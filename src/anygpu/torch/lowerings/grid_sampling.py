@@ -42,7 +42,7 @@ def grid_sample(x: Value, grid: Value, mode: int, padding: int, corners: bool) -
     )
 
 
-class _Taps(NamedTuple):
+class _GridTaps(NamedTuple):
     """What each point reads along one axis. The taps are the last axis of each value."""
 
     place: Value
@@ -70,7 +70,7 @@ def _cubic_slope(distance: Value) -> Value:
     return ops.where(d <= 1, near, far) * ops.sign(distance)
 
 
-def _taps(unit: Value, size: Size, mode: str, padding: str, corners: bool) -> _Taps:
+def _taps(unit: Value, size: Size, mode: str, padding: str, corners: bool) -> _GridTaps:
     """`unit` runs from -1 to 1, and has a last axis of size 1."""
     stretch = filled(unit, size - 1 if corners else size, ()) * 0.5
     at = (unit + 1) * stretch - (0 if corners else 0.5)
@@ -87,7 +87,7 @@ def _taps(unit: Value, size: Size, mode: str, padding: str, corners: bool) -> _T
             weight, slope = filter_weight(mode, at - place), slope * (2 * tap - 1)
     inside = (place >= 0) & (place <= size - 1)
     index = ops.cast(ops.where(inside, place, 0), dtypes.int32)
-    return _Taps(index, inside, weight, ops.broadcast_to(slope * stretch, index.shape))
+    return _GridTaps(index, inside, weight, ops.broadcast_to(slope * stretch, index.shape))
 
 
 def _outer(parts: Sequence[Value], combine: Any = operator.mul) -> Value:

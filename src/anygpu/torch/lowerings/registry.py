@@ -16,7 +16,7 @@ from anygpu.ir.graph import Value
 from anygpu.torch import schemas
 from anygpu.torch.dtypes import ours
 from anygpu.torch.schemas import Operator
-from anygpu.torch.tracing.trace import Number, Trace
+from anygpu.torch.tracing.trace import CallTrace, Number
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -25,7 +25,7 @@ _OPTIONS = ("dtype", "layout", "device", "pin_memory", "memory_format", "require
 
 
 @dataclass(frozen=True)
-class Lowering:
+class OpLowering:
     function: Callable[..., Any]
     # The arguments whose numbers arrive as `Number`s, so that new ones need no new plan.
     varying: Collection[str] | bool = ()
@@ -33,7 +33,7 @@ class Lowering:
     eager: bool = True
     # It takes the graph and the result's type first, and none of the options of a factory.
     factory: bool = False
-    # Takes meta tensors and gives the results' likenesses, in place of the operator itself.
+    # Takes meta tensors and gives meta tensors for the results, in place of the operator itself.
     results: Callable[..., Any] | None = None
     # Rewrites the positional arguments of an eager call, and may wait for the device.
     prepare: Callable[..., tuple[Any, ...]] | None = None
@@ -46,7 +46,7 @@ class Lowering:
         return number if self.varying else number.to(number.dtype)
 
     def apply(
-        self, trace: Trace, dtype: torch.dtype | None, args: list[Any], kwargs: dict[str, Any]
+        self, trace: CallTrace, dtype: torch.dtype | None, args: list[Any], kwargs: dict[str, Any]
     ) -> Any:
         kwargs = {name: x for name, x in kwargs.items() if name != "generator"}
         if not self.factory:
@@ -56,7 +56,7 @@ class Lowering:
         return self.function(trace, ours(dtype), *args, **named)
 
 
-LOWERINGS: dict[Operator, Lowering] = {}
+LOWERINGS: dict[Operator, OpLowering] = {}
 COMPOSITES: dict[Operator, Callable[..., Any]] = {}
 # Operators whose decompositions in PyTorch give other results than its CPU kernels.
 DISTRUSTED: set[Any] = set()
@@ -68,7 +68,7 @@ def lowering(*ops: Any, **options: Any) -> Callable[[F], F]:
     def register(function: F) -> F:
         for op in ops:
             for overload in schemas.functional_overloads(op):
-                LOWERINGS[overload] = Lowering(function, **options)
+                LOWERINGS[overload] = OpLowering(function, **options)
         return function
 
     return register

@@ -37,7 +37,7 @@ def _whole(x: Value) -> Value:
 
 
 @dataclass(frozen=True)
-class _Axis:
+class _ScaledAxis:
     """One on which `size` pixels become `length` outputs."""
 
     graph: Graph
@@ -95,7 +95,7 @@ class _Axis:
 class _Nearest:
     offset: float  # of the point in each output that picks its pixel
 
-    def _repeats(self, line: _Axis) -> int | None:
+    def _repeats(self, line: _ScaledAxis) -> int | None:
         """Only for a power of two is it certain that rounding gives each pixel an equal share."""
         count = sizes.divide_exactly(line.length, line.size)
         if not isinstance(count, int) or count.bit_count() != 1:
@@ -103,10 +103,10 @@ class _Nearest:
         ignores_scale = count <= 2 and not self.offset
         return count if ignores_scale or line.scale in (None, count) else None
 
-    def _source(self, line: _Axis, output: Value) -> Value:
+    def _source(self, line: _ScaledAxis, output: Value) -> Value:
         return ops.minimum(_whole((_real(output) + self.offset) * line.step), line.size - 1)
 
-    def forward(self, x: Value, lines: Sequence[_Axis]) -> Value:
+    def forward(self, x: Value, lines: Sequence[_ScaledAxis]) -> Value:
         for line in lines:
             if count := self._repeats(line):
                 x = ops.repeat(x, count, line.axis)
@@ -114,7 +114,7 @@ class _Nearest:
                 x = take(x, self._source(line, line.outputs), line.axis)
         return x
 
-    def _readers(self, line: _Axis) -> Band:
+    def _readers(self, line: _ScaledAxis) -> Band:
         if count := self._repeats(line):
             outputs = runs(line.pixels * count, count, line.length)
             return Band(line.axis, outputs, ops.full(line.graph, outputs.shape, 1))
@@ -123,37 +123,37 @@ class _Nearest:
         outputs = runs(first, line.outputs_over(1) + 3, line.length)
         return Band(line.axis, outputs, ops.equal(self._source(line, outputs), line.pixels))
 
-    def backward(self, grad: Value, lines: Sequence[_Axis]) -> Value:
+    def backward(self, grad: Value, lines: Sequence[_ScaledAxis]) -> Value:
         return through(wide(grad), [self._readers(line) for line in lines])
 
 
 @dataclass(frozen=True)
-class _Filter:
+class _Interpolation:
     """Its taps beyond an edge read the pixel at the edge."""
 
     radius: int
     shape: Callable[[Value], Value]
 
-    def _offset(self, line: _Axis) -> float:
+    def _offset(self, line: _ScaledAxis) -> float:
         """Of the centres of pixels and outputs from their numbers."""
         return 0 if line.corners else 0.5
 
-    def _centre(self, line: _Axis, output: Value) -> Value:
+    def _centre(self, line: _ScaledAxis, output: Value) -> Value:
         return (_real(output) + self._offset(line)) * line.step - self._offset(line)
 
-    def _reach(self, line: _Axis) -> Value | float:
+    def _reach(self, line: _ScaledAxis) -> Value | float:
         return self.radius
 
-    def _width(self, line: _Axis) -> Size:
+    def _width(self, line: _ScaledAxis) -> Size:
         return 2 * self.radius
 
-    def _readers_of_one(self, line: _Axis) -> Size:
+    def _readers_of_one(self, line: _ScaledAxis) -> Size:
         return line.outputs_over(2 * self.radius)
 
-    def _skips(self, line: _Axis) -> bool:
+    def _skips(self, line: _ScaledAxis) -> bool:
         return line.is_kept and (self.radius == 1 or line.scale in (None, 1))
 
-    def _weight(self, line: _Axis, pixel: Value, output: Value) -> Value:
+    def _weight(self, line: _ScaledAxis, pixel: Value, output: Value) -> Value:
         centre = self._centre(line, output)
         taps = ops.floor(centre)[..., None] + (
             ops.iota(line.graph, 2 * self.radius, dtypes.float32) + (1 - self.radius)
@@ -161,11 +161,11 @@ class _Filter:
         reads = ops.equal(ops.clip(taps, 0, line.size - 1), _real(pixel)[..., None])
         return ops.reduce_sum(ops.where(reads, self.shape(taps - centre[..., None]), 0), -1)
 
-    def _sources(self, line: _Axis) -> Value:
+    def _sources(self, line: _ScaledAxis) -> Value:
         first = _whole(self._centre(line, line.outputs) - self._reach(line)) + 1
         return runs(first, self._width(line), line.size)
 
-    def forward(self, x: Value, lines: Sequence[_Axis]) -> Value:
+    def forward(self, x: Value, lines: Sequence[_ScaledAxis]) -> Value:
         bands = []
         for line in (each for each in lines if not self._skips(each)):
             pixels = self._sources(line)
@@ -175,7 +175,7 @@ class _Filter:
             return y
         return ops.clip(ops.floor(y + 0.5), dtypes.lowest(x.dtype), dtypes.highest(x.dtype))
 
-    def backward(self, grad: Value, lines: Sequence[_Axis]) -> Value:
+    def backward(self, grad: Value, lines: Sequence[_ScaledAxis]) -> Value:
         bands = []
         for line in (each for each in lines if not self._skips(each)):
             offset = self._offset(line)
@@ -185,25 +185,25 @@ class _Filter:
         return through(wide(grad), bands)
 
 
-class _Antialiased(_Filter):
+class _Antialiased(_Interpolation):
     """It widens by the reduction, and its taps inside the image add up to 1."""
 
-    def _offset(self, line: _Axis) -> float:
+    def _offset(self, line: _ScaledAxis) -> float:
         return 0.5
 
-    def _reach(self, line: _Axis) -> Value:
+    def _reach(self, line: _ScaledAxis) -> Value:
         return self.radius * ops.maximum(line.step, 1)
 
-    def _width(self, line: _Axis) -> Size:
+    def _width(self, line: _ScaledAxis) -> Size:
         return sizes.maximum(line.pixels_under(2 * self.radius), 2 * self.radius)
 
-    def _readers_of_one(self, line: _Axis) -> Size:
+    def _readers_of_one(self, line: _ScaledAxis) -> Size:
         return sizes.maximum(line.outputs_over(2 * self.radius), 2 * self.radius)
 
-    def _skips(self, line: _Axis) -> bool:
+    def _skips(self, line: _ScaledAxis) -> bool:
         return line.is_kept
 
-    def _weight(self, line: _Axis, pixel: Value, output: Value) -> Value:
+    def _weight(self, line: _ScaledAxis, pixel: Value, output: Value) -> Value:
         def unscaled(pixel: Value, output: Value) -> Value:
             distance = _real(pixel) - self._centre(line, output)
             return self.shape(distance / ops.maximum(line.step, 1))
@@ -219,18 +219,18 @@ def _lanczos(distance: Value) -> Value:
     return ops.where(ops.equal(distance, 0), 1, ops.where(ops.absolute(distance) < 3, lobes, 0))
 
 
-_Mode = _Nearest | _Filter
+_Mode = _Nearest | _Interpolation
 
 
 def _axes(
     graph: Graph, shape: Sequence[Size], lengths: Sequence[Size], *settings: Any
-) -> Iterator[_Axis]:
+) -> Iterator[_ScaledAxis]:
     """`settings` are `align_corners`, if the mode has it, and the scales that are given."""
     corners = bool(settings) and settings[0] is True
     scales = [x for x in settings if not isinstance(x, bool)] + [None] * len(lengths)
     for axis, (length, scale) in enumerate(zip(lengths, scales, strict=False), 2):
         counts = scale is not None and scale > 0 and not corners
-        yield _Axis(graph, axis, shape[axis], length, corners, scale if counts else None)
+        yield _ScaledAxis(graph, axis, shape[axis], length, corners, scale if counts else None)
 
 
 def upsample(mode: _Mode, x: Value, lengths: Sequence[Size], *settings: Any) -> Value:
@@ -260,8 +260,11 @@ _TRIANGLE = functools.partial(filter_weight, "linear")
 _MODES: dict[str, _Mode] = {
     **{f"upsample_nearest{rank}d": _Nearest(0) for rank in (1, 2, 3)},
     **{f"_upsample_nearest_exact{rank}d": _Nearest(0.5) for rank in (1, 2, 3)},
-    **{f"upsample_{x}": _Filter(1, _TRIANGLE) for x in ("linear1d", "bilinear2d", "trilinear3d")},
-    "upsample_bicubic2d": _Filter(2, functools.partial(filter_weight, "cubic", a=-0.75)),
+    **{
+        f"upsample_{x}": _Interpolation(1, _TRIANGLE)
+        for x in ("linear1d", "bilinear2d", "trilinear3d")
+    },
+    "upsample_bicubic2d": _Interpolation(2, functools.partial(filter_weight, "cubic", a=-0.75)),
     "_upsample_bilinear2d_aa": _Antialiased(1, _TRIANGLE),
     "_upsample_bicubic2d_aa": _Antialiased(2, functools.partial(filter_weight, "cubic", a=-0.5)),
     "_upsample_lanczos2d_aa": _Antialiased(3, _lanczos),

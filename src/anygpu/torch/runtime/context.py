@@ -41,7 +41,7 @@ class HostStream:
         return mapped(source.buffer)[source.offset : source.offset + source.size].copy()
 
 
-class Context:
+class DeviceContext:
     def __init__(self, device: Device) -> None:
         self.device, self.queue = device, device._queue
         self.stream = HostStream() if self.queue is None else Stream(self.queue)
@@ -56,8 +56,8 @@ def _no_such_index(index: int) -> None:
     )
 
 
-class _State:
-    context: Context | None = None
+class _ProcessState:
+    context: DeviceContext | None = None
     spec: str | Device = "auto"
     select: Callable[[int], object] = _no_such_index
     has_driver = False  # whose threads a forked child lacks
@@ -72,28 +72,30 @@ def _refuse_fork(*_: object) -> NoReturn:
     )
 
 
-def current() -> Context:
-    if _State.context is None:
-        with _State.lock:
-            if _State.forked:
+def current() -> DeviceContext:
+    if _ProcessState.context is None:
+        with _ProcessState.lock:
+            if _ProcessState.forked:
                 _refuse_fork()
-            if _State.context is None:
-                spec = _State.spec
-                _State.context = Context(spec if isinstance(spec, Device) else Device(spec))
-    return _State.context
+            if _ProcessState.context is None:
+                spec = _ProcessState.spec
+                _ProcessState.context = DeviceContext(
+                    spec if isinstance(spec, Device) else Device(spec)
+                )
+    return _ProcessState.context
 
 
 def is_open() -> bool:
-    return _State.context is not None
+    return _ProcessState.context is not None
 
 
 def wait() -> None:
-    if _State.context is not None:
-        _State.context.stream.wait()
+    if _ProcessState.context is not None:
+        _ProcessState.context.stream.wait()
 
 
 def is_forked() -> bool:
-    return _State.forked
+    return _ProcessState.forked
 
 
 @functools.cache
@@ -103,13 +105,13 @@ def _look_up(name: str) -> DeviceInfo:
         adapter = choice.choose(name)
     except (choice.NoGpu, DeviceError):
         adapter = None
-    _State.has_driver |= adapter is not None
+    _ProcessState.has_driver |= adapter is not None
     return choice.CPU if adapter is None else adapter.info
 
 
 def info() -> DeviceInfo:
     """What the device is, or would be. This does not open it."""
-    chosen = _State.context.device if _State.context else _State.spec
+    chosen = _ProcessState.context.device if _ProcessState.context else _ProcessState.spec
     return chosen.info if isinstance(chosen, Device) else _look_up(choice.name_of(chosen))
 
 
@@ -119,33 +121,33 @@ def has_gpu() -> bool:
 
 def use(device: str | Device) -> None:
     """Choose the GPU, as a `Device` or by any name that one takes, before the first tensor."""
-    if _State.forked:
+    if _ProcessState.forked:
         _refuse_fork()
     device = device if isinstance(device, Device) else Device(device)
-    with _State.lock:
-        if _State.context is None:
-            _State.spec = device
-            _State.has_driver |= device._queue is not None
-        elif _State.context.queue is not device._queue:
+    with _ProcessState.lock:
+        if _ProcessState.context is None:
+            _ProcessState.spec = device
+            _ProcessState.has_driver |= device._queue is not None
+        elif _ProcessState.context.queue is not device._queue:
             raise DeviceError(
-                f"cannot use {device}: this process's tensors are on {_State.context.device}"
+                f"cannot use {device}: this process's tensors are on {_ProcessState.context.device}"
             )
 
 
 def default_to(name: str) -> None:
     """Like `use`, but it opens nothing, and gives way to the program's own choice."""
-    if _State.spec == "auto":
-        _State.spec = name
+    if _ProcessState.spec == "auto":
+        _ProcessState.spec = name
 
 
 def check_index(index: int | None) -> None:
     if index is not None and index > 0:
-        _State.select(index)
+        _ProcessState.select(index)
 
 
 def on_other_index(select: Callable[[int], object]) -> None:
     """Have a device's index above 0 go to `select`, which chooses a GPU by it or raises."""
-    _State.select = select
+    _ProcessState.select = select
 
 
 def torch_device() -> torch.device:
@@ -153,14 +155,14 @@ def torch_device() -> torch.device:
 
 
 def _after_fork() -> None:
-    _State.lock = threading.Lock()
-    here = _State.context
+    _ProcessState.lock = threading.Lock()
+    here = _ProcessState.context
     if here is None:
-        _State.forked |= _State.has_driver
+        _ProcessState.forked |= _ProcessState.has_driver
     elif here.queue is not None:
         # Plans hold on to these two.
         vars(here.stream)["add"] = vars(here.pool)["lease"] = _refuse_fork
-        _State.spec, _State.context, _State.forked = here.device, None, True
+        _ProcessState.spec, _ProcessState.context, _ProcessState.forked = here.device, None, True
 
 
 if hasattr(os, "register_at_fork"):

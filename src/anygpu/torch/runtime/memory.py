@@ -25,7 +25,7 @@ _ADDRESS_STEP = 512
 _lease = operator.attrgetter("lease")
 
 
-class Blank(NamedTuple):
+class TensorSpec(NamedTuple):
     """What a new tensor is to be like."""
 
     dtype: torch.dtype
@@ -48,7 +48,7 @@ def on_metadata(op: Any) -> Callable[..., Any]:
 
 
 _set = torch.library.get_kernel(aten.set_.source_Storage_storage_offset, "CPU").call_boxed
-_blank = torch._C._acc.create_empty_tensor
+_empty_tensor = torch._C._acc.create_empty_tensor
 _storage_at = torch._C._construct_storage_from_data_pointer
 
 
@@ -79,15 +79,15 @@ def tensor_on(
     strides: Sequence[int],
     offset: int = 0,
 ) -> Tensor:
-    result = _blank((0,), dtype)
+    result = _empty_tensor((0,), dtype)
     _set(_CPU, result, storage, offset, shape, strides)
     return result
 
 
-def tensors_on(leases: Sequence[Lease], blanks: Sequence[Blank]) -> list[Tensor]:
+def tensors_on(leases: Sequence[Lease], specs: Sequence[TensorSpec]) -> list[Tensor]:
     return [
         tensor_on(storage_on(lease, size), dtype, shape, strides)
-        for lease, (dtype, shape, strides, size) in zip(leases, blanks, strict=True)
+        for lease, (dtype, shape, strides, size) in zip(leases, specs, strict=True)
     ]
 
 

@@ -27,7 +27,7 @@ from anygpu.runtime.tensor import TENSOR_ALIGNMENT
 from anygpu.torch.dtypes import THEIRS
 from anygpu.torch.runtime import context, memory
 from anygpu.torch.runtime.random import KEYS
-from anygpu.torch.tracing.trace import Layout, Trace, stand_in
+from anygpu.torch.tracing.trace import CallTrace, Layout, placeholder
 
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the smallest number that rounds to infinity
 _ONE_WORD, _TWO_WORDS = struct.Struct("<i"), struct.Struct("<ii")
@@ -59,7 +59,7 @@ class Compiled:
     """A trace's program, for all the sizes that its symbols can take."""
 
     def __init__(
-        self, trace: Trace, results: Sequence[tuple[Value, Order]], *, specialised: bool
+        self, trace: CallTrace, results: Sequence[tuple[Value, Order]], *, specialised: bool
     ) -> None:
         gpu = context.current().device._gpu
         if gpu is None:
@@ -96,19 +96,19 @@ class Routine:
         symbols = [symbol for words in compiled.variables.values() for symbol in words]
         bindings = compiled.program._bind(inputs, {}, {**known, **dict.fromkeys(symbols, 0)})
 
-        self._blanks, outputs = [], {}
+        self._specs, outputs = [], {}
         for i, (dtype, symbolic, order) in enumerate(compiled.results):
             shape = tuple(sizes.evaluate(size, bindings) for size in symbolic)
             usual = sizes.dense_strides(tuple(max(size, 1) for size in shape), order)
             steps = strides[i] if strides else tuple(sizes.evaluate(x, {}) for x in usual)
-            self._blanks.append(
-                memory.Blank(THEIRS[dtype], shape, steps, math.prod(shape) * dtype.itemsize)
+            self._specs.append(
+                memory.TensorSpec(THEIRS[dtype], shape, steps, math.prod(shape) * dtype.itemsize)
             )
-            outputs[f"out{i}"] = stand_in(dtype, tuple(shape[axis] for axis in order))
+            outputs[f"out{i}"] = placeholder(dtype, tuple(shape[axis] for axis in order))
 
         self.job = Job(compiled.program, inputs, outputs, known, symbols)
         self._itemsizes = [layout.stored.dtype.itemsize for layout in layouts]
-        self._classes = [size_class(blank.size) for blank in self._blanks]
+        self._classes = [size_class(spec.size) for spec in self._specs]
         self._written, self._refuses_overlap = set(compiled.written), refuses_overlap
         self._variables = [
             (None, _encoder(dtypes.int64)) if x is None else (x[0], _encoder(x[1]))
@@ -131,9 +131,9 @@ class Routine:
             leases += self._set_apart(tensors, buffers, offsets)
 
         results = []
-        if self._blanks:
+        if self._specs:
             fresh = self._pool.leases(self._classes)
-            results = memory.tensors_on(fresh, self._blanks)
+            results = memory.tensors_on(fresh, self._specs)
             buffers += [lease.buffer for lease in fresh]
             offsets += [0] * len(fresh)
 

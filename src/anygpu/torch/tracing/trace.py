@@ -41,10 +41,10 @@ class Layout(NamedTuple):
             strides[axis] if size > 1 and x.numel() else usual
             for axis, size, usual in zip(order, shape, dense, strict=True)
         )
-        return cls(order, stand_in(ours(x.dtype), shape, steps, memory.misalignment(x)))
+        return cls(order, placeholder(ours(x.dtype), shape, steps, memory.misalignment(x)))
 
 
-def stand_in(
+def placeholder(
     dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...] | None = None, first: int = 0
 ) -> tensor.Tensor:
     return tensor.Tensor(None, tensor.HostBuffer(0), "device", dtype, shape, strides, first)
@@ -54,7 +54,7 @@ def stand_in(
 class Number:
     """A number of the host that may change from call to call with no new plan."""
 
-    graph: "Trace"
+    graph: "CallTrace"
     index: int  # among the call's numbers
     dtype: DType
     is_tensor: bool  # a CPU tensor with no axes, which counts for more in type promotion
@@ -75,7 +75,7 @@ class Number:
 Variable = tuple[int, DType] | None
 
 
-class Trace(Graph):
+class CallTrace(Graph):
     def __init__(self) -> None:
         super().__init__()
         self.orders: list[Order] = []
@@ -123,7 +123,7 @@ class Trace(Graph):
         return ops.stack([low, high + self._draws])
 
 
-def trace_of(x: Value | Graph) -> Trace:
+def trace_of(x: Value | Graph) -> CallTrace:
     graph = x.graph if isinstance(x, Value) else x
-    assert isinstance(graph, Trace)
+    assert isinstance(graph, CallTrace)
     return graph
