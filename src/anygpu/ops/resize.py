@@ -20,14 +20,14 @@ from anygpu.ir.graph import Graph, Value
 from anygpu.ir.sizes import Size
 from anygpu.ops import creation, views
 from anygpu.ops._checks import check_gradient, common_type
-from anygpu.ops.elementwise import absolute, cast, clip, maximum, rint, where
+from anygpu.ops.elementwise import cast, clip, rint, where
+from anygpu.ops.filters import Tap, along, filter_weight, sum_taps
 from anygpu.ops.indexing import take
 from anygpu.ops.reductions import reduce_sum
 from anygpu.ops.scattering import scatter_flat
 
 Ratio = tuple[Size, Size]  # numerator, denominator
 Offsets = tuple[float, float]  # of the input's pixels, and of the output's
-Taps = list[tuple[Value, Value]]  # indices and weights, each with one entry an output position
 
 _RADIUS = {"linear": 1, "cubic": 2}
 _CROPPED = "tf_crop_and_resize"
@@ -102,9 +102,6 @@ class Axis:
     def clamp(self, index: Value) -> Value:
         return cast(clip(index, 0, self.size - 1), dtypes.int32)
 
-    def along(self, vector: Value, rank: int) -> Value:
-        return views.reshape(vector, (*vector.shape, *(1,) * (rank - 1 - self.axis)))
-
 
 def _nudge(line: Axis, rounding: str) -> Size:
     """Rounding is the floor of the doubled fraction, after adding this to its numerator."""
@@ -159,30 +156,9 @@ def _nearest_grad(grad: Value, line: Axis, rounding: str) -> Value:
     return _take_grad(grad, line, _nearest_index(grad.graph, line, rounding))
 
 
-def filter_weight(mode: str, distance: Value, a: float = -0.75) -> Value:
-    """The triangle filter, or Keys' cubic one with the coefficient `a`."""
-    d = absolute(distance)
-    if mode == "linear":
-        return maximum(1 - d, 0)
-    near, far = ((a + 2) * d - (a + 3)) * d * d + 1, a * (d - 1) * (d - 2) * (d - 2)
-    return where(d <= 1, near, where(d < 2, far, 0))
-
-
 def _floor_and_fraction(graph: Graph, line: Axis, dtype: DType) -> tuple[Value, Value]:
     numerators = line.numerators(graph)
     return numerators // line.unit, cast(numerators % line.unit, dtype) / line.unit
-
-
-def _blend(x: Value, axes: Sequence[tuple[Axis, Taps]], dtype: DType) -> Value:
-    """Every `take` reads the input itself, so that nothing is stored between the axes."""
-    if not axes:
-        return cast(x, dtype)
-    (line, taps), *rest = axes
-    terms = (
-        _blend(take(x, line.clamp(index), line.axis), rest, dtype) * line.along(weight, x.rank)
-        for index, weight in taps
-    )
-    return functools.reduce(operator.add, terms)
 
 
 @dataclass(frozen=True)
@@ -197,14 +173,18 @@ class _Filter:
             return where((index >= 0) & (index < line.size), self.weight(distance), 0)
         return self.weight(distance)
 
-    def taps(self, graph: Graph, line: Axis) -> Taps:
+    def taps(self, graph: Graph, line: Axis) -> list[Tap]:
         base, fraction = _floor_and_fraction(graph, line, self.dtype)
         offsets = range(1 - self.radius, 1 + self.radius)
-        taps = [(base + k, self._weigh(line, base + k, k - fraction)) for k in offsets]
+        taps = [(line.clamp(base + k), self._weigh(line, base + k, k - fraction)) for k in offsets]
         if not self.exclude_outside:
             return taps
         total = functools.reduce(operator.add, (weight for _, weight in taps))
         return [(index, weight / total) for index, weight in taps]
+
+    def interpolate(self, x: Value, lines: Sequence[Axis]) -> Value:
+        axes = [(line.axis, self.taps(x.graph, line)) for line in lines]
+        return sum_taps(x, axes, lambda taken, weights: cast(taken, self.dtype) * weights)
 
     def stretched_taps(self, graph: Graph, line: Axis, scale: Ratio) -> tuple[Value, Value]:
         """Widen the filter by the reduction. Its taps are an axis, so their count may vary."""
@@ -219,11 +199,11 @@ class _Filter:
     def stretched(self, x: Value, line: Axis, scale: Ratio) -> Value:
         index, weights = self.stretched_taps(x.graph, line, scale)
         taken = cast(take(x, index, line.axis), self.dtype)
-        return reduce_sum(taken * line.along(weights, x.rank), line.axis + 1)
+        return reduce_sum(taken * along(weights, line.axis, x.rank), line.axis + 1)
 
     def stretched_grad(self, grad: Value, line: Axis, scale: Ratio) -> Value:
         index, weights = self.stretched_taps(grad.graph, line, scale)
-        shares = views.expand_dims(grad, line.axis + 1) * line.along(weights, grad.rank)
+        shares = views.expand_dims(grad, line.axis + 1) * along(weights, line.axis, grad.rank)
         return _take_grad(shares, line, index)
 
 
@@ -279,7 +259,7 @@ def _filter(x: Value, mode: str, cubic_coefficient: float, exclude_outside: bool
 
 def _fill_outside(y: Value, lines: Sequence[tuple[Axis, Ratio]], fill: float) -> Value:
     for line, _ in lines:
-        at = line.along(line.numerators(y.graph), y.rank)
+        at = along(line.numerators(y.graph), line.axis, y.rank)
         y = where((at >= 0) & (at <= (line.size - 1) * line.unit), y, fill)
     return y
 
@@ -318,7 +298,7 @@ def resize(
             for line, scale in lines:
                 y = kernel.stretched(y, line, scale)
         else:
-            y = _blend(y, [(line, kernel.taps(x.graph, line)) for line, _ in lines], kernel.dtype)
+            y = kernel.interpolate(x, [line for line, _ in lines])
         if x.dtype not in dtypes.FLOATS:
             y = clip(rint(y), dtypes.lowest(x.dtype), dtypes.highest(x.dtype))
         y = cast(y, x.dtype)

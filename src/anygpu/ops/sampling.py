@@ -14,8 +14,8 @@ from anygpu.ir.interpret import interpret
 from anygpu.ir.sizes import Size
 from anygpu.ops import creation, views
 from anygpu.ops.elementwise import absolute, cast, clip, floor, fmod, minimum, rint, where
+from anygpu.ops.filters import filter_weight
 from anygpu.ops.indexing import take
-from anygpu.ops.resize import filter_weight
 
 _OFFSETS = {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}
 

@@ -30,9 +30,8 @@ class _Kept:
     """C++ holds only half of a `_HostCollective`, so the rest is kept until it is asked for."""
 
     unclaimed: dict["_HostCollective", None] = {}  # noqa: RUF012
-    last_claimed: "_HostCollective | None" = (
-        None  # since some callers wait, and then ask for the future
-    )
+    # Some callers wait, and then ask for the future.
+    last_claimed: "_HostCollective | None" = None
     lock = threading.Lock()
 
 

@@ -4,9 +4,7 @@ The transpose of such a map is another one, so gradients are gathered too. They 
 and are the same in every run.
 """
 
-import functools
 import math
-import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,6 +12,7 @@ from anygpu import ops
 from anygpu.ir import sizes
 from anygpu.ir.graph import Value
 from anygpu.ir.sizes import Size
+from anygpu.ops.filters import along, sum_taps
 from anygpu.ops.indexing import take
 
 _MOST_UNROLLED = 8  # terms of one sum; more become a reduction
@@ -37,22 +36,18 @@ def runs(first: Value, count: Size, size: Size) -> Value:
     return ops.clip(first, 0, size - count) + ops.iota(first.graph, count)[:, None]
 
 
-def _weighted(x: Value, weights: Value, trailing: int) -> Value:
+def _weighted(x: Value, weights: Value) -> Value:
     """An element with no weight must not pass on its NaN or infinity."""
-    weights = ops.reshape(ops.cast(weights, x.dtype), (*weights.shape, *(1,) * trailing))
+    weights = ops.cast(weights, x.dtype)
     return ops.where(ops.equal(weights, 0), 0, x * weights)
 
 
 def _unrolled(x: Value, bands: Sequence[Band]) -> Value:
-    """Every `take` reads `x` itself, so that nothing is stored between the axes."""
-    if not bands:
-        return x
-    (axis, index, weights), *rest = bands
-    terms = (
-        _weighted(_unrolled(take(x, index[tap], axis), rest), weights[tap], x.rank - 1 - axis)
-        for tap in range(x.graph.guards.fix(index.shape[0]))
-    )
-    return functools.reduce(operator.add, terms)
+    axes = [
+        (axis, [(index[tap], weights[tap]) for tap in range(x.graph.guards.fix(index.shape[0]))])
+        for axis, index, weights in bands
+    ]
+    return sum_taps(x, axes, _weighted)
 
 
 def _reduced(x: Value, band: Band) -> Value:
@@ -60,7 +55,7 @@ def _reduced(x: Value, band: Band) -> Value:
     # Taken by a vector, the elements keep the order in which `x` has its axes in memory.
     taken = take(x, ops.reshape(index, [index.size]), axis)
     taken = ops.reshape(taken, (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]))
-    return ops.reduce_sum(_weighted(taken, weights, x.rank - 1 - axis), axis)
+    return ops.reduce_sum(_weighted(taken, along(weights, axis, x.rank)), axis)
 
 
 def _are_few(*bands: Band) -> bool:

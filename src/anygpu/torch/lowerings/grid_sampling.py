@@ -13,8 +13,8 @@ from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import Value
 from anygpu.ir.sizes import Size
 from anygpu.ops.creation import positions
+from anygpu.ops.filters import filter_weight
 from anygpu.ops.indexing import take
-from anygpu.ops.resize import filter_weight
 from anygpu.ops.scattering import scatter_flat
 from anygpu.torch.lowerings.operands import filled, wide
 from anygpu.torch.lowerings.registry import aten, lowering

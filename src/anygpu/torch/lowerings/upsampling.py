@@ -19,8 +19,8 @@ from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import Graph, Value
 from anygpu.ir.sizes import Size
 from anygpu.ops.elementwise import divide_exact
+from anygpu.ops.filters import filter_weight
 from anygpu.ops.indexing import take
-from anygpu.ops.resize import filter_weight
 from anygpu.torch.lowerings.bands import Band, runs, through
 from anygpu.torch.lowerings.operands import as_value, floating, wide
 from anygpu.torch.lowerings.registry import aten, lowering
@@ -213,12 +213,6 @@ class _Antialiased(_Interpolation):
         return unscaled(pixel, output) / take(totals, output, 0)
 
 
-def _lanczos(distance: Value) -> Value:
-    angle = distance * math.pi
-    lobes = 3 * ops.sin(angle) * ops.sin(angle / 3) / (angle * angle)
-    return ops.where(ops.equal(distance, 0), 1, ops.where(ops.absolute(distance) < 3, lobes, 0))
-
-
 _Mode = _Nearest | _Interpolation
 
 
@@ -267,7 +261,7 @@ _MODES: dict[str, _Mode] = {
     "upsample_bicubic2d": _Interpolation(2, functools.partial(filter_weight, "cubic", a=-0.75)),
     "_upsample_bilinear2d_aa": _Antialiased(1, _TRIANGLE),
     "_upsample_bicubic2d_aa": _Antialiased(2, functools.partial(filter_weight, "cubic", a=-0.5)),
-    "_upsample_lanczos2d_aa": _Antialiased(3, _lanczos),
+    "_upsample_lanczos2d_aa": _Antialiased(3, functools.partial(filter_weight, "lanczos")),
 }
 
 for _name, _mode in _MODES.items():
