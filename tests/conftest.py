@@ -1,7 +1,9 @@
 """Fixtures for every test. Without a Vulkan driver the GPU tests fail; they never skip."""
 
 import gc
+import itertools
 import os
+import shutil
 import signal
 import zlib
 
@@ -10,15 +12,17 @@ import pytest
 import anygpu
 from anygpu.backends import cache
 from anygpu.backends.vulkan.instance import validation_messages
-from anygpu.runtime import opening
-from anygpu.runtime.frame import Frame
+from anygpu.module import file
+from anygpu.runtime.device import opening
 from anygpu.runtime.queue import Queue
+from anygpu.runtime.submission import Submission
 from tests import masks, tested
 
 # A job in the background inherits an ignored Ctrl-C, and would hand that on to the tests' programs.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _SAMPLED_ONE_IN = 16
+_tests = itertools.count()
 
 
 def pytest_addoption(parser):
@@ -73,6 +77,15 @@ def validation_layer_is_silent():
     assert not messages
 
 
+@pytest.fixture(autouse=True)
+def modules_are_the_tests_own(tmp_path_factory):
+    """Or a test that changes the compiler would get, and leave, another's module."""
+    usual, file.FOLDER = file.FOLDER, str(tmp_path_factory.getbasetemp() / f"modules{next(_tests)}")
+    yield
+    shutil.rmtree(file.FOLDER, ignore_errors=True)
+    file.FOLDER = usual
+
+
 @pytest.fixture
 def first_use(monkeypatch, tmp_path):
     """Devices are opened as on a new machine, but for the shaders that Slang has compiled."""
@@ -86,17 +99,17 @@ def first_use(monkeypatch, tmp_path):
 @pytest.fixture
 def transfers(monkeypatch):
     """The bytes that go up and down, by the only two ways that there are."""
-    moved, start, download = {"up": 0, "down": 0}, Frame.start, Queue.download
+    moved, start, download = {"up": 0, "down": 0}, Submission.start, Queue.download
 
-    def counted_start(frame, call, *others):
-        moved["up"] += sum(each.size for each in call.inputs.values())
-        moved["down"] += sum(each.size for each in call.outputs.values())
-        return start(frame, call, *others)
+    def counted_start(submission, plan, *others):
+        moved["up"] += sum(each.size for each in plan.inputs.values())
+        moved["down"] += sum(each.size for each in plan.outputs.values())
+        return start(submission, plan, *others)
 
     def counted_download(queue, span):
         moved["down"] += span.size
         return download(queue, span)
 
-    monkeypatch.setattr(Frame, "start", counted_start)
+    monkeypatch.setattr(Submission, "start", counted_start)
     monkeypatch.setattr(Queue, "download", counted_download)
     return moved

@@ -14,8 +14,8 @@ from anygpu.backends.base import Feature, MatrixShape
 from anygpu.backends.vulkan.adapter import adapters
 from anygpu.backends.vulkan.backend import VulkanBackend
 from anygpu.kernels.codegen.builder import template
+from anygpu.runtime.device.trust import Trust
 from anygpu.runtime.queue import Queue
-from anygpu.runtime.trust import Trust
 
 
 def _gpu(subgroup, registers, halves=None, depth_of_bytes=None):

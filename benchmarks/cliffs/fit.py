@@ -15,13 +15,13 @@ from scipy.optimize import least_squares
 
 import anygpu
 from anygpu import Value, ops
-from anygpu.compiler.optimise import Options
+from anygpu.compiler.options import Options
 from anygpu.compiler.work import signature
 from anygpu.kernels.matrix import cooperative, fragment, scalar
 from anygpu.kernels.matrix.estimate import Counts, Pace
 from anygpu.kernels.matrix.product import product_of
-from anygpu.runtime.gpu_program import GpuProgram
-from anygpu.runtime.rehearsal import Take
+from anygpu.runtime.compiling import compiled
+from anygpu.runtime.profiling.capture import Capture, Trial
 from benchmarks import hardware
 from benchmarks.cliffs.draw import Draw
 from benchmarks.cliffs.workers import measured
@@ -66,20 +66,18 @@ def _load(device: str, kernel: str, case: str) -> Callable[[], Case]:
     assert opened._queue is not None
     # With the other meta-commands refused, the weights are packed for this kernel.
     options = Options(metacommands=kernel != "scalar_product")
-    program = GpuProgram(
-        opened._queue, draw.graph, outputs, {}, options, lambda x: x.name == kernel
-    )
-    rehearsal = program.rehearsal(draw.inputs, {})
-    lowering = rehearsal.lowering({})
+    program = compiled(opened._queue, draw.graph, outputs, options, lambda x: x.name == kernel)
+    capture = Capture(program, draw.inputs)
+    lowering = capture.lowering({})
     *_, (_, problem) = lowering.problems
     offered = (name for x, name, _ in lowering.candidates(problem) if x.name == kernel)
     names = [name for name in offered if " parts" not in name][:_MOST_TRIED]
     key = signature(problem, options.metacommands)
-    takes = {name.split()[1]: Take(rehearsal, {key: name}) for name in names[::-1]}
+    trials = {name.split()[1]: Trial(capture, {key: name}) for name in names[::-1]}
 
     def finish() -> Case:
-        heats = [[take.repeated() * 1e6 for take in takes.values()] for _ in range(_HEATS)]
-        times = dict(zip(takes, np.min(heats, axis=0).tolist(), strict=True))
+        heats = [[trial.repeated() * 1e6 for trial in trials.values()] for _ in range(_HEATS)]
+        times = dict(zip(trials, np.min(heats, axis=0).tolist(), strict=True))
         return Case(Counts.of(problem, product_of(problem.anchor)), times)
 
     return finish

@@ -9,8 +9,8 @@ import numpy as np
 
 import anygpu
 from anygpu.compiler.work import work_of
-from anygpu.runtime import ceilings
 from anygpu.runtime.gpu_program import GpuProgram
+from anygpu.runtime.profiling import ceilings
 from benchmarks.cliffs.draw import Draw
 from benchmarks.cliffs.families import FAMILIES
 from benchmarks.cliffs.workers import measured
@@ -76,7 +76,7 @@ def _checked(device: anygpu.Device, case: str, most: int) -> _Loaded:
     expected = anygpu.Device("cpu").compile(draw.graph, outputs).run(draw.inputs)["y"]
     if not (off := _error(outcome.outputs["y"], expected)) <= TOLERANCE:
         return _Loaded(result._replace(fault=f"its relative error is {off:.2g}"))
-    problems = program._lowering({}, {}, {}).problems
+    problems = program._plans.compilation().lowering({}).problems
     result = result._replace(
         kernels=tuple(dispatch.kernel for dispatch in outcome.dispatches),
         operations=round(draw.needed * sum(work_of(*each).operations for each in problems)),

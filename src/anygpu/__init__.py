@@ -29,16 +29,16 @@ if TYPE_CHECKING:
     from anygpu.ir.graph import Graph, Value
     from anygpu.kernels.custom.kernel import Kernel
     from anygpu.kernels.custom.metacommand import Metacommand
-    from anygpu.onnx.description import ModelInfo, TensorInfo
-    from anygpu.runtime.buffer import Buffer
-    from anygpu.runtime.choice import devices
+    from anygpu.module.interface import ModelInfo, TensorInfo
     from anygpu.runtime.commands import CommandList, CommandQueue
-    from anygpu.runtime.device import Device
+    from anygpu.runtime.device.choice import devices
+    from anygpu.runtime.device.device import Device
+    from anygpu.runtime.device.query import Support
     from anygpu.runtime.fence import Fence
-    from anygpu.runtime.profile import DispatchTime
+    from anygpu.runtime.memory.buffer import Buffer
+    from anygpu.runtime.memory.tensor import Tensor
+    from anygpu.runtime.profiling.profile import DispatchTime
     from anygpu.runtime.program import Program
-    from anygpu.runtime.query import Support
-    from anygpu.runtime.tensor import Tensor
     from anygpu.session.binding import Binding
     from anygpu.session.report import Report
     from anygpu.session.session import Session
@@ -87,30 +87,30 @@ __all__ = [
 # Imported when first used, since NumPy and ONNX take most of a second.
 _MODULES = {
     "Binding": "session.binding",
-    "Buffer": "runtime.buffer",
+    "Buffer": "runtime.memory.buffer",
     "Capabilities": "backends.base",
     "CommandList": "runtime.commands",
     "CommandQueue": "runtime.commands",
-    "Device": "runtime.device",
+    "Device": "runtime.device.device",
     "DeviceInfo": "backends.base",
-    "DispatchTime": "runtime.profile",
+    "DispatchTime": "runtime.profiling.profile",
     "Fence": "runtime.fence",
     "Graph": "ir.graph",
     "ImageFormat": "images.format",
     "Kernel": "kernels.custom.kernel",
     "Metacommand": "kernels.custom.metacommand",
-    "ModelInfo": "onnx.description",
+    "ModelInfo": "module.interface",
     "Placement": "images.placement",
     "Program": "runtime.program",
     "Report": "session.report",
     "Session": "session.session",
     "State": "session.state",
-    "Support": "runtime.query",
-    "Tensor": "runtime.tensor",
-    "TensorInfo": "onnx.description",
+    "Support": "runtime.device.query",
+    "Tensor": "runtime.memory.tensor",
+    "TensorInfo": "module.interface",
     "Value": "ir.graph",
     "VideoFrame": "images.video",
-    "devices": "runtime.choice",
+    "devices": "runtime.device.choice",
 }
 
 # Python fails threads that enter a package at different modules, and so wait for each other.

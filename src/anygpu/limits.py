@@ -17,3 +17,10 @@ MOST_UNROLLED = 2**17  # steps or parts of one operator, each of which becomes n
 
 MOST_COUNTED_ITERATIONS = 10_000_000  # of a Loop, times those of the counted Loops around it
 MOST_OPEN_ITERATIONS = 1_000_000  # of a Loop that a condition may end
+
+
+def loop_refusal(loop: str, counted: bool) -> str:
+    if not counted:
+        return f"{loop} has not ended after {MOST_OPEN_ITERATIONS:,} iterations, which is the limit"
+    limit = f"{MOST_COUNTED_ITERATIONS:,} iterations, those of the loops around it counted in"
+    return f"{loop} would not end within the limit of {limit}"

@@ -11,7 +11,7 @@ import pytest
 import anygpu
 from anygpu.backends import crashes
 from anygpu.backends.vulkan import adapter as vulkan
-from anygpu.runtime import choice, opening
+from anygpu.runtime.device import choice, opening
 from tests.backends.test_policies import gpu, machine  # noqa: F401
 from tests.cli.conftest import cli  # noqa: F401
 
@@ -88,7 +88,7 @@ def test_a_driver_that_crashed_is_not_loaded_again(folder, monkeypatch):
     "place",
     [
         ("anygpu.backends.vulkan.adapter", "Adapter.create_device"),
-        ("anygpu.runtime.examination", "self_test"),
+        ("anygpu.runtime.device.examination", "self_test"),
     ],
 )
 def test_a_device_that_crashed_is_named_and_still_listed(place, cli):  # noqa: F811

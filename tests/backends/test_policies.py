@@ -11,8 +11,8 @@ from anygpu.backends import dxgi
 from anygpu.backends.base import Copy, Dispatch
 from anygpu.backends.slangpy import adapter as slangpy
 from anygpu.backends.slangpy.backend import SlangPyBackend
-from anygpu.runtime import choice, examination, opening
-from anygpu.runtime.self_test import self_test
+from anygpu.runtime.device import choice, examination, opening
+from anygpu.runtime.device.self_test import self_test
 from tests.checking import check, random
 from tests.ort.test_adapters import BASIC, GEFORCE, IRIS, display, vulkan
 

@@ -9,7 +9,7 @@ import anygpu
 from anygpu.backends.slangpy import adapter as slangpy
 from anygpu.backends.vulkan import adapter as vulkan
 from anygpu.backends.vulkan import structures as s
-from anygpu.runtime import opening
+from anygpu.runtime.device import opening
 from tests.checking import check, random
 
 KHR, EXT = "VK_KHR_global_priority", "VK_EXT_global_priority"

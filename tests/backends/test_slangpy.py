@@ -33,7 +33,7 @@ def queue() -> Queue:
 
 def filled(queue, data):
     span = Span(queue.backend.allocate(data.size, Memory.DEVICE), 0, data.size)
-    queue.upload([(data, span)])
+    queue.upload(data, span)
     return span
 
 

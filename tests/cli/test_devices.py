@@ -9,7 +9,7 @@ import pytest
 
 import anygpu
 import anygpu.ort
-from anygpu.runtime import choice
+from anygpu.runtime.device import choice
 
 
 def test_lists_every_device(cli):

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from anygpu.runtime.tuned import Tuned
+from anygpu.compiler.tuned import Tuned
 
 
 @pytest.fixture

@@ -13,8 +13,8 @@ import pytest
 import anygpu
 from anygpu.backends.base import Capabilities, DeviceInfo, Feature
 from anygpu.backends.idle import IdleBackend
-from anygpu.runtime import opening
-from anygpu.session.flow import Flow
+from anygpu.runtime.device import opening
+from anygpu.session.interpreter import LoadedBlock
 from benchmarks import large_graphs
 from benchmarks.scaling import FAMILIES, first_run
 from tests.checking import assert_close
@@ -55,8 +55,8 @@ def test_no_function_is_called_much_more_often_for_each_node(family):
 
 
 def test_a_stage_hands_on_only_what_is_still_needed(monkeypatch):
-    handed, start = [], Flow.start
-    monkeypatch.setattr(Flow, "start", lambda *x: handed.append(len(x[1])) or start(*x))
+    handed, start = [], LoadedBlock._start
+    monkeypatch.setattr(LoadedBlock, "_start", lambda *x: handed.append(len(x[1])) or start(*x))
     first_run(idle_device(), "fallbacks", 50, True)()
     assert len(handed) > 10 and max(handed) <= 4
 

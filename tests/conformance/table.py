@@ -11,7 +11,7 @@ import onnx
 
 from anygpu.onnx import formatting
 from anygpu.onnx.registry import OPERATORS
-from anygpu.onnx.trace import LOOPS
+from anygpu.onnx.support import LOOPS
 from tests.conformance.suite import ROOT, VERSION, cases, remaining
 
 PATH = ROOT / "docs" / "operators.md"

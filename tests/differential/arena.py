@@ -5,16 +5,19 @@ dispatch, which may change only the tensors that it declares as written. All oth
 and a scratch value becomes poison again after its last use.
 """
 
+import copy
 import functools
 import itertools
 
 import numpy as np
 
 from anygpu.backends.base import ALIGNMENT, Barrier, Copy, Memory, Span
-from anygpu.compiler.plan import Area
+from anygpu.compiler.schedule import Area
 from anygpu.ir import sizes
+from anygpu.runtime.encoding import Invocation, encode
 from anygpu.runtime.fence import error_of
-from anygpu.runtime.tensor import HostBuffer, Tensor, dense_strides
+from anygpu.runtime.memory.tensor import HostBuffer, Tensor, dense_strides
+from anygpu.runtime.plan import BoundPlan, locate_all
 
 _GUARD = 2 * ALIGNMENT
 _PATTERN = 1 << 16
@@ -52,22 +55,27 @@ class Arena:
         shapes = program.output_shapes({name: x.shape for name, x in arrays.items()})
         self.inputs = {k: self._place(x.dtype, x.shape, layout) for k, x in arrays.items()}
         self.outputs = {
-            name: self._place(dtype, shapes[name], layout)
-            for name, (dtype, _) in program._outputs.items()
-            if name not in program._aliases
+            name: self._place(x.dtype, shapes[name], layout)
+            for name, x in program._signature.outputs.items()
+            if name not in program._signature.aliases
         }
-        prepared = program._prepare(self.inputs, self.outputs, (), {})
-        self._bindings, self._numbers = prepared.bindings, prepared.call.numbers
-        self.executable = prepared.call.executable
+        self.plan, compilation = (
+            program.bind(self.inputs, self.outputs),
+            program._plans.compilation(),
+        )
+        self._bindings, self._keys = (
+            compilation.names.resolved(self.plan.bindings),
+            compilation.weights.keys,
+        )
+        schedule = compilation.schedules[self.plan.loaded.plan]
+        self.steps = [step for step in schedule.steps if step.launch.groups != 0]
 
         self._tensors = {(Area.INPUT, name): x for name, x in self.inputs.items()}
         self._tensors |= {(Area.OUTPUT, name): x for name, x in self.outputs.items()}
-        for area, weight in program._resident:
-            self._tensors[area, weight] = self._place(weight.dtype, (weight.array.size,))
+        for key, weight in compilation.function.weights.items():
+            self._tensors[Area.WEIGHT, key] = self._place(np.dtype(np.uint8), (weight.size,))
         self._tensors[Area.STATUS, None] = self._place(np.dtype(np.uint32), ())
-        self._tensors[Area.SCRATCH, None] = self._place(
-            np.dtype(np.uint8), (self._numbers.scratch,)
-        )
+        self._tensors[Area.SCRATCH, None] = self._place(np.dtype(np.uint8), (self.plan.scratch,))
         self._buffer = self._queue.backend.allocate(self._size, Memory.DEVICE)
         for tensor in self._tensors.values():
             tensor._buffer = self._buffer
@@ -87,13 +95,18 @@ class Arena:
             if area is Area.INPUT:
                 elements[...] = self._arrays[name]
             elif area is Area.WEIGHT:
-                elements[...] = name.array.transpose(name.order).astype(name.dtype).ravel()
+                elements[...] = self._queue.download(
+                    Span(self._program._plans.weights[name], 0, elements.size)
+                )
             elif area is Area.STATUS:
                 elements[...] = 0
         return image
 
+    def _tensor(self, region):
+        return self._tensors[region.area, self._keys.get(region.key, region.key)]
+
     def _range(self, region):
-        _, start, size = self._tensors[region.area, region.key]._range()
+        _, start, size = self._tensor(region)._range()
         if region.area is Area.SCRATCH:
             start += sizes.evaluate(region.offset, self._bindings)
             size = sizes.evaluate(region.size, self._bindings)
@@ -121,15 +134,15 @@ class Arena:
         """Dispatches between the same barriers run at once, on a real device."""
         for a, b in itertools.permutations(steps, 2):
             if a.level == b.level:
-                pairs = itertools.product(self._accesses(a.step), self._accesses(b.step))
+                pairs = itertools.product(self._accesses(a), self._accesses(b))
                 if any(x[0].written and self._overlap(x, y) for x, y in pairs):
-                    raise Trespass(f"{a.step.info.kernel} races with {b.step.info.kernel}")
+                    raise Trespass(f"{a.info.kernel} races with {b.info.kernel}")
 
     def _dying(self, steps):
         """For each step, the scratch that nothing needs after it."""
         lives = {}
-        for number, ready in enumerate(steps):
-            for region in ready.step.regions:  # a concatenation's parts share one object
+        for number, step in enumerate(steps):
+            for region in step.regions:  # a concatenation's parts share one object
                 if region.area is Area.SCRATCH:
                     first = lives.get(id(region), (number,))[0]
                     lives[id(region)] = first, number, self._range(region)
@@ -141,7 +154,7 @@ class Arena:
     def _check_writes(self, step, before, after):
         changed = before != after
         for slot, region in zip(step.launch.slots, step.regions, strict=True):
-            tensor = self._tensors[region.area, region.key]
+            tensor = self._tensor(region)
             if region.area is Area.SCRATCH and slot.written:
                 own = self._range(region)
                 changed[own.start : own.stop] = False
@@ -159,20 +172,35 @@ class Arena:
             )
 
     def _results(self, image):
-        aliased = {name: self.inputs[source] for name, source in self._program._aliases.items()}
+        aliased = {
+            name: self.inputs[source] for name, source in self._program._signature.aliases.items()
+        }
         tensors = self.outputs | aliased
         return {name: x._over(image, x._first_byte).copy() for name, x in tensors.items()}
 
+    def _invocation(self):
+        """With the weights in the arena too."""
+        loaded, backend = copy.copy(self.plan.loaded), self._queue.backend
+        keys = enumerate(loaded.plan.weights, loaded.first_weight)
+        weights = {entry: self._tensors[Area.WEIGHT, key]._span() for entry, key in keys}
+        loaded.table = loaded.table.copy()
+        loaded.descriptors = locate_all(backend, weights, loaded.table)
+        arguments = self._program._tensors(self.inputs, self.outputs)
+        spans = {number: x._span() for number, x in arguments.items()}
+        scratch = self._tensors[Area.SCRATCH, None]._span()
+        return Invocation(BoundPlan(loaded, self.plan.bindings), spans, scratch)
+
     def run_watched(self):
-        backend, executable, size = self._queue.backend, self.executable, self._size
-        steps = [x for x in executable.steps if executable.grid(x.step, self._numbers)[0]]
+        backend, size, block = self._queue.backend, self._size, self.plan.loaded.parameter_bytes
+        steps = [step for step, grid in zip(self.steps, self.plan.grids(), strict=True) if grid[0]]
         self._check_levels(steps)
 
         image, whole = self._image(), Span(self._buffer, 0, size)
-        source = backend.allocate(size + executable.parameter_bytes, Memory.UPLOAD)
-        spans = {key: tensor._span() for key, tensor in self._tensors.items()}
-        place = Span(source, size, executable.parameter_bytes)
-        levels, parameters = executable.encode(self._numbers, spans, place)
+        source = backend.allocate(size + block, Memory.UPLOAD)
+        status = self._tensors[Area.STATUS, None]
+        levels, parameters = encode(
+            [self._invocation()], Span(source, size, block), [status._span()]
+        )
         source.mapped[: size + parameters.size] = np.concatenate([image, parameters])
         copies = backend.allocate(size * len(steps), Memory.READBACK)
 
@@ -187,24 +215,23 @@ class Arena:
         self._queue.run(commands)
 
         before = image
-        for number, ready in enumerate(steps):
+        for number, step in enumerate(steps):
             after = copies.mapped[number * size : (number + 1) * size].copy()
-            self._check_writes(ready.step, before, after)
+            self._check_writes(step, before, after)
             for x in dying[number]:
                 after[x.start : x.stop] = image[x.start : x.stop]
             before = after
-        status = self._tensors[Area.STATUS, None]
         if failed := int(status._over(before, status._first_byte)):
-            raise error_of(executable.checks[failed - 1])
+            raise error_of(self.plan.loaded.plan.checks[failed - 1])
         return self._results(before)
 
-    def run_plainly(self):
+    def run_plainly(self, program):
         """As a user would, with the plan's own barriers and in the queue's scratch."""
-        if not self._program._aliases and all(x._dense for x in self._tensors.values()):
-            return self._program.run(self._arrays)
+        if not program._signature.aliases and all(x._dense for x in self._tensors.values()):
+            return program.run(self._arrays)
         whole = Span(self._buffer, 0, self._size)
-        self._queue.upload([(self._image(), whole)])
-        self._program.run(self.inputs, self.outputs)
+        self._queue.upload(self._image(), whole)
+        program.run(self.inputs, self.outputs)
         return self._results(self._queue.download(whole))
 
 

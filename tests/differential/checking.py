@@ -16,6 +16,7 @@ from tests.differential.arena import Arena, poison
 from tests.differential.bounds import bounds
 from tests.differential.operands import Operands
 from tests.differential.rounding import distance
+from tests.differential.storing import read_back
 from tests.differential.variants import Variant
 
 _TIGHT = 0.1  # of a typical element: a wider bound would let a wrong result pass
@@ -77,7 +78,7 @@ def _compare(name, result, expected, ball):
 def _poison_scratch(program):
     buffer = program._scratch.at_least(0)
     size = min(buffer.size, 1 << 18)
-    program._queue.upload([(poison(size), Span(buffer, 0, size))])
+    program._queue.upload(poison(size), Span(buffer, 0, size))
 
 
 class _Subject:
@@ -112,12 +113,12 @@ class _Subject:
         program.watch(self._arrays)
         while True:
             arena = Arena(program, self._arrays, layout)
-            _recent_pipelines.extend(x.pipeline for x in arena.executable.steps)
+            _recent_pipelines.extend(arena.plan.loaded.pipelines)
             try:
                 return arena, arena.run_watched()
             except Overflow as overflow:
-                before = program._optimised
-                if not program.widens(overflow) or program._optimised is before:
+                before = program._plans.compilation().optimised
+                if not program.widens(overflow) or program._plans.compilation().optimised is before:
                     raise
                 covered.add("setting an overflow")
 
@@ -134,8 +135,8 @@ class _Subject:
             self._compare(results)
             if variant.fused:
                 _poison_scratch(program)
-                self._compare(arena.run_plainly())
-        steps = [x.step for x in arena.executable.steps]
+                self._compare(arena.run_plainly(read_back(program)))
+        steps = arena.steps
         covered.update(f"kernel {step.info.kernel.split()[0]}" for step in steps)
         covered.update("pass together" for step in steps if step.companions)
         return [step.info for step in steps]

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 import anygpu
+from anygpu.compiler.emit import ExpressionWriter, SymbolNames
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import walk
 from tests.differential.operands import MAGNITUDES, Operands
@@ -239,7 +240,9 @@ class Draft:
         self.choose_from(choices)
         try:
             result = step(self)
-            if graph.guards.checker()(self._runs[0]) is None:
+            names = SymbolNames()
+            guards = ExpressionWriter(names).conditions(graph.guards.conditions)
+            if guards.hold(names.named(self._runs[0])):
                 self.results.append(result)
                 return
         except (Unfit, anygpu.InputError):

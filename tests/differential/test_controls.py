@@ -57,26 +57,27 @@ def test_a_stray_write_is_caught(monkeypatch):
 def test_a_stale_read_is_caught(monkeypatch):
     """A step is left out, after a run that has left the right numbers in the scratch."""
     assert check(sums).verdict == "clean"
-    plan = lower.Lowering.plan
+    schedule = lower.Lowering.schedule
 
     def without_first_step(*arguments):
-        whole = plan(*arguments)
-        return dataclasses.replace(whole, levels=whole.levels[1:])
+        whole = schedule(*arguments)
+        return dataclasses.replace(whole, steps=whole.steps[1:])
 
-    monkeypatch.setattr(lower.Lowering, "plan", without_first_step)
+    monkeypatch.setattr(lower.Lowering, "schedule", without_first_step)
     with pytest.raises(WrongResult, match="is nan"):
         check(sums)
 
 
 def test_a_missing_barrier_is_caught(monkeypatch):
     """A software driver runs dispatches one after another, so its results would be right."""
-    plan = lower.Lowering.plan
+    schedule = lower.Lowering.schedule
 
     def in_one_level(*arguments):
-        whole = plan(*arguments)
-        return dataclasses.replace(whole, levels=(sum(whole.levels, ()),))
+        whole = schedule(*arguments)
+        steps = [dataclasses.replace(step, level=0) for step in whole.steps]
+        return dataclasses.replace(whole, steps=steps)
 
-    monkeypatch.setattr(lower.Lowering, "plan", in_one_level)
+    monkeypatch.setattr(lower.Lowering, "schedule", in_one_level)
     with pytest.raises(Trespass, match="races with"):
         check(sums)
 

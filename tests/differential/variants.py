@@ -1,11 +1,14 @@
 """The ways to compile one graph. They patch the compiler, which has no switches for them."""
 
 import contextlib
+import functools
 import hashlib
 from typing import NamedTuple
 from unittest import mock
 
 from anygpu.compiler import lower, optimise
+from anygpu.compiler.compilation import Compilation, Target
+from anygpu.compiler.options import Options
 from anygpu.compiler.passes.decompose import decompose
 from anygpu.compiler.passes.fold import fold
 from anygpu.compiler.passes.orders import row_major
@@ -14,6 +17,8 @@ from anygpu.ir.rewrite import rewrite
 from anygpu.kernels.problem import pack
 from anygpu.ops import views
 from anygpu.runtime.gpu_program import GpuProgram
+from anygpu.runtime.plans import Owner
+from tests.differential.storing import ConstantFiles
 
 _ORIGINALS = {
     (owner, name): getattr(owner, name)
@@ -75,6 +80,19 @@ def _shuffled(candidates, pick):
     return shuffled
 
 
+class _Remembering(Compilation):
+    """It keeps the schedule of each plan."""
+
+    @functools.cached_property
+    def schedules(self):
+        return {}
+
+    def plan(self, *arguments):
+        planned = super().plan(*arguments)
+        self.schedules[planned.plan] = planned.schedule
+        return planned
+
+
 class Variant(NamedTuple):
     """Unfused, nothing is recognised or merged, and all but broadcasts are stored."""
 
@@ -111,5 +129,8 @@ class Variant(NamedTuple):
             with _patched(_ORIGINALS):  # its verdict is kept on disk
                 return trust(metacommand)
 
-        options = optimise.Options(precision, self.metacommands, specialised=not self.pick)
-        return GpuProgram(queue, graph, outputs, aliases, options, trusts)
+        options = Options(precision, self.metacommands, specialised=not self.pick)
+        files = ConstantFiles() if self.fused else None  # so that the GPU packs the weights
+        target = Target(queue.backend, queue.vetting, trusts)
+        compilation = _Remembering(target, graph, outputs, aliases, options, files)
+        return GpuProgram.of(queue, compilation, Owner(files))

@@ -17,7 +17,7 @@ from anygpu.backends.vulkan.adapter import Adapter
 from anygpu.kernels import registry
 from anygpu.kernels.matrix import cooperative
 from anygpu.ops import matrix
-from anygpu.runtime import calibration, examination, opening
+from anygpu.runtime.device import calibration, examination, opening
 from tests.checking import check, kernels, random
 
 

@@ -117,7 +117,7 @@ def test_tensors_and_states_keep_their_values_but_not_the_weights(own, no_collec
     with anygpu.Session(model, own) as session:
         y = session.run({"x": x, "before": x}, state, outputs={"y": "tensor"})["y"]
         session.run({"x": x}, state)
-        assert state._held.shortcut
+        assert state._held.bound
     assert own.memory_used < table.nbytes
     assert_close(y.numpy(), 2 * x @ table)
     assert_close(anygpu.Session(SUM, own).run({"x": x}, state)["y"], 8 * x)

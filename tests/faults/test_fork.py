@@ -65,7 +65,7 @@ def refused():
     session.close()
     gc.collect()
 
-with program._lock:  # as if another thread were compiling
+with program._plans._lock:  # as if another thread were compiling
     in_child(refused)
 
 with multiprocessing.get_context("fork").Pool(1) as pool:

@@ -11,8 +11,8 @@ import slangpy
 
 import anygpu
 from anygpu import graphics
-from anygpu.runtime import opening
-from anygpu.session import supervisor
+from anygpu.runtime.device import opening
+from anygpu.session import recovery as supervisor
 from tests.checking import assert_close, random
 from tests.faults import driver
 from tests.faults.driver import LOST, failing, lose

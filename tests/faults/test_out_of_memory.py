@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import anygpu
-from anygpu.session import supervisor
+from anygpu.session import recovery as supervisor
 from tests.checking import assert_close, random
 from tests.faults import driver
 from tests.faults.driver import NO_DEVICE_MEMORY, NO_HOST_MEMORY, failing

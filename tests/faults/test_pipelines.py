@@ -7,7 +7,7 @@ import anygpu
 from anygpu import ops
 from anygpu.backends.base import Usage
 from anygpu.backends.vulkan.pipelines import Pipelines
-from anygpu.runtime import opening
+from anygpu.runtime.device import opening
 from tests.checking import check, random
 from tests.faults import driver
 from tests.faults.models import parse

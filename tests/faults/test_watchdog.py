@@ -45,9 +45,9 @@ def test_a_small_integrated_gpu_takes_seconds_over_no_submission(device):
     graph = anygpu.Graph()
     x = graph.input("x", ["n", "n"], "float32")
     program = device.compile(graph, {"y": x @ x})
-    call = program._prepare({"x": np.empty((4096, 4096), np.float32)}, {}, (), {}).call
+    _, submissions = program.bind({"x": np.empty((4096, 4096), np.float32)}, {}).shape
     budget = pacing.budget(device.capabilities)
-    assert (call.numbers.submissions + 1) * budget > 2 * 4096**3
+    assert (submissions + 1) * budget > 2 * 4096**3
 
 
 @pytest.fixture

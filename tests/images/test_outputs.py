@@ -6,7 +6,7 @@ import pytest
 from PIL import Image, ImageSequence
 
 import anygpu
-from anygpu.runtime import counts
+from anygpu.module import plan as counts
 from tests.images.models import NOISE, PHOTO, UPSCALER, assert_within, copier, parse
 
 PIXELS = np.asarray(PHOTO)

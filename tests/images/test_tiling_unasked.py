@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import anygpu
-from anygpu.session import executors
+from anygpu.session.cpu import provider
 from tests.checking import random
 from tests.images.models import assert_within, parse
 
@@ -59,14 +59,14 @@ def shortage(monkeypatch):
     """Once called, the CPU has room for only so many columns."""
 
     def begin(columns):
-        run = executors.provider.Provider.run
+        run = provider.Provider.run
 
         def limited(self, feeds):
             if len(feeds["x"]) * feeds["x"].shape[3] > columns:
                 raise anygpu.OutOfMemoryError("no room")
             return run(self, feeds)
 
-        monkeypatch.setattr(executors.provider.Provider, "run", limited)
+        monkeypatch.setattr(provider.Provider, "run", limited)
 
     return begin
 

@@ -1,6 +1,6 @@
 import pytest
 
-from anygpu.session import provider
+from anygpu.session.cpu import provider
 from tests.cli.conftest import cli  # noqa: F401 (a fixture)
 
 

@@ -9,7 +9,8 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import anygpu
-from anygpu.session import executors
+from anygpu.session.cpu import provider
+from anygpu.session.interpreter import Interpreter
 from tests.inputs.models import function, parse
 
 W = np.arange(300, dtype=np.float32)
@@ -101,8 +102,8 @@ def test_the_links_of_a_hubs_cache_are_followed(tmp_path, place, where, monkeypa
     W.tofile(blobs / "2b")
     for name, blob in (("model.onnx", "1a"), ("w.bin", "2b")):
         (snapshot / name).symlink_to(os.path.join("..", "..", "blobs", blob))
-    if where == "cpu" and executors.provider.onnxruntime():
-        monkeypatch.delattr(executors.Flows, "_new_flow")  # which would stand in for it
+    if where == "cpu" and provider.onnxruntime():
+        monkeypatch.delattr(Interpreter, "_entry")  # which would stand in for it
     check(snapshot / "model.onnx", where)
 
 

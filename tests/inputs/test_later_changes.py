@@ -15,7 +15,7 @@ import pytest
 from PIL import Image
 
 import anygpu
-from anygpu.onnx import external
+from anygpu.onnx import files
 from tests.images.models import copier
 from tests.inputs.models import parse
 from tests.inputs.test_external_weights import FEEDS, PLACES, W, write
@@ -74,7 +74,7 @@ def test_small_weights_that_are_cut_short_and_another_folder(where, place, tmp_p
 class TestMappedWeights:
     @pytest.fixture(autouse=True)
     def weights(self, tmp_path, monkeypatch):
-        monkeypatch.setattr(external, "_MOST_COPIED_BYTES", 0)
+        monkeypatch.setattr(files, "_MOST_COPIED_WEIGHTS", 0)
         W.tofile(path := tmp_path / "w.bin")
         os.utime(path, (1, 1))
         return path

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import anygpu
-from anygpu.onnx import assertions, iterations
+from anygpu import limits
+from anygpu.onnx import assertions
 from anygpu.session import loops
 from tests.inputs.models import parse
 
@@ -62,7 +63,7 @@ def test_a_loop_with_no_end_at_all(where):
 
 
 def test_a_while_loop_may_have_any_trip_count_but_must_end(where, monkeypatch):
-    for module in (loops, iterations, assertions):
+    for module in (loops, limits, assertions):
         monkeypatch.setattr(module, "MOST_OPEN_ITERATIONS", 50)
     session = anygpu.Session(loop(UNTIL), where)
     with pytest.raises(anygpu.InputError, match=r"'turns' \(Loop\) has not ended after 50 "):

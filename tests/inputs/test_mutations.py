@@ -9,7 +9,7 @@ import pytest
 from google.protobuf.descriptor import FieldDescriptor
 
 import anygpu
-from anygpu.session import provider
+from anygpu.session.cpu import provider
 from tests.inputs.models import function, parse
 from tests.onnx.cases import normal
 

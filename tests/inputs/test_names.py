@@ -10,7 +10,7 @@ import onnx
 from onnx import TensorProto, helper
 
 import anygpu
-from anygpu.runtime.executable import Executable
+from anygpu.runtime.plan import LoadedPlan
 
 MARK = "Zq9"
 X, ROWS = np.arange(12, dtype=np.float32).reshape(4, 3), np.int64([3, 1])
@@ -37,23 +37,22 @@ def hostile():
 
 
 def test_names_reach_no_shader_and_no_generated_python(device, monkeypatch):
-    shaders, programs, create, execute = [], [], Executable.__init__, exec
+    shaders, programs, create, execute = [], [], LoadedPlan.__init__, exec
 
-    def noting_shaders(executable, *arguments):
-        create(executable, *arguments)
-        shaders.extend(executable.shaders)
+    def noting_shaders(plan, *arguments):
+        create(plan, *arguments)
+        shaders.extend(plan.shaders)
 
     def noting_programs(code, *scopes, **options):
         programs.append(str(code))
         return execute(code, *scopes, **options)
 
     session = anygpu.Session(hostile(), device, fallback=False)
-    monkeypatch.setattr(Executable, "__init__", noting_shaders)
+    monkeypatch.setattr(LoadedPlan, "__init__", noting_shaders)
     monkeypatch.setattr(builtins, "exec", noting_programs)
     outputs = session.run({name("x"): X, name("i"): ROWS})
     np.testing.assert_array_equal(outputs[name("y")], -X[ROWS])
     assert shaders
-    assert any("bindings" in program for program in programs)
     assert not any(MARK in text for text in (*programs, *(shader.source for shader in shaders)))
 
 

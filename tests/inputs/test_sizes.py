@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import anygpu
-from anygpu.session import provider
+from anygpu.session.cpu import provider
 from tests.inputs.models import parse
 from tests.onnx.cases import Case, normal
 

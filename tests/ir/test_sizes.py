@@ -6,9 +6,9 @@ import random
 
 import pytest
 
+from anygpu.compiler.emit import ExpressionWriter, SymbolNames
 from anygpu.errors import InputError
 from anygpu.ir import sizes
-from anygpu.ir.evaluator import evaluator
 from anygpu.ir.guards import Guards
 from anygpu.ir.sizes import Index, Symbol
 
@@ -60,12 +60,19 @@ def test_strided_convolutions_have_one_form():
     assert (((H + 2 - 3) // 2 + 1) + 2 - 3) // 2 + 1 == (H + 3) // 4
 
 
+def evaluator(expressions):
+    """As a module has them."""
+    writer = ExpressionWriter(names := SymbolNames())
+    places, written = writer.places(expressions), writer.expressions()
+    return lambda bindings: tuple(written.evaluate(names.named(bindings))[x] for x in places)
+
+
 def test_guards_remember_their_answers():
     guards = Guards({N: 4, H: 4})
     assert guards.equal(N, H) and guards.at_most(N, 10)
-    first_broken = guards.checker()
-    assert first_broken({N: 7, H: 7}) is None
-    assert first_broken({N: 7, H: 8}) and first_broken({N: 11, H: 11})
+    written = ExpressionWriter(SymbolNames()).conditions(guards.conditions)
+    assert written.hold({"n": 7, "h": 7})
+    assert not written.hold({"n": 7, "h": 8}) and not written.hold({"n": 11, "h": 11})
     with pytest.raises(InputError, match="too short, with n = 4"):
         guards.require_at_most(5, N, "too short")
 

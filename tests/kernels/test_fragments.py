@@ -11,7 +11,7 @@ from anygpu.kernels.codegen import builder
 from anygpu.kernels.matrix import fragment
 from anygpu.kernels.matrix.estimate import Pace
 from anygpu.kernels.matrix.subgroup_grid import Grid
-from anygpu.runtime.trust import Trust
+from anygpu.runtime.device.trust import Trust
 from tests.checking import check, kernels, random
 
 # An emulated multiply is slow to compile, so these have few, but take each path of the kernel.

@@ -18,7 +18,7 @@ def half(*shape, seed=None):
 def check_each_variant(device, family, function, *arrays):
     """Returns their names."""
     program = device.compile(*build(function, arrays))
-    lowering = program._lowering({}, {}, {})
+    lowering = program._plans.compilation().lowering({})
     offered = (name for _, x in lowering.problems for _, name, _ in lowering.candidates(x))
     names = [name for name in offered if name.startswith(family) and "parts" not in name]
     for name in names:

@@ -9,7 +9,7 @@ from onnx import TensorProto, helper, numpy_helper, parser
 import anygpu
 from anygpu import InputError, ModelError
 from anygpu.onnx.trees import TESTS
-from anygpu.session import provider
+from anygpu.session.cpu import provider
 from tests.checking import assert_close
 from tests.onnx.cases import Case, build, each, integers, normal, open_session, uniform
 

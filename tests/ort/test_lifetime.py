@@ -12,7 +12,7 @@ import pytest
 from anygpu.ort.capi import values
 from anygpu.ort.provider import memory
 from anygpu.ort.provider.whole_run import WholeRun
-from anygpu.runtime.frame import Frame
+from anygpu.runtime.submission import Submission
 from tests.ort.sessions import model, session
 
 PRELUDE = """
@@ -35,8 +35,8 @@ def run_program(text):
 @pytest.mark.parametrize(
     ("owner", "name", "earlier_runs"),
     [
-        *((memory, "write", 0), (memory, "_forget", 0), (Frame, "finish", 0)),
-        *((Frame, "start", 1), (Frame, "finish", 1), (values, "copies", 1)),
+        *((memory, "write", 0), (memory, "_forget", 0), (Submission, "wait", 0)),
+        *((Submission, "start", 1), (Submission, "wait", 1), (values, "copies", 1)),
         *((values, "outputs_of", 1), (WholeRun, "settle", 1)),
     ],
 )
@@ -46,10 +46,10 @@ def test_ctrl_c_comes_when_the_run_returns(monkeypatch, owner, name, earlier_run
         ours.run(None, {"x": -x})
     real = getattr(owner, name)
 
-    def interrupted(*arguments):
+    def interrupted(*arguments, **options):
         monkeypatch.undo()
         signal.raise_signal(signal.SIGINT)
-        return real(*arguments)
+        return real(*arguments, **options)
 
     blocks = len(memory._blocks)
     monkeypatch.setattr(owner, name, interrupted)

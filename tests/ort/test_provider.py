@@ -210,7 +210,7 @@ def test_a_wrong_option_is_named(given, message):
 
 def test_with_no_gpu_it_takes_nothing_and_says_so(tmp_path, monkeypatch):
     monkeypatch.delenv("ANYGPU_DEVICE", raising=False)
-    monkeypatch.setattr(anygpu.runtime.choice, "adapters", list)
+    monkeypatch.setattr(anygpu.runtime.device.choice, "adapters", list)
     ours = session(DOUBLE, tmp_path, device="auto")
     with pytest.warns(anygpu.FallbackWarning, match="there is no GPU"):
         np.testing.assert_array_equal(ours.run(None, {"x": X})[0], 2 * abs(X))

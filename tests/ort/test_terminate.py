@@ -15,7 +15,7 @@ from anygpu.ort.capi import termination
 from anygpu.ort.capi.api import api
 from anygpu.ort.provider import memory
 from anygpu.ort.tally import TALLY
-from anygpu.runtime.frame import Frame
+from anygpu.runtime.submission import Submission
 from tests.ort.sessions import CPU, OURS, model, session
 
 TERMINATED = "Exiting due to terminate flag being set to true"
@@ -28,15 +28,14 @@ SHARED_WITH_THE_CPU = model(f"{SIGNATURE} {{ start = Abs(x) {LOOP} z = Det(x) }}
 
 
 def at_submission(monkeypatch, number, action):
-    start, counter = Frame.start, itertools.count(1)
+    start, counter = Submission.start, itertools.count(1)
 
     def counted(*arguments):
-        loan = start(*arguments)
+        start(*arguments)
         if next(counter) == number:
             action()
-        return loan
 
-    monkeypatch.setattr(Frame, "start", counted)
+    monkeypatch.setattr(Submission, "start", counted)
     return counter
 
 
@@ -122,14 +121,14 @@ def test_only_the_run_with_those_options_ends(monkeypatch):
         endless = pool.submit(ours.run, None, {"x": X, "n": FOR_AGES}, settings[0])
         try:
             assert began.wait(120)
-            caller, start = threading.current_thread(), Frame.start
+            caller, start = threading.current_thread(), Submission.start
 
             def terminating(*arguments):
                 start(*arguments)
                 if threading.current_thread() is caller:
                     settings[1].terminate = True
 
-            monkeypatch.setattr(Frame, "start", terminating)
+            monkeypatch.setattr(Submission, "start", terminating)
             with pytest.raises(Fail, match=TERMINATED):
                 ours.run(None, {"x": X, "n": FOR_AGES}, settings[1])
             check_loop(ours)

@@ -14,10 +14,11 @@ import anygpu
 from anygpu.backends import cache, crashes, slang
 from anygpu.backends.base import Shader
 from anygpu.backends.slangpy.shader_cache import ShaderCache
+from anygpu.compiler import tuned
+from anygpu.compiler.tuned import Tuned
 from anygpu.kernels import registry
 from anygpu.ort.native import library
-from anygpu.runtime import trust, tuned
-from anygpu.runtime.tuned import Tuned
+from anygpu.runtime.device import trust
 from tests.processes import programs
 from tests.shipping import confinement
 

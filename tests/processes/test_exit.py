@@ -93,7 +93,7 @@ def test_a_daemon_thread_is_out_of_the_compiler_before_python_goes(tmp_path, mon
         from anygpu.backends import slang
 
         class Last:
-            def __del__(self, write=os.write, is_compiling=slang._lock.locked):
+            def __del__(self, write=os.write, is_compiling=slang._compiling.__len__):
                 write(1, b"compiling" if is_compiling() else b"out")
 
         def compile_forever():

@@ -12,8 +12,8 @@ import pytest
 import anygpu
 from anygpu.backends.base import Shader
 from anygpu.ir import guards
-from anygpu.runtime import frame, gpu_program
-from anygpu.session import flow, report
+from anygpu.runtime import gpu_program, plans, submission
+from anygpu.session import interpreter, report
 from benchmarks import soak
 from tests.images.models import parse
 
@@ -67,10 +67,10 @@ def growth():
 @pytest.fixture
 def small_limits(monkeypatch):
     """So that a few sizes fill every cache."""
-    monkeypatch.setattr(gpu_program, "_MOST_CALLS", 3)
-    monkeypatch.setattr(gpu_program, "_MOST_PLANS", 3)
-    monkeypatch.setattr(frame, "_MOST_RECORDINGS", 3)
-    monkeypatch.setattr(flow, "_MOST_BRANCHES", 3)
+    monkeypatch.setattr(gpu_program, "_MOST_BOUND", 3)
+    monkeypatch.setattr(plans, "_MOST_PLANS", 3)
+    monkeypatch.setattr(submission, "_MOST_RECORDINGS", 3)
+    monkeypatch.setattr(interpreter, "_MOST_BRANCHES", 3)
     monkeypatch.setattr(report, "_MOST_PLANS", 3)
 
 

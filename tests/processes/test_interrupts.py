@@ -3,6 +3,7 @@
 import gc
 import inspect
 import itertools
+import shutil
 import signal
 import sys
 import threading
@@ -13,6 +14,7 @@ import pytest
 import anygpu
 from anygpu import threads
 from anygpu.backends import slang
+from anygpu.module import file
 from tests.images.models import parse
 from tests.processes import programs
 
@@ -90,7 +92,8 @@ def test_at_every_moment_of_starting_a_run_in_the_background(device):
     assert at_every_moment(run, run) > 5
 
 
-def test_at_many_moments_of_a_first_run(device):
+@pytest.mark.parametrize(("is_cached", "step"), [(False, 101), (True, 29)])
+def test_at_many_moments_of_a_first_run(device, is_cached, step):
     sessions, x = [], np.ones(300, np.float32)
 
     def first():
@@ -99,10 +102,12 @@ def test_at_many_moments_of_a_first_run(device):
 
     def check():
         first()
+        if not is_cached:
+            shutil.rmtree(file.FOLDER)
         sessions[:] = [anygpu.Session(SUMMING, device)]
 
     check()
-    assert at_every_moment(first, check, step=97) > 1000
+    assert at_every_moment(first, check, step=step) > 10 * step
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it has no pthread_kill")

@@ -14,7 +14,7 @@ import anygpu
 from anygpu import ops
 from anygpu.backends.vulkan.backend import VulkanBackend
 from anygpu.cli import main
-from anygpu.runtime import device
+from anygpu.runtime.device import device
 from anygpu.session.session import Session
 
 # Right for up to 8 terms, so it passes the test on its sample, and then it drops the last.

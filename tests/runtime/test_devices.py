@@ -9,7 +9,7 @@ import anygpu
 from anygpu.backends import cache, slang
 from anygpu.kernels import registry
 from anygpu.ops import norms
-from anygpu.runtime import choice
+from anygpu.runtime.device import choice
 from tests.checking import check, random
 
 

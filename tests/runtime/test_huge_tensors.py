@@ -5,7 +5,7 @@ import pytest
 
 import anygpu
 from anygpu import ops
-from anygpu.runtime.counts import MOST_ELEMENTS
+from anygpu.module.plan import MOST_ELEMENTS
 from tests import masks
 from tests.checking import assert_close, build
 

@@ -9,7 +9,8 @@ import pytest
 import anygpu
 from anygpu import ops
 from anygpu.kernels.codegen import builder
-from anygpu.runtime import counts, executable
+from anygpu.module import plan as counts
+from anygpu.runtime import plan
 from tests import tested
 from tests.checking import assert_close, build, check, random
 
@@ -113,7 +114,7 @@ def test_each_tensor_needs_only_its_own_bytes_of_a_binding(monkeypatch):
 
 
 def test_grids_wrap_onto_a_second_axis(device, monkeypatch):
-    for module in (builder, executable):
+    for module in (builder, plan):
         monkeypatch.setattr(module, "GRID_WIDTH", 3)
 
     def kernels(x):

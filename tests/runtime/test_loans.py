@@ -11,7 +11,7 @@ import anygpu
 from anygpu.backends.vulkan.adapter import adapters
 from anygpu.backends.vulkan.backend import VulkanBackend
 from anygpu.errors import DeviceError
-from anygpu.runtime import opening
+from anygpu.runtime.device import opening
 from tests import tested
 
 pytestmark = pytest.mark.skipif(not tested.is_native(), reason="only Vulkan pins memory")

@@ -3,8 +3,8 @@
 import pytest
 
 from anygpu.errors import OutOfMemoryError
-from anygpu.runtime.pool import Pool, size_class
-from anygpu.runtime.tensor import HostBuffer
+from anygpu.runtime.memory.pool import Pool, size_class
+from anygpu.runtime.memory.tensor import HostBuffer
 
 
 @pytest.mark.parametrize("size", [0, 1, 257, 5000, 2**20 + 1, 3 << 30])

@@ -102,8 +102,7 @@ def test_scratch_is_reused_along_a_chain(device):
     for step in range(12):
         x = ops.softmax(x, step % 2)
     program = device.compile(graph, {"y": x})
-    call = program._prepare({"x": random(64, 64)}, {}, (), {}).call
-    assert call.numbers.scratch == 2 * 64 * 64 * 4
+    assert program.scratch_size({"x": (64, 64)}) == 2 * 64 * 64 * 4
 
 
 def test_strided_tensors_in_and_out(any_device):

@@ -9,9 +9,9 @@ import pytest
 
 import anygpu
 from anygpu.backends import cache
+from anygpu.compiler.tuned import Tuned
 from anygpu.kernels.rows import rows
-from anygpu.runtime.rehearsal import Take
-from anygpu.runtime.tuned import Tuned
+from anygpu.runtime.profiling.capture import Trial
 from tests.checking import assert_close, random
 
 SOFTMAX = onnx.parser.parse_model("""
@@ -31,15 +31,15 @@ def tuned(device, tmp_path, monkeypatch):
 
 
 def favour(monkeypatch, name, *, seconds=0.5, whole=None):
-    """Every other kernel seems to take a second."""
-    each = Take.each
+    """Every other kernel seems to trial a second."""
+    each = Trial.each
 
-    def times(take, _):
-        each(take, 0)
-        return [seconds if step.info.kernel == name else 1 for step in take.steps]
+    def times(trial, _):
+        each(trial, 0)
+        return [seconds if step.info.kernel == name else 1 for step in trial.steps]
 
-    monkeypatch.setattr(Take, "each", times)
-    monkeypatch.setattr(Take, "whole", whole or (lambda take, _: sum(times(take, 0))))
+    monkeypatch.setattr(Trial, "each", times)
+    monkeypatch.setattr(Trial, "whole", whole or (lambda trial, _: sum(times(trial, 0))))
 
 
 def kernel_of(session, inputs=X):
@@ -60,12 +60,16 @@ def test_the_fastest_kernel_is_kept_for_like_sizes(device, tuned, monkeypatch):
     assert list(tuned().values()) == ["rows team1"]
     assert kernel_of(session) == "rows team1"
     assert kernel_of(anygpu.Session(SOFTMAX, device), {"x": random(9, 40)}) == "rows team1"
+    session.prepare({"x": large["x"].shape})
     assert kernel_of(session, large) == usual
 
 
 @pytest.mark.parametrize(
     "clock",
-    [{"seconds": 0.99}, {"whole": lambda take, _: 1 + (take.steps[0].info.kernel == "rows team1")}],
+    [
+        {"seconds": 0.99},
+        {"whole": lambda trial, _: 1 + (trial.steps[0].info.kernel == "rows team1")},
+    ],
     ids=["within the noise", "slower in a whole run"],
 )
 def test_a_doubtful_gain_is_not_taken(device, tuned, monkeypatch, clock):

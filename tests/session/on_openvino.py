@@ -21,7 +21,7 @@ def session(graph, **arguments):
 whole = session(WHOLE, fallback=False, batch=1, images=anygpu.ImageFormat(range=(0, 255)))
 facts = {"negated": whole.run({"x": np.full((5, 5), 7, np.uint8)})["y"].ravel().tolist()}
 facts["providers"], facts["device"] = (
-    whole._supervisor.runner().executor._session.providers(),
+    whole._supervisor.runner().interpreter._session.providers(),
     whole.report().device,
 )
 

@@ -6,8 +6,8 @@ import pytest
 
 import anygpu
 from anygpu import ops
+from anygpu.ort.provider.whole_run import WholeRun
 from anygpu.runtime.gpu_program import GpuProgram
-from anygpu.runtime.launcher import Launcher
 from tests.checking import build, kernels, random
 from tests.faults.models import parse
 
@@ -20,8 +20,8 @@ def nothing_is_remembered(first_use):
 @pytest.fixture
 def runs(monkeypatch):
     """Counts those that reach the device."""
-    seen, execute = [], GpuProgram._execute
-    monkeypatch.setattr(GpuProgram, "_execute", lambda *x: seen.append(1) or execute(*x))
+    seen, submit = [], GpuProgram.submit
+    monkeypatch.setattr(GpuProgram, "submit", lambda *x: seen.append(1) or submit(*x))
     return seen
 
 
@@ -172,17 +172,17 @@ def test_a_mask_hides_no_overflow_beside_it(device):
     np.testing.assert_array_equal(result, x + mask)
 
 
-def test_a_launcher_repeats_too(device):
+def test_a_run_that_the_provider_has_submitted_repeats_too(device):
     def normalised(x):
         return ops.softmax(x @ x.graph.constant(np.eye(16, dtype=np.float16) * 60000) / 60000)
 
     x = random(9, 16, dtype="float16")
-    launcher = Launcher(device.compile(*build(normalised, [x])), {"x0": x})
+    program, run = device.compile(*build(normalised, [x])), WholeRun(lambda: False)
     for _ in range(2):
-        frame = launcher.start({"x0": x})
-        shares = launcher.finish(frame, {"x0": x})["y0"]
+        run.submit(program, {"x0": x})
+        shares = run._finish(run._flight)["y0"]
         assert error(shares, np.exp(x) / np.exp(x).sum(1, keepdims=True)) < 0.01
-        launcher.release(frame)
+        run.settle()
 
 
 @pytest.mark.parametrize("spread", ["Mul(t, f)", "MatMul(t, f)"])

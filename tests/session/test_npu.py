@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import anygpu
-from anygpu.session import npu
+from anygpu.session.cpu import npu
 from tests.images.models import UPSCALER
 
 

@@ -8,8 +8,8 @@ import onnx.parser
 import pytest
 
 import anygpu
-from anygpu.runtime import choice
-from anygpu.session import provider
+from anygpu.runtime.device import choice
+from anygpu.session.cpu import provider
 from tests import masks
 from tests.checking import assert_close, random
 

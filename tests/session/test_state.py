@@ -63,7 +63,7 @@ def small_caches(monkeypatch):
 
 def compare(session, carried, first, feeds, tolerance=None, reference=None):
     """Runs with a state, and yields it each time it agrees with runs that pass arrays along."""
-    reference = reference or anygpu.Session(session._loaded.model.proto, "cpu")
+    reference = reference or anygpu.Session(session._model.parsed().proto(), "cpu")
     state, arrays = anygpu.State(carried), first
     for feed in feeds:
         outputs = session.run(feed | (first if arrays is first else {}), state)
@@ -92,8 +92,12 @@ def assert_in_place(session, states, moves):
     buffers = []
     for state in states:
         buffers.append(held(state, "k")._buffer)
-        (program,) = state._held.shortcut.steady._programs
-        slots = (x for each in program._usual for y in each.steps for x in y.step.launch.slots)
+        (group,), program = state._held.bound._groups, state._held.bound._program
+        compilation = program._plans.compilation()
+        lowering = compilation.lowering(
+            next(reversed(program._bound.values())).bindings, tuple(group.layouts)
+        )
+        slots = (x for level in lowering.levels() for launch, _, _ in level for x in launch.slots)
         written = str([slot.tensor.shape for slot in slots if slot.written])
         assert "past" not in written
         assert "capacity" not in written
@@ -255,7 +259,7 @@ def test_a_given_input_restarts_its_value_and_is_never_written(device):
 
 
 def test_a_profile_leaves_the_state_as_it_was(device, monkeypatch):
-    monkeypatch.setattr("anygpu.runtime.profile._SECONDS", 0)
+    monkeypatch.setattr("anygpu.runtime.profiling.profile._SECONDS", 0)
     session = anygpu.Session(DECODERS["concat"], device)
     for state in compare(session, KV, past(1, 0), tokens(1, [2, 1])):
         assert len(session.profile(tokens(1, [1])[0], state)) == len(session.report().dispatches)

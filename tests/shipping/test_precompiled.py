@@ -17,8 +17,8 @@ from anygpu.backends.profiles import PROFILES
 from anygpu.ort.tally import TALLY
 from anygpu.precompile import planner, uses
 from anygpu.precompile.search import Task, compiled, search
-from anygpu.runtime import opening
-from anygpu.runtime.trust import Trust
+from anygpu.runtime.device import opening
+from anygpu.runtime.device.trust import Trust
 from tests.cli.conftest import cli  # noqa: F401
 from tests.images.models import PHOTO, UPSCALER, assert_within, parse
 from tests.models.architectures import ARCHITECTURES
@@ -255,17 +255,16 @@ def test_sizes_that_were_not_tried_need_no_new_shader(architecture, profile, mon
     device, _ = search(task)
     found, random = {*device.sources}, np.random.default_rng(1)
 
-    def plan_as_a_device_would(program, bindings, layouts):
-        lowering = program._lowering(bindings, layouts, {})
+    def plan_as_a_device_would(program, bindings):
+        lowering = program._compilation.lowering(bindings)
         cores = int(random.integers(2, 200))
         capabilities = dataclasses.replace(lowering.capabilities, cores=cores)
         lowering = dataclasses.replace(lowering, capabilities=capabilities)
-        plan = lowering.plan(lowering.schedule())
-        assert {x.launch.shader.source for level in plan.levels for x in level} <= found
+        assert {x.shader.source for level in lowering.levels() for x, _, _ in level} <= found
         plans.append(bindings)
 
     plans = []
-    monkeypatch.setattr(planner._Program, "_plan", plan_as_a_device_would)
+    monkeypatch.setattr(planner._OfflineProgram, "_plan", plan_as_a_device_would)
     session = anygpu.Session(task.model, device, "fp16")
     for _ in range(400):
         shapes = uses.random_shapes(session.inputs, random)

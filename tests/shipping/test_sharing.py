@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import anygpu
+from anygpu import activity
 from anygpu.backends.vulkan.pipelines import Pipelines
-from anygpu.session import flow
+from anygpu.onnx.trace import Tracer
 from tests.images.models import PHOTO, UPSCALER, assert_within, copier, parse
 from tests.processes.models import COUNTING
 
@@ -72,7 +73,7 @@ def test_a_cancelled_run_leaves_its_state_as_it_was(device, monkeypatch):
     session.run({"x": ones}, state)
     with monkeypatch.context() as patch, pytest.raises(anygpu.CancelledError):
         backend = device._queue.backend
-        patch.setattr(backend, "wait", lambda _: (cancel.set(), flow.activity.check()))
+        patch.setattr(backend, "wait", lambda _: (cancel.set(), activity.check()))
         session.run({"x": ones}, state, cancel=cancel)
     session.run({"x": ones}, state)
     assert (state["sum"] == 4).all()
@@ -86,7 +87,7 @@ def test_after_prepare_a_run_compiles_nothing(device, monkeypatch):
     assert calls[-1][0] > len(sizes)
 
     monkeypatch.setattr(Pipelines, "get", lambda *_: pytest.fail("compiled"))
-    monkeypatch.setattr(flow.Flow, "_trace", lambda *_: pytest.fail("imported"))
+    monkeypatch.setattr(Tracer, "trace", lambda *_: pytest.fail("imported"))
     for given in (PHOTO.resize((20, 10)), np.zeros((1, 3, 10, 20), np.float32)):
         assert session.run({"image": given}, outputs=outputs)["upscaled"].size == (40, 20)
 

@@ -17,8 +17,8 @@ import anygpu
 from anygpu import runtime
 from anygpu.backends.base import DeviceInfo, Feature
 from anygpu.backends.idle import IdleBackend
+from anygpu.runtime.device.trust import Trust
 from anygpu.runtime.queue import Queue
-from anygpu.runtime.trust import Trust
 from tests import checking
 from tests.targets.profiles import PROFILES
 

@@ -9,9 +9,9 @@ import anygpu
 from anygpu import ops
 from anygpu.backends.base import Shader
 from anygpu.errors import CompileError, DeviceError
+from anygpu.runtime.device.self_test import self_test
+from anygpu.runtime.device.trust import Trust
 from anygpu.runtime.queue import Queue
-from anygpu.runtime.self_test import self_test
-from anygpu.runtime.trust import Trust
 from tests.checking import check, random
 from tests.kernels.test_teams import check_team
 from tests.targets.emulation import kernels

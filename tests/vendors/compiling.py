@@ -6,8 +6,8 @@ from anygpu.backends.idle import IdleBackend
 from anygpu.backends.vulkan.adapter import adapters
 from anygpu.backends.vulkan.backend import VulkanBackend
 from anygpu.cli.samples import parse_sizes
+from anygpu.runtime.device.trust import Trust
 from anygpu.runtime.queue import Queue
-from anygpu.runtime.trust import Trust
 from anygpu.session import samples
 
 # The batch, a sequence's length and a picture's side, for the axes that a model leaves open.

@@ -46,7 +46,7 @@ def test_a_driver_that_never_ends_its_work_is_passed_over_without_spinning():
     """These drivers are such. AMD's also has addresses with the top bit set."""
     program = """
 import os, time, warnings, anygpu
-from anygpu.runtime import self_test
+from anygpu.runtime.device import self_test
 self_test._SECONDS_FOR_A_COPY = 2
 os.environ.pop("ANYGPU_DEVICE", None)
 start = time.process_time()

@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 ALIGNMENT = 256
 # The most that one dispatch can read from the parameter buffer.
 PARAMETER_BYTES = 2048
+# Workgroups along the first axis of a grid; further ones wrap onto the second.
+GRID_WIDTH = 32768
 
 
 class Feature(enum.StrEnum):

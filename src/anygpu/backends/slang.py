@@ -1,14 +1,16 @@
 """Prepares Slang for each API, and compiles it with the library in the `slangpy` wheel."""
 
+import contextlib
 import ctypes
 import enum
 import functools
 import importlib.util
+import os
 import re
 import struct
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import Literal, TypeAlias
@@ -63,6 +65,7 @@ _OP_SOURCE = 3
 
 _SIGNATURES = {
     "spCreateSession": (c_void_p, c_char_p),
+    "spDestroySession": (None, c_void_p),
     "spCreateCompileRequest": (c_void_p, c_void_p),
     "spDestroyCompileRequest": (None, c_void_p),
     "spAddCodeGenTarget": (c_int, c_void_p, c_int),
@@ -78,7 +81,12 @@ _SIGNATURES = {
     "spGetEntryPointCode": (c_void_p, c_void_p, c_int, POINTER(c_size_t)),
 }
 
-_lock = threading.Lock()  # Slang's session is not thread-safe
+# One of Slang's sessions serves one thread at a time, and takes 150 MB.
+_MOST_SESSIONS = min((os.cpu_count() or 1) // 2, 4) or 1
+_turns = threading.BoundedSemaphore(_MOST_SESSIONS)
+_idle_sessions: list[int] = []
+_compiling: set[int] = set()  # the threads that have a session, or wait for one
+_source_locks = [threading.Lock() for _ in range(61)]  # so that no two compile the same
 
 
 @functools.cache
@@ -94,7 +102,7 @@ def library_path() -> Path | None:
 
 
 @functools.cache
-def _compiler() -> tuple[ctypes.CDLL, int]:
+def _compiler() -> ctypes.CDLL:
     path = library_path()
     if path is None:
         raise MissingShader(f"a shader has not been precompiled, and {NO_COMPILER}")
@@ -107,16 +115,40 @@ def _compiler() -> tuple[ctypes.CDLL, int]:
     for name, (result, *arguments) in _SIGNATURES.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
-    return library, library.spCreateSession(None)
+    return library
+
+
+@contextlib.contextmanager
+def _session(library: ctypes.CDLL) -> Iterator[int]:
+    """Only one outlasts a spell of compiling."""
+    _compiling.add(thread := threading.get_ident())
+    try:
+        with _turns:
+            activity.check()  # each thread in the line would otherwise compile before Ctrl-C comes
+            try:
+                session = _idle_sessions.pop()
+            except IndexError:
+                session = library.spCreateSession(None)
+            try:
+                yield session
+            finally:
+                if _idle_sessions and _compiling == {thread}:
+                    with contextlib.suppress(IndexError):
+                        while True:
+                            library.spDestroySession(_idle_sessions.pop())
+                _idle_sessions.append(session)
+    finally:
+        _compiling.discard(thread)
 
 
 def translate(
     modules: Sequence[str], format: Format, *options: str, profile: str | None = None
 ) -> bytes:
     """The code of the first module's entry point `run`. The options are those of `slangc`."""
-    library, session = _compiler()
-    request = library.spCreateCompileRequest(session)
-    try:
+    library = _compiler()
+    with _session(library) as session, contextlib.ExitStack() as stack:
+        request = library.spCreateCompileRequest(session)
+        stack.callback(library.spDestroyCompileRequest, request)
         target = library.spAddCodeGenTarget(request, format)
         if format is not Format.SPIRV:
             library.spSetTargetFloatingPointMode(request, target, _FLOATING_POINT_PRECISE)
@@ -138,8 +170,6 @@ def translate(
         size = c_size_t()
         code = library.spGetEntryPointCode(request, 0, ctypes.byref(size))
         return ctypes.string_at(code, size.value)
-    finally:
-        library.spDestroyCompileRequest(request)
 
 
 @functools.cache
@@ -163,8 +193,7 @@ def to_spirv(source: str) -> bytes:
     key = cache.key_of("amended", _compiler_identity(), source)
     code = cache.load("shaders", key)
     if code is None:
-        with _lock:
-            activity.check()  # each thread in the line would otherwise compile before Ctrl-C comes
+        with _source_locks[hash(key) % len(_source_locks)]:
             code = cache.load("shaders", key)  # another thread may have been first
             if code is None:
                 code = spirv.amended(translate([source], Format.SPIRV))

@@ -11,8 +11,8 @@ from anygpu.cli import console
 def devices() -> None:
     """List the GPUs that anygpu can use."""
     from anygpu.ort.variants import diagnosis
-    from anygpu.runtime.choice import APIS
-    from anygpu.runtime.opening import crash_of
+    from anygpu.runtime.device.choice import APIS
+    from anygpu.runtime.device.opening import crash_of
 
     found = anygpu.devices()
     if found:

@@ -76,7 +76,7 @@ def execute(
 
 def _check_device(name: str) -> None:
     """Now, since a program may take a session's failure in its stride and use the CPU."""
-    from anygpu.runtime import choice
+    from anygpu.runtime.device import choice
 
     with suppress(choice.NoGpu):  # the provider warns of that
         choice.choose(name)

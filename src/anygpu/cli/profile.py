@@ -27,14 +27,14 @@ def profile(
     from anygpu.cli import profile_report
     from anygpu.cli.inputs import find_sources
     from anygpu.cli.samples import sample_inputs
-    from anygpu.runtime import ceilings
+    from anygpu.runtime.profiling import ceilings
 
     session = anygpu.Session(model, device, precision.value, metacommands=metacommands)
     trace = trace or Path(f"{Path(model).stem}.trace.json")
     if trace.exists() and trace.suffix != ".json":
         raise InputError(f"{trace} exists and is no .json file, so the trace will not replace it")
     sources = [source.path for source in find_sources(inputs or [], session.inputs)]
-    files.check_overwrites([trace], [*session._loaded.model.files, *sources])
+    files.check_overwrites([trace], [*session._model.files.paths.values(), *sources])
     feeds = sample_inputs(session, inputs, sizes)
     session.run(feeds)
     dispatches = session.profile(feeds)

@@ -8,7 +8,7 @@ from typing import Any
 
 from anygpu import DispatchTime
 from anygpu.cli import console
-from anygpu.runtime.ceilings import Ceilings
+from anygpu.runtime.profiling.ceilings import Ceilings
 
 # Drivers name their statistics as they like.
 _STATISTICS = {"Registers": r"^(register count|vgprs)$", "Shared": r"shared memory|^lds"}

@@ -75,7 +75,9 @@ def run(
     )
     loading = time.perf_counter() - started
 
-    jobs = Jobs(session, [*session._loaded.model.files, *filter(None, [labels])], names, top)
+    jobs = Jobs(
+        session, [*session._model.files.paths.values(), *filter(None, [labels])], names, top
+    )
     sources = find_sources(inputs or [], session.inputs)
     folders = [source for source in sources if os.path.isdir(source.path)]
     if len(folders) > 1:

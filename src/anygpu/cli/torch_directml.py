@@ -9,7 +9,7 @@ from anygpu.backends.base import Feature
 from anygpu.errors import DeviceError
 from anygpu.ort import adapters
 from anygpu.ort.interception import InterceptSettings
-from anygpu.runtime import choice
+from anygpu.runtime.device import choice
 from anygpu.torch.runtime import context, module
 
 __all__ = [

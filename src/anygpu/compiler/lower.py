@@ -1,4 +1,4 @@
-"""Chooses a kernel for each fused group, and schedules them into a plan."""
+"""Chooses a kernel for each fused group, and schedules them."""
 
 import dataclasses
 import fnmatch
@@ -10,12 +10,13 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 from anygpu.backends.base import Capabilities, Precompiled, Shader
 from anygpu.compiler.memory import Life, byte_size, plan_scratch
-from anygpu.compiler.optimise import Optimised, Options
+from anygpu.compiler.optimise import Optimised
+from anygpu.compiler.options import Options
 from anygpu.compiler.passes.alias import updates_in_place
 from anygpu.compiler.passes.few_rows import fuse_few_rows
 from anygpu.compiler.passes.fuse import Group, is_weight
 from anygpu.compiler.passes.orders import row_major
-from anygpu.compiler.plan import Area, DispatchInfo, Plan, Region, Step, Weight
+from anygpu.compiler.schedule import Area, Region, Schedule, Step
 from anygpu.compiler.structure import Structure
 from anygpu.compiler.work import check_operands, cost_of, signature
 from anygpu.errors import UnsupportedError
@@ -29,8 +30,9 @@ from anygpu.kernels.custom.call import CUSTOM, LEFT_BEHIND
 from anygpu.kernels.elementwise.elementwise import elementwise
 from anygpu.kernels.elementwise.together import is_small, together
 from anygpu.kernels.matrix.vector import further_kernels
-from anygpu.kernels.problem import PACK, STATUS, Launch, Problem, Stored, pack
+from anygpu.kernels.problem import STATUS, Launch, Problem, Stored, pack
 from anygpu.kernels.registry import Candidate, Implementation, Variant, implementations, named
+from anygpu.module.plan import DispatchInfo
 
 # The inputs and outputs that are not dense, by area and name.
 Layouts = Mapping[tuple[Area, str], Stored]
@@ -71,23 +73,11 @@ def _nodes_of(group: Group) -> tuple[str, ...]:
     return tuple(dict.fromkeys(node for value in computed for node in value.origin))
 
 
-def weights_of(optimised: Optimised) -> dict[Value, Weight]:
-    """The constants that kernels load, each in the order and type that it is stored in."""
-    weights = {}
-    for group in optimised.placement.groups:
-        for value in filter(is_weight, group.reads):
-            array = (value.inputs[0] if value.op is PACK else value).attrs["array"]
-            dtype = optimised.storage.get(value, value.dtype)
-            weights[value] = Weight(array, optimised.orders[value], dtype)
-    return weights
-
-
 @dataclasses.dataclass
 class Lowering:
-    """Makes one plan, for the sizes around `bindings`."""
+    """Makes one schedule, for the sizes around `bindings`."""
 
     optimised: Optimised
-    weights: Mapping[Value, Weight]
     capabilities: Capabilities
     options: Options
     trusts: Callable[[Implementation], bool]
@@ -101,7 +91,7 @@ class Lowering:
 
     def __post_init__(self) -> None:
         self.wrong: set[Variant] = set()  # that are not to be chosen
-        self.variants: set[Variant] = set()  # of the meta-commands in the last schedule
+        self.variants: set[Variant] = set()  # of the meta-commands in the last levels
         self._built: dict[tuple[Group, str], list[Launch]] = {}
         self._guards = Guards(self.bindings)
         self._stored: dict[Value, Stored] = {}
@@ -149,8 +139,8 @@ class Lowering:
             dtype = optimised.storage.get(value, value.dtype)
             strides = sizes.dense_strides(value.shape, optimised.orders[value])
             tensor = Stored(dtype, value.shape, strides, narrowed=self._is_narrowed(value, dtype))
-            if value in self.weights:
-                self._regions[tensor] = Region(Area.WEIGHT, self.weights[value])
+            if is_weight(value):
+                self._regions[tensor] = Region(Area.WEIGHT, value)
         self._stored[value] = tensor
         return tensor
 
@@ -292,7 +282,7 @@ class Lowering:
         nodes = dict.fromkeys(node for _, info in parts for node in info.nodes)
         return [(launch, dataclasses.replace(parts[0][1], nodes=tuple(nodes)), numbers)]
 
-    def schedule(self) -> list[list[_Scheduled]]:
+    def levels(self) -> list[list[_Scheduled]]:
         """Each launch goes into the first level after all that it waits for."""
         after = self._placement.after
         self.variants = set()
@@ -349,18 +339,18 @@ class Lowering:
                         break
         return [life for tensor, life in lives.items() if life.tensors[0] is tensor]
 
-    def plan(self, levels: list[list[_Scheduled]]) -> Plan:
-        """Of its last schedule."""
+    def schedule(self, levels: list[list[_Scheduled]]) -> Schedule:
+        """Of its last levels."""
         offsets, scratch = plan_scratch(self._lives(levels), self._guards)
         for tensor, offset in offsets.items():
             self._regions[tensor] = Region(Area.SCRATCH, None, offset, byte_size(tensor))
         for part, whole in self._wholes.items():
             self._regions[part] = self._regions[whole]
 
-        def step(launch: Launch, info: DispatchInfo, problems: tuple[int, ...]) -> Step:
+        def step(level: int, launch: Launch, info: DispatchInfo, problems: tuple[int, ...]) -> Step:
             regions = tuple(self._regions[slot.tensor] for slot in launch.slots)
             cost = sizes.total(cost_of(self.problems[x][0], info.metacommand) for x in problems)
-            return Step(launch, regions, info, problems[0], problems[1:], cost)
+            return Step(launch, regions, info, level, problems[0], problems[1:], cost)
 
-        steps = tuple(tuple(step(*item) for item in level) for level in levels)
-        return Plan(steps, scratch, self._guards)
+        steps = tuple(step(number, *x) for number, level in enumerate(levels) for x in level)
+        return Schedule(steps, scratch, self._guards)

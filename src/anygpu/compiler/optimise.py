@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from anygpu.backends.base import Capabilities
+from anygpu.compiler.options import Options
 from anygpu.compiler.passes.alias import Placement, place
 from anygpu.compiler.passes.concatenate import parts_to_store, prepare_concatenations
 from anygpu.compiler.passes.decompose import decompose
@@ -21,7 +22,7 @@ from anygpu.compiler.passes.precision import storage_types, without_overflowing_
 from anygpu.compiler.passes.prune import prune
 from anygpu.compiler.passes.recognise import recognise
 from anygpu.compiler.passes.recognise_attention import recognise_attention
-from anygpu.errors import InputError, UnsupportedError
+from anygpu.errors import UnsupportedError
 from anygpu.ir import dtypes
 from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Kind, Value, walk
@@ -33,7 +34,6 @@ from anygpu.kernels.registry import Implementation, named
 from anygpu.kernels.support import obstacle
 from anygpu.ops import views
 
-PRECISIONS = ("model", "fp16")
 _TAKE_PLAIN_WEIGHTS = ("cooperative_product", "cooperative_bfloat16_product", "scalar_product")
 
 
@@ -49,24 +49,6 @@ def _passes(fp16: bool) -> list[Callable[[Sequence[Value]], list[Value]]]:
         fold,
         merge_products,
     ]
-
-
-@dataclass(frozen=True)
-class Options:
-    precision: str = "model"
-    metacommands: bool = True
-    # A pattern such as "scalar_product 64x64*". Kernels that match it are chosen where they apply.
-    prefer: str | None = None
-    custom: tuple[Implementation, ...] = ()  # the user's meta-commands, which go before all others
-    specialised: bool = True  # if not, fixed sizes are parameters, so that pipelines serve many
-    hinted: bool = True  # whether example sizes may shape the graph; not for precompiled shaders
-    # Whether a graph's own float16 is kept from overflowing, as `fp16` always is. PyTorch's loss
-    # scaling relies on the infinities.
-    guards_float16: bool = True
-
-    def __post_init__(self) -> None:
-        if self.precision not in PRECISIONS:
-            raise InputError(f"precision must be one of {PRECISIONS}, but is {self.precision!r}")
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,16 @@ from dataclasses import replace
 from anygpu.ir.graph import CONSTANT, INPUT, Value, walk
 from anygpu.ir.sizes import Size
 from anygpu.kernels.codegen.overflow import has_plain_epilogue
-from anygpu.kernels.problem import PACK, PLAIN_VIEWS, STATUS, Check, Launch, Problem, Slot, Stored
+from anygpu.kernels.problem import (
+    PACK,
+    PLAIN_VIEWS,
+    STATUS,
+    Assertion,
+    Launch,
+    Problem,
+    Slot,
+    Stored,
+)
 
 
 def _attributes(value: Value) -> Hashable:
@@ -69,8 +78,8 @@ class Structure:
                 tensors[old.tensor] = replace(old.tensor)
             return Slot(tensors[old.tensor], old.written)
 
-        def parameter(old: Size | Check) -> Size | Check:
-            if isinstance(old, Check):
+        def parameter(old: Size | Assertion) -> Size | Assertion:
+            if isinstance(old, Assertion):
                 return old._replace(value=values.get(old.value, old.value))
             return old
 

@@ -12,11 +12,11 @@ from anygpu.errors import DeviceError, InputError
 from anygpu.graphics.passes import Pass, wait_until_idle
 from anygpu.graphics.recorder import Api
 from anygpu.graphics.texture import Texture
-from anygpu.runtime.buffer import Buffer
-from anygpu.runtime.device import Device
+from anygpu.runtime.device.device import Device
 from anygpu.runtime.gpu_program import GpuProgram
+from anygpu.runtime.memory.buffer import Buffer
+from anygpu.runtime.memory.tensor import TENSOR_ALIGNMENT, Tensor
 from anygpu.runtime.program import Program
-from anygpu.runtime.tensor import TENSOR_ALIGNMENT, Tensor
 
 if TYPE_CHECKING:
     from anygpu.session.session import Session
@@ -75,7 +75,7 @@ class AdoptedDevice(Device):
                 raise InputError(f"expected a Session or a Program, not {type(model).__name__}")
             if model.device is not self:
                 raise InputError(f"the session runs on {model.device}, and not on {self}")
-            with model._loaded.model.weights:
+            with model._model.files:
                 program, inputs = models.whole(model, inputs, outputs, carried or {})
         if not isinstance(program, GpuProgram) or program._queue is not self._queue:
             raise InputError(f"{program!r} is not a program of {self}")

@@ -19,11 +19,11 @@ from anygpu.errors import InputError, UnsupportedError
 from anygpu.graphics.native import NativeApi, NativeRecorder, adapter_of
 from anygpu.graphics.recorder import Transfer
 from anygpu.graphics.texture import Texture
-from anygpu.runtime import opening
-from anygpu.runtime.examination import Gpu
+from anygpu.runtime.device import opening
+from anygpu.runtime.device.examination import Gpu
+from anygpu.runtime.encoding import Invocation, encode, in_order, parameter_bytes
+from anygpu.runtime.memory.tensor import TENSOR_ALIGNMENT
 from anygpu.runtime.queue import mapped
-from anygpu.runtime.replay import Work, in_order
-from anygpu.runtime.tensor import TENSOR_ALIGNMENT
 
 # Of the flags that we ask about, SlangPy enables all that a GPU offers but these.
 _NOT_ENABLED = {"subgroupSizeControl", "computeFullSubgroups", "pipelineExecutableInfo"}
@@ -68,22 +68,24 @@ class ThroughVulkan(NativeApi):
         is_depth = texture._format.is_depth
         texture._image = Image(self.backend.device, handle, size, is_depth, _COPY_LAYOUTS)
 
-    def recorder(self, work: Work) -> _CallbackRecorder:
-        return _CallbackRecorder(self._device, NativeRecorder(self.backend, self.gpu[0], work))
+    def recorder(self, runs: Sequence[Invocation]) -> _CallbackRecorder:
+        return _CallbackRecorder(self._device, NativeRecorder(self.backend, self.gpu[0], runs))
 
 
 class _EncodingRecorder:
-    def __init__(self, api: "ThroughSlangPy", work: Work) -> None:
-        self._backend, self._work = api.backend, work  # which keeps its memory alive
-        backend, size, device = api.backend, work.parameter_bytes, api.backend.device
-        if any(span.buffer.mapped is not None for span in (*work.reads, *work.writes)):
+    def __init__(self, api: "ThroughSlangPy", runs: Sequence[Invocation]) -> None:
+        self._backend, self._runs = api.backend, runs  # which keeps their memory alive
+        backend, size, device = api.backend, parameter_bytes(runs), api.backend.device
+        if any(span.buffer.mapped is not None for x in runs for span in x.arguments.values()):
             raise UnsupportedError(
                 f"on {backend.info.api}, a pass cannot use upload or readback memory; "
                 "wrap one of SlangPy's buffers, and fill that through the encoder"
             )
         status, _ = api.staging(TENSOR_ALIGNMENT, 1)
         parameters = backend.allocate(size, Memory.UPLOAD)
-        levels, mapped(parameters)[:size] = work.encode(Span(parameters, 0, size), status)
+        levels, mapped(parameters)[:size] = encode(
+            runs, Span(parameters, 0, size), [status] * len(runs)
+        )
         self._recording = backend.record(in_order(levels))
 
         self._status, self._status_memory = backend.native(status)[0], status
@@ -113,7 +115,7 @@ class _EncodingRecorder:
         for texture, texels, pitch in writes:
             source = (backend.native(texels)[0], 0, texels.size, pitch)
             encoder.copy_buffer_to_texture(texture._resource, 0, 0, origin, *source)
-        if self._work.failure:
+        if self._runs[0].plan.loaded.plan.checks:
             self._report(encoder)
 
     def status(self) -> int:
@@ -144,8 +146,8 @@ class ThroughSlangPy:
         buffer = self.backend.device.create_buffer(size=pitch * height, usage=usage)
         return Span(self.backend.wrap(buffer), 0, pitch * height), pitch
 
-    def recorder(self, work: Work) -> _EncodingRecorder:
-        return _EncodingRecorder(self, work)
+    def recorder(self, runs: Sequence[Invocation]) -> _EncodingRecorder:
+        return _EncodingRecorder(self, runs)
 
     def close(self) -> None:
         """SlangPy frees its objects once nothing refers to them."""

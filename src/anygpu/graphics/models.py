@@ -1,6 +1,7 @@
 """A session's model as one program at fixed sizes, with its textures' conversions inside."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import onnx_ir
@@ -13,10 +14,11 @@ from anygpu.ir.graph import Value
 from anygpu.ir.sizes import Size
 from anygpu.onnx.agenda import Agenda
 from anygpu.onnx.formatting import Formatter
-from anygpu.onnx.tasks import Key, Task, describe, tasks_of
+from anygpu.onnx.stages import precision_for
+from anygpu.onnx.tasks import Operand, Task, describe, tasks_of
 from anygpu.onnx.trace import Surroundings, Tracer
+from anygpu.runtime.memory.tensor import Tensor
 from anygpu.runtime.program import Program
-from anygpu.runtime.tensor import Tensor
 from anygpu.session.feeds import has_shape
 from anygpu.session.report import Log
 from anygpu.session.session import Session
@@ -28,7 +30,7 @@ class Whole(NamedTuple):
     inputs: dict[str, Any]  # those that it still takes
 
 
-class _Tracer(Tracer):
+class _PassTracer(Tracer):
     def _seed(self) -> Size:
         raise UnsupportedError(
             "each frame would get the same random numbers; give the node a seed, or feed it noise"
@@ -43,19 +45,21 @@ def _refusal(task: Task, reason: Formatter | str) -> UnsupportedError:
 
 class _Builder:
     def __init__(self, session: Session) -> None:
-        self._session, self._settings = session, session._supervisor.runner().settings
-        settings = self._settings
-        self._constants: dict[Key, Any] = {}
+        self._session, self._settings = session, session._loaded.settings
+        self.model = session._model.parsed()
+        self._constants: dict[Operand, Any] = {}
         around = Surroundings(self._constants, {}, ())
         obstacle = session.device._obstacle
-        self._tracer = _Tracer({}, around, settings.opsets, obstacle, settings.operators)
+        self._tracer = _PassTracer(
+            {}, around, self.model.opsets, obstacle, self._settings.operators
+        )
         self._graph = self._tracer.graph
         self.log = Log(session.device.info.id)
         self.inputs: dict[str, Any] = {}
 
     def feed(self, name: str, given: Any, is_carried: bool) -> None:
         session = self._session
-        key = session._feeds.key(name)
+        key = next(x for x in self.model.ir.graph.inputs if x.name == name)
         if isinstance(given, Texture):
             if is_carried:
                 raise InputError(
@@ -63,7 +67,7 @@ class _Builder:
                     "a value by being both an input and an output"
                 )
             texels = self._graph.input(name, given.shape, given.dtype)
-            self._tracer.values[key] = self._converted(key, texels, given)
+            self._tracer.values[key] = self._converted(name, texels, given)
             self.inputs[name] = given
             return
         data = session.preprocess({name: given})[name]
@@ -73,8 +77,8 @@ class _Builder:
         else:
             self._constants[key] = data.copy()
 
-    def _converted(self, key: Key, texels: Value, texture: Texture) -> Value:
-        image = self._session._loaded.imaging.inputs[key]
+    def _converted(self, name: str, texels: Value, texture: Texture) -> Value:
+        image = self._session._loaded.imaging.inputs[name]
         info, what = image.info, f"input {image.info.name!r}"
         if texture.shape[-1] == 2:
             convention = pictures.pair_convention(what, info.dtype, info.shape)
@@ -104,7 +108,7 @@ class _Builder:
             shape = [*map(self._graph.guards.fix, x.shape)]
             convention = pictures.pair_convention(what, x.dtype, shape)
         else:
-            x, convention = self._session._loaded.imaging.outputs[key].as_images(x)
+            x, convention = self._session._loaded.imaging.outputs[key.name].as_images(x)
         self.log.assumptions += convention.assumptions
         capabilities = self._session.device.capabilities
         assert capabilities is not None
@@ -112,8 +116,9 @@ class _Builder:
         return pictures.to_texels(what, x, target, convention, may_skip_alpha)
 
     def compile(self, tasks: list[Task], results: dict[str, Value], aliases: Any) -> Program:
-        options = self._settings.for_tasks(tasks).options
-        return self._session.device.compile(self._graph, results, aliases=aliases, **options)
+        options, device = self._settings.options, self._session.device
+        options = replace(options, precision=precision_for(tasks, options.precision))
+        return device._program(device._compilation(self._graph, results, aliases, options))
 
 
 def whole(
@@ -124,15 +129,16 @@ def whole(
 ) -> Whole:
     """Arrays become constants. Only what `outputs` and `carried` need is computed."""
     session._feeds.check_names(inputs)
-    State(carried)._keys(session._loaded.model)  # refuses wrong names and types
-    known = session._loaded.results
+    State(carried)._check(session._model.interface)  # refuses wrong names and types
+    graph = session._model.parsed().ir.graph
+    known = {f"{x.name}": x for x in graph.outputs}
     if unknown := [name for name in outputs if name not in known]:
         raise InputError(f"there is no output {unknown[0]!r}; the outputs are {list(known)}")
 
     builder = _Builder(session)
     for name, given in inputs.items():
         builder.feed(name, given, name in carried.values())
-    tasks = tasks_of(session._loaded.model.ir.graph, [known[name] for name in (*outputs, *carried)])
+    tasks = tasks_of(graph, [known[name] for name in (*outputs, *carried)])
     builder.trace(tasks)
 
     results = {name: builder.result(known[name], target) for name, target in outputs.items()}

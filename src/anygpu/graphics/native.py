@@ -17,10 +17,10 @@ from anygpu.backends.vulkan.instance import Instance
 from anygpu.backends.vulkan.memory import ForeignBlock, VulkanBuffer
 from anygpu.errors import InputError, UnsupportedError
 from anygpu.graphics.recorder import Recorder, Transfer
-from anygpu.runtime import opening
+from anygpu.runtime.device import opening
+from anygpu.runtime.encoding import Invocation, encode, in_order, parameter_bytes
+from anygpu.runtime.memory.tensor import TENSOR_ALIGNMENT
 from anygpu.runtime.queue import Queue, mapped
-from anygpu.runtime.replay import Work, in_order
-from anygpu.runtime.tensor import TENSOR_ALIGNMENT
 
 
 def handle_of(what: str, given: Any) -> int:
@@ -50,15 +50,17 @@ def adapter_of(instance: Instance, handle: int, adopted: Adopted | None = None) 
 
 
 class NativeRecorder:
-    def __init__(self, backend: VulkanBackend, queue: Queue, work: Work) -> None:
-        size = work.parameter_bytes
+    def __init__(self, backend: VulkanBackend, queue: Queue, runs: Sequence[Invocation]) -> None:
+        size = parameter_bytes(runs)
         parameters = Span(backend.allocate(size, Memory.DEVICE), 0, size)
         self._readback = backend.allocate(TENSOR_ALIGNMENT, Memory.READBACK)
         self._status = mapped(self._readback).view(np.uint32)
         self._status[0] = 0
-        levels, data = work.encode(parameters, Span(self._readback, 0, self._status.itemsize))
-        queue.upload([(data, parameters)])
-        self._device, self._work = backend.device, work  # which keeps its memory alive
+        levels, data = encode(
+            runs, parameters, [Span(self._readback, 0, self._status.itemsize)] * len(runs)
+        )
+        queue.upload(data, parameters)
+        self._device, self._runs = backend.device, runs  # which keeps their memory alive
         self._recording = backend.record_secondary(in_order(levels))
         self._secondary = ctypes.byref(ctypes.c_void_p(self._recording.handles[0]))
 
@@ -98,8 +100,8 @@ class NativeApi:
     def staging(self, row: int, height: int) -> tuple[Span, int]:
         return Span(self.backend.allocate(row * height, Memory.DEVICE), 0, row * height), row
 
-    def recorder(self, work: Work) -> Recorder:
-        return NativeRecorder(self.backend, self.gpu[0], work)
+    def recorder(self, runs: Sequence[Invocation]) -> Recorder:
+        return NativeRecorder(self.backend, self.gpu[0], runs)
 
     def close(self) -> None:
         self.backend.close()

@@ -8,17 +8,19 @@ import numpy as np
 
 from anygpu import ops
 from anygpu.backends.base import Memory, Span
-from anygpu.compiler.optimise import Options
+from anygpu.compiler.options import Options
 from anygpu.errors import DeviceError, InputError
 from anygpu.graphics.recorder import Api, Recorder, Transfer
 from anygpu.graphics.texture import Texture
 from anygpu.ir.dtypes import Array
 from anygpu.ir.graph import Graph
+from anygpu.runtime.compiling import compiled
+from anygpu.runtime.encoding import Invocation
 from anygpu.runtime.fence import FailedCheck
 from anygpu.runtime.gpu_program import GpuProgram
+from anygpu.runtime.memory.tensor import Tensor
+from anygpu.runtime.program import checked_sizes
 from anygpu.runtime.queue import Queue, as_bytes
-from anygpu.runtime.replay import Levels, Work
-from anygpu.runtime.tensor import Tensor
 
 # Only the application knows when its command buffers have ended, so these last until `close`.
 _recorded: set["Pass"] = set()
@@ -36,29 +38,14 @@ def _opaque(texture: Texture, size: int) -> Array:
     return as_bytes(np.full(size // texture.dtype.itemsize, one, texture.dtype))
 
 
-def _clamping(queue: Queue, texels: Span) -> Work:
+def _clamping(queue: Queue, texels: Span) -> Invocation:
     """Vulkan forbids copying a depth outside 0..1 into an image. NaN becomes 0."""
     graph, count = Graph(), texels.size // 4
     x = graph.input("x", (count,), "float32")
     outputs = {"y": ops.where(x > 0, ops.minimum(x, 1), 0)}
-    program = GpuProgram(queue, graph, outputs, {"y": "x"}, Options(), lambda _: False)
+    program = compiled(queue, graph, outputs, Options(), aliases={"y": "x"})
     depths = Tensor(queue, texels.buffer, "device", x.dtype, (count,))
-    return program._work({"x": depths}, {}, texels)  # it needs no scratch
-
-
-def _followed_by(first: Work, second: Work) -> Work:
-    """Only the first has checks."""
-    start = first.parameter_bytes
-
-    def encode(parameters: Span, status: Span) -> tuple[Levels, Array]:
-        later = Span(parameters.buffer, parameters.offset + start, second.parameter_bytes)
-        (levels, words), (more, others) = (
-            first.encode(parameters, status),
-            second.encode(later, status),
-        )
-        return [*levels, *more], np.concatenate([words, others])
-
-    return first._replace(encode=encode, parameter_bytes=start + second.parameter_bytes)
+    return program.invocation({"x": depths}, {}, texels)  # it needs no scratch
 
 
 class Pass:
@@ -87,28 +74,31 @@ class Pass:
             transfers[name] = Transfer(x, texels, pitch)
             shape: tuple[int, ...] = x.shape
             if transfers is self._writes and may_skip_alpha:
-                shape = program._output_shape(name, {})
+                shape = program._output_shape(name, checked_sizes(program._signature, {}))
                 if shape != x.shape:  # the kernels leave the alpha as it is set here
-                    queue.upload([(_opaque(x, texels.size), texels)])
+                    queue.upload(_opaque(x, texels.size), texels)
             strides = (pitch // itemsize, depth, 1)
             return Tensor(queue, texels.buffer, "device", x.dtype, shape, strides)
 
         sources = {name: placed(name, x, self._reads) for name, x in inputs.items()}
         targets = {name: placed(name, x, self._writes) for name, x in outputs.items()}
-        if overwritten := self._reads.keys() & program._aliases.values():
+        if overwritten := self._reads.keys() & program._signature.aliases.values():
             raise InputError(f"input {overwritten.pop()!r} is overwritten, so it must be a Tensor")
         program._check_dispatch(sources, targets)
 
         # The queue's scratch would tie the application's frames to the order of our submissions.
-        call = program._prepare(sources, targets, (), {}).call
-        scratch = queue.backend.allocate(call.numbers.scratch, Memory.DEVICE)
-        work = program._work(sources, targets, Span(scratch, 0, call.numbers.scratch))
-        self.dispatches = call.executable.dispatches
+        size = program.bind(sources, targets).scratch
+        scratch = Span(queue.backend.allocate(size, Memory.DEVICE), 0, size)
+        runs = [program.invocation(sources, targets, scratch)]
+        loaded = runs[0].plan.loaded
+        self.dispatches, self._failure = (
+            loaded.infos,
+            loaded.failure if loaded.plan.checks else None,
+        )
         for texture, texels, _ in self._writes.values():
             if texture._format.is_depth and texture.dtype == np.float32:
-                work = _followed_by(work, _clamping(queue, texels))
-        self._failure = work.failure
-        self._recorder: Recorder | None = api.recorder(work)
+                runs.append(_clamping(queue, texels))
+        self._recorder: Recorder | None = api.recorder(runs)
 
     def record(self, commands: Any, textures: Mapping[str, Texture] | None = None) -> None:
         """Add a run to a command buffer or an encoder, outside any render pass.
@@ -140,7 +130,7 @@ class Pass:
         self._release()
 
     def _release(self) -> None:
-        self._recorder, self._reads, self._writes = None, {}, {}
+        self._recorder, self._reads, self._writes, self._failure = None, {}, {}, None
         _recorded.discard(self)
 
     def __enter__(self) -> Self:

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, Protocol
 
 from anygpu.backends.base import Span
 from anygpu.graphics.texture import Texture
+from anygpu.runtime.device.trust import Trust
+from anygpu.runtime.encoding import Invocation
 from anygpu.runtime.queue import Queue
-from anygpu.runtime.replay import Work
-from anygpu.runtime.trust import Trust
 
 
 class Transfer(NamedTuple):
@@ -34,6 +34,6 @@ class Api(Protocol):
     def staging(self, row: int, height: int) -> tuple[Span, int]:
         """Memory for `height` rows of `row` bytes that textures can be copied to, and its pitch."""
 
-    def recorder(self, work: Work) -> Recorder: ...
+    def recorder(self, runs: Sequence[Invocation]) -> Recorder: ...
 
     def close(self) -> None: ...

@@ -8,7 +8,7 @@ from anygpu.graphics.adopted import AdoptedDevice
 from anygpu.graphics.formats import format_of
 from anygpu.graphics.texture import Texture
 from anygpu.images.format import Gamma
-from anygpu.runtime.buffer import Buffer
+from anygpu.runtime.memory.buffer import Buffer
 
 if TYPE_CHECKING:
     import slangpy as spy

@@ -16,8 +16,8 @@ from anygpu.graphics.formats import format_of
 from anygpu.graphics.native import NativeApi, adapter_of, handle_of
 from anygpu.graphics.texture import Texture
 from anygpu.images.format import Gamma
-from anygpu.runtime import opening
-from anygpu.runtime.buffer import Buffer
+from anygpu.runtime.device import opening
+from anygpu.runtime.memory.buffer import Buffer
 
 
 class Wanted(NamedTuple):

@@ -90,6 +90,12 @@ class Convention:
     assumptions: tuple[str, ...]
 
     @property
+    def settings(self) -> str:
+        """All that a conversion's graph depends on."""
+        numbers = self.low, self.high, self.mean.tolist(), self.std.tolist()
+        return repr((self.axes, self.dtype, self.channels, self.linear, numbers, self.format))
+
+    @property
     def count(self) -> int:
         return _COUNTS[self.channels]
 

@@ -52,7 +52,7 @@ def _nv12(rgb: Value, to_rgb: bytes) -> list[Value]:
     corners = [rgb[:, row::2, column::2] for row in (0, 1) for column in (0, 1)]
     average = (corners[0] + corners[1] + corners[2] + corners[3]) / 4
     return [
-        to_bytes(ops.clip(colour.mixed(ops.split(x, (1, 1, 1), 3), graph.constant(rows)), 0, 255))
+        to_bytes(ops.clip(colour.mixed(ops.split(x, (1, 1, 1), 3), graph.table(rows)), 0, 255))
         for x, rows in ((rgb, backward[:1]), (average, backward[1:3]))
     ]
 

@@ -52,7 +52,7 @@ def _unbound(name: str) -> Array:
 
 
 INPUT = Op("input", Kind.LEAF, _unbound, foldable=False)
-CONSTANT = Op("constant", Kind.LEAF, lambda array: array)
+CONSTANT = Op("constant", Kind.LEAF, lambda array, derivation=None: array)
 SIZES = Op("sizes", Kind.LEAF, lambda items, shape, dtype: np.array(items, dtype).reshape(shape))
 
 
@@ -142,7 +142,8 @@ class Graph:
         self._symbols: dict[str, Symbol] = {}
         self.current_origin: tuple[str, ...] = ()
         # The elements of small values, as far as `ops.known` has worked them out.
-        self.folded: weakref.WeakKeyDictionary[Value, Shape] = weakref.WeakKeyDictionary()
+        self.folded: weakref.WeakKeyDictionary[Value, Shape | None] = weakref.WeakKeyDictionary()
+        self.tables: weakref.WeakSet[Value] = weakref.WeakSet()
         self._values: weakref.WeakValueDictionary[object, Value] = weakref.WeakValueDictionary()
 
     def input(self, name: str, shape: Sequence[Size | str], dtype: DTypeLike = "float32") -> Value:
@@ -167,12 +168,17 @@ class Graph:
         data = native(array, dtype)
         return self.unrounded(data, as_dtype(data.dtype))
 
-    def unrounded(self, data: Array, dtype: DType) -> Value:
+    def table(self, array: ArrayLike, dtype: DTypeLike | None = None) -> Value:
+        """A constant that holds nothing of a user's weights, so that the cache may keep it."""
+        self.tables.add(value := self.constant(array, dtype))
+        return value
+
+    def unrounded(self, data: Any, dtype: DType, **attrs: Any) -> Value:
         """A constant whose data may be wider than its type, as an intermediate result may be."""
         key = object()
         if data.size <= 64:  # later plans read it again, to write it into their shaders
             key, data = (dtype, data.dtype, data.shape, data.tobytes()), data.copy()
-        return self._intern(key, CONSTANT, (), {"array": data}, dtype, data.shape)
+        return self._intern(key, CONSTANT, (), {"array": data, **attrs}, dtype, data.shape)
 
     def size_tensor(self, items: Sequence[Size], shape: Sequence[int], dtype: DType) -> Value:
         """A small integer tensor whose elements may be symbolic."""

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 from anygpu.errors import InputError
 from anygpu.ir import sizes
-from anygpu.ir.evaluator import evaluator
 from anygpu.ir.sizes import Bindings, Expr, Size, Symbol
 
 _SMALLEST_BUCKET = 256
+_MOST_STRETCH = 16  # how far beyond their bucket kernels may serve until better ones are ready
 
 _RELATIONS: dict[str, Callable[[int], bool]] = {
     "==": lambda difference: difference == 0,
@@ -43,6 +43,7 @@ class Guards:
     def __init__(self, examples: Bindings | None = None) -> None:
         self.examples: dict[Symbol, int] = dict(examples or {})
         self.conditions: dict[Condition, None] = {}
+        self.preferences: dict[Condition, None] = {}  # which only speed depends on
         self._evaluated: dict[Expr, int] = {}
 
     def example(self, size: Size) -> int | None:
@@ -76,12 +77,15 @@ class Guards:
         return value
 
     def roughly(self, size: Size) -> int:
-        """The example value, to choose a kernel by. The choice stands within a factor of 4."""
+        """The example value, to choose by among kernels that are right for any size."""
         value = self.example(size)
         assert value is not None, "kernels are chosen only once every size has an example"
         low, high = bucket(value)
-        self._record(Condition(size - low, ">="))
-        self._record(Condition(high - size, ">="))
+        if not isinstance(size, int) and Condition(high - size, ">=") not in self.preferences:
+            self.preferences[Condition(size - low, ">=")] = None
+            self.preferences[Condition(high - size, ">=")] = None
+            self._record(Condition(size - low // _MOST_STRETCH, ">="))
+            self._record(Condition(high * _MOST_STRETCH - size, ">="))
         return value
 
     def require_equal(self, a: Size, b: Size, message: str) -> None:
@@ -104,16 +108,3 @@ class Guards:
         proven = condition.relation == ">=" and sizes.is_nonnegative(condition.difference)
         if not proven and not isinstance(condition.difference, int):
             self.conditions.setdefault(condition)
-
-    def checker(self) -> Callable[[Bindings], Condition | None]:
-        """A function that gives the first condition that some bindings break."""
-        conditions = list(self.conditions)
-        differences = evaluator([condition.difference for condition in conditions])
-
-        def first_broken(bindings: Bindings) -> Condition | None:
-            for condition, difference in zip(conditions, differences(bindings), strict=True):
-                if not _RELATIONS[condition.relation](difference):
-                    return condition
-            return None
-
-        return first_broken

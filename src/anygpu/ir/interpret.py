@@ -16,7 +16,7 @@ from anygpu.ir.sizes import Bindings, Expr
 
 
 def _concrete(thing: Any, bindings: Bindings, known: dict[Expr, int]) -> Any:
-    if isinstance(thing, tuple):
+    if type(thing) is tuple:
         return tuple(_concrete(item, bindings, known) for item in thing)
     return sizes.evaluate(thing, bindings, known) if isinstance(thing, Expr) else thing
 

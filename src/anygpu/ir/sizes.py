@@ -1,7 +1,7 @@
 """Symbolic integers, for tensor sizes and for the index arithmetic of kernels.
 
 An expression is a polynomial in normal form, so equal polynomials compare equal. Its atoms are
-symbols and applications of floor division, minimum, maximum or a host function. The remainder
+symbols and applications of floor division, minimum, maximum or a scalar function. The remainder
 `a % b` is kept as `a - b * (a // b)`, which lets an index that one reshape takes apart and the
 next one puts together cancel with no rule of its own.
 
@@ -17,7 +17,9 @@ import operator
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
+
+T = TypeVar("T")
 
 _serials = itertools.count()
 
@@ -281,6 +283,10 @@ def round_up(a: Size, multiple: int) -> Size:
     return ceil_divide(a, multiple) * multiple
 
 
+def next_power_of_two(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()
+
+
 def minimum(a: Size, b: Size) -> Size:
     if is_nonnegative(b - a):
         return a
@@ -478,3 +484,7 @@ def unravel(
     if axes:
         index[axes[0]] = position
     return tuple(index)
+
+
+def resized(shape: Sequence[T], axis: int, size: T) -> tuple[T, ...]:
+    return (*shape[:axis], size, *shape[axis + 1 :])

@@ -69,7 +69,7 @@ class Stored:
 STATUS = Stored.dense(dtypes.uint32, ())
 
 
-class Check(NamedTuple):
+class Assertion(NamedTuple):
     """A condition that a kernel tests as it runs. Its message becomes the run's error."""
 
     value: Value  # that the kernel computes
@@ -92,7 +92,7 @@ class Launch:
 
     shader: Shader
     slots: tuple[Slot, ...]
-    parameters: tuple[Size | Check, ...]
+    parameters: tuple[Size | Assertion, ...]
     groups: Size | tuple[Size, Size, Size]  # a number, of which more may be started, or a grid
     counts: tuple[Size, ...] = ()  # what its 32-bit indices run up to, besides its slots' sizes
     wrapping: frozenset[Size] = frozenset()  # parameters of which only the low 32 bits matter

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from anygpu.onnx.tasks import Key, Task
+from anygpu.onnx.tasks import Operand, Task
 
 # A task's number in the model, followed by its numbers within the branches that took its place.
 _Place = tuple[int, ...]
@@ -17,14 +17,14 @@ _Place = tuple[int, ...]
 
 class Agenda(NamedTuple):
     tasks: Sequence[Task]  # also those that are done
-    readers: Mapping[Key, Sequence[int]]
+    readers: Mapping[Operand, Sequence[int]]
     due: Mapping[_Place, Task]  # those that the next stage starts from
-    unread: Mapping[Key, int]  # how many of them still read each value, if it may be at hand
+    unread: Mapping[Operand, int]  # how many of them still read each value, if it may be at hand
     left: int  # of `tasks`
 
     @classmethod
     def of(cls, tasks: Sequence[Task]) -> "Agenda":
-        readers: dict[Key, list[int]] = defaultdict(list)
+        readers: dict[Operand, list[int]] = defaultdict(list)
         for number, task in enumerate(tasks):
             for key in task.reads:
                 readers[key].append(number)
@@ -36,7 +36,7 @@ class Agenda(NamedTuple):
     def is_empty(self) -> bool:
         return not self.left and not self.due
 
-    def needed(self) -> list[Key]:
+    def needed(self) -> list[Operand]:
         """Among them are all the values at hand that a remaining task reads."""
         return [*(key for task in self.due.values() for key in task.reads), *self.unread]
 
@@ -48,7 +48,7 @@ class Round:
         self._agenda, self._met = agenda, dict(agenda.due)
         self._heap = sorted(agenda.due)
         self._place: _Place = ()
-        self._read: Counter[Key] = Counter()
+        self._read: Counter[Operand] = Counter()
         self._repeated: set[_Place] = set()
         self.deferred: dict[_Place, Task] = {}
         self.finished = 0
@@ -86,7 +86,9 @@ class Round:
         self.wait(task)
         self._repeated.add(self._place)
 
-    def rest(self, given: Iterable[Key], made: Iterable[Key], following: Collection[Key]) -> Agenda:
+    def rest(
+        self, given: Iterable[Operand], made: Iterable[Operand], following: Collection[Operand]
+    ) -> Agenda:
         """Given the values that the stage got and made, and those that are made right after it."""
         agenda = self._agenda
         due = {

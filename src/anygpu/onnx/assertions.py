@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import onnx_ir
 
-from anygpu.limits import MOST_COUNTED_ITERATIONS, MOST_OPEN_ITERATIONS
-from anygpu.onnx.iterations import is_counted, is_loop, refusal, subgraphs
+from anygpu.limits import MOST_COUNTED_ITERATIONS, MOST_OPEN_ITERATIONS, loop_refusal
+from anygpu.onnx.iterations import is_counted, is_loop, subgraphs
 from anygpu.onnx.tasks import describe
 
 _FLOAT, _INT64 = int(onnx_ir.DataType.FLOAT), int(onnx_ir.DataType.INT64)
@@ -74,7 +74,7 @@ class Assertions:
 
         index = op("Div", op("Reshape", body.inputs[0], scalar), allowed)
         check = op("Gather", np.array([True]), index)
-        self.refusals[f"{check.name}"] = refusal(loop, counted)
+        self.refusals[f"{check.name}"] = loop_refusal(describe(loop), counted)
         going = op("And", body.outputs[0], check)
         going.type, going.shape = body.outputs[0].type, body.outputs[0].shape
         body.extend(self._taken())

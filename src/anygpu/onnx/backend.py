@@ -16,9 +16,9 @@ from onnx.backend import base
 
 from anygpu.errors import Error, InputError
 from anygpu.onnx.model import Model
-from anygpu.onnx.trace import is_implemented
-from anygpu.runtime import choice
-from anygpu.runtime.device import Device
+from anygpu.onnx.support import is_implemented
+from anygpu.runtime.device import choice
+from anygpu.runtime.device.device import Device
 from anygpu.session.session import Session
 
 # ONNX's test runner passes its tolerances along with the backend's own options.

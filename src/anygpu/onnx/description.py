@@ -1,48 +1,22 @@
-"""What a model says about itself, its inputs and its outputs."""
+"""Reads what a model says about itself, its inputs and its outputs."""
 
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 import onnx
 import onnx_ir
 
 from anygpu.errors import InputError
-from anygpu.ir.dtypes import DType
+from anygpu.module.interface import Kind, ModelInfo, TensorInfo
 
 Dimension: TypeAlias = onnx.TensorShapeProto.Dimension
-Kind = Literal["tensor", "image", "sequence", "map", "optional"]
 
 _KINDS: dict[str | None, Kind] = {
     "sequence_type": "sequence",
     "map_type": "map",
     "optional_type": "optional",
 }
-
-
-@dataclass(frozen=True)
-class ModelInfo:
-    """A model's own description. What its author left out is empty, or 0."""
-
-    name: str
-    description: str
-    producer: str
-    domain: str
-    version: int
-    opsets: Mapping[str, int]
-
-
-@dataclass(frozen=True)
-class TensorInfo:
-    """An input or output. A size is a number, a name, or None if the model does not say."""
-
-    name: str
-    dtype: DType | None  # None if it is not a tensor
-    shape: tuple[int | str | None, ...] | None
-    kind: Kind = "tensor"
-    type: str = ""  # as ONNX writes it, such as `seq(map(int64,tensor(float)))`
-    description: str = ""
 
 
 def text(string: str | bytes) -> str:

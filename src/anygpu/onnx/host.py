@@ -5,15 +5,16 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
+import numpy as np
 import onnx_ir
 
 from anygpu.errors import InputError, ModelError, UnsupportedError
 from anygpu.ir import dtypes
 from anygpu.ir.dtypes import Array, DType
-from anygpu.ir.graph import Source, Value, walk
+from anygpu.ir.graph import CONSTANT, Source, Value, walk
 from anygpu.ir.interpret import interpret
 from anygpu.ir.sizes import Shape, Size
-from anygpu.ops.known import known_sizes, symbols_in
+from anygpu.ops.known import is_foldable, known_sizes, symbols_in
 
 T = TypeVar("T")
 
@@ -53,6 +54,8 @@ def sizes_of(value: Value) -> Shape:
     """The elements of an integer tensor, flattened. They may be symbolic."""
     value = _known(value)
     items = known_sizes(value)
+    if items is None and is_foldable(value):  # to fix its symbols would import it for each size
+        raise NeedsValue(value)
     return tuple(int(item) for item in array_of(value).flat) if items is None else tuple(items.flat)
 
 
@@ -64,6 +67,8 @@ def ints_of(value: Value) -> tuple[int, ...]:
 def array_of(value: Value) -> Array:
     """The elements of any tensor. The graph is specialised on them."""
     value = _known(value)
+    if value.op is CONSTANT and value.attrs["array"].dtype == value.dtype:
+        return np.asarray(value.attrs["array"])  # with no copy, so that it is found in its file
     symbols = symbols_in(walk([value]))
     return interpret([value], {}, {symbol: value.graph.guards.fix(symbol) for symbol in symbols})[0]
 

@@ -2,8 +2,7 @@
 
 import onnx_ir
 
-from anygpu.limits import MOST_COUNTED_ITERATIONS, MOST_OPEN_ITERATIONS
-from anygpu.onnx.tasks import describe, tasks_of
+from anygpu.onnx.tasks import tasks_of
 
 _DRAWS = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
@@ -30,11 +29,3 @@ def is_counted(body: onnx_ir.Graph) -> bool:
         or not changing.isdisjoint(reads)
         for node, reads, _ in tasks_of(body, body.outputs[:1])
     )
-
-
-def refusal(loop: onnx_ir.Node, counted: bool) -> str:
-    if not counted:
-        limit = f"{MOST_OPEN_ITERATIONS:,} iterations, which is the limit"
-        return f"{describe(loop)} has not ended after {limit}"
-    limit = f"{MOST_COUNTED_ITERATIONS:,} iterations, those of the loops around it counted in"
-    return f"{describe(loop)} would not end within the limit of {limit}"

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fractions import Fraction
 
 import onnx_ir
 
-from anygpu.onnx.tasks import Key, constant_of, tasks_of
+from anygpu.onnx.fields import Field
+from anygpu.onnx.tasks import Operand, constant_of, tasks_of
 
 _ELEMENTWISE = {
     *("Abs", "Neg", "Sign", "Ceil", "Floor", "Round", "Sqrt", "Reciprocal", "Exp", "Log", "Erf"),
@@ -19,25 +20,6 @@ _ELEMENTWISE = {
     *("Identity", "Cast", "CastLike", "QuantizeLinear", "DequantizeLinear"),
 }
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
-
-
-@dataclass(frozen=True)
-class Field:
-    """How one axis of a value lies over the input's. All lengths are in the input's elements."""
-
-    rank: int
-    axis: int
-    step: Fraction = Fraction(1)  # from one of its elements to the next
-    reach: Fraction = Fraction(0)  # how far to either side an element can see
-    extra: int = 0  # its own elements beyond those that cover the input, as after padding
-    period: int = 1  # a shift of the input by a multiple of this only shifts the value
-
-    def seeing(self, elements: int, added: int = 0) -> "Field":
-        return replace(self, reach=self.reach + elements * self.step, extra=self.extra + added)
-
-    def scaled(self, factor: Fraction, extra: int) -> "Field":
-        step = self.step / factor
-        return replace(self, step=step, extra=extra, period=math.lcm(self.period, step.numerator))
 
 
 class _Mixes(Exception):
@@ -252,7 +234,9 @@ def _joined(fields: Sequence[Field], rank: int) -> Field | None:
     return replace(first, rank=rank, axis=axis, reach=reach, period=period)
 
 
-def _through(node: onnx_ir.Node, fields: Mapping[Key, Field | None], opset: int) -> Field | None:
+def _through(
+    node: onnx_ir.Node, fields: Mapping[Operand, Field | None], opset: int
+) -> Field | None:
     given = [fields[x] for x in node.inputs if x is not None and x in fields]
     known = [x for x in given if x is not None]
     if node.domain or not known or len(known) < len(given):
@@ -268,7 +252,7 @@ def _through(node: onnx_ir.Node, fields: Mapping[Key, Field | None], opset: int)
 
 
 def fields_of(
-    graph: onnx_ir.Graph, source: Key, start: Field, custom: Collection[tuple[str, str]]
+    graph: onnx_ir.Graph, source: Operand, start: Field, custom: Collection[tuple[str, str]]
 ) -> list[Field | None] | None:
     """The field of each output, or None for one that is not known to have any.
 
@@ -276,7 +260,7 @@ def fields_of(
     Nothing is known of the `custom` operators.
     """
     opset = graph.opset_imports.get("", graph.opset_imports.get("ai.onnx", 0))
-    fields: dict[Key, Field | None] = {source: start}
+    fields: dict[Operand, Field | None] = {source: start}
     for node, reads, writes in tasks_of(graph):
         assert node is not None
         if node.op_type.startswith(_RANDOM) or (node.domain, node.op_type) in custom:

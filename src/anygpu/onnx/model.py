@@ -1,29 +1,22 @@
 """Loads an ONNX model, and names what is wrong with one that cannot be loaded."""
 
 import copy
-import os
+import functools
 from collections.abc import Mapping
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import onnx
 import onnx_ir
 from onnx_ir.passes.common import InlinePass
 
-from anygpu.errors import InputError, ModelError
+from anygpu.errors import ModelError
 from anygpu.ir.dtypes import Array
-from anygpu.onnx import description, hub, reading, validity
-from anygpu.onnx.external import ExternalWeights
-
-Source = str | os.PathLike[str] | bytes | onnx.ModelProto
-
-
-class Packed(NamedTuple):
-    """A model's file, with the files of weights that it names."""
-
-    model: bytes
-    weights: Mapping[str, bytes]
+from anygpu.module.function import Extent
+from anygpu.module.interface import Interface
+from anygpu.onnx import description, external, reading, validity, wire
+from anygpu.onnx.files import MODEL, ModelFiles, Source
+from anygpu.onnx.support import is_implemented
+from anygpu.onnx.tasks import Task, describe, tasks_of
 
 
 def weight_array(value: onnx_ir.Value) -> Array:
@@ -84,61 +77,34 @@ def flattened(proto: onnx.ModelProto) -> onnx_ir.Model:
 
 
 class Model:
-    """A model that has been checked and flattened, with its weights found.
-
-    It copies an `onnx.ModelProto`, unless that is `handed_over`.
-    """
+    """A model that has been checked and flattened, with its weights left in its files."""
 
     def __init__(
         self,
-        source: Source | Packed,
+        source: "Source | ModelFiles",
         sizes: Mapping[str, int] | None = None,
         batch: int | None = None,
-        handed_over: bool = False,
     ) -> None:
-        source, brought = source if isinstance(source, Packed) else (source, {})
-        self.path = Path(source) if isinstance(source, str | os.PathLike) else None
-        self.label = f"the model {self.path}" if self.path else "the model"
-        self._remote = hub.Address.parse(source) if isinstance(source, str) else None
-        if self._remote is not None:
-            self.path, self.label = self._remote.download(), f"the model {source!s}"
-        if self.path is not None:
-            self.proto = reading.parse(reading.read(self.path, self.label), self.label)
-            self.path = self.path.absolute()
-        elif isinstance(source, bytes | bytearray | memoryview):
-            self.proto = reading.parse(bytes(source), self.label)
-        elif isinstance(source, onnx.ModelProto):
-            reading.check_complete(source, self.label)
-            self.proto = source if handed_over else copy.deepcopy(source)
-        else:
-            kind = type(source).__name__
-            raise InputError(f"a model is a path, bytes or an onnx.ModelProto, but got {kind}")
-        validity.check(self.proto, self.label)
-
-        fixed: dict[str, int] = {}
-        self._declared_inputs = [copy.deepcopy(x) for x in self.proto.graph.input]
-        if sizes is not None or batch is not None:
-            fixed = description.fix_sizes(self.proto.graph, sizes or {}, batch)
-        self._is_edited = bool(sizes) or batch is not None
-
-        try:
-            self.ir = flattened(self.proto)
-        except MemoryError:
-            raise
-        except Exception as error:  # onnx-ir reports damage with errors of many types
-            cause: BaseException = error
-            while cause.__cause__ is not None:
-                cause = cause.__cause__
-            raise ModelError(f"{self.label} is not valid: {cause}") from None
-        self.weights = ExternalWeights(self.path, self.label, self._remote, brought)
-        self.weights.attach(self.ir)
-        self.files = [self.path, *sorted(self.weights.files)] if self.path else []
+        self.files = files = source if isinstance(source, ModelFiles) else ModelFiles(source)
+        self.path, self.label, self._fixed = files.path, files.label, (sizes, batch)
+        with files:
+            self._outline = proto = self._parse()
+            validity.check(proto, self.label)
+            fixed = self._fix_sizes(proto)
+            try:
+                self.ir = flattened(proto)
+            except MemoryError:
+                raise
+            except Exception as error:  # onnx-ir reports damage with errors of many types
+                cause: BaseException = error
+                while cause.__cause__ is not None:
+                    cause = cause.__cause__
+                raise ModelError(f"{self.label} is not valid: {cause}") from None
+            external.attach(self.ir, files)
 
         graph = self.ir.graph
         self.opsets = {"" if k == "ai.onnx" else k: v for k, v in graph.opset_imports.items()}
-        self.metadata = description.metadata_of(self.proto)
-        self.info = description.model_info(self.proto, self.opsets)
-        declared = (*self.proto.graph.output, *self.proto.graph.input)
+        declared = (*proto.graph.output, *proto.graph.input)
         self.infos = {
             value: description.declared_info(value, each, fixed)
             for value, each in zip((*graph.outputs, *graph.inputs), declared, strict=True)
@@ -146,13 +112,55 @@ class Model:
         self.inputs = tuple(self.infos[x] for x in graph.inputs if x.const_value is None)
         self.outputs = tuple(self.infos[x] for x in graph.outputs)
 
-    def packed(self) -> Packed:
-        """As it was before any size was fixed."""
-        proto = self.proto
-        if self._is_edited:
-            proto = copy.deepcopy(proto)
-            del proto.graph.input[:]
-            proto.graph.input.extend(self._declared_inputs)
-        with self.weights:
-            weights = {location: data.tobytes() for location, data in self.weights.contents.items()}
-        return Packed(proto.SerializeToString(), weights)
+    def _parse(self) -> onnx.ModelProto:
+        if self.files.proto is not None:
+            return self.files.proto
+        reading.check_size(data := self.files.contents[MODEL].data, self.label)
+        outline = wire.outline(data)
+        self.files.small |= {x: Extent(MODEL, at, len(x)) for x, at in outline.small.items()}
+        return reading.parse(outline.model, self.label)
+
+    def _fix_sizes(self, proto: onnx.ModelProto) -> dict[str, int]:
+        sizes, batch = self._fixed
+        if sizes is None and batch is None:
+            return {}
+        return description.fix_sizes(proto.graph, sizes or {}, batch)
+
+    def proto(self) -> onnx.ModelProto:
+        """With all the tensors that its own file has. It must not be changed."""
+        if self.files.proto is not None:
+            return self.files.proto
+        with self.files:
+            self._fix_sizes(
+                proto := reading.parse(self.files.contents[MODEL].tobytes(), self.label)
+            )
+        return proto
+
+    @functools.cached_property
+    def tasks(self) -> list[Task]:
+        return tasks_of(self.ir.graph)
+
+    @functools.cached_property
+    def numbers(self) -> dict[onnx_ir.Value, int]:
+        """Of all its values, whose names need not differ between subgraphs."""
+        values = (
+            value
+            for graph in self.ir.graphs()
+            for group in (graph.inputs, graph.initializers.values(), *(x.outputs for x in graph))
+            for value in group
+        )
+        return {value: number for number, value in enumerate(values)}
+
+    def interface(self) -> Interface:
+        nodes = (task.node for task in reversed(self.tasks) if task.node is not None)
+        unknown = {(x.domain, x.op_type): describe(x) for x in nodes if not is_implemented(x)}
+        order = ((x.domain, x.op_type) for x, _, _ in self.tasks if x is not None)
+        return Interface(
+            info=description.model_info(self._outline, self.opsets),
+            metadata=description.metadata_of(self._outline),
+            inputs={f"{x.name}": self.infos[x] for x in self.ir.graph.inputs},
+            required=tuple(info.name for info in self.inputs),
+            outputs=self.outputs,
+            files={location: data.size for location, data in self.files.weights.items()},
+            unimplemented={name: unknown[name] for name in order if name in unknown},
+        )

@@ -1,14 +1,15 @@
 """Parses a model's file, or says what else the file is."""
 
+import contextlib
+import copy
 import re
-import stat
-from pathlib import Path
+from typing import TYPE_CHECKING
 
-import onnx
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-
-from anygpu import files, limits
+from anygpu import limits
 from anygpu.errors import ModelError
+
+if TYPE_CHECKING:
+    import onnx
 
 LFS_POINTER = b"version https://git-lfs"
 
@@ -43,32 +44,19 @@ def _refusal(head: bytes, label: str, otherwise: str) -> ModelError:
     return ModelError(f"{label} {otherwise}")
 
 
-def _check_size(size: int, head: bytes, label: str) -> None:
-    if size > limits.MOST_FILE_BYTES:
-        raise _refusal(head, label, f"has {size:,} bytes, but an ONNX file has less than 2 GiB")
+def check_size(data: memoryview, label: str) -> None:
+    if (size := len(data)) > limits.MOST_FILE_BYTES:
+        fault = f"has {size:,} bytes, but an ONNX file has less than 2 GiB"
+        raise _refusal(bytes(data[:_HEAD]), label, fault)
 
 
-def read(path: Path, label: str) -> bytes:
-    try:
-        status = path.stat()
-        if not (stat.S_ISREG(status.st_mode) or stat.S_ISFIFO(status.st_mode)):
-            kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a device or a socket"
-            raise ModelError(f"{label} is {kind}, not a file")
-        with path.open("rb") as file:
-            if status.st_size > limits.MOST_FILE_BYTES:
-                _check_size(status.st_size, file.read(_HEAD), label)
-            return file.read()
-    except FileNotFoundError:
-        raise ModelError(f"{label} does not exist") from None
-    except (OSError, ValueError) as error:
-        raise ModelError(f"cannot read {label}: {files.reason(error)}") from None
+def parse(data: bytes, label: str) -> "onnx.ModelProto":
+    import onnx
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
-
-def parse(data: bytes, label: str) -> onnx.ModelProto:
     if not data:
         raise ModelError(f"{label} is empty")
     proto, head = onnx.ModelProto(), data[:_HEAD]
-    _check_size(len(data), head, label)
     try:
         proto.ParseFromString(data)
     except DecodeError as error:
@@ -79,11 +67,22 @@ def parse(data: bytes, label: str) -> onnx.ModelProto:
         else:
             fault = "is not an ONNX model, or is damaged"
         raise _refusal(head, label, fault) from None
-    check_complete(proto, label, head)
+    _check_complete(proto, label, head)
     return proto
 
 
-def check_complete(proto: onnx.ModelProto, label: str, head: bytes = b"") -> None:
+def copy_or_bytes(proto: "onnx.ModelProto", label: str) -> tuple["onnx.ModelProto | None", bytes]:
+    """Its bytes or, if no file could hold it, a copy."""
+    from google.protobuf.message import EncodeError
+
+    _check_complete(proto, label)
+    with contextlib.suppress(EncodeError, ValueError):
+        if len(data := proto.SerializeToString()) <= limits.MOST_FILE_BYTES:
+            return None, data
+    return copy.deepcopy(proto), b""
+
+
+def _check_complete(proto: "onnx.ModelProto", label: str, head: bytes = b"") -> None:
     """Much that is no model parses as an empty one, and so does a file that ends between fields."""
     if not proto.graph.output or not proto.opset_import:
         raise _refusal(head, label, "has no outputs or no opset, so it is truncated or not ONNX")

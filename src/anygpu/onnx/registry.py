@@ -11,9 +11,11 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-import onnx_ir
+if TYPE_CHECKING:
+    import onnx_ir
+
 
 from anygpu.errors import InputError, UnsupportedError
 from anygpu.ir.graph import Graph, Value
@@ -32,8 +34,8 @@ class Context:
     outputs: int  # how many the node lists
     seed: Callable[[], Size]  # gives a number below 2**31 that differs from run to run
     name: str  # of its first output, which no other node of its graph shares
-    declared: Sequence[onnx_ir.DataType | None]  # its outputs' types, where the model has them
-    input_types: Sequence[onnx_ir.DataType | None]  # likewise. A 4-bit weight's value is bytes
+    declared: "Sequence[onnx_ir.DataType | None]"  # its outputs' types, where the model has them
+    input_types: "Sequence[onnx_ir.DataType | None]"  # likewise. A 4-bit weight's value is bytes
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,14 @@ from anygpu.ir.dtypes import Array
 from anygpu.ops.known import LARGEST
 
 # A value of the model, or the answer to a node's n-th question about a value's elements.
-Key = onnx_ir.Value | tuple[onnx_ir.Node, int]
+Operand = onnx_ir.Value | tuple[onnx_ir.Node, int]
 
 
 class Task(NamedTuple):
     """A node or, with none, the passing on of one value under another name."""
 
     node: onnx_ir.Node | None
-    reads: tuple[Key, ...]
+    reads: tuple[Operand, ...]
     writes: tuple[onnx_ir.Value, ...]
 
 
@@ -34,9 +34,9 @@ def reads_of(node: onnx_ir.Node) -> list[onnx_ir.Value]:
     return list(dict.fromkeys([*(x for x in node.inputs if x is not None), *inner]))
 
 
-def tasks_of(graph: onnx_ir.Graph, outputs: Iterable[Key] | None = None) -> list[Task]:
+def tasks_of(graph: onnx_ir.Graph, outputs: Iterable[Operand] | None = None) -> list[Task]:
     """The nodes that these outputs, or else all of the graph's, depend on, in order."""
-    needed: set[Key] = set(graph.outputs if outputs is None else outputs)
+    needed: set[Operand] = set(graph.outputs if outputs is None else outputs)
     tasks = []
     for node in reversed(graph):
         if not needed.isdisjoint(node.outputs):

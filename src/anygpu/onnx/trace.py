@@ -7,88 +7,59 @@ Nodes on strings and maps follow the stage on the host.
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir
 
-import anygpu.onnx.operators  # noqa: F401 (fills the registry)
 from anygpu.errors import InputError, ModelError, UnsupportedError
 from anygpu.ir import dtypes
 from anygpu.ir.dtypes import Array
 from anygpu.ir.graph import Graph, Source, Value, walk
 from anygpu.ir.sizes import Size, Symbol
+from anygpu.module.module import is_size
 from anygpu.onnx import formatting, host
 from anygpu.onnx.agenda import Agenda, Round
 from anygpu.onnx.batching import batched_scan
 from anygpu.onnx.bounds import Bounds, check_rank
 from anygpu.onnx.formatting import Formatter
 from anygpu.onnx.nodes import import_node
-from anygpu.onnx.registry import OPERATORS, Custom
+from anygpu.onnx.registry import Custom
 from anygpu.onnx.scores import winner_of
-from anygpu.onnx.tasks import Key, Task, describe, renames, tasks_of
+from anygpu.onnx.support import IF, LOOPS
+from anygpu.onnx.tasks import Operand, Task, describe, renames, tasks_of
 from anygpu.onnx.weights import weight_constant
 from anygpu.ops.known import LARGEST
-from anygpu.runtime.tensor import Tensor
+from anygpu.runtime.memory.tensor import Tensor, as_array
 
-LOOPS = {("", "Loop"), ("", "Scan")}
 OWN_DOMAIN = "anygpu"  # of nodes that are not the model's, and whose errors say what they are
-_IF = ("", "If")
-CONTROL_FLOW = {*LOOPS, _IF}
 _WINNER = -1  # in place of a question's number: the key of a classifier's winning classes
 
 # For each axis: an integer to fix it, None for a symbol of its own, or a label that shares one.
 Dimensions = Sequence[Hashable]
 
 
-def as_array(data: Any) -> Any:
-    return data.numpy() if isinstance(data, Tensor) else data
-
-
-def is_implemented(node: onnx_ir.Node) -> bool:
-    name = (node.domain, node.op_type)
-    return name in OPERATORS or name in CONTROL_FLOW or name in formatting.ALWAYS
-
-
-@dataclass(frozen=True)
-class Known:
+class _Known(NamedTuple):
     """An input whose elements the graph relies on. Sizes among them are symbols; the rest fixed."""
 
-    key: Key
+    key: Operand
     example: Array
     symbols: Mapping[int, Symbol]  # by position
-
-    def bind(self, array: Array, bindings: dict[Symbol, int]) -> bool:
-        if (array.dtype, array.shape) != (self.example.dtype, self.example.shape):
-            return False
-        if not self.symbols:
-            return array.tobytes() == self.example.tobytes()
-        pairs = zip(array.ravel().tolist(), self.example.ravel().tolist(), strict=True)
-        for position, (item, example) in enumerate(pairs):
-            if position in self.symbols and _is_size(item):
-                bindings[self.symbols[position]] = item
-            elif item != example:
-                return False
-        return True
-
-
-def _is_size(number: int) -> bool:
-    return 0 <= number < 2**31 - 1
 
 
 @dataclass(frozen=True)
 class Surroundings:
     """What earlier stages, or the caller, tell this one about the values that it gets."""
 
-    constants: Mapping[Key, Array]
-    dimensions: Mapping[Key, Dimensions]
-    sizes: Collection[Key]  # computed from sizes alone, so better known than loaded
+    constants: Mapping[Operand, Array]
+    dimensions: Mapping[Operand, Dimensions]
+    sizes: Collection[Operand]  # computed from sizes alone, so better known than loaded
 
 
 class Tracer:
     def __init__(
         self,
-        data: Mapping[Key, Any],
+        data: Mapping[Operand, Any],
         around: Surroundings,
         opsets: Mapping[str, int],
         obstacle: Callable[[Value], str | None],
@@ -99,13 +70,15 @@ class Tracer:
         self._symbols: dict[Hashable, Symbol] = {}
         self._checked: set[Value] = set()
         self._answers: dict[Value, Value] = {}
-        self._formatted: set[Key] = set()  # strings and maps that the host makes after the stage
+        self._formatted: set[Operand] = (
+            set()
+        )  # strings and maps that the host makes after the stage
 
         self.graph = Graph()
         self._bounds = Bounds(self.graph.guards)
-        self.values: dict[Key, Value] = {}
-        self.inputs: dict[Value, Key] = {}
-        self.known: list[Known] = []
+        self.values: dict[Operand, Value] = {}
+        self.inputs: dict[Value, Operand] = {}
+        self.known: list[_Known] = []
         self.seed: Symbol | None = None
         # To run after the stage: how the host formats each, or why the device cannot take it.
         self.outside: list[tuple[Task, Formatter | str]] = []
@@ -133,7 +106,7 @@ class Tracer:
                     raise
                 raise type(error)(f"{describe(task.node)}: {error}") from None
 
-    def _is_text(self, key: Key) -> bool:
+    def _is_text(self, key: Operand) -> bool:
         if key in self._data:
             return formatting.is_text(self._data[key])
         weight = key.const_value if isinstance(key, onnx_ir.Value) else None
@@ -152,11 +125,11 @@ class Tracer:
             self._formatted.update(() if formatter.numeric else task.writes)
         return formatter is not None
 
-    def has(self, key: Key) -> bool:
+    def has(self, key: Operand) -> bool:
         weight = isinstance(key, onnx_ir.Value) and key.const_value is not None
         return weight or key in self.values or key in self._data or key in self._around.constants
 
-    def value(self, key: Key) -> Value:
+    def value(self, key: Operand) -> Value:
         if key not in self.values:
             if key in self._data:
                 self.values[key] = (
@@ -169,7 +142,7 @@ class Tracer:
                 self.values[key] = weight_constant(self.graph, key)
         return self.values[key]
 
-    def _input(self, key: Key) -> Value:
+    def _input(self, key: Operand) -> Value:
         data = self._data[key]
         if not isinstance(data, np.ndarray | Tensor):
             raise UnsupportedError("it reads a sequence, a map or an optional value")
@@ -193,17 +166,17 @@ class Tracer:
         self.inputs[value] = key
         return value
 
-    def _know(self, key: Key) -> Value:
+    def _know(self, key: Operand) -> Value:
         array = np.array(as_array(self._data[key]))
         symbols: dict[int, Symbol] = {}
         items: list[Size] = []
         if array.dtype in (dtypes.int32, dtypes.int64) and array.size <= LARGEST:
             for position, item in enumerate(array.ravel().tolist()):
-                if _is_size(item):
+                if is_size(item):
                     symbols[position] = Symbol(f"n{len(self.graph.guards.examples)}")
                     self.graph.guards.examples[symbols[position]] = item
                 items.append(symbols.get(position, item))
-        self.known.append(Known(key, array, symbols))
+        self.known.append(_Known(key, array, symbols))
         self._bounds.distrust(symbols.values())
         if symbols:
             return self.graph.size_tensor(items, array.shape, array.dtype)
@@ -267,10 +240,10 @@ class Tracer:
         self.round.repeat(task)
 
     def _import(self, node: onnx_ir.Node, inputs: list[Value | None]) -> list[Task]:
-        if (node.domain, node.op_type) == _IF:
+        if (node.domain, node.op_type) == IF:
             return self._branch(node, inputs)
         results = import_node(self.graph, node, inputs, self._opsets, self._seed, self._custom)
-        values: dict[Key, Value] = {
+        values: dict[Operand, Value] = {
             k: x for k, x in zip(node.outputs, results, strict=True) if x is not None
         }
         labels = self._labels_for_host(node)

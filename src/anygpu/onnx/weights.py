@@ -1,8 +1,7 @@
 """A model's weights as constants of a graph."""
 
-import functools
+from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnx_ir
 
@@ -12,25 +11,26 @@ from anygpu.ir.graph import Graph, Value
 from anygpu.onnx.model import weight_array
 
 _PACKED = {
-    np.dtype(ml_dtypes.int4): (dtypes.int8, 4),
-    np.dtype(ml_dtypes.uint4): (dtypes.uint8, 4),
-    np.dtype(ml_dtypes.int2): (dtypes.int8, 2),
-    np.dtype(ml_dtypes.uint2): (dtypes.uint8, 2),
+    onnx_ir.DataType.INT4: (dtypes.int8, 4),
+    onnx_ir.DataType.UINT4: (dtypes.uint8, 4),
+    onnx_ir.DataType.INT2: (dtypes.int8, 2),
+    onnx_ir.DataType.UINT2: (dtypes.uint8, 2),
 }
 _DEQUANTISERS = ("DequantizeLinear", "GatherBlockQuantized")
 
 
 def weight_constant(graph: Graph, weight: onnx_ir.Value) -> Value:
     """Narrow weights stay packed, and read as bytes. So only a dequantiser may read them."""
-    array = weight_array(weight)
+    tensor: Any = weight.const_value
     dequantised = all(use.node.op_type in _DEQUANTISERS for use in weight.uses())
-    if array.dtype not in _PACKED or not dequantised or weight.is_graph_output():
-        return graph.constant(array)
+    if tensor.dtype not in _PACKED or not dequantised or weight.is_graph_output():
+        return graph.constant(weight_array(weight))
 
-    dtype, bits = _PACKED[array.dtype]
-    codes = np.pad(array.astype(dtype).ravel().view(np.uint8), (0, -array.size % (32 // bits)))
-    codes &= (1 << bits) - 1
-    fields = (codes[shift // bits :: 8 // bits] << shift for shift in range(0, 8, bits))
-    words = functools.reduce(np.bitwise_or, fields).view(f"<{dtype.kind}4")
-    values = ops.narrow(ops.unpack_bits(graph.constant(words), bits), 0, 0, array.size)
-    return ops.cast(ops.reshape(values, array.shape), dtype)
+    dtype, bits = _PACKED[tensor.dtype]
+    is_at_hand = isinstance(tensor, onnx_ir.PackedTensor)  # and so stays in its file
+    packed = tensor.numpy_packed() if is_at_hand else np.frombuffer(tensor.tobytes(), np.uint8)
+    words = (np.pad(packed, (0, extra)) if (extra := -packed.size % 4) else packed).view(
+        f"<{dtype.kind}4"
+    )
+    values = ops.narrow(ops.unpack_bits(graph.constant(words), bits), 0, 0, tensor.size)
+    return ops.cast(ops.reshape(values, tensor.shape.numpy()), dtype)

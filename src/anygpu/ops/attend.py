@@ -196,7 +196,7 @@ def rotary_embedding(x: Value, cos: Value, sin: Value, *, interleaved: bool = Fa
     turned, rest = views.split(x, [2 * half, depth - 2 * half], -1)
     axis = -1 if interleaved else -2
     pairs = views.reshape(turned, (*x.shape[:-1], *((half, 2) if interleaved else (2, half))))
-    signs = x.graph.constant([-1, 1] if interleaved else [[-1], [1]], x.dtype)
+    signs = x.graph.table([-1, 1] if interleaved else [[-1], [1]], x.dtype)
     partners = views.slice_axis(pairs, axis, None, None, -1)
     cos, sin = views.expand_dims(cos, axis), views.expand_dims(sin, axis)
     return views.concat(

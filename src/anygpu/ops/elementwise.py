@@ -59,6 +59,10 @@ def _as_values(name: str, operands: tuple[Operand, ...]) -> list[Value]:
     return [as_value(like.graph, x, like.dtype) for x in operands]
 
 
+def arity_of(numpy: Callable[..., Any]) -> int:
+    return numpy.nin if isinstance(numpy, np.ufunc) else numpy.__code__.co_argcount
+
+
 class Pointwise:
     """A primitive whose operands have one type. Calling it adds it to their graph."""
 
@@ -74,7 +78,7 @@ class Pointwise:
         self.op = Op(name, Kind.POINTWISE, numpy)
         self._types = types
         self._result = result
-        arity = numpy.nin if isinstance(numpy, np.ufunc) else numpy.__code__.co_argcount
+        arity = arity_of(numpy)
         self.__name__, self.__doc__ = name, doc
         self.__signature__ = inspect.Signature(
             [inspect.Parameter(x, inspect.Parameter.POSITIONAL_ONLY) for x in _OPERANDS[arity]]

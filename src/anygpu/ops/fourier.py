@@ -56,7 +56,7 @@ def _transform(x: Value, bins: Size) -> Value:
 
 
 def _conjugate(x: Value) -> Value:
-    return x if x.shape[-1] == 1 else x * x.graph.constant([1, -1], x.dtype)
+    return x if x.shape[-1] == 1 else x * x.graph.table([1, -1], x.dtype)
 
 
 def dft(

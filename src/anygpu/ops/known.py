@@ -1,8 +1,9 @@
 """Shape folding: the elements of a small value, as sizes, while the graph is being built."""
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,11 @@ from anygpu.ir import dtypes, sizes
 from anygpu.ir.dtypes import Array
 from anygpu.ir.graph import SIZES, Kind, Op, Source, Value, walk
 from anygpu.ir.interpret import interpret
-from anygpu.ir.sizes import Apply, Expr, Shape, Size, Symbol
-from anygpu.ops import elementwise, indexing, reductions
+from anygpu.ir.sizes import Expr, Shape, Size, Symbol
+from anygpu.ops import creation, elementwise, indexing, reductions, scalars, views
 
 LARGEST = 64  # elements; anything larger is data, not a shape
+_DEEPEST = 12  # larger values that an element is followed through
 
 
 class _Unknown(Exception):
@@ -56,41 +58,63 @@ _RULES: dict[Op, Callable[..., Any]] = {
     elementwise.equal.op: _equal,
     elementwise.less.op: lambda a, b: _less_equal(a + 1, b),
     elementwise.less_equal.op: _less_equal,
-    elementwise.WHERE: _where,
 }
+_REDUCTIONS = {
+    "sum": operator.add,
+    "prod": operator.mul,
+    "min": sizes.minimum,
+    "max": sizes.maximum,
+}
+_PLAIN = (dtypes.int32, dtypes.int64, dtypes.bool_)  # whose sizes are taken never to wrap around
+
+
+def _is_small(value: Value) -> bool:
+    size = value.size
+    is_fixed = all(isinstance(n, int) for n in value.shape)
+    return is_fixed and isinstance(size, int) and size <= LARGEST and value.source < Source.INPUTS
 
 
 def is_foldable(value: Value) -> bool:
-    size = value.size
-    small = (
-        all(isinstance(n, int) for n in value.shape) and isinstance(size, int) and size <= LARGEST
-    )
-    return small and value.source < Source.INPUTS and value.dtype not in dtypes.FLOATS
+    return _is_small(value) and value.dtype not in dtypes.FLOATS
+
+
+def _pointwise(value: Value, *items: Size) -> Size:
+    op, source = value.op, value.inputs[-1].dtype
+    if op is elementwise.WHERE:
+        return sizes.shortened(_where(*items))
+    if source not in dtypes.FLOATS and value.dtype in _PLAIN:
+        if op is elementwise.CAST and value.dtype != dtypes.bool_:
+            return items[0]
+        if op in _RULES:
+            with contextlib.suppress(_Unknown):
+                return sizes.shortened(_RULES[op](*items) + 0)
+    if not scalars.is_scalar_operation(op.name):
+        raise _Unknown
+    return scalars.applied(op.name, source, value.dtype, *items)
 
 
 def _by_rule(value: Value, inputs: list[Array]) -> Any:
+    """From the elements of all its inputs."""
+    is_float = value.dtype in dtypes.FLOATS
     if value.op is SIZES:
-        return np.array(value.attrs["items"], object).reshape(value.attrs["shape"])
-    attrs = [
-        x for attr in value.attrs.values() for x in (attr if isinstance(attr, tuple) else [attr])
-    ]
-    if any(isinstance(attr, Expr) for attr in attrs):
+        items = value.attrs["items"]
+        if is_float:
+            items = [scalars.applied("cast", dtypes.int64, value.dtype, x) for x in items]
+        return np.array(items, object)
+    if _expressions(tuple(value.attrs.values())):
         raise _Unknown
     if value.op in (indexing.TAKE, indexing.TAKE_ALONG):
         if any(isinstance(index, Expr) for index in inputs[1].flat):
             raise _Unknown
-        inputs[1] = inputs[1].astype(np.int64)
-    if value.op.kind is Kind.VIEW:
+        inputs = [inputs[0], inputs[1].astype(np.int64)]
+    if value.op.kind is Kind.VIEW and not (is_float and value.op is views.PAD):
         return value.op.numpy(*inputs, **value.attrs)
-    if value.op is elementwise.CAST and value.dtype in (dtypes.int32, dtypes.int64):
-        return inputs[0]
-    if value.op is reductions.REDUCE and value.attrs["how"] in ("sum", "prod"):
-        return getattr(np, value.attrs["how"])(inputs[0], value.attrs["axes"], keepdims=True)
-    if value.op in _RULES and value.dtype in (dtypes.int32, dtypes.int64, dtypes.bool_):
-        rule = _RULES[value.op]
-        return np.frompyfunc(lambda *items: sizes.shortened(rule(*items) + 0), len(inputs), 1)(
-            *inputs
-        )
+    if value.op is reductions.REDUCE and value.attrs["how"] in _REDUCTIONS and not is_float:
+        combine = np.frompyfunc(_REDUCTIONS[value.attrs["how"]], 2, 1, identity=None)
+        if inputs[0].size and value.dtype in (dtypes.int32, dtypes.int64):
+            return combine.reduce(inputs[0], value.attrs["axes"], keepdims=True)
+    if value.op.kind is Kind.POINTWISE:
+        return np.frompyfunc(functools.partial(_pointwise, value), len(inputs), 1)(*inputs)
     raise _Unknown
 
 
@@ -112,54 +136,76 @@ def _fixed_shape(value: Value) -> tuple[int, ...]:
 
 
 def _elements(value: Value) -> Array:
-    return np.array(value.graph.folded[value], object).reshape(_fixed_shape(value))
+    if (items := value.graph.folded.get(value)) is None:
+        raise _Unknown
+    return np.array(items, object).reshape(_fixed_shape(value))
 
 
-def _by_host(value: Value) -> Shape:
-    """Sizes that run NumPy for each new binding: for arithmetic in floats, for example."""
-
-    def is_known(x: Value) -> bool:  # NumPy would take a list with a large uint64 for floats
-        return x in value.graph.folded and (x.source is Source.SIZES or x.dtype != dtypes.uint64)
-
-    # Starting from folded operands keeps arithmetic on a tensor's fixed sizes free of its symbols.
-    order = walk([value], stop=is_known)
-    known = {x: value.graph.folded[x] for x in order if is_known(x)}
-    symbols = symbols_in(x for x in order if x not in known)
-    operands = list(dict.fromkeys([*symbols, *_expressions(tuple(known.values()))]))
-
-    @functools.lru_cache(maxsize=64)
-    def compute(*arguments: int) -> list[int]:
-        numbers: dict[Size, Any] = dict(zip(operands, arguments, strict=True))
-        given = {
-            x: np.reshape([numbers.get(n, n) for n in items], _fixed_shape(x))
-            for x, items in known.items()
-        }
-        array = interpret([value], given, {symbol: numbers[symbol] for symbol in symbols})[0]
-        return [int(item) for item in array.flat]
-
-    def element(position: int) -> Size:
-        def computed(*arguments: int) -> int:
-            return compute(*arguments)[position]
-
-        return Apply(computed, *operands, nonnegative=False) if operands else computed()
-
-    return tuple(map(element, range(value.graph.guards.fix(value.size))))
+def _by_numpy(value: Value, given: Mapping[Value, Array]) -> list[int]:
+    (array,) = interpret([value], given, {}, rounded=False)
+    return [scalars.encoded(item, value.dtype) for item in array.ravel().tolist()]
 
 
-def _fold(value: Value) -> Array:
+def _on_numbers(value: Value) -> list[int]:
+    """Any operation, if no symbol is left in its operands."""
+    given = {x: _elements(x) for x in value.inputs}
+    if _expressions((*value.attrs.values(), *(tuple(x.flat) for x in given.values()))):
+        raise _Unknown
+    return _by_numpy(value, {x: scalars.decoded(items, x.dtype) for x, items in given.items()})
+
+
+def _element(value: Value, index: Shape, depth: int) -> Size:
+    """One of a value that may be large, such as the last of some positions."""
+    if _is_small(value) and depth:
+        if value not in value.graph.folded:
+            _fold(value)
+        if all(isinstance(at, int) for at in index) or value.size == 1:
+            place: Any = index if value.size != 1 else (0,) * value.rank
+            item: Size = _elements(value).item(place)
+            return item
+    if depth < _DEEPEST:
+        if value.op is creation.IOTA:
+            is_plain = value.dtype in _PLAIN
+            return (
+                index[0] if is_plain else scalars.applied("cast", dtypes.int64, value.dtype, *index)
+            )
+        if value.op.index is not None:
+            return _element(value.inputs[0], value.op.index(value, index), depth + 1)
+        if value.op.kind is Kind.POINTWISE:
+            return _pointwise(value, *(_element(x, index, depth + 1) for x in value.inputs))
+    raise _Unknown
+
+
+def _computed(value: Value) -> Iterable[Size]:
+    if value.source is Source.CONSTANTS:
+        folded = value.graph.folded  # from which an unrolled loop's next index is one step away
+        known = [x for x in walk([value], stop=folded.__contains__) if x in folded]
+        return _by_numpy(value, {x: scalars.decoded(_elements(x), x.dtype) for x in known})
+    if not all(map(_is_small, value.inputs)):
+        return [_element(value, index, 0) for index in np.ndindex(_fixed_shape(value))]
+    try:
+        return np.asarray(_by_rule(value, [*map(_elements, value.inputs)]), object).flat
+    except _Unknown:
+        return _on_numbers(value)
+
+
+def _fold(value: Value) -> None:
     folded = value.graph.folded
-    for x in walk([value], stop=lambda x: x in folded or x.source is Source.CONSTANTS):
-        if x in folded or not is_foldable(x):
-            continue
-        try:
-            if x.source is Source.CONSTANTS or not all(map(is_foldable, x.inputs)):
-                raise _Unknown
-            folded[x] = tuple(np.asarray(_by_rule(x, [*map(_elements, x.inputs)]), object).flat)
-        except _Unknown:
-            folded[x] = _by_host(x)
-    return _elements(value)
+
+    def is_leaf(x: Value) -> bool:
+        return x in folded or x.source is Source.CONSTANTS
+
+    for x in walk([value], stop=is_leaf):
+        if x not in folded and _is_small(x):
+            try:
+                folded[x] = tuple(_computed(x))
+            except _Unknown:
+                folded[x] = None
 
 
 def known_sizes(value: Value) -> Array | None:
-    """An object array of the elements as sizes, or None if `value` is not `is_foldable`."""
-    return _fold(value) if is_foldable(value) else None
+    """An object array of the elements as sizes, or None if only a run can give them."""
+    if not is_foldable(value):
+        return None
+    _fold(value)
+    return None if value.graph.folded[value] is None else _elements(value)

@@ -81,7 +81,7 @@ def dequantize(
 
 def bit_fields(words: Value, bits: int) -> Value:
     """Split each unsigned word along a new last axis, from its lowest bits."""
-    shifts = words.graph.constant(range(0, 8 * words.dtype.itemsize, bits), words.dtype)
+    shifts = words.graph.table(range(0, 8 * words.dtype.itemsize, bits), words.dtype)
     return shift_right(words[..., None], shifts) & ((1 << bits) - 1)
 
 
@@ -112,5 +112,5 @@ def pack_bits(x: Value, bits: int) -> Value:
     unsigned = bitcast(x, f"uint{8 * x.dtype.itemsize}")
     fields = views.pad(unsigned & ((1 << bits) - 1), [(0, -x.shape[-1] % count)])
     fields = views.reshape(fields, (*x.shape[:-1], fields.shape[-1] // count, count))
-    shifts = x.graph.constant(range(0, count * bits, bits), fields.dtype)
+    shifts = x.graph.table(range(0, count * bits, bits), fields.dtype)
     return bitcast(reduce_sum(shift_left(fields, shifts), -1), x.dtype)

@@ -8,8 +8,8 @@ from anygpu.backends.crashes import Avoided
 from anygpu.backends.dxgi import DisplayAdapter, display_adapters
 from anygpu.backends.vulkan.adapter import Adapter, adapters
 from anygpu.errors import DeviceError, FallbackWarning
-from anygpu.runtime.choice import NoGpu, choose
-from anygpu.runtime.opening import Wishes
+from anygpu.runtime.device.choice import NoGpu, choose
+from anygpu.runtime.device.opening import Wishes
 
 
 class AdapterChoice(NamedTuple):

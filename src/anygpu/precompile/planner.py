@@ -9,32 +9,33 @@ from typing import Any
 import numpy as np
 
 from anygpu.backends.base import (
-    Buffer,
     Capabilities,
     Command,
     DeviceInfo,
     Dispatch,
-    Memory,
     Pipeline,
     Recording,
     Refusal,
     Shader,
 )
 from anygpu.backends.idle import IdleBackend
-from anygpu.compiler.lower import Choice, Layouts, Lowering
-from anygpu.compiler.plan import Weight
+from anygpu.compiler.compilation import Compilation, Target
+from anygpu.compiler.emit import SymbolNames
+from anygpu.compiler.lower import Choice, Lowering
+from anygpu.compiler.options import Options
 from anygpu.ir.graph import Graph, Value
-from anygpu.ir.sizes import Bindings, Symbol
 from anygpu.kernels.problem import Launch, Problem
 from anygpu.kernels.registry import Candidate, Implementation, Variant
-from anygpu.runtime.calibration import Arithmetic
-from anygpu.runtime.device import Device, options_of
-from anygpu.runtime.gpu_program import GpuProgram
+from anygpu.module.expressions import Bindings
+from anygpu.module.function import Files
+from anygpu.runtime.device.calibration import Arithmetic
+from anygpu.runtime.device.device import Device
+from anygpu.runtime.device.self_test import self_test
+from anygpu.runtime.device.trust import Trust
+from anygpu.runtime.memory.tensor import Tensor
+from anygpu.runtime.plans import Owner
 from anygpu.runtime.program import Data, NumpyProgram, Outcome, Program
 from anygpu.runtime.queue import Queue
-from anygpu.runtime.self_test import self_test
-from anygpu.runtime.tensor import Tensor
-from anygpu.runtime.trust import Trust
 
 _INFO = DeviceInfo("planner", "", "planner", "", "vulkan", "other", "", 0, ())
 # With one core no product is split, and kernels that are not split apply at every size.
@@ -63,11 +64,6 @@ class _Backend(IdleBackend):
         return super().record(commands)
 
 
-class _Queue(Queue):
-    def resident(self, weights: Collection[Weight]) -> dict[Weight, Buffer]:
-        return dict.fromkeys(weights, self.backend.allocate(0, Memory.DEVICE))
-
-
 class Planner(Device):
     """Each run plans its programs, and gives zeros unless it `computes`.
 
@@ -77,7 +73,7 @@ class Planner(Device):
 
     def __init__(self, capabilities: Capabilities) -> None:
         self._backend = _Backend(capabilities)
-        self._planning = _Queue(self._backend)
+        self._planning = Queue(self._backend)
         self._attach((self._planning, Trust(self._planning)))
         self.sources, self.kernels = self._backend.sources, self._backend.kernels
         self.metacommands: set[Implementation] = set()  # that the shaders rely on
@@ -96,14 +92,26 @@ class Planner(Device):
         self.metacommands.add(metacommand)
         return True
 
-    def compile(self, graph: Graph, outputs: Mapping[str, Value], **options: Any) -> Program:
-        aliases = options.pop("aliases", None) or {}
-        chosen = options_of(options.get("precision", "model"), options.get("metacommands", True))
-        program = _Program(self._planning, graph, outputs, aliases, chosen, self.trusts)
-        program.planner, program.reference = self, NumpyProgram(graph, outputs, aliases)
-        program.built, program._trusts = {}, lambda _: True  # kernels are noted once chosen
+    def _identity(self) -> None:
+        return None
+
+    def _compilation(
+        self,
+        graph: Graph,
+        outputs: Mapping[str, Value],
+        aliases: Mapping[str, str],
+        options: Options,
+        files: Files | None = None,
+        names: SymbolNames | None = None,
+    ) -> Compilation:
+        target = Target(self._backend, self._planning.vetting, self.trusts)
+        compilation = Compilation(target, graph, outputs, aliases, options, files, names)
+        self._reference = NumpyProgram(graph, outputs, aliases, compilation.names)
+        return compilation
+
+    def _program(self, compilation: Compilation, owner: Owner | None = None) -> Any:
         self.programs += 1
-        return program
+        return _OfflineProgram(self, compilation, self._reference)
 
     def add_tests(self) -> None:
         """The shaders with which a device checks and measures itself and its meta-commands."""
@@ -120,7 +128,7 @@ class Planner(Device):
 
 
 @dataclasses.dataclass
-class _Lowering(Lowering):
+class _CachingLowering(Lowering):
     """Generating a product takes most of the time, so `built` keeps those of earlier sizes."""
 
     built: dict[Hashable, list[Launch]] = dataclasses.field(default_factory=dict)
@@ -138,10 +146,12 @@ class _Lowering(Lowering):
         return self.built[key]
 
 
-class _Program(GpuProgram):
-    planner: Planner
-    reference: NumpyProgram
-    built: dict[Hashable, list[Launch]]
+class _OfflineProgram(Program):
+    def __init__(self, planner: Planner, compilation: Compilation, reference: NumpyProgram) -> None:
+        super().__init__(None, compilation.signature)
+        self._planner, self._compilation, self._reference = planner, compilation, reference
+        self._built: dict[Hashable, list[Launch]] = {}
+        compilation.weights.forget_bytes()
 
     def execute(
         self,
@@ -150,37 +160,39 @@ class _Program(GpuProgram):
         kept: Collection[str],
         known: Bindings,
     ) -> Outcome:
-        planner, bindings = self.planner, self._bind(inputs, outputs, known)
-        layouts = self._layouts(inputs, outputs, bindings)
+        planner, (bindings, sizes) = self._planner, self._check(inputs, outputs, known)
         if is_new := self not in planner.planned:  # and not another tile, or turn of a loop
             planner.planned.add(self)
-            self._plan(bindings, layouts)
+            self._plan(bindings)
         if not planner.computes:
-            shapes = {name: self._output_shape(name, bindings) for name in self._outputs}
-            return Outcome({k: np.zeros(shapes[k], x) for k, (x, _) in self._outputs.items()})
+            declared = self._signature.outputs.items()
+            return Outcome(
+                {k: np.zeros(self._output_shape(k, sizes), x.dtype) for k, x in declared}
+            )
         for others in self._rescaled(bindings) if is_new else ():  # which would take NumPy too long
-            self._plan(others, layouts)
-        return self.reference.execute(inputs, outputs, kept, known)
+            self._plan(others)
+        return self._reference.execute(inputs, outputs, kept, known)
 
-    def _rescaled(self, bindings: dict[Symbol, int]) -> Iterator[dict[Symbol, int]]:
+    def _rescaled(self, bindings: Bindings) -> Iterator[Bindings]:
         for _ in range(2 * bool(bindings)):
-            factors = self.planner.random.choice([1, 1, 4, 16, 64], len(bindings)).tolist()
+            factors = self._planner.random.choice([1, 1, 4, 16, 64], len(bindings)).tolist()
             scaled = {k: x * n for (k, x), n in zip(bindings.items(), factors, strict=True)}
-            if self._first_broken(scaled) is None:
+            if self._signature.guards.hold(scaled):
                 yield scaled
 
-    def _plan(self, bindings: Bindings, layouts: Layouts) -> None:
-        planner = self.planner
+    def _plan(self, bindings: Bindings) -> None:
+        planner, compilation = self._planner, self._compilation
         rounds: list[tuple[int, dict[str, Any]]] = []
         cautious = {"precompiled": planner._backend, "most_together": 1}
         if planner.seeks_speed:
             rounds = [*((cores, {}) for cores in _CORES_FOR_SPEED), (1, cautious)]
         for cores, settings in rounds or [(int(planner.random.choice(_CORES)), cautious)]:
-            capabilities = dataclasses.replace(self._backend.capabilities, cores=cores)
-            device = (capabilities, self._options, self._trusts, bindings, layouts)
-            lowering = _Lowering(self._optimised, self._weights, *device, **settings)
-            lowering.built = self.built
-            for launch, info, _ in itertools.chain.from_iterable(lowering.schedule()):
+            capabilities = dataclasses.replace(planner._backend.capabilities, cores=cores)
+            device = capabilities, compilation.options, lambda _: True  # it notes those chosen
+            sizes = compilation.names.resolved(bindings)
+            lowering = _CachingLowering(compilation.optimised, *device, sizes, {}, **settings)
+            lowering.built = self._built
+            for launch, info, _ in itertools.chain.from_iterable(lowering.levels()):
                 planner.sources[launch.shader.source] = None
                 planner.kernels.add(info.kernel)
             planner.variants |= lowering.variants

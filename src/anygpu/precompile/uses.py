@@ -11,7 +11,7 @@ from PIL import Image
 
 from anygpu.images.convention import axes_of
 from anygpu.images.video import VideoFrame
-from anygpu.onnx.description import TensorInfo
+from anygpu.module.interface import TensorInfo
 from anygpu.session.samples import Shapes, made_up, shape_of
 
 Inputs = dict[str, Any]

@@ -6,16 +6,18 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from anygpu.backends.base import Copy, Recording
 from anygpu.errors import InputError
 from anygpu.ir.dtypes import DType, uint32
 from anygpu.ir.graph import Graph, Value
-from anygpu.runtime.buffer import Buffer
+from anygpu.runtime.encoding import Work
 from anygpu.runtime.fence import Fence
 from anygpu.runtime.gpu_program import GpuProgram
+from anygpu.runtime.memory.buffer import Buffer
+from anygpu.runtime.memory.tensor import Tensor, meet
 from anygpu.runtime.program import Program
 from anygpu.runtime.queue import Queue, timeline_of
-from anygpu.runtime.replay import Replay, Work, copying
-from anygpu.runtime.tensor import Tensor, meet
+from anygpu.runtime.submission import Submission
 
 Compile = Callable[[Graph, Mapping[str, Value]], Program]
 
@@ -42,7 +44,7 @@ class CommandList:
         self._lock = threading.Lock()
         self._works: list[Work] = []  # on a GPU
         self._calls: list[Callable[[], object]] = []  # on the CPU
-        self._idle: list[Replay] = []
+        self._idle: list[tuple[Submission, Recording]] = []
         self._copiers: dict[tuple[DType, int], Program] = {}
 
     def dispatch(
@@ -64,7 +66,7 @@ class CommandList:
         if scratch is not None:
             self._check_scratch(scratch, program.scratch_size(inputs, outputs), inputs, outputs)
         if isinstance(program, GpuProgram):
-            self._add(program._work(inputs, outputs, scratch._span if scratch else None))
+            self._add(program.invocation(inputs, outputs, scratch._span if scratch else None))
         else:
             self._calls.append(functools.partial(program.execute, inputs, outputs, (), {}))
 
@@ -89,7 +91,7 @@ class CommandList:
         if meet(source._range(), target._range()):
             raise InputError("the source and the target of a copy cannot share memory")
         if self._queue is not None and source._contiguous and target._contiguous:
-            self._add(copying(source._range(), target._range()))
+            self._add(Copy(source._range(), target._range()))
         else:
             source, target = _as_bits(source), _as_bits(target)
             copier = self._copier(source.dtype, len(source.shape))
@@ -112,14 +114,16 @@ class CommandList:
         queue.timeline.make_room()
         with self._lock:
             idle = self._idle
-            replay = idle.pop() if idle else Replay(queue.backend, tuple(self._works))
+            submission, recording = (
+                idle.pop() if idle else Submission.of(queue.backend, self._works)
+            )
 
         def retire() -> str | None:
-            failure = replay.take_failure()
-            idle.append(replay)
+            failure = submission.take_failure()
+            idle.append((submission, recording))
             return failure
 
-        return queue.timeline.submit(replay.recording, retire)
+        return queue.timeline.submit(recording, retire)
 
     def _run_on_host(self) -> Fence:
         failure = None

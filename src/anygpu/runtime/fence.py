@@ -7,8 +7,7 @@ from collections.abc import Callable
 
 from anygpu.backends.base import Backend, Recording
 from anygpu.errors import InputError
-from anygpu.ir.graph import Value
-from anygpu.kernels.problem import Check
+from anygpu.module.plan import Check
 
 # Each holds a recording and its parameters, so a loop that never waits must be held back.
 _MOST_IN_FLIGHT = 64
@@ -21,16 +20,18 @@ class FailedCheck(InputError):
 class Overflow(FailedCheck):
     """A value did not fit float16. Where a run can be repeated, it is, with that value widened."""
 
-    def __init__(self, message: str, value: Value | None = None) -> None:
+    def __init__(self, message: str, value: int | None = None) -> None:
         super().__init__(message)
-        self.value = value
+        self.value = value  # its number in the function
 
     def __reduce__(self) -> tuple[type[FailedCheck], tuple[str]]:
         return FailedCheck, (str(self),)
 
 
 def error_of(check: Check) -> FailedCheck:
-    return Overflow(check.message, check.value) if check.is_overflow else FailedCheck(check.message)
+    if check.overflow is None:
+        return FailedCheck(check.message)
+    return Overflow(check.message, check.overflow)
 
 
 class Fence:

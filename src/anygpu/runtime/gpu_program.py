@@ -1,311 +1,287 @@
-"""A program on a GPU: finds the plan for the sizes at hand, and runs it in a leased frame."""
+"""A program on a GPU: binds a plan to a run's arguments, and submits it."""
 
-import copy
-import dataclasses
-import functools
-import threading
-import weakref
-from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from anygpu.backends.base import ALIGNMENT, Barrier, Command, Span, Timestamp
-from anygpu.compiler.lower import Layouts, Lowering, weights_of
-from anygpu.compiler.optimise import Options, optimise
-from anygpu.compiler.plan import Area, Weight
-from anygpu.ir import sizes
-from anygpu.ir.dtypes import Array, DType, native
-from anygpu.ir.graph import Graph, Value
-from anygpu.ir.guards import Guards
-from anygpu.ir.sizes import Bindings, Shape, Size, Symbol
-from anygpu.kernels.problem import Stored
-from anygpu.kernels.registry import Implementation
-from anygpu.runtime import tensor
-from anygpu.runtime.executable import SCRATCH, STATUS, Executable, Key, Located
+import numpy as np
+
+from anygpu.backends.base import ALIGNMENT, Span
+from anygpu.ir import dtypes
+from anygpu.ir.dtypes import DType, native
+from anygpu.module.expressions import Bindings, Place
+from anygpu.module.function import Function, Input
+from anygpu.module.plan import NOT_OURS, Layout, stride_symbol
+from anygpu.runtime.encoding import Invocation, encode
 from anygpu.runtime.fence import Overflow
-from anygpu.runtime.frame import Call, Frame, stage
-from anygpu.runtime.program import Data, Mismatch, Outcome, Program
+from anygpu.runtime.memory import tensor
+from anygpu.runtime.memory.tensor import Tensor
+from anygpu.runtime.plan import BoundPlan, Located, Staged, locate_all
+from anygpu.runtime.plans import Owner, Plans
+from anygpu.runtime.profiling.timing import TimedRun
+from anygpu.runtime.program import NOTHING, Data, Mismatch, Outcome, Program, bind_symbols
 from anygpu.runtime.queue import Queue
-from anygpu.runtime.recent import Recent
-from anygpu.runtime.rehearsal import Rehearsal
-from anygpu.runtime.replay import Levels, Work
-from anygpu.runtime.tensor import Tensor
-from anygpu.runtime.vetting import WrongVariants
-from anygpu.runtime.widening import Widening
+from anygpu.runtime.submission import Submission
 
-_MOST_CALLS = 256
-_MOST_PLANS = 64  # a kernel may need one for each size
+if TYPE_CHECKING:
+    from anygpu.compiler.compilation import Compilation
+
+_MOST_BOUND = 256
 _RUN = 8  # elements in the widest access that a kernel makes
+_SMALL_INPUT = 2.0**-6  # and so many times smaller than any before it
+_PROBES = (0, 3, 5, 2, 6, 1, 4)  # sevenths of an input
 
 
-class _Prepared(NamedTuple):
-    call: Call
-    kept: dict[str, tuple[DType, tuple[int, ...]]]
-    bindings: Bindings
+def _layout(argument: int, data: Tensor, bindings: dict[str, int]) -> Layout:
+    """It says no more about the strides than is needed to load runs of elements."""
+    if data._contiguous and not data._offset:
+        return Layout(argument, data._stored, ())
+    factors = []
+    for axis, number in enumerate((*data.strides, data._offset)):
+        if number == 1 and axis < len(data.strides):
+            factors.append(0)
+        else:
+            factors.append(factor := _RUN if number % _RUN == 0 else 1)
+            bindings[stride_symbol(argument, axis)] = number // factor
+    return Layout(argument, data._stored, tuple(factors))
 
 
-def _signature(data: Data) -> Hashable:
-    if isinstance(data, Tensor):
-        return data.shape, data.dtype, data.strides, data._offset, data._stored
-    return data.shape, data.dtype
+def _stage(
+    arrays: Mapping[str, tuple[DType, tuple[int, ...]]], numbers: Mapping[str, int], start: int
+) -> tuple[dict[str, Staged], int]:
+    staged = {}
+    for name, (dtype, shape) in arrays.items():
+        size = math.prod(shape) * dtype.itemsize
+        staged[name] = Staged(numbers[name], start, size, dtype, shape)
+        start += -(-size // ALIGNMENT) * ALIGNMENT
+    return staged, start
 
 
-def _spans(inputs: Mapping[str, Data], outputs: Mapping[str, Tensor]) -> dict[Key, Span]:
-    return {
-        (area, name): x._span()
-        for area, arguments in ((Area.INPUT, inputs), (Area.OUTPUT, outputs))
-        for name, x in arguments.items()
-        if isinstance(x, Tensor)
-    }
+def _magnitude_below(array: Any, limit: float) -> float:
+    """Its largest magnitude if that is below the limit, or else 0. One look is enough for most."""
+    count = array.size
+    for at in _PROBES if count else ():
+        if not abs(array.item(count * at // 7)) < limit:
+            return 0
+    size = float(max(array.max(), -array.min())) if count else 0
+    return size if size < limit else 0
+
+
+class BindGroup:
+    """Tensors that are checked and located once, and then cost a run no more than weights do.
+
+    They must include every aliased input. It does not keep them alive.
+    """
+
+    def __init__(
+        self, program: "GpuProgram", inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]
+    ) -> None:
+        program._check_tensors(inputs, outputs)
+        signature = program._signature
+        self.bindings = bind_symbols({k: signature.inputs[k] for k in inputs}, inputs, {})
+        self.other_inputs: dict[str, Input] = {
+            name: x for name, x in signature.inputs.items() if name not in inputs
+        }
+        self.other_outputs = [name for name in program._outputs if name not in outputs]
+        self.sizes: set[tuple[Place, int]] = {
+            pair
+            for name, target in outputs.items()
+            for pair in zip(signature.outputs[name].shape, target.shape, strict=True)
+        }
+        tensors = program._tensors(inputs, outputs)
+        self.layouts = [_layout(n, x, self.bindings) for n, x in tensors.items() if not x._dense]
+        table = np.zeros(len(signature.inputs) + len(program._outputs) + 1, np.int64)
+        spans = {number: x._span() for number, x in tensors.items()}
+        self.located = Located(table, locate_all(program._queue.backend, spans, table))
+
+
+class Pending(NamedTuple):
+    """A run that has been submitted. Its `tensors` may be given to later runs at once."""
+
+    plan: BoundPlan
+    submission: Submission
+    tensors: dict[str, Data]
 
 
 class GpuProgram(Program):
-    # Widening reads the constants again, and they may lie in a file that has changed since.
-    reading_weights: AbstractContextManager[None] = nullcontext()
-
     def __init__(
         self,
         queue: Queue,
-        graph: Graph,
-        outputs: Mapping[str, Value],
-        aliases: Mapping[str, str],
-        options: Options,
-        trusts: Callable[[Implementation], bool],
-        wrong: WrongVariants = lambda _: (),
+        function: Function,
+        compile: Callable[[], "Compilation"],
+        owner: Owner | None = None,
     ) -> None:
+        """`compile` gives the compiler's side of the function, and is called only if need be."""
         queue.backend.check()
-        super().__init__(queue, graph, outputs, aliases)
+        super().__init__(queue, function.signature)
         self._queue: Queue
-        if queue.backend.precompiled is not None:
-            options = dataclasses.replace(options, hinted=False)
-        self._backend, self._options, self._trusts = queue.backend, options, trusts
-        self._wrong = wrong
-        overwritten = {name: graph.inputs[source] for name, source in aliases.items()}
-        optimised = optimise(outputs, overwritten, self._backend.capabilities, options, trusts)
-        self._widening = Widening(optimised, options)
-        self._watches_inputs, self._is_pinned = options.precision == "fp16", False
+        self._inputs, self._outputs = function.signature.arguments()
+        self._plans = Plans(queue, function, compile, owner or Owner())
         self._scratch = queue.scratch()
-
-        self._lock = threading.Lock()  # guards compiling, not running
-        self._strides: dict[Hashable, Symbol] = {}
-        self._prepared: Recent[_Prepared] = Recent(_MOST_CALLS)
-        self._frames: list[Frame] = []
-        self._weights: dict[Value, Weight] = {}
-        self._resident: dict[Key, Span] = {}
-        self._load()
+        self._bound: dict[Hashable, BoundPlan] = {}
+        self._idle: list[Submission] = []
         queue.add_keeper(self)
 
-    def _load(self) -> None:
-        """Take up the graph as it is now widened. Runs in flight may still read the old weights."""
-        optimised = self._widening.optimised
-        weights = weights_of(optimised)
-        weights |= {k: x for k, x in self._weights.items() if x.dtype == weights[k].dtype}
-        new = [x for x in weights.values() if (Area.WEIGHT, x) not in self._resident]
-        with self.reading_weights:
-            buffers = self._queue.resident(new)
-        self._resident = self._resident | {
-            (Area.WEIGHT, weight): Span(buffer, 0, buffer.size)
-            for weight, buffer in buffers.items()
-        }
-        self._optimised, self._weights = optimised, weights
-        self.persistent_size = sum(span.size for span in set(self._resident.values()))
-        self._executables: dict[Hashable, list[Executable]] = defaultdict(list)
-        self._settle({})
+    @classmethod
+    def of(
+        cls, queue: Queue, compilation: "Compilation", owner: Owner | None = None
+    ) -> "GpuProgram":
+        program = cls(queue, compilation.function, lambda: compilation, owner)
+        program._plans.compilation()
+        return program
 
     @property
-    def has_outgrown_an_output(self) -> bool:
-        """Whether a value has overflowed that a caller's tensor holds in float16 for float32."""
-        return self._widening.has_outgrown_an_output
+    def persistent_size(self) -> int:  # type: ignore[override]
+        return sum(buffer.size for buffer in self._plans.weights.values())
+
+    def release(self) -> None:
+        self._idle.clear()
+
+    def forget_plans(self) -> None:
+        """Later runs choose their kernels again, as the tuner has left them."""
+        self._plans.forget()
+        self._bound = {}
 
     def widens(self, overflow: Overflow) -> bool:
         """Whether another run would store the value in float32."""
-        assert overflow.value is not None
-        with self._lock, self.reading_weights:
-            is_ours = self._widening.learn_from_overflow(overflow.value)
-            self._reload()
+        number = NOT_OURS if overflow.value is None else overflow.value
+        is_ours = self._plans.learn(lambda x: x.learn_from_overflow(number))
+        self._bound = {}
         return is_ours
-
-    def _reload(self) -> None:
-        if self._optimised is not self._widening.optimised and not self._is_pinned:
-            self._load()
 
     def watch(self, inputs: Mapping[str, Data]) -> None:
         """Under `fp16`, inputs that are very small keep what follows from them in float32."""
-        if self._watches_inputs and (small := self._widening.small_inputs(inputs)):
-            if self._is_pinned:
-                raise Mismatch("an input is smaller than those before")
-            with self._lock, self.reading_weights:
-                self._widening.learn_from_inputs(small)
-                self._reload()
+        if (smallest := self._plans.function.smallest) is None:
+            return
+        found = {}
+        for name, x in inputs.items():
+            is_watched = isinstance(x, np.ndarray) and x.dtype == dtypes.float32
+            if is_watched and (size := _magnitude_below(x, smallest.get(name, 1) * _SMALL_INPUT)):
+                found[name] = size
+        if found:
+            self._plans.learn(lambda x: x.learn_from_inputs(found))
+            self._bound = {}
 
-    def release(self) -> None:
-        self._frames.clear()
+    def _tensors(
+        self, inputs: Mapping[str, Data], outputs: Mapping[str, Tensor]
+    ) -> dict[int, Tensor]:
+        """By their numbers as arguments."""
+        tensors = {self._inputs[k]: x for k, x in inputs.items() if isinstance(x, Tensor)}
+        return tensors | {self._outputs[name]: x for name, x in outputs.items()}
 
-    def _settle(self, layouts: Layouts) -> None:
-        """Start what depends on the resident memory, and so is not shared with a pinned copy."""
-        self._identity, self._pinned_layouts = object(), layouts
-        self._located = weakref.WeakKeyDictionary[Executable, Located]()
-        self._usual = self._variants({})
-
-    def pin(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> "GpuProgram":
-        """This program without some arguments, which then cost a run no more than weights do.
-
-        They must be contiguous, and include every aliased input. Each run must be told the values
-        of the symbols in the inputs' shapes.
-        """
-        self._check_tensors(inputs, outputs)
-        pinned = copy.copy(self)
-        pinned._inputs = {k: x for k, x in self._inputs.items() if k not in inputs}
-        written = {*outputs, *self._aliases}
-        pinned._outputs = {k: x for k, x in self._outputs.items() if k not in written}
-        pinned._aliases, pinned._is_pinned = {}, True
-        pinned._resident = self._resident | _spans(inputs, outputs)
-
-        guards = Guards()
-        guards.conditions = dict(self._conditions)
-        for name, target in outputs.items():
-            for size, actual in zip(self._outputs[name][1], target.shape, strict=True):
-                guards.require_equal(size, actual, f"output {name!r} must fit {target}")
-        pinned._first_broken = guards.checker()
-        with self._lock:
-            pinned._settle(self._layouts(inputs, outputs, {}))
-        return pinned
-
-    def _layout(self, key: Key, data: Tensor, shape: Shape, bindings: dict[Symbol, int]) -> Stored:
-        """Symbolic strides, which say no more than what is needed to load runs of elements."""
-        narrowed = data._stored != data.dtype
-        if data._contiguous and not data._offset:
-            return Stored(data._stored, shape, sizes.dense_strides(shape), narrowed=narrowed)
-
-        def symbolic(axis: int, number: int) -> Size:
-            if number == 1 and axis >= 0:
-                return 1
-            factor = _RUN if number % _RUN == 0 else 1
-            symbol = self._strides.setdefault((key, axis), Symbol(f"stride{axis}"))
-            bindings[symbol] = number // factor
-            return symbol * factor
-
-        strides = tuple(symbolic(axis, stride) for axis, stride in enumerate(data.strides))
-        return Stored(data._stored, shape, strides, symbolic(-1, data._offset), narrowed)
-
-    def _layouts(
-        self, inputs: Mapping[str, Data], outputs: Mapping[str, Tensor], bindings: dict[Symbol, int]
-    ) -> Layouts:
-        layouts = {}
-        for name, data in inputs.items():
-            if isinstance(data, Tensor) and not data._dense:
-                key = (Area.INPUT, name)
-                layouts[key] = self._layout(key, data, self._inputs[name].shape, bindings)
-        for name, data in outputs.items():
-            if not data._dense:
-                key = (Area.OUTPUT, name)
-                layouts[key] = self._layout(key, data, self._outputs[name][1], bindings)
-        return layouts
-
-    def _lowering(self, bindings: Bindings, layouts: Layouts, tuned: Mapping[str, str]) -> Lowering:
-        device = (self._backend.capabilities, self._options, self._trusts)
-        layouts = {**self._pinned_layouts, **layouts}
-        choosing = (tuned, self._backend.precompiled)
-        return Lowering(self._optimised, self._weights, *device, bindings, layouts, *choosing)
-
-    def _variants(self, layouts: Layouts) -> list[Executable]:
-        items = (*self._pinned_layouts.items(), *layouts.items())
-        return self._executables[frozenset((k, x.dtype, x.strides, x.offset) for k, x in items)]
-
-    def _executable(
-        self, inputs: Mapping[str, Data], outputs: Mapping[str, Tensor], bindings: dict[Symbol, int]
-    ) -> Executable:
-        layouts = self._layouts(inputs, outputs, bindings)
-        variants = self._variants(layouts) if layouts else self._usual
-        for executable in variants:
-            if executable.first_broken(bindings) is None:
-                break
-        else:
-            lowering = self._lowering(bindings, layouts, self._queue.tuned.known)
-            executable = Executable(self._backend, *self._queue.vetting.plan(lowering, self._wrong))
-            variants.append(executable)
-        if executable is not variants[0]:  # the next sizes will probably be near these
-            variants.remove(executable)
-            variants.insert(0, executable)
-            del variants[_MOST_PLANS:]
-        if executable not in self._located:
-            self._located[executable] = executable.locate(self._resident)
-        return executable
-
-    def _prepare(
+    def _arguments(
         self,
         inputs: Mapping[str, Data],
         outputs: Mapping[str, Tensor],
-        kept: Collection[str],
         known: Bindings,
-    ) -> _Prepared:
-        self._backend.check()
-        bindings = self._bind(inputs, outputs, known)
-        with self._lock:
-            self._reload()
-            executable = self._executable(inputs, outputs, bindings)
-            fixed = self._located[executable]
+        group: BindGroup | None = None,
+    ) -> tuple[dict[str, int], list[int], tuple[Layout, ...]]:
+        """The symbols' values, the signature's sizes, and the tensors that are not dense."""
+        if group is None:
+            (bindings, sizes), layouts = self._check(inputs, outputs, known), []
+        else:
+            if any(known.get(name, size) != size for name, size in group.bindings.items()):
+                raise Mismatch("a size differs from that of a bound tensor")
+            bindings, sizes = self._check(
+                inputs, outputs, {**known, **group.bindings}, group.other_inputs
+            )
+            if any(sizes[place] != size for place, size in group.sizes):
+                raise Mismatch("an output no longer fits its bound tensor")
+            layouts = list(group.layouts)
+        for number, x in self._tensors(inputs, outputs).items():
+            if not x._dense:
+                layouts.append(_layout(number, x, bindings))
+        return bindings, sizes, tuple(sorted(layouts))
+
+    def bind(
+        self,
+        inputs: Mapping[str, Data],
+        outputs: Mapping[str, Tensor],
+        kept: Collection[str] = (),
+        known: Bindings = NOTHING,
+        group: BindGroup | None = None,
+    ) -> BoundPlan:
+        """For any arguments of these forms. Outputs that are not given or `kept` are arrays."""
+        self._queue.backend.check()
+        bindings, sizes, layouts = self._arguments(inputs, outputs, known, group)
+        loaded, is_best = self._plans.find(bindings, layouts)
+        plan = BoundPlan(loaded, bindings, group.located if group else None)
+        plan.is_best = is_best
         made = {
-            name: (dtype, self._output_shape(name, bindings))
-            for name, (dtype, _) in self._outputs.items()
-            if name not in outputs and name not in self._aliases
+            name: (self._signature.outputs[name].dtype, self._output_shape(name, sizes))
+            for name in (self._outputs if group is None else group.other_outputs)
+            if name not in outputs
         }
         arrays = {
-            k: (x.dtype, x.shape)
-            for k, x in inputs.items()
-            if not isinstance(x, Tensor) and (Area.INPUT, k) in executable.read
+            name: (x.dtype, x.shape)
+            for name, x in inputs.items()
+            if not isinstance(x, Tensor) and self._inputs[name] in loaded.plan.read
         }
-        staged_in, input_bytes = stage(arrays, executable.parameter_bytes)
-        staged_out, output_bytes = stage({k: made[k] for k in made if k not in kept}, ALIGNMENT)
-        numbers = executable.numbers(bindings)
-        call = Call(executable, numbers, fixed, staged_in, staged_out, input_bytes, output_bytes)
-        return _Prepared(call, {name: made[name] for name in kept}, bindings)
+        plan.kept = {name: made.pop(name) for name in kept}
+        plan.inputs, plan.input_bytes = _stage(arrays, self._inputs, plan.input_bytes)
+        plan.outputs, plan.output_bytes = _stage(made, self._outputs, plan.output_bytes)
+        return plan
 
-    def _lease(self, call: Call) -> Frame:
+    def submit(
+        self,
+        inputs: Mapping[str, Data],
+        outputs: Mapping[str, Tensor] = NOTHING,
+        kept: Collection[str] = (),
+        known: Bindings = NOTHING,
+        group: BindGroup | None = None,
+        lends: bool = True,
+    ) -> Pending:
+        """Start a run, without waiting for it. The arrays may be changed at once."""
+        if self._plans.function.smallest is not None:
+            self.watch(inputs)
+        key: list[Hashable] = [group, *kept, None, *known.values()]
+        has_tensors = bool(outputs or kept)
+        for name, x in (*inputs.items(), *outputs.items()):
+            if isinstance(x, Tensor):
+                has_tensors = True
+                key += name, x.shape, x.dtype, x.strides, x._offset, x._stored
+            else:
+                key += name, x.shape, x.dtype
+        bound = self._bound
+        if (plan := bound.get(signature := (len(inputs), *key))) is None:
+            plan = self.bind(inputs, outputs, kept, known, group)
+            if plan.is_best:
+                if len(bound) >= _MOST_BOUND:
+                    bound = self._bound = dict(list(bound.items())[_MOST_BOUND // 2 :])
+                bound[signature] = plan
+
+        tensors: dict[str, Any] = {}
+        spans: dict[int, Span] = {}
+        if has_tensors:
+            tensors.update(outputs)
+            for name, (dtype, shape) in plan.kept.items():
+                tensors[name] = tensor.empty(self._queue, shape, dtype)
+            self._check_tensors(inputs, tensors)
+            spans = {number: x._span() for number, x in self._tensors(inputs, tensors).items()}
+            tensors |= {k: inputs[x] for k, x in self._signature.aliases.items() if x in inputs}
+
+        # One whose run is interrupted is not used again, since the device may still be writing it.
         try:
-            frame = self._frames.pop()
+            submission = self._idle.pop()
         except IndexError:
-            return Frame(self._backend, call.input_bytes, call.output_bytes)
-        if frame.fits(call):
-            return frame
-        needs = max(call.input_bytes, frame.input_bytes), max(call.output_bytes, frame.output_bytes)
-        del frame  # so that its memory can serve
-        return Frame(self._backend, *needs)
+            submission = Submission(self._queue.backend, plan.input_bytes, plan.output_bytes)
+        if plan.input_bytes > submission.input_bytes or plan.output_bytes > submission.output_bytes:
+            room = (
+                max(plan.input_bytes, submission.input_bytes),
+                max(plan.output_bytes, submission.output_bytes),
+            )
+            del submission  # so that its memory can serve
+            submission = Submission(self._queue.backend, *room)
+        scratch = self._scratch.buffer
+        if scratch is None or scratch.size < plan.scratch:
+            del scratch
+            scratch = self._scratch.at_least(plan.scratch)
+        submission.start(plan, inputs, spans, scratch, lends)
+        return Pending(plan, submission, tensors)
 
-    def _scratch_size(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> int:
-        return self._prepare(inputs, outputs, (), {}).call.numbers.scratch
-
-    def _work(
-        self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor], scratch: Span | None
-    ) -> Work:
-        """A run for a command list, on tensors that have been checked."""
-        call = self._prepare(inputs, outputs, (), {}).call
-        buffer, start, _ = scratch or Span(self._scratch.at_least(call.numbers.scratch), 0, 0)
-        scratch = Span(buffer, start, call.numbers.scratch)
-        spans = self._resident | {SCRATCH: scratch} | _spans(inputs, outputs)
-        executable = call.executable
-
-        def encode(parameters: Span, status: Span) -> tuple[Levels, Array]:
-            return executable.encode(call.numbers, spans | {STATUS: status}, parameters)
-
-        encode(scratch, scratch)  # so that what the device cannot bind is refused now
-        written = [*outputs.values(), *(inputs[source] for source in self._aliases.values())]
-        reads, writes = ([x._range() for x in tensors] for tensors in (inputs.values(), written))
-        failure = self._failure(executable)
-        return Work(reads, [*writes, scratch], encode, executable.parameter_bytes, failure)
-
-    def _failure(self, executable: Executable) -> Callable[[int], str] | None:
-        """What a caller has recorded cannot be repeated here, but the next recording learns."""
-        checks, widening = executable.checks, self._widening
-
-        def failure(status: int) -> str:
-            check = checks[status - 1]
-            if check.is_overflow and widening.learn_from_overflow(check.value):
-                return f"{check.message}. Dispatch or prepare it again: it is now kept in float32"
-            return check.message
-
-        return failure if checks else None
+    def retire(self, pending: Pending) -> None:
+        """Once its submission has been waited for, and its arrays are no longer needed."""
+        self._idle.append(pending.submission)
 
     def execute(
         self,
@@ -313,107 +289,62 @@ class GpuProgram(Program):
         outputs: Mapping[str, Tensor],
         kept: Collection[str],
         known: Bindings,
+        group: BindGroup | None = None,
     ) -> Outcome:
-        self.watch(inputs)
         while True:
             try:
-                return self._execute(inputs, outputs, kept, known)
+                plan, submission, tensors = self.submit(inputs, outputs, kept, known, group)
+                results: dict[str, Any] = submission.wait()
+                break
             except Overflow as overflow:
                 # Only the caller knows whether the inputs that have been overwritten still serve.
-                if self._is_pinned or not self.widens(overflow) or self._aliases:
+                if not self.widens(overflow) or self._signature.aliases:
                     raise
+        self._idle.append(submission)
+        if tensors:
+            results |= tensors
+            results = {name: results[name] for name in self._signature.outputs if name in results}
+        return Outcome(results, plan.loaded.infos, plan.loaded.shaders, plan.bindings)
 
-    def _execute(
+    def _scratch_size(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> int:
+        return self.bind(inputs, outputs).scratch
+
+    def invocation(
         self,
-        inputs: Mapping[str, Data],
+        inputs: Mapping[str, Tensor],
         outputs: Mapping[str, Tensor],
-        kept: Collection[str],
-        known: Bindings,
-    ) -> Outcome:
-        key = (
-            self._identity,
-            *inputs,
-            *map(_signature, inputs.values()),
-            *outputs,
-            *map(_signature, outputs.values()),
-            tuple(kept),
-            *known.values(),
-        )
-        prepared = self._prepared.get(key)
-        if prepared is None:
-            prepared = self._prepared.put(key, self._prepare(inputs, outputs, kept, known))
-        call = prepared.call
-        tensors = dict(outputs)
-        for name, (dtype, shape) in prepared.kept.items():
-            tensors[name] = tensor.empty(self._queue, shape, dtype)
-        spans = _spans(inputs, tensors) if tensors or len(call.inputs) < len(inputs) else {}
-        if spans:
-            self._check_tensors(inputs, tensors)
+        scratch: Span | None = None,
+    ) -> Invocation:
+        """A run for a list of commands, on tensors that have been checked."""
+        plan = self.bind(inputs, outputs)
+        buffer, start, _ = scratch or Span(self._scratch.at_least(plan.scratch), 0, 0)
+        spans = {number: x._span() for number, x in self._tensors(inputs, outputs).items()}
+        run = Invocation(plan, spans, scratch := Span(buffer, start, plan.scratch))
+        # So that what the device cannot bind is refused now.
+        encode([run], Span(buffer, 0, plan.loaded.parameter_bytes), [scratch])
+        return run
 
-        # A frame whose run is interrupted is not reused, since the device may still be writing it.
-        frame, scratch = self._lease(call), self._scratch.at_least(call.numbers.scratch)
-        results: dict[str, Data] = frame.run(call, inputs, scratch, spans)
-        self._frames.append(frame)
-
-        if len(results) < len(self._outputs):
-            results |= tensors | {name: inputs[source] for name, source in self._aliases.items()}
-            results = {name: results[name] for name in self._outputs}
-        executable = call.executable
-        return Outcome(results, executable.dispatches, executable.shaders, prepared.bindings)
-
-    def rehearsal(self, inputs: Mapping[str, Data], known: Bindings) -> Rehearsal:
-        """For the profiler and the tuner. Each of their runs overwrites an aliased input."""
-        bindings = self._bind(inputs, {}, known)
+    def on_device(
+        self, inputs: Mapping[str, Data], known: Bindings
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Tensors for all the inputs and outputs of a run."""
+        _, sizes = self._check(inputs, {}, known)
         tensors = {}
         for name, data in inputs.items():
             if not isinstance(data, Tensor):
                 array, data = data, tensor.empty(self._queue, data.shape, data.dtype)
                 data._fill(array)
             tensors[name] = data
-        outputs = {
-            name: tensor.empty(self._queue, self._output_shape(name, bindings), dtype)
-            for name, (dtype, _) in self._outputs.items()
-            if name not in self._aliases
+        declared: Sequence[tuple[str, Any]] = [
+            (x, self._signature.outputs[x].dtype) for x in self._outputs
+        ]
+        return tensors, {
+            name: tensor.empty(self._queue, self._output_shape(name, sizes), dtype)
+            for name, dtype in declared
         }
-        spans = self._resident | _spans(tensors, outputs)
-        with self._lock:
-            layouts = self._layouts(tensors, outputs, bindings)
-        lowering = functools.partial(self._lowering, bindings, layouts)
-        return Rehearsal(self._queue, lowering, spans, outputs, self._wrong)
-
-    def forget_plans(self) -> None:
-        """Later runs choose their kernels again, as the tuner has left them."""
-        with self._lock:
-            for variants in self._executables.values():
-                variants.clear()
-            self._located.clear()
-            self._prepared.clear()
 
     def time(self, inputs: Mapping[str, Any], repeats: int = 10) -> float:
-        def repeated(work: list[Command]) -> list[Command]:
-            return [Timestamp(), *[*work, Barrier()] * repeats, Timestamp()]
-
-        start, end = self._timestamps(inputs, {}, repeated)
-        return (end - start) / repeats
-
-    def _timestamps(
-        self,
-        inputs: Mapping[str, Any],
-        known: Bindings,
-        arrange: Callable[[list[Command]], list[Command]],
-    ) -> list[float]:
-        """Run once, then run the dispatches as `arrange` has them, and read its timestamps."""
         given = {k: x if isinstance(x, Tensor) else native(x) for k, x in inputs.items()}
-        kept = [name for name in self._outputs if name not in self._aliases]
-        call, shapes, _ = self._prepare(given, {}, kept, known)
-        tensors = {
-            k: tensor.empty(self._queue, shape, dtype) for k, (dtype, shape) in shapes.items()
-        }
-        # Held here, since the shared scratch may be replaced while the recording still uses it.
-        scratch, frame = self._scratch.at_least(call.numbers.scratch), self._lease(call)
-        self._check_tensors(given, tensors)
-        frame.run(call, given, scratch, _spans(given, tensors))
-        recording = self._backend.record(arrange(frame.dispatches()))
-        self._backend.wait(self._backend.submit(recording))
-        self._frames.append(frame)
-        return recording.timestamps()
+        tensors, outputs = self.on_device(given, {})
+        self.submit(tensors, outputs).submission.wait()  # which raises a check that fails
+        return TimedRun(self._queue, self.invocation(tensors, outputs)).once(repeats)

@@ -1,7 +1,6 @@
 """What every compiled graph does with its arguments, and the program that runs on NumPy."""
 
 import abc
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -9,15 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anygpu.backends.base import Shader, stores_singly
-from anygpu.compiler.plan import DispatchInfo
+from anygpu.compiler.emit import SymbolNames, signature_of
 from anygpu.errors import DeviceLostError, InputError, UnsupportedError
-from anygpu.ir import sizes
 from anygpu.ir.dtypes import Array, native
 from anygpu.ir.graph import Graph, Value
 from anygpu.ir.interpret import interpret
-from anygpu.ir.sizes import Bindings, Symbol
+from anygpu.module.expressions import Bindings
+from anygpu.module.function import Input, Signature
+from anygpu.module.plan import DispatchInfo
+from anygpu.runtime.memory.tensor import HostBuffer, Tensor, layout
 from anygpu.runtime.queue import Queue
-from anygpu.runtime.tensor import HostBuffer, Tensor, layout
 
 Data = Array | Tensor
 
@@ -31,6 +31,47 @@ class Outcome(NamedTuple):
 
 class Mismatch(InputError):
     """The inputs are not what the graph was built for."""
+
+
+NOTHING: Mapping[str, Any] = MappingProxyType({})
+
+
+def _check_names(declared: Mapping[str, Input], inputs: Mapping[str, object]) -> None:
+    if inputs.keys() != declared.keys():
+        raise Mismatch(f"expected the inputs {list(declared)}, but got {list(inputs)}")
+
+
+def bind_symbols(
+    declared: Mapping[str, Input], inputs: Mapping[str, Data], known: Bindings
+) -> dict[str, int]:
+    """The values of the symbols. Raises Mismatch for inputs of other types or shapes."""
+    _check_names(declared, inputs)
+    bindings = dict(known)
+    for name, expected in declared.items():
+        data, shape = inputs[name], expected.shape
+        if data.dtype != expected.dtype:
+            raise Mismatch(f"input {name!r} must be {expected.dtype}, but is {data.dtype}")
+        fits = len(data.shape) == len(shape)
+        for size, actual in zip(shape, data.shape if fits else (), strict=False):
+            fits = fits and actual == (
+                bindings.setdefault(size, actual) if type(size) is str else size
+            )
+        if not fits:
+            sizes = [f"{n}={bindings[n]}" if n in bindings else str(n) for n in shape]
+            raise Mismatch(
+                f"input {name!r} must have shape [{', '.join(sizes)}], but has {list(data.shape)}"
+            )
+    return bindings
+
+
+def checked_sizes(signature: Signature, bindings: Bindings) -> list[int]:
+    """The signature's sizes. Raises Mismatch if one of its guards fails."""
+    sizes = signature.guards.sizes.evaluate(bindings)
+    tests = [*map(sizes.__getitem__, signature.guards.tests)]
+    if not all(tests):
+        values = ", ".join(f"{k} = {x}" for k, x in bindings.items() if not k.startswith("\0"))
+        raise Mismatch(f"{signature.messages[tests.index(0)]}, with {values}")
+    return sizes
 
 
 def _overlapping(tensors: Sequence[Tensor]) -> set[int]:
@@ -61,31 +102,8 @@ class Program(abc.ABC):
     persistent_size: int = 0
     """The bytes of device memory that hold its constants. Programs share equal constants."""
 
-    def __init__(
-        self,
-        queue: Queue | None,
-        graph: Graph,
-        outputs: Mapping[str, Value],
-        aliases: Mapping[str, str],
-    ) -> None:
-        for name, value in outputs.items():
-            if not isinstance(value, Value) or value.graph is not graph:
-                raise InputError(f"output {name!r} is not a value of this graph")
-        overwrites = Counter(aliases.values())
-        for name, source in aliases.items():
-            if name not in outputs or source not in graph.inputs:
-                raise InputError(f"the alias {name!r}: {source!r} must name an output and an input")
-            y, x = outputs[name], graph.inputs[source]
-            if (y.dtype, y.shape) != (x.dtype, x.shape) or overwrites[source] > 1:
-                raise InputError(
-                    f"output {name!r} {y} cannot take the place of input {source!r} {x}"
-                )
-        self._queue = queue
-        self._inputs = dict(graph.inputs)
-        self._outputs = {name: (value.dtype, value.shape) for name, value in outputs.items()}
-        self._aliases = dict(aliases)
-        self._conditions = dict(graph.guards.conditions)
-        self._first_broken = graph.guards.checker()
+    def __init__(self, queue: Queue | None, signature: Signature) -> None:
+        self._queue, self._signature = queue, signature
 
     def __call__(self, /, **inputs: Any) -> dict[str, Data]:
         """Run once. The outputs are NumPy arrays, but one that aliases an input is that tensor."""
@@ -102,8 +120,8 @@ class Program(abc.ABC):
         self, inputs: Mapping[str, Sequence[int] | Tensor]
     ) -> dict[str, tuple[int, ...]]:
         """The shape of each output, for inputs that are given as shapes or tensors."""
-        bindings = self._bind(self._stand_ins(inputs), {}, {})
-        return {name: self._output_shape(name, bindings) for name in self._outputs}
+        _, sizes = self._check(self._placeholders(inputs), {}, {})
+        return {name: self._output_shape(name, sizes) for name in self._signature.outputs}
 
     def scratch_size(
         self,
@@ -111,18 +129,18 @@ class Program(abc.ABC):
         outputs: Mapping[str, Tensor] | None = None,
     ) -> int:
         """The bytes of scratch that a run needs. Strides can change it, so pass such tensors."""
-        return self._scratch_size(self._stand_ins(inputs), outputs or {})
+        return self._scratch_size(self._placeholders(inputs), outputs or {})
 
     def _scratch_size(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> int:
-        self._bind(inputs, outputs, {})
+        self._check(inputs, outputs, {})
         return 0
 
-    def _stand_ins(self, inputs: Mapping[str, Sequence[int] | Tensor]) -> dict[str, Tensor]:
-        self._check_names(inputs)
+    def _placeholders(self, inputs: Mapping[str, Sequence[int] | Tensor]) -> dict[str, Tensor]:
+        _check_names(declared := self._signature.inputs, inputs)
         return {
             name: x
             if isinstance(x, Tensor)
-            else Tensor(None, HostBuffer(0), "device", self._inputs[name].dtype, *layout(x, None))
+            else Tensor(None, HostBuffer(0), "device", declared[name].dtype, *layout(x, None))
             for name, x in inputs.items()
         }
 
@@ -140,50 +158,33 @@ class Program(abc.ABC):
     ) -> Outcome:
         """For front ends: `kept` outputs stay on the device, and `known` binds further symbols."""
 
-    def _check_names(self, inputs: Mapping[str, object]) -> None:
-        if inputs.keys() != self._inputs.keys():
-            raise Mismatch(f"expected the inputs {list(self._inputs)}, but got {list(inputs)}")
-
-    def _bind(
-        self, inputs: Mapping[str, Data], outputs: Mapping[str, Tensor], known: Bindings
-    ) -> dict[Symbol, int]:
-        """The values of the symbols. Raises Mismatch for inputs that the graph cannot take."""
-        self._check_names(inputs)
-        bindings = dict(known)
-        for name, value in self._inputs.items():
-            data = inputs[name]
-            if data.dtype != value.dtype:
-                raise Mismatch(f"input {name!r} must be {value.dtype}, but is {data.dtype}")
-            fits = len(data.shape) == value.rank and all(
-                actual == (bindings.setdefault(size, actual) if isinstance(size, Symbol) else size)
-                for size, actual in zip(value.shape, data.shape, strict=True)
-            )
-            if not fits:
-                expected = [f"{n}={bindings[n]}" if n in bindings else str(n) for n in value.shape]
-                raise Mismatch(
-                    f"input {name!r} must have shape [{', '.join(expected)}], "
-                    f"but has {list(data.shape)}"
-                )
-        if broken := self._first_broken(bindings):
-            values = ", ".join(f"{symbol} = {value}" for symbol, value in bindings.items())
-            raise Mismatch(f"{broken}, with {values}")
-
-        for name, source in self._aliases.items():
+    def _check(
+        self,
+        inputs: Mapping[str, Data],
+        outputs: Mapping[str, Tensor],
+        known: Bindings,
+        declared: Mapping[str, Input] | None = None,
+    ) -> tuple[dict[str, int], list[int]]:
+        """The symbols' values and the signature's sizes. `declared` are the inputs to expect."""
+        signature = self._signature
+        bindings = bind_symbols(signature.inputs if declared is None else declared, inputs, known)
+        sizes = checked_sizes(signature, bindings)
+        for name, source in signature.aliases.items() if declared is None else ():
             if not isinstance(inputs[source], Tensor) or name in outputs:
                 raise InputError(
                     f"output {name!r} overwrites input {source!r}, which must be a Tensor"
                 )
         for name, target in outputs.items():
-            if name not in self._outputs:
+            if name not in signature.outputs:
                 raise InputError(
-                    f"there is no output {name!r}; the outputs are {list(self._outputs)}"
+                    f"there is no output {name!r}; the outputs are {list(signature.outputs)}"
                 )
-            dtype, shape = self._outputs[name][0], self._output_shape(name, bindings)
+            dtype, shape = signature.outputs[name].dtype, self._output_shape(name, sizes)
             if not isinstance(target, Tensor) or (target.dtype, target.shape) != (dtype, shape):
                 raise InputError(
                     f"output {name!r} needs a Tensor of {dtype}{list(shape)}, not {target!r}"
                 )
-        return bindings
+        return bindings, sizes
 
     def _check_tensors(self, inputs: Mapping[str, Data], outputs: Mapping[str, Tensor]) -> None:
         tensors = [(k, x) for k, x in (*inputs.items(), *outputs.items()) if isinstance(x, Tensor)]
@@ -192,10 +193,8 @@ class Program(abc.ABC):
                 if data._is_lost:
                     raise DeviceLostError(f"the tensor for {name!r} is on a device that was lost")
                 raise InputError(f"the tensor for {name!r} belongs to another device")
-        written = [
-            *outputs.items(),
-            *((source, inputs[source]) for source in self._aliases.values()),
-        ]
+        overwritten = (x for x in self._signature.aliases.values() if x in inputs)
+        written = [*outputs.items(), *((source, inputs[source]) for source in overwritten)]
         shared = _overlapping([x for _, x in tensors]) if written else ()
         for name, target in written:
             assert isinstance(target, Tensor)
@@ -216,24 +215,29 @@ class Program(abc.ABC):
         for name, data in inputs.items():
             if not isinstance(data, Tensor):
                 raise InputError(f"input {name!r} must be a Tensor, not {type(data).__name__}")
-        self._bind(inputs, outputs, {})
-        given = {*outputs, *self._aliases}
-        if missing := [name for name in self._outputs if name not in given]:
+        self._check(inputs, outputs, {})
+        given = {*outputs, *self._signature.aliases}
+        if missing := [name for name in self._signature.outputs if name not in given]:
             raise InputError(f"the outputs {missing} have no tensor")
         self._check_tensors(inputs, outputs)
 
-    def _output_shape(self, name: str, bindings: Bindings) -> tuple[int, ...]:
-        return tuple(sizes.evaluate(size, bindings) for size in self._outputs[name][1])
+    def _output_shape(self, name: str, sizes: Sequence[int]) -> tuple[int, ...]:
+        return tuple(map(sizes.__getitem__, self._signature.outputs[name].shape))
 
 
 class NumpyProgram(Program):
     """Runs the NumPy definitions, on the CPU device."""
 
     def __init__(
-        self, graph: Graph, outputs: Mapping[str, Value], aliases: Mapping[str, str]
+        self,
+        graph: Graph,
+        outputs: Mapping[str, Value],
+        aliases: Mapping[str, str],
+        names: SymbolNames | None = None,
     ) -> None:
-        super().__init__(None, graph, outputs, aliases)
-        self._values = list(outputs.values())
+        self._names = names or SymbolNames()
+        super().__init__(None, signature_of(graph, outputs, aliases, self._names))
+        self._inputs, self._outputs = dict(graph.inputs), dict(outputs)
 
     def execute(
         self,
@@ -242,17 +246,17 @@ class NumpyProgram(Program):
         kept: Collection[str],
         known: Bindings,
     ) -> Outcome:
-        bindings = self._bind(inputs, outputs, known)
+        bindings, _ = self._check(inputs, outputs, known)
         self._check_tensors(inputs, outputs)
         given = {
             self._inputs[k]: x._host().copy() if isinstance(x, Tensor) else x
             for k, x in inputs.items()
         }
+        arrays = interpret([*self._outputs.values()], given, self._names.resolved(bindings))
         results: dict[str, Data] = {}
-        for name, array in zip(
-            self._outputs, interpret(self._values, given, bindings), strict=True
-        ):
-            target = inputs[self._aliases[name]] if name in self._aliases else outputs.get(name)
+        aliases = self._signature.aliases
+        for name, array in zip(self._outputs, arrays, strict=True):
+            target = inputs[aliases[name]] if name in aliases else outputs.get(name)
             if isinstance(target, Tensor):
                 target._fill(array)
             results[name] = np.array(array, order="C") if target is None else target

@@ -2,25 +2,21 @@
 
 import contextlib
 import gc
-import hashlib
 import threading
 import weakref
-from collections.abc import Collection
 from typing import Protocol
 
 import numpy as np
 
-from anygpu import threads
 from anygpu.backends.base import ALIGNMENT, Backend, Buffer, Command, Copy, Feature, Memory, Span
-from anygpu.compiler.plan import Weight
+from anygpu.compiler.tuned import Tuned, kernels_version
+from anygpu.compiler.vetting import Vetting
 from anygpu.errors import DeviceError, OutOfMemoryError, TooLarge
 from anygpu.ir.dtypes import Array
-from anygpu.runtime.copying import copy_into
 from anygpu.runtime.fence import Timeline
-from anygpu.runtime.tuned import Tuned, kernels_version
-from anygpu.runtime.vetting import Vetting
+from anygpu.runtime.upload import Upload, staging_buffer
 
-_STAGING_BYTES, _LEAST_STAGING_BYTES = 16 << 20, 64 << 10
+_STAGING_BYTES = 16 << 20
 
 
 def as_bytes(array: Array) -> Array:
@@ -52,28 +48,28 @@ class Scratch:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._buffer: Buffer | None = None
+        self.buffer: Buffer | None = None
         self._lock = threading.Lock()
 
     def at_least(self, size: int) -> Buffer:
-        if (buffer := self._buffer) is not None and size <= buffer.size:
+        if (buffer := self.buffer) is not None and size <= buffer.size:
             return buffer
         self._backend.check()
         with self._lock:
-            if (buffer := self._buffer) is not None and size <= buffer.size:
+            if (buffer := self.buffer) is not None and size <= buffer.size:
                 return buffer
             # Only sizes that have changed once are likely to change again.
             grows = buffer is not None and buffer.size > ALIGNMENT
-            self._buffer = buffer = None
+            self.buffer = buffer = None
             if grows:
                 with contextlib.suppress(OutOfMemoryError, TooLarge):
                     buffer = self._backend.allocate(with_headroom(size), Memory.DEVICE)
-            self._buffer = buffer = buffer or self._backend.allocate(size, Memory.DEVICE)
+            self.buffer = buffer = buffer or self._backend.allocate(size, Memory.DEVICE)
             return buffer
 
     def release(self) -> None:
         """The next run takes only what it needs. Work under way keeps the old buffer."""
-        self._buffer = None
+        self.buffer = None
 
 
 class Keeper(Protocol):
@@ -89,7 +85,7 @@ class Queue:
         self.vetting = Vetting(backend, kernels_version())
         self._scratch: weakref.ref[Scratch] | None = None
         self._keepers: weakref.WeakSet[Keeper] = weakref.WeakSet()
-        self._weights: weakref.WeakValueDictionary[bytes, Buffer] = weakref.WeakValueDictionary()
+        self.weights: weakref.WeakValueDictionary[str, Buffer] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
         backend.on_shortage = self._make_room
 
@@ -123,78 +119,23 @@ class Queue:
         memory = Memory.MAPPED_DEVICE if self.backend.is_unified else Memory.DEVICE
         return self.backend.allocate(size, memory)
 
-    def at_most(self, size: int, memory: Memory) -> Buffer:
-        """As much of `size` as there is room for."""
-        while size > _LEAST_STAGING_BYTES:
-            with contextlib.suppress(OutOfMemoryError):
-                return self.backend.allocate(size, memory)
-            size //= 4
-        return self.backend.allocate(size, memory)
-
     def run(self, commands: list[Command]) -> None:
         recording = self.backend.record(commands)
         self.backend.wait(self.backend.submit(recording))
 
-    def upload(self, transfers: Collection[tuple[Array, Span]]) -> None:
-        """Copy bytes to the device, if need be through staging memory of a bounded size."""
-        if not transfers:
-            return
-        if self.backend.is_unified and all(x.buffer.mapped is not None for _, x in transfers):
-            self.run([])  # which ends after all that may still use the memory
-            for data, (buffer, offset, _) in transfers:
-                copy_into(mapped(buffer)[offset : offset + data.size], data)
-            return
-        total = sum(data.size for data, _ in transfers)
-        staging = self.at_most(min(total, _STAGING_BYTES), Memory.UPLOAD)
-        copies: list[Command] = []
-        used = 0
-        for data, (buffer, offset, _) in transfers:
-            while data.size:
-                count = min(data.size, staging.size - used)
-                mapped(staging)[used : used + count] = data[:count]
-                copies.append(Copy(Span(staging, used, count), Span(buffer, offset, count)))
-                data, offset, used = data[count:], offset + count, used + count
-                if used == staging.size:
-                    self.run(copies)
-                    copies, used = [], 0
-        if copies:
-            self.run(copies)
+    def upload(self, data: Array, target: Span) -> None:
+        upload = Upload(self.backend, data.size)
+        upload.add(data, target)
+        upload.finish()
 
     def download(self, span: Span) -> Array:
         data = np.empty(span.size, np.uint8)
-        staging = self.at_most(min(span.size, _STAGING_BYTES), Memory.READBACK)
+        staging = staging_buffer(self.backend, min(span.size, _STAGING_BYTES), Memory.READBACK)
         for start in range(0, span.size, staging.size):
             count = min(span.size - start, staging.size)
             self.run([Copy(Span(span.buffer, span.offset + start, count), Span(staging, 0, count))])
             data[start : start + count] = mapped(staging)[:count]
         return data
-
-    def resident(self, weights: Collection[Weight]) -> dict[Weight, Buffer]:
-        """Upload weights. Equal ones share memory, also between programs."""
-
-        def packed(weight: Weight) -> tuple[Array, bytes]:
-            ordered = weight.array.transpose(weight.order)
-            data = as_bytes(ordered.astype(weight.dtype, order="C", copy=False))
-            return data, hashlib.sha256(data.data).digest()
-
-        buffers: dict[Weight, Buffer] = {}
-        fresh: dict[bytes, Buffer] = {}
-        pending: list[tuple[Array, Span]] = []
-        waiting = 0  # bytes
-        with threads.in_parallel(packed, weights, most=8) as results:
-            for weight, (data, digest) in zip(weights, results, strict=True):
-                buffer = fresh.get(digest) or self._weights.get(digest)
-                if buffer is None:
-                    buffer = fresh[digest] = self.filled_by_host(data.size)
-                    pending.append((data, Span(buffer, 0, data.size)))
-                    waiting += data.size
-                buffers[weight] = buffer
-                if waiting >= _STAGING_BYTES:
-                    self.upload(pending)
-                    pending, waiting = [], 0
-        self.upload(pending)
-        self._weights.update(fresh)  # only now may another thread rely on them
-        return buffers
 
 
 _HOST_TIMELINE = Timeline(None)

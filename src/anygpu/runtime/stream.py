@@ -1,7 +1,7 @@
-"""Runs jobs in the order in which they come, many to a submit, and waits for none.
+"""Runs operations in the order in which they come, many to a submit, and waits for none.
 
-A loop makes the same sequence of jobs again and again, on other addresses. So a batch's recording
-is kept, and the next batch of the same jobs only rewrites the addresses among its parameters.
+A loop makes the same sequence of operations again and again, on other addresses. So a batch's
+recording is kept, and the next batch of the same operations only rewrites its addresses.
 """
 
 import functools
@@ -12,72 +12,84 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anygpu.backends.base import ALIGNMENT, Backend, Buffer, Copy, Feature, Memory, Span
+from anygpu.backends.base import ALIGNMENT, Backend, Buffer, Copy, Feature, Memory, Recording, Span
+from anygpu.copying import copy_into
 from anygpu.ir.dtypes import Array
-from anygpu.runtime.copying import copy_into
-from anygpu.runtime.job import Job
-from anygpu.runtime.pool import Pool
+from anygpu.lru import LruCache
+from anygpu.runtime.encoding import Invocation
+from anygpu.runtime.memory.pool import Pool
+from anygpu.runtime.memory.tensor import Tensor
+from anygpu.runtime.plan import WORD, BoundPlan
 from anygpu.runtime.queue import Queue, mapped
-from anygpu.runtime.recent import Recent
-from anygpu.runtime.replay import Replay
+from anygpu.runtime.submission import Submission
 
-# A batch ends after certain jobs, and not after a count, so that every turn of a loop is cut in
-# the same places wherever the first cut fell. These are sums of the jobs' weights.
+# A batch ends after certain operations, and not after a count, so that every turn of a loop is cut
+# in the same places wherever the first cut fell. These are sums of the operations' weights.
 _LIGHTEST_BATCH = 24
 _HEAVIEST_BATCH = 128
-_ENDS_A_BATCH = 4  # one job in so many
+_ENDS_A_BATCH = 4  # one operation in so many
 _MOST_BATCHES = 512
 _STAGING_BYTES = 32 << 20
-_WORD = 4
+_BYTES_A_DISPATCH = 16 << 20  # a GPU moves these in about the time that the host takes to add one
 
 _address = operator.attrgetter("address")
 
 
+class Operation:
+    """A bound plan as a stream takes it. A run gives each argument, and an int32 a variable."""
+
+    def __init__(self, plan: BoundPlan, tensors: Iterable[Tensor]) -> None:
+        """The tensors are the plan's arguments, and give only their sizes."""
+        self.plan, self.extents = plan, [x._span().size for x in tensors]
+        self.weight = len(plan.loaded.infos) + sum(self.extents) // _BYTES_A_DISPATCH
+        self.may_end_a_batch = plan.serial % _ENDS_A_BATCH == 0
+
+
 class _Run(NamedTuple):
-    job: Job
+    operation: Operation
     buffers: Sequence[Buffer]
     offsets: Sequence[int]
     arguments: list[int]
     bindings: tuple[object, ...]
 
 
-def _spans(job: Job, buffers: Sequence[Buffer], offsets: Sequence[int]) -> list[Span]:
-    return list(map(Span, buffers, offsets, job.extents))
-
-
 class _Batch:
-    """The recordings of one sequence of jobs, each for one submission at a time."""
+    """The submissions of one sequence of operations."""
 
-    def __init__(self, jobs: Sequence[Job]) -> None:
-        self.idle: list[tuple[Replay, Array | None]] = []  # with the words that each holds
+    def __init__(self, operations: Sequence[Operation]) -> None:
+        self.idle: list[tuple[Submission, Recording]] = []
         targets, sources, word, argument = [], [], 0, 0
-        for job in jobs:
-            targets.append(job.targets + word)
-            sources.append(job.sources + 2 * argument)
-            word += job.parameter_bytes // _WORD
-            argument += job.arguments
+        for plan in (x.plan for x in operations):
+            targets.append(plan.changing_words[0] + word)
+            sources.append(plan.changing_words[1] + 2 * argument)
+            word += plan.loaded.parameter_bytes // WORD
+            argument += plan.loaded.plan.arguments + len(plan.variables)
         self._targets, self._sources = np.concatenate(targets), np.concatenate(sources)
 
-    def load(self, backend: Backend, runs: Sequence[_Run], scratch: Span) -> tuple[Replay, Array]:
+    def load(
+        self, backend: Backend, runs: Sequence[_Run], scratch: Span
+    ) -> tuple[Submission, Recording]:
+        """All its runs share the scratch and so are in order: the next may be on other memory."""
         if self.idle:
-            replay, old = self.idle.pop()
+            loaded = self.idle.pop()
         else:
-            works = [run.job.work(_spans(*run[:3]), scratch) for run in runs]
-            replay, old = Replay(backend, works), None
+            works = [
+                Invocation(x.plan, dict(enumerate(map(Span, buffers, offsets, x.extents))), scratch)
+                for x, buffers, offsets, *_ in runs
+            ]
+            loaded = Submission.of(backend, works)
         arguments = np.array([x for run in runs for x in run.arguments], np.int64)
-        new = arguments.view(np.int32)[self._sources]
-        stale = slice(None) if old is None else old != new  # the words may lie across the bus
-        replay.words[self._targets[stale]] = new[stale]
-        return replay, new
+        loaded[0].write(self._targets, arguments.view(np.int32)[self._sources])
+        return loaded
 
-    def retire(self, replay: Replay, words: Array) -> str | None:
-        failure = replay.take_failure()
-        self.idle.append((replay, words))
+    def retire(self, submission: Submission, recording: Recording) -> str | None:
+        failure = submission.take_failure()
+        self.idle.append((submission, recording))
         return failure
 
 
 class Stream:
-    """Other work on the queue sees a job's results only after `flush`."""
+    """Other work on the queue sees an operation's results only after `flush`."""
 
     def __init__(self, queue: Queue) -> None:
         self._queue, self._backend = queue, queue.backend
@@ -86,49 +98,52 @@ class Stream:
         self._lock = threading.RLock()
         self._runs: list[_Run] = []
         self._weight = 0
-        self._batches: Recent[_Batch] = Recent(_MOST_BATCHES)
+        self._batches: LruCache[_Batch] = LruCache(_MOST_BATCHES)
         upload = functools.partial(self._backend.allocate, memory=Memory.UPLOAD)
         self._staging = Pool(upload, queue.timeline.finish)
 
     def add(
-        self, job: Job, buffers: Sequence[Buffer], offsets: Sequence[int], variables: list[int]
+        self,
+        operation: Operation,
+        buffers: Sequence[Buffer],
+        offsets: Sequence[int],
+        variables: list[int],
     ) -> None:
         """A step of training passes thousands of tensors, so each costs as little as it can."""
         bindings: tuple[object, ...] = ()
         if self._is_addressed:
             references: Iterable[int] = map(operator.add, map(_address, buffers), offsets)
         else:
-            located = map(self._backend.locate, _spans(job, buffers, offsets))
+            located = map(self._backend.locate, map(Span, buffers, offsets, operation.extents))
             bindings, references = zip(*located, strict=True)
-        run = _Run(job, buffers, offsets, [*references, *variables], bindings)
+        run = _Run(operation, buffers, offsets, [*references, *variables], bindings)
         with self._lock:
-            if job.weight >= _HEAVIEST_BATCH:
+            if operation.weight >= _HEAVIEST_BATCH:
                 self.flush()
             self._runs.append(run)
-            self._weight += job.weight
-            may_end = job.serial % _ENDS_A_BATCH == 0
-            if self._weight >= (_LIGHTEST_BATCH if may_end else _HEAVIEST_BATCH):
+            self._weight += operation.weight
+            if self._weight >= (_LIGHTEST_BATCH if operation.may_end_a_batch else _HEAVIEST_BATCH):
                 self.flush()
 
     def flush(self) -> None:
-        """Submit the jobs that have been added."""
+        """Submit the operations that have been added."""
         with self._lock:
             runs = self._runs
             if not runs:
                 return
             self._queue.timeline.make_room()
-            jobs, *_, bindings = zip(*runs, strict=True)
-            buffer = self._scratch.at_least(max(job.scratch for job in jobs))
+            operations, *_, bindings = zip(*runs, strict=True)
+            buffer = self._scratch.at_least(max(operation.plan.scratch for operation in operations))
             scratch = Span(buffer, 0, ALIGNMENT)
-            key = (jobs, bindings, self._backend.locate(scratch))
-            batch = self._batches.get(key) or self._batches.put(key, _Batch(jobs))
-            replay, words = batch.load(self._backend, runs, scratch)
-            retire = functools.partial(batch.retire, replay, words)
+            key = (operations, bindings, self._backend.locate(scratch))
+            batch = self._batches.get(key) or self._batches.put(key, _Batch(operations))
+            submission, recording = batch.load(self._backend, runs, scratch)
+            retire = functools.partial(batch.retire, submission, recording)
             self._runs, self._weight = [], 0
-            self._queue.timeline.submit(replay.recording, retire)
+            self._queue.timeline.submit(recording, retire)
 
     def wait(self) -> None:
-        """Wait for all jobs, and raise the first check that has failed."""
+        """Wait for all operations, and raise the first check that has failed."""
         self.flush()
         self._queue.timeline.finish()
 

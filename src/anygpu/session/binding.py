@@ -13,8 +13,8 @@ from anygpu.errors import DeviceLostError, OutOfMemoryError
 from anygpu.ir import dtypes
 from anygpu.ir.dtypes import Array
 from anygpu.ops.known import LARGEST
-from anygpu.runtime.device import Device
-from anygpu.runtime.tensor import Tensor
+from anygpu.runtime.device.device import Device
+from anygpu.runtime.memory.tensor import Tensor
 from anygpu.session.snapshots import anchored, snapshot
 from anygpu.session.state import State
 

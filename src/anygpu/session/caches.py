@@ -1,22 +1,23 @@
 """The memory of carried values, which grow in place and are copied for a fork."""
 
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from anygpu.compiler.passes.append import Growth, resized
-from anygpu.ir import sizes
+from anygpu.backends.base import Command, Copy, Span
 from anygpu.ir.dtypes import Array
-from anygpu.ir.sizes import Bindings, Symbol
-from anygpu.onnx.trace import as_array
-from anygpu.runtime import tensor
-from anygpu.runtime.device import Device
+from anygpu.ir.sizes import resized
+from anygpu.module.module import Growth
+from anygpu.runtime.device.device import Device
 from anygpu.runtime.fence import Overflow
+from anygpu.runtime.memory import tensor
+from anygpu.runtime.memory.tensor import Tensor, as_array
 from anygpu.runtime.program import Data
-from anygpu.runtime.tensor import Tensor
 
+_MOST_ROWS = 64  # of one cache that are moved by plain copies, which need no kernel
 # A new cache has room for this much, so that a short one does not move again and again.
 _FEWEST_BYTES = 64 << 10
 
@@ -66,19 +67,36 @@ def _converted(array: Array, target: Tensor) -> Array:
     return converted
 
 
-def _move(device: Device, moves: Sequence[tuple[Data, Tensor]]) -> None:
-    commands = device.commands()
-    for source, target in moves:
+def _rows(x: Tensor, axis: int) -> list[Span] | None:
+    """Its elements as a few runs of bytes, each with all from `axis` on, if they lie so."""
+    size, inner = x._stored.itemsize, tensor.dense_strides(x.shape[axis:])
+    if math.prod(x.shape[:axis]) > _MOST_ROWS or x.strides[axis:] != inner:
+        return None
+    starts = (sum(map(operator.mul, at, x.strides)) for at in np.ndindex(x.shape[:axis]))
+    length = math.prod(x.shape[axis:]) * size
+    return [Span(x._buffer, x._first_byte + start * size, length) for start in starts]
+
+
+def _move(device: Device, moves: Sequence[tuple[Data, Tensor, int]]) -> None:
+    """Each with the axis that it grows along."""
+    commands, copies = device.commands(), list[Command]()
+    for source, target, axis in moves:
         if not isinstance(source, Tensor) or source._stored != target._stored:
             source = device.tensor(_converted(as_array(source), target))
-        commands.copy(_as_stored(source), _as_stored(target))
+        is_ours = source._queue is device._queue is not None
+        if is_ours and (sources := _rows(source, axis)) and (targets := _rows(target, axis)):
+            copies += map(Copy, sources, targets)
+        else:
+            commands.copy(_as_stored(source), _as_stored(target))
+    if copies and device._queue is not None:
+        device._queue.run(copies)
     device.queue.submit(commands).wait()
 
 
 def duplicates(device: Device, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """A cache keeps its spare room, so that its copy is one transfer and can grow at once."""
     made: dict[str, Tensor] = {}
-    moves: list[tuple[Data, Tensor]] = []
+    moves: list[tuple[Data, Tensor, int]] = []
     for name, x in tensors.items():
         source = x.whole if isinstance(x, Cache) else x
         buffer = tensor.empty(device._queue, source.shape, source._stored)._buffer
@@ -86,7 +104,7 @@ def duplicates(device: Device, tensors: Mapping[str, Tensor]) -> dict[str, Tenso
             device._queue, buffer, "device", source.dtype, source.shape, stored=source._stored
         )
         if 0 not in source.shape:
-            moves.append((source, target))
+            moves.append((source, target, 0))
         if isinstance(x, Cache):
             made[name] = Cache(target, x.growth, x.shape[x.growth.axis])
         else:
@@ -97,17 +115,17 @@ def duplicates(device: Device, tensors: Mapping[str, Tensor]) -> dict[str, Tenso
 
 
 def reserve(
-    device: Device, growths: Iterable[Growth], inputs: Mapping[str, Data], bindings: Bindings
+    device: Device, growths: Iterable[Growth], inputs: Mapping[str, Data], lengths: Sequence[int]
 ) -> dict[str, Tensor]:
     """For each input that grows, a tensor that starts with it and has room for this run."""
-    alike: dict[Symbol, list[tuple[Data, Growth]]] = defaultdict(list)
+    alike: dict[str, list[tuple[Data, Growth]]] = defaultdict(list)
     for growth in growths:
         alike[growth.capacity].append((inputs[growth.source], growth))
 
     wholes: dict[str, Tensor] = {}
-    moves: list[tuple[Data, Tensor]] = []
+    moves: list[tuple[Data, Tensor, int]] = []
     for pasts in alike.values():
-        capacity = _capacity(pasts, sizes.evaluate(pasts[0][1].after, bindings))
+        capacity = _capacity(pasts, lengths[pasts[0][1].after])
         for past, growth in pasts:
             if isinstance(past, Cache) and _room(past, growth) == capacity:
                 wholes[growth.source] = past.whole
@@ -118,7 +136,7 @@ def reserve(
                 device._queue, buffer, "device", growth.computed, shape, stored=growth.stored
             )
             if 0 not in past.shape:
-                moves.append((past, whole.view(past.shape, whole.strides)))
+                moves.append((past, whole.view(past.shape, whole.strides), growth.axis))
     if moves:
         _move(device, moves)
     return wholes

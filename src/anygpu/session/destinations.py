@@ -1,43 +1,41 @@
 """Where the caller wants a run's outputs."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnx_ir
 
 from anygpu.errors import InputError
 from anygpu.images.delivery import packing_for
 from anygpu.ir import dtypes
-from anygpu.onnx.tasks import Key
-from anygpu.onnx.trace import as_array
-from anygpu.runtime.device import Device
-from anygpu.runtime.tensor import Tensor
+from anygpu.module.module import Key
+from anygpu.runtime.device.device import Device
+from anygpu.runtime.memory.tensor import Tensor, as_array
 
 
 class Destinations(NamedTuple):
     tensors: Mapping[Key, Tensor | None]  # None asks for a new one
-    pictures: Mapping[Key, Any]
+    pictures: Mapping[str, Any]
 
 
 NOWHERE = Destinations({}, {})
 
 
-def destinations_of(outputs: Mapping[str, Any], keys: Mapping[str, onnx_ir.Value]) -> Destinations:
+def destinations_of(outputs: Mapping[str, Any], names: Collection[str]) -> Destinations:
     if not isinstance(outputs, Mapping):
         kind = type(outputs).__name__
-        raise InputError(f"outputs maps names among {list(keys)} to destinations, but is {kind}")
+        raise InputError(f"outputs maps names among {list(names)} to destinations, but is {kind}")
     tensors: dict[Key, Tensor | None] = {}
-    pictures: dict[Key, Any] = {}
+    pictures: dict[str, Any] = {}
     for name, destination in outputs.items():
-        if name not in keys:
-            raise InputError(f"there is no output {name!r}; the model's outputs are {list(keys)}")
+        if name not in names:
+            raise InputError(f"there is no output {name!r}; the model's outputs are {list(names)}")
         word = destination if isinstance(destination, str) else None
         if isinstance(destination, Tensor) or word == "tensor":
-            tensors[keys[name]] = None if word else destination
+            tensors[name] = None if word else destination
         elif word != "array":
             packing_for(f"output {name!r}", destination)  # refuses what is no destination
-            pictures[keys[name]] = destination
+            pictures[name] = destination
     return Destinations(tensors, pictures)
 
 

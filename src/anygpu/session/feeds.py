@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from anygpu.errors import InputError
+from anygpu.images.inputs import ImageInput
 from anygpu.images.picture import KINDS
 from anygpu.ir.dtypes import native, refuse_masked
-from anygpu.onnx.description import TensorInfo
-from anygpu.onnx.model import Model
-from anygpu.onnx.tasks import Key
-from anygpu.runtime.tensor import Tensor
-from anygpu.session.image_inputs import ImageInput
+from anygpu.module.interface import Interface, TensorInfo
+from anygpu.module.module import Key
+from anygpu.runtime.memory.tensor import Tensor
 
 
 def _shape_text(info: TensorInfo) -> str:
@@ -91,11 +90,10 @@ class _Fixed:
 class Feeds:
     """An input that has weights in the model, as old exporters wrote them, may be left out."""
 
-    def __init__(self, model: Model, images: Mapping[Key, ImageInput]) -> None:
+    def __init__(self, model: Interface, images: Mapping[str, ImageInput]) -> None:
         self._images = images
-        infos = {x: model.infos[x] for x in model.ir.graph.inputs}
-        self._inputs = {info.name: (x, info, _Fixed(info)) for x, info in infos.items()}
-        self._required = dict.fromkeys(info.name for info in model.inputs).keys()
+        self._inputs = {name: (info, _Fixed(info)) for name, info in model.inputs.items()}
+        self._required = dict.fromkeys(model.required).keys()
 
     def check_kind(self, inputs: object) -> None:
         if not isinstance(inputs, dict) and not isinstance(inputs, Mapping):
@@ -107,44 +105,37 @@ class Feeds:
     def check_names(self, inputs: Mapping[str, Any]) -> None:
         self.check_kind(inputs)
         if inputs.keys() != self._required:
-            self._check_known(inputs)
+            self.check_known(inputs)
             if missing := [name for name in self._required if name not in inputs]:
                 raise InputError(f"input {missing[0]!r} is missing; {self._expected}")
 
-    def __call__(self, inputs: Mapping[str, Any]) -> dict[Key, Any]:
-        self.check_names(inputs)
-        return self.checked(inputs)
-
-    def checked(self, inputs: Mapping[str, Any]) -> dict[Key, Any]:
-        """For inputs whose names are known to be right."""
+    def __call__(self, inputs: Mapping[str, Any], has_right_names: bool = False) -> dict[Key, Any]:
+        if not has_right_names and (type(inputs) is not dict or inputs.keys() != self._required):
+            self.check_names(inputs)
         data: dict[Key, Any] = {}
         for name, given in inputs.items():
-            key, info, fixed = self._inputs[name]
+            info, fixed = self._inputs[name]
             if type(given) is np.ndarray and given.dtype is info.dtype:
                 shape = given.shape
                 if len(shape) == len(info.shape or ()) and fixed.of(shape) == fixed.sizes:
-                    data[key] = given
+                    data[name] = given
                     continue
             refuse_masked(given, f"input {name!r}")
-            image = self._images[key]
+            image = self._images[name]
             pictures = image.pictures(given, functools.partial(_fits, info))
-            data[key] = pictures or _checked(info, given, image.expects_pictures)
+            data[name] = pictures or _checked(info, given, image.expects_pictures)
         return data
 
-    def key(self, name: str) -> Key:
-        self._check_known([name])
-        return self._inputs[name][0]
-
     def one(self, name: str, given: Any) -> Any:
-        key = self.key(name)
-        return self.checked({name: given})[key]
+        self.check_known([name])
+        return self({name: given}, has_right_names=True)[name]
 
     def takes_numbers(self, name: str) -> bool:
         """A string is then a picture's path."""
-        dtype = self._inputs[name][1].dtype if name in self._inputs else None
+        dtype = self._inputs[name][0].dtype if name in self._inputs else None
         return dtype is not None and dtype.kind != "O"
 
-    def _check_known(self, names: Iterable[str]) -> None:
+    def check_known(self, names: Iterable[str]) -> None:
         if unknown := [name for name in names if name not in self._inputs]:
             raise InputError(f"there is no input {unknown[0]!r}; {self._expected}")
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from anygpu.errors import InputError, ModelError
 from anygpu.images.format import ImageFormat
-from anygpu.onnx.model import Model, Packed
-from anygpu.runtime.device import Device
-from anygpu.session.imaging import Formats
-from anygpu.session.supervisor import Wanted
+from anygpu.images.imaging import Formats
+from anygpu.onnx.files import ModelFiles, Packed
+from anygpu.runtime.device.device import Device
+from anygpu.session.recovery import Wanted
 
 _VERSION = 1
 _FORMATS = ("images", "output_images")  # the earliest pickles lack the second
@@ -30,7 +30,7 @@ def _formats(plain: list[tuple[Any, dict[str, Any]]] | None) -> Formats:
     return named.get(None, named)
 
 
-def dump(model: Model, device: Wanted, options: Mapping[str, Any]) -> dict[str, Any]:
+def dump(model: ModelFiles, device: Wanted, options: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(device, Device):
         if device._arguments is None:
             raise InputError(f"the session cannot be pickled: {device} belongs to an application")

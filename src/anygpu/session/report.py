@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 
 from anygpu.activity import Progress
 from anygpu.backends.base import Shader
-from anygpu.compiler.plan import DispatchInfo
-from anygpu.ir.sizes import Bindings
-from anygpu.onnx.tasks import Key
+from anygpu.module.expressions import Bindings
+from anygpu.module.module import Key
+from anygpu.module.plan import DispatchInfo
+from anygpu.runtime.memory.tensor import Tensor
 from anygpu.runtime.program import Data, Program
-from anygpu.runtime.tensor import Tensor
 
 if TYPE_CHECKING:
-    from anygpu.session.stage import Stage
+    from anygpu.session.stages import LoadedStage
 
 _MOST_LISTED = 8
 _MOST_PLANS = 256
@@ -50,7 +50,7 @@ class Log:
     shaders: set[frozenset[Shader]] = field(default_factory=set)
     assumptions: list[str] = field(default_factory=list)
     progress: Progress | None = None  # counts pictures and tiles
-    stage: "Stage | None" = None  # if one made up the whole run
+    stage: "LoadedStage | None" = None  # if one made up the whole run
     # Called before each program's outputs are passed on, with its inputs and further sizes.
     watch: Callable[[Program, Mapping[str, Data], Bindings], None] | None = None
 
@@ -60,13 +60,12 @@ class ShaderCount:
 
     def __init__(self) -> None:
         self._hashes: set[int] = set()
-        self._counted: set[frozenset[Shader]] = set()
+        self.counted: set[frozenset[Shader]] = set()
 
     def add(self, log: Log) -> None:
-        if not log.shaders <= self._counted:
-            self._hashes.update([hash(shader) for plan in log.shaders for shader in plan])
-            kept = self._counted if len(self._counted) < _MOST_PLANS else set()
-            self._counted = kept | log.shaders
+        self._hashes.update([hash(shader) for plan in log.shaders for shader in plan])
+        kept = self.counted if len(self.counted) < _MOST_PLANS else set()
+        self.counted = kept | log.shaders
 
     def __len__(self) -> int:
         return len(self._hashes)

@@ -2,18 +2,16 @@
 
 import functools
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-import onnx_ir
 
 from anygpu import limits
 from anygpu.errors import InputError, host_memory
 from anygpu.ir import dtypes
 from anygpu.ir.dtypes import Array
-from anygpu.onnx.bounds import check_elements
-from anygpu.onnx.description import TensorInfo
+from anygpu.module.interface import TensorInfo
 from anygpu.session.destinations import NOWHERE, Destinations, destinations_of
 
 Sizes: TypeAlias = Mapping[str, int | Sequence[int]]
@@ -54,6 +52,8 @@ def made_up(info: TensorInfo, shape: tuple[int, ...]) -> Array:
     if info.dtype is None or info.dtype.kind == "O":
         raise InputError(f"input {info.name!r} is no tensor of numbers, so it cannot be made up")
     try:
+        from anygpu.onnx.bounds import check_elements
+
         check_elements(shape, limits.MOST_HOST_ELEMENTS)
         with host_memory():
             if info.dtype in dtypes.FLOATS:
@@ -104,11 +104,9 @@ def rounds_of(
     return [functools.partial(_inputs, inputs, _checked(each, inputs)) for each in listed]
 
 
-def destinations(
-    outputs: Mapping[str, str] | None, keys: Mapping[str, onnx_ir.Value]
-) -> Destinations:
+def destinations(outputs: Mapping[str, str] | None, names: Collection[str]) -> Destinations:
     """Only words, since results of made-up inputs must not be written anywhere."""
-    wanted = NOWHERE if outputs is None else destinations_of(outputs, keys)
+    wanted = NOWHERE if outputs is None else destinations_of(outputs, names)
     for name, word in (outputs or {}).items():
         if not isinstance(word, str) or word not in _WORDS:
             raise InputError(f"to prepare, output {name!r} takes one of {_WORDS}, not {word!r}")

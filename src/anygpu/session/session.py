@@ -1,11 +1,12 @@
 """`Session`: a model on a device."""
 
 import contextlib
+import contextvars
 import copy
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,29 +17,31 @@ from anygpu.background import Background, Pending
 from anygpu.errors import AssumptionWarning, FallbackWarning, InputError, OutOfMemoryError
 from anygpu.images.delivery import paths_in
 from anygpu.images.format import ImageFormat
+from anygpu.images.imaging import Formats, Imaging
+from anygpu.images.inputs import Pictures
+from anygpu.images.jobs import Job
 from anygpu.images.picture import size_of
 from anygpu.images.placement import Placement, place
 from anygpu.ir.graph import Value
 from anygpu.kernels.custom.metacommand import Metacommand
-from anygpu.onnx.description import ModelInfo, TensorInfo
-from anygpu.onnx.model import Model, Packed, Source
+from anygpu.module.interface import ModelInfo, TensorInfo
+from anygpu.onnx.files import Packed, Source
+from anygpu.onnx.loading import LoadedModel
 from anygpu.onnx.registry import custom_operators
-from anygpu.onnx.tasks import tasks_of
-from anygpu.runtime.device import Device, options_of
+from anygpu.runtime.device.device import Device, options_of
 from anygpu.runtime.fence import FailedCheck
-from anygpu.runtime.profile import DispatchTime
-from anygpu.session import carrying, pickling, samples, timing
+from anygpu.runtime.plans import WAITS_FOR_THE_BEST
+from anygpu.runtime.profiling.profile import DispatchTime
+from anygpu.session import pickling, samples, stateful
 from anygpu.session.binding import Binding, Outputs
-from anygpu.session.destinations import NOWHERE, destinations_of
-from anygpu.session.executors import Job
+from anygpu.session.destinations import NOWHERE, Destinations, destinations_of
 from anygpu.session.feeds import Feeds
-from anygpu.session.image_inputs import Pictures
-from anygpu.session.imaging import Formats, Imaging
+from anygpu.session.interpreter import Settings
+from anygpu.session.recovery import Supervisor, Wanted
 from anygpu.session.report import Log, Report, ShaderCount, explain
 from anygpu.session.runner import Loaded, Request
 from anygpu.session.snapshots import anchored, snapshot_input
 from anygpu.session.state import State
-from anygpu.session.supervisor import Supervisor, Wanted
 
 
 def _counter(progress: Callback | None) -> Progress:
@@ -111,29 +114,29 @@ class Session:
         if reason := self._supervisor.runner().why_cpu:
             self._warn("cpu", f"running on the CPU, because {reason}")
 
-    def _load(self, source: Source | Packed, device: Wanted, **options: Any) -> None:
+    def _load(self, source: "Source | Packed", device: Wanted, **options: Any) -> None:
         """All but opening the device."""
         before = set(vars(self))
         options = {k: dict(x) if isinstance(x, Mapping) else x for k, x in options.items()}
         options["metacommands"] = copy.copy(options["metacommands"])
-        compiling = {name: options[name] for name in ("precision", "metacommands")}
-        options_of(**compiling)
-        operators = custom_operators(options["operators"] or {})
-        model = Model(source, options["sizes"], options["batch"], self._is_strict)
-        graph = model.ir.graph
+        compiling = options_of(options["precision"], options["metacommands"])
+        operators = custom_operators(options["operators"]) if options["operators"] else {}
+        model = LoadedModel(source, options["sizes"], options["batch"])
         imaging = Imaging(model, options["images"], options["output_images"], operators)
-        self.info: ModelInfo = model.info
-        self.inputs: tuple[TensorInfo, ...] = (*map(imaging.described, model.inputs),)
-        self.outputs: tuple[TensorInfo, ...] = (*map(imaging.described, model.outputs),)
-        self.metadata: dict[str, str] = model.metadata
+        interface, fallback = model.interface, options["fallback"]
+        self.info: ModelInfo = interface.info
+        required = (interface.inputs[name] for name in interface.required)
+        self.inputs: tuple[TensorInfo, ...] = (*map(imaging.described, required),)
+        self.outputs: tuple[TensorInfo, ...] = (*map(imaging.described, interface.outputs),)
+        self.metadata: dict[str, str] = dict(interface.metadata)
 
-        results, fallback = {x.name or "": x for x in graph.outputs}, options["fallback"]
+        self._model, self._names = model, dict.fromkeys(info.name for info in interface.outputs)
         self._loaded = Loaded(
-            model, imaging, tasks_of(graph), results, compiling, fallback, operators
+            Settings(model, compiling, fallback, operators), imaging, Background()
         )
         self._supervisor = Supervisor(self._loaded, device, fallback and not self._is_strict)
         self._wanted, self._options = device, options
-        self._feeds = Feeds(model, imaging.inputs)
+        self._feeds = Feeds(interface, imaging.inputs)
         self._background = Background()
         self._unwritten: list[Path] = []  # the destinations of runs in the background
         self._shaders = ShaderCount()
@@ -143,7 +146,7 @@ class Session:
 
     def __getstate__(self) -> dict[str, Any]:
         """The model with its weights, the arguments, and whatever a subclass has added."""
-        state = pickling.dump(self._loaded.model, self._wanted, self._options)
+        state = pickling.dump(self._model.files, self._wanted, self._options)
         return state | {"attributes": {k: x for k, x in vars(self).items() if k not in self._own}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -163,6 +166,7 @@ class Session:
         Later runs raise InputError. Tensors and states keep their values.
         """
         self._background.close()
+        self._loaded.compiling.close()
         self._supervisor.close()
 
     def __enter__(self) -> Self:
@@ -195,19 +199,20 @@ class Session:
         if cancel is not None:
             with _cancelled_by(cancel):
                 return self.run(inputs, state, outputs=outputs, progress=progress)
-        wanted = NOWHERE if outputs is None else destinations_of(outputs, self._loaded.results)
+        wanted = NOWHERE if outputs is None else destinations_of(outputs, self._names)
         counter = None if progress is None else _counter(progress)
         supervisor, feeds = self._supervisor, self._feeds
         try:
             if state is None:
                 _, (results, log) = supervisor.run(Request(feeds(inputs), {}, wanted, counter))
             else:
-                results, log = carrying.run(supervisor, feeds, inputs, state, wanted)
+                results, log = stateful.run(supervisor, feeds, inputs, state, wanted)
         except MemoryError as error:
             raise OutOfMemoryError(f"out of memory on the host: {error}") from None
         log.stage, log.targets = None, NOWHERE.tensors  # which would keep memory
         self._last = log
-        self._shaders.add(log)
+        if not log.shaders <= self._shaders.counted:
+            self._shaders.add(log)
         if log.fallbacks and log.device not in self._warned:
             details = "Session.report() has the details"
             self._warn(log.device, f"{explain(list(log.fallbacks))}. {details}.")
@@ -259,14 +264,18 @@ class Session:
         has the words that `run` will get. `progress` is given the steps done and those known of.
         """
         rounds = samples.rounds_of(sizes, self.inputs)
-        wanted, counter = samples.destinations(outputs, self._loaded.results), _counter(progress)
+        wanted, counter = samples.destinations(outputs, self._names), _counter(progress)
         counter.expect(len(rounds))
         with _cancelled_by(cancel or threading.Event()), activity.counting_pipelines(counter):
             for inputs in rounds:
-                with contextlib.suppress(FailedCheck):  # the values are made up
-                    _, (_, log) = self._supervisor.run(Request(self._feeds(inputs()), {}, wanted))
-                    self._shaders.add(log)
+                contextvars.copy_context().run(self._warm_up, inputs(), wanted)
                 counter.step()
+
+    def _warm_up(self, inputs: Mapping[str, Any], wanted: Destinations) -> None:
+        WAITS_FOR_THE_BEST.set(True)
+        with contextlib.suppress(FailedCheck):  # the values are made up
+            _, (_, log) = self._supervisor.run(Request(self._feeds(inputs), {}, wanted))
+            self._shaders.add(log)
 
     def prepare_async(
         self,
@@ -291,7 +300,7 @@ class Session:
     ) -> Binding:
         """Keep some or all of the arguments of `run`, with the arrays uploaded once."""
         if outputs is not None:
-            destinations_of(outputs, self._loaded.results)
+            destinations_of(outputs, self._names)
         binding = Binding(self, state, outputs)
         if inputs is not None:
             self._feeds.check_kind(inputs)
@@ -303,13 +312,11 @@ class Session:
         """Some or all of the inputs as the model would see them: pictures become arrays."""
         self._feeds.check_kind(inputs)
         runner, arrays = self._supervisor.runner(), {}
-        executor, log = runner.executor or runner.cpu, Log(runner.where)
+        executor, log = runner.interpreter or runner.cpu, Log(runner.where)
         for name, given in inputs.items():
             arrays[name] = data = self._feeds.one(name, given)
             if isinstance(data, Pictures):
-                job = self._loaded.imaging.converted(
-                    executor, Job({self._feeds.key(name): data}, {}), log
-                )
+                job = self._loaded.imaging.converted(executor, Job({name: data}, {}), log)
                 (arrays[name],) = executor.convert(job.before[0], job.data, log).values()
         self._say_assumptions(log)
         return arrays
@@ -320,7 +327,8 @@ class Session:
         names = names or [info.name for info in self.inputs]
         if input is None and len(names) != 1:
             raise InputError(f"say which input the picture is for, among {names}")
-        feeder = self._loaded.imaging.inputs[self._feeds.key(input or names[0])].feeder
+        self._feeds.check_known([name := input or names[0]])
+        feeder = self._loaded.imaging.inputs[name].feeder
         return place(size_of(picture), feeder.convention)
 
     def report(self) -> Report:
@@ -331,8 +339,10 @@ class Session:
 
     def profile(self, inputs: Mapping[str, Any], state: State | None = None) -> list[DispatchTime]:
         """The time and the work of each dispatch of a run. `state` is left as it was."""
-        with self._rehearsals(inputs, state) as rehearsals:
-            return timing.profile_all(rehearsals)
+        from anygpu.session.profiling import captures, profile_all
+
+        with stateful.lock_of(state := State({}) if state is None else state, self._feeds, inputs):
+            return profile_all(captures(self._supervisor.runner(), self._feeds, inputs, state))
 
     def tune(
         self,
@@ -345,15 +355,11 @@ class Session:
         The choices are cached for the device and its driver, so later sessions get them too.
         `progress` is given the rounds done and the rounds in all. `state` is left as it was.
         """
-        with self._rehearsals(inputs, state) as rehearsals:
-            timing.tune_all(rehearsals, progress or (lambda done, total: None))
+        from anygpu.session.profiling import captures, tune_all
 
-    @contextlib.contextmanager
-    def _rehearsals(
-        self, inputs: Mapping[str, Any], state: State | None
-    ) -> Iterator[timing.Rehearsals]:
-        with carrying.lock_of(state := State({}) if state is None else state, self._feeds, inputs):
-            yield timing.rehearsals(self._supervisor.runner(), self._feeds, inputs, state)
+        with stateful.lock_of(state := State({}) if state is None else state, self._feeds, inputs):
+            run = captures(self._supervisor.runner(), self._feeds, inputs, state)
+            tune_all(run, progress or (lambda done, total: None))
 
     def _say_assumptions(self, log: Log) -> None:
         for message in log.assumptions:
@@ -368,9 +374,6 @@ class Session:
 
 
 class StrictSession(Session):
-    """For front ends, which must see it when the device is lost or out of memory.
-
-    They hand their `onnx.ModelProto` over, so it is not copied.
-    """
+    """For front ends, which must see it when the device is lost or out of memory."""
 
     _is_strict = True

@@ -13,11 +13,11 @@ from anygpu import files
 from anygpu.errors import InputError, host_memory
 from anygpu.images.decoding import ReadFile, is_pillow
 from anygpu.images.delivery import is_path
+from anygpu.images.inputs import Pictures
 from anygpu.images.picture import pictures_of
 from anygpu.images.video import VideoFrame
 from anygpu.ir.dtypes import refuse_masked
 from anygpu.session.feeds import Feeds
-from anygpu.session.image_inputs import Pictures
 
 
 def snapshot(data: Any) -> Any:

@@ -2,28 +2,111 @@
 
 import copy
 import threading
-from collections.abc import Callable, Iterable, Mapping
+import weakref
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from anygpu.errors import DeviceLostError, InputError
-from anygpu.onnx.model import Model
-from anygpu.onnx.tasks import Key
-from anygpu.onnx.trace import as_array
-from anygpu.runtime.device import Device
-from anygpu.runtime.tensor import Tensor
-from anygpu.session.caches import duplicates
-from anygpu.session.steady import Steady
+from anygpu.module.interface import Interface
+from anygpu.module.module import Appending, Key
+from anygpu.runtime.device.device import Device
+from anygpu.runtime.gpu_program import BindGroup, GpuProgram
+from anygpu.runtime.memory import tensor
+from anygpu.runtime.memory.tensor import Tensor, as_array
+from anygpu.runtime.program import NOTHING, Mismatch
+from anygpu.session.caches import Cache, duplicates
+from anygpu.session.report import Log
+from anygpu.session.stages import LoadedStage
 
 
-class Shortcut(NamedTuple):
-    """How to repeat the last run, for the same runner and the same names."""
+def can_bind(
+    loaded: LoadedStage,
+    before: Mapping[Key, Any],
+    after: Mapping[str, Any],
+    returned: Iterable[str],
+) -> bool:
+    """Whether each carried value, by its input, has stayed on the device and kept its form."""
+    stage = loaded.stage
+    caches = sum(isinstance(x, Cache) for x in after.values())
+    return (
+        (stage.appending is not None or isinstance(loaded.program, GpuProgram))
+        and caches == (len(stage.appending.growths) if stage.appending else 0)
+        and after.keys() == {stage.inputs[name] for name in stage.carries.values()}
+        and set(returned) <= set(stage.outputs.values())
+        and not any(known.key in after for known in stage.known)
+        and all(
+            isinstance(x, Cache) or (type(x) is Tensor and x.shape == before[key].shape)
+            for key, x in after.items()
+        )
+    )
 
-    runner: Callable[[], object]  # a weak reference
-    inputs: frozenset[str]
-    outputs: Mapping[str, Key]
-    steady: Steady
+
+class BoundValues:
+    """Carried values in bind groups of one stage, so that a run's cost does not grow with them.
+
+    A cache is then only a length. Any other value has two tensors, which take turns as the input
+    and the output, so that a run that fails leaves the input as it was.
+    """
+
+    def __init__(
+        self,
+        runner: object,
+        loaded: LoadedStage,
+        values: Mapping[str, Tensor],
+        given: Collection[str],
+        returned: Sequence[str],
+    ) -> None:
+        """`given` are the model's other inputs, and `returned` its other outputs."""
+        self.runner, self.given, self._returned = weakref.ref(runner), frozenset(given), returned
+        stage, self._stage = loaded.stage, loaded
+        program, appending = loaded.growing() if stage.appending else (loaded.program, None)
+        self._appending: Appending | None = appending
+        assert isinstance(program, GpuProgram)
+        self._program = program
+        self._inputs = {name: key for name, key in stage.inputs.items() if key not in values}
+        self._caches = {key: x for key, x in values.items() if isinstance(x, Cache)}
+
+        first = {name: values[f"{stage.inputs[name]}"] for name in stage.carries.values()}
+        first = {k: x.whole if isinstance(x, Cache) else x for k, x in first.items()}
+        turning = {k: x for k, x in stage.carries.items() if stage.inputs[x] not in self._caches}
+        second = first | {
+            name: tensor.empty(program._queue, first[name].shape, first[name].dtype)
+            for name in turning.values()
+        }
+        self._tensors = [first, second] if turning else [first]
+        self._groups = [
+            BindGroup(program, inputs, {name: outputs[source] for name, source in turning.items()})
+            for inputs, outputs in zip(self._tensors, reversed(self._tensors), strict=True)
+        ]
+        alike = {x.growth.capacity: x for x in self._caches.values()}
+        self._growths = [x.growth for x in alike.values()]
+        # The turn and the lengths change together, or not at all.
+        self._now = 0, [x.shape[x.growth.axis] for x in alike.values()]
+
+    def run(self, data: dict[Key, Any], log: Log) -> dict[str, Any]:
+        """Raises Mismatch, before any work, if the values no longer fit."""
+        turn, lengths = self._now
+        known = self._stage.sizes(data)
+        for growth, length in zip(self._growths, lengths, strict=True):
+            size = growth.before
+            if length != (known.setdefault(size, length) if isinstance(size, str) else size):
+                raise Mismatch("a cache's length was taken to be another")
+        inputs = {name: data[key] for name, key in self._inputs.items()}
+        outcome = self._program.execute(inputs, NOTHING, (), known, self._groups[turn])
+        self._stage.pass_on(outcome, data, log)
+        sizes = self._appending.lengths.evaluate(outcome.bindings) if self._appending else []
+        self._now = (turn + 1) % len(self._groups), [sizes[x.after] for x in self._growths]
+        return {name: data[name] for name in self._returned}
+
+    def values(self) -> dict[str, Tensor]:
+        (turn, lengths), keys = self._now, self._stage.stage.inputs
+        values = {f"{keys[name]}": x for name, x in self._tensors[turn].items()}
+        known = {x.capacity: length for x, length in zip(self._growths, lengths, strict=True)}
+        return values | {
+            k: Cache(x.whole, x.growth, known[x.growth.capacity]) for k, x in self._caches.items()
+        }
 
 
 class Held(NamedTuple):
@@ -31,7 +114,7 @@ class Held(NamedTuple):
 
     device: Device | None
     values: Callable[[], Mapping[str, Any]]  # by input
-    shortcut: Shortcut | None = None
+    bound: BoundValues | None = None
 
 
 class State:
@@ -95,20 +178,18 @@ class State:
             raise InputError("the state is in use by another thread; give each its own State")
         return self._lock
 
-    def _drop_shortcut(self, runner: object) -> None:
-        """Keep the values alone. A state that is in use is about to get another shortcut."""
+    def _unbind(self, runner: object) -> None:
+        """Keep the values alone. A state that is in use is about to be bound anew."""
         if self._lock.acquire(blocking=False):
             try:
-                device, values, shortcut = self._held
-                if shortcut is not None and shortcut.runner() in (runner, None):
+                device, values, bound = self._held
+                if bound is not None and bound.runner() in (runner, None):
                     self._held = Held(device, dict(values()).copy)
             finally:
                 self._lock.release()
 
-    def _keys(self, model: Model) -> dict[Key, Key]:
-        """The model's input for each of its carried outputs."""
-        graph = model.ir.graph
-        outputs, inputs = ({x.name: x for x in side} for side in (graph.outputs, graph.inputs))
+    def _check(self, model: Interface) -> None:
+        outputs, inputs = {x.name: x for x in model.outputs}, model.inputs
         for output, source in self._carried.items():
             for name, kind, known in ((output, "output", outputs), (source, "input", inputs)):
                 if name not in known:
@@ -116,13 +197,12 @@ class State:
                         f"the state carries {name!r}, which is not an {kind} of the model; "
                         f"its {kind}s are {list(known)}"
                     )
-            given, taken = (model.infos[x].dtype for x in (outputs[output], inputs[source]))
+            given, taken = outputs[output].dtype, inputs[source].dtype
             if given is not None and taken is not None and given != taken:
                 raise InputError(
                     f"the state carries output {output!r}, which is {given}, "
                     f"to input {source!r}, which must be {taken}"
                 )
-        return {outputs[output]: inputs[source] for output, source in self._carried.items()}
 
     def _completed(self, inputs: Mapping[str, Any], device: Device) -> dict[str, Any]:
         """`inputs`, with the carried values that they leave out."""

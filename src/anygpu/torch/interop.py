@@ -10,16 +10,16 @@ from anygpu.errors import InputError
 from anygpu.ir.graph import Value
 from anygpu.ir.interpret import interpret
 from anygpu.kernels.custom.kernel import Kernel
-from anygpu.runtime import tensor
-from anygpu.runtime.device import Device
-from anygpu.runtime.pool import Lease
-from anygpu.runtime.recent import Recent
+from anygpu.lru import LruCache
+from anygpu.runtime.device.device import Device
+from anygpu.runtime.memory import tensor
+from anygpu.runtime.memory.pool import Lease
 from anygpu.torch.dtypes import THEIRS, ours
 from anygpu.torch.runtime import context, memory
 from anygpu.torch.tracing.routine import Compiled, Routine
 from anygpu.torch.tracing.trace import CallTrace, Layout
 
-_routines: Recent[Routine] = Recent(256)
+_routines: LruCache[Routine] = LruCache(256)
 
 
 def device() -> Device:

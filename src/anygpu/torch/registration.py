@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from anygpu.errors import UnsupportedError
+from anygpu.torch import generators
 from anygpu.torch.eager import attention, autocast, dispatch, foreach, library, optimisers
 from anygpu.torch.eager.decompose import any_operator
-from anygpu.torch.patches import accelerator, generators, guard, storages
+from anygpu.torch.patches import accelerator, guard, storages
 from anygpu.torch.runtime import context, module
 from anygpu.torch.schemas import Operator
 

@@ -6,8 +6,8 @@ pytest -p tests.targets.emulation.plugin --emulate metal tests/kernels
 import pytest
 
 import anygpu
+from anygpu.runtime.device.trust import Trust
 from anygpu.runtime.queue import Queue
-from anygpu.runtime.trust import Trust
 from tests.targets.emulation.backend import EmulatedBackend
 from tests.targets.recorder import without_masks
 

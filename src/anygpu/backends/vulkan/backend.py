@@ -59,14 +59,12 @@ class VulkanBackend:
         self._waiter = Waiter(self.device.completed, self.device.sleep, polls=polls)
         self._allocator = Allocator(self.device, MemoryLimit(memory_limit))
         self._pipelines = Pipelines(self.device, self.capabilities, folder)
+        self.check = self.device.check
         self.on_shortage: Callable[[], None] = lambda: None
 
     @property
     def is_lost(self) -> bool:
         return self.device.loss is not None
-
-    def check(self) -> None:
-        self.device.check()
 
     def allocate(self, size: int, memory: Memory) -> Buffer:
         with contextlib.suppress(OutOfMemoryError):

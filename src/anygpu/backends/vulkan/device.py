@@ -65,6 +65,7 @@ class LogicalDevice:
             signalSemaphoreCount=1,
             pSignalSemaphores=self._semaphores,
         )
+        self._wait_info = s.SemaphoreWaitInfo(semaphoreCount=1, pSemaphores=self._semaphores)
 
         self._watched: dict[int, tuple[weakref.ref[Any], Callable[[], None]]] = {}
         self._dead: collections.deque[weakref.ref[Any]] = collections.deque()
@@ -85,13 +86,17 @@ class LogicalDevice:
 
     def submit(self, command_buffers: Sequence[int]) -> int:
         """One call each, or a driver could join them. Nothing comes between: scratch is shared."""
-        self.check()
+        if self.is_closed or self.loss or forks.has_inherited_driver:
+            self.check()
         with self._submit_lock:
             for command_buffer in command_buffers:
                 self._command_buffer.value = command_buffer
                 self._submitted.value += 1
                 try:
-                    self.vk.QueueSubmit(self._queue, 1, ctypes.byref(self._submit_info), 0)
+                    if code := self.vk.QueueSubmit(
+                        self._queue, 1, ctypes.byref(self._submit_info), 0
+                    ):
+                        self.vk.check("QueueSubmit", code)
                 except Exception:
                     self._submitted.value -= 1
                     raise
@@ -99,9 +104,13 @@ class LogicalDevice:
             return self.accepted
 
     def completed(self) -> int:
-        self.check()
+        if self.is_closed or self.loss or forks.has_inherited_driver:
+            self.check()
         value = ctypes.c_uint64()
-        self.vk.GetSemaphoreCounterValue(self.handle, self._semaphore, ctypes.byref(value))
+        if code := self.vk.GetSemaphoreCounterValue(
+            self.handle, self._semaphore, ctypes.byref(value)
+        ):
+            self.vk.check("GetSemaphoreCounterValue", code)
         if value.value > self._submitted.value:  # Windows ends all waits thus when it resets a GPU
             self.loss = "the device was lost (the system has reset it)"
             self.check()
@@ -109,10 +118,12 @@ class LogicalDevice:
 
     def sleep(self, ticket: int, seconds: float) -> None:
         """Until that work has ended, or for so long."""
-        info = s.SemaphoreWaitInfo(
-            semaphoreCount=1, pSemaphores=self._semaphores, pValues=ctypes.c_uint64(ticket)
-        )
-        self.vk.WaitSemaphores(self.handle, ctypes.byref(info), math.ceil(seconds * 1e9))
+        info, value = s.SemaphoreWaitInfo.from_buffer_copy(self._wait_info), ctypes.c_uint64(ticket)
+        info.pValues = ctypes.addressof(value)
+        if code := self.vk.WaitSemaphores(
+            self.handle, ctypes.byref(info), math.ceil(seconds * 1e9)
+        ):
+            self.vk.check("WaitSemaphores", code)
 
     def drain(self, seconds: float) -> None:
         """Until all work has ended, also that of an interrupted `submit`, or for so long."""

@@ -13,6 +13,9 @@ from anygpu.errors import DeviceError, DeviceLostError, OutOfMemoryError
 _CREATE = "result ptr ptr ptr ptr"
 _DESTROY = "void ptr u64 ptr"
 
+# Their callers check their results, which saves a call into Python.
+_IN_EVERY_RUN = ("QueueSubmit", "GetSemaphoreCounterValue", "WaitSemaphores")
+
 # The result, then the parameters.
 _SIGNATURES = {
     "EnumerateInstanceExtensionProperties": "result ptr ptr ptr",
@@ -88,7 +91,7 @@ class Functions:
     ) -> None:
         self._look_up, self._on_error = look_up, on_error
 
-    def _check(self, name: str, result: int) -> int:
+    def check(self, name: str, result: int, *_: object) -> int:
         if result < 0:
             self._on_error(_error(name, result))
             raise _error(name, result)  # a variable would tie it and the callers' memory in a cycle
@@ -102,8 +105,8 @@ class Functions:
             raise DeviceError(f"the Vulkan driver lacks vk{name}")
         returns = {**TYPES, "void": None, "result": ctypes.c_int32}[result]
         function = ctypes.CFUNCTYPE(returns, *(TYPES[kind] for kind in parameters))(address)
-        if result == "result":
-            function.errcheck = lambda code, *_: self._check(name, code)  # type: ignore[assignment]
+        if result == "result" and name not in _IN_EVERY_RUN:
+            function.errcheck = functools.partial(self.check, name)  # type: ignore[assignment]
         setattr(self, name, function)
         return function
 

@@ -7,7 +7,7 @@ fails or is discarded loses nothing.
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from anygpu.compiler.passes.algebra import MULTIPLY, is_widening
 from anygpu.compiler.passes.precision import matrix_operands
@@ -15,21 +15,13 @@ from anygpu.ir import dtypes
 from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Graph, Source, Value, walk
 from anygpu.ir.rewrite import rebuild, users
-from anygpu.ir.sizes import Size, Symbol
+from anygpu.ir.sizes import Size, Symbol, resized
 from anygpu.kernels.problem import base_of
+from anygpu.module.module import MISPLACED
 from anygpu.ops import creation, elementwise, indexing, reductions, views
 
-T = TypeVar("T")
 
-# An output that is true if rows were written elsewhere than at the end. All others are then void.
-MISPLACED = "misplaced"
-
-
-def resized(shape: Sequence[T], axis: int, size: T) -> tuple[T, ...]:
-    return (*shape[:axis], size, *shape[axis + 1 :])
-
-
-class Growth(NamedTuple):
+class Appended(NamedTuple):
     """How an output grows from the input `source`."""
 
     source: str
@@ -100,7 +92,7 @@ def _multiplied(outputs: Sequence[Value]) -> set[Value]:
     return found
 
 
-def _growths(appends: Sequence[_Append], outputs: Sequence[Value], fp16: bool) -> list[Growth]:
+def _growths(appends: Sequence[_Append], outputs: Sequence[Value], fp16: bool) -> list[Appended]:
     """A kernel loads float16 as float32 at no cost, where a cast would be a copy of the whole."""
     readers, multiplied = users(outputs), _multiplied(outputs) if fp16 else set()
     capacities: dict[tuple[Size, Size], Symbol] = {}
@@ -115,14 +107,14 @@ def _growths(appends: Sequence[_Append], outputs: Sequence[Value], fp16: bool) -
         lengths = past.shape[axis], join.shape[axis]
         capacity = capacities.setdefault(lengths, Symbol("capacity"))
         growths.append(
-            Growth(past.attrs["name"], axis, *lengths, capacity, past.dtype, computed, stored)
+            Appended(past.attrs["name"], axis, *lengths, capacity, past.dtype, computed, stored)
         )
     return growths
 
 
 def append_in_place(
     graph: Graph, outputs: Mapping[str, Value], carried: Mapping[str, str], fp16: bool
-) -> tuple[dict[str, Value], dict[str, Growth]]:
+) -> tuple[dict[str, Value], dict[str, Appended]]:
     """The new outputs, and those of them that grow. It replaces their inputs in `graph`.
 
     `carried` has the input that each such output becomes in the next run.
@@ -145,7 +137,7 @@ def append_in_place(
     updated: dict[str, Value] = {}
     doubts: dict[Value, None] = {}
 
-    def present(growth: Growth) -> Value:
+    def present(growth: Appended) -> Value:
         return views.narrow(updated[growth.source], growth.axis, 0, growth.after)
 
     def rule(old: Value, new: Value) -> Value | None:

@@ -3,14 +3,12 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
+from anygpu.compiler.constants import folded
 from anygpu.compiler.passes.algebra import ADD, DIVIDE, MULTIPLY, SUBTRACT, with_number
 from anygpu.ir import dtypes
 from anygpu.ir.graph import CONSTANT, Kind, Source, Value, walk
-from anygpu.ir.interpret import interpret
 from anygpu.ir.rewrite import rewrite
-from anygpu.kernels.problem import PACK, PLAIN_VIEWS
+from anygpu.kernels.problem import PACK
 from anygpu.ops import creation, elementwise, known, views
 from anygpu.ops.elementwise import constant_number
 
@@ -36,14 +34,11 @@ def _constant(value: Value) -> Value | None:
     if any(x.graph.guards.fix(x.size) > _LARGEST_STEP + _MOST_STEP_GROWTH * held for x in parts):
         return None
 
-    if value.op in PLAIN_VIEWS and value.inputs[0].op is CONSTANT:  # often with no copy
-        array = value.op.numpy(value.inputs[0].attrs["array"], **value.attrs)
-    else:
-        (array,) = interpret([value], {}, {}, rounded=False)
-    array = np.asarray(array)
+    constant = folded(value)
+    array = constant.attrs["array"]
     if 1 < size <= _ALWAYS_FOLDED and array.tobytes() == array.flat[:1].tobytes() * size:
         return views.broadcast_to(value.graph.unrounded(array.flat[:1], value.dtype), value.shape)
-    return value.graph.unrounded(array, value.dtype)
+    return constant
 
 
 def _sizes(value: Value) -> Value | None:
@@ -106,10 +101,10 @@ def fold(outputs: Sequence[Value]) -> list[Value]:
         if value.source is not Source.CONSTANTS:
             return None
         depth = 1 + max((depths.get(x, 0) for x in value.inputs), default=0)
-        folded = _constant(value) if depth <= _DEEPEST else None
-        if folded is None:
+        result = _constant(value) if depth <= _DEEPEST else None
+        if result is None:
             depths[value] = depth
-        return folded
+        return result
 
     return rewrite(
         outputs, _view_of_number, constant, _sizes, _identity, _scaled_twice, _broadcast_last

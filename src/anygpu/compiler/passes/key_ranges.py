@@ -123,7 +123,7 @@ def _searched(mask: Value, fill: float | None, gap: float) -> _Range | None:
     firsts, ends, is_needed = interpret([first, end, says_more], {}, {})
     if np.all(ends - firsts == keys):
         return None
-    return _Range(graph.constant(firsts), graph.constant(ends), mask if is_needed else None)
+    return _Range(graph.table(firsts), graph.table(ends), mask if is_needed else None)
 
 
 def _is_a_mask(step: Step) -> bool:

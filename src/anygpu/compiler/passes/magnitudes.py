@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from anygpu.compiler.constants import parts_of
 from anygpu.compiler.passes.algebra import DIVIDE, MULTIPLY
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.dtypes import Array
@@ -23,15 +24,16 @@ _LIKE_THE_LARGEST = {"add", "subtract", "where", "negative", "absolute", "cast",
 _LINEAR_NEAR_ZERO = {"tanh", "sin", "erf", "expm1", "log1p"}
 
 
-def typical(array: Array) -> float:
+def typical(constant: Value) -> float:
     """The largest of some elements, or of all if those are too small for float16."""
 
     def largest(elements: Array) -> float:
         found = np.abs(elements.astype(np.float64))
         return float(found.max(initial=0, where=np.isfinite(found)))
 
-    sample = largest(array.flat[:: array.size // _SAMPLES + 1])
-    return largest(array) if 0 < sample < SMALLEST_NORMAL else sample
+    parts = parts_of(constant)
+    sample = max(largest(x.flat[:: x.size // _SAMPLES + 1]) for x in parts)
+    return max(map(largest, parts)) if 0 < sample < SMALLEST_NORMAL else sample
 
 
 def _of_product(value: Value, a: float, b: float) -> float:
@@ -52,7 +54,7 @@ def _of_bound(value: Value, operands: list[float]) -> float:
 def _estimate(value: Value, operands: list[float]) -> float:
     op = value.op
     if op is CONSTANT:
-        return typical(value.attrs["array"])
+        return typical(value)
     if value.dtype in dtypes.INTEGERS and value.dtype.itemsize == 1:
         return _A_BYTE
     if op in (matrix.MATMUL, convolution.CONV):

@@ -9,8 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
+from anygpu.compiler.constants import folded
 from anygpu.compiler.passes.algebra import ADD
 from anygpu.ir import sizes
 from anygpu.ir.graph import CONSTANT, Kind, Source, Value, walk
@@ -64,15 +63,15 @@ def _join(parts: _Parts, axis: int, joined: Callable[[_Parts, int], Value | None
     """
 
     def form(x: Value) -> object:
-        attrs = {name: attr for name, attr in x.attrs.items() if name not in ("shape", "array")}
+        own = {} if x.op is CONSTANT else x.attrs
+        attrs = {name: attr for name, attr in own.items() if name != "shape"}
         return x.op, x.dtype, x.shape[:axis], x.shape[axis + 1 :], attrs
 
     first = parts[0]
     if any(form(x) != form(first) for x in parts):
         return None
     if first.op is CONSTANT:
-        array = np.concatenate([x.attrs["array"] for x in parts], axis)
-        return first.graph.unrounded(array, first.dtype)
+        return folded(views.concat(parts, axis))
 
     sources = list(zip(*(x.inputs for x in parts), strict=True))
     if first.op.kind is Kind.POINTWISE:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from anygpu.compiler.constants import parts_of
 from anygpu.compiler.passes.algebra import DIVIDE, MULTIPLY
 from anygpu.ir import dtypes
 from anygpu.ir.dtypes import Array, DType
@@ -66,8 +67,7 @@ def _fits_float16(array: Array) -> bool:
         return np.array_equal(array.astype(np.float16), array)
 
 
-def _constant_nature(value: Value) -> _Nature:
-    array = value.attrs["array"]
+def _constant_nature(array: Array) -> _Nature:
     if array.dtype == dtypes.float16 or not array.size:
         return _Nature.UNKNOWN
     if not -FLOAT16_LARGEST <= array.min() <= array.max() <= FLOAT16_LARGEST:
@@ -79,7 +79,7 @@ def _constant_nature(value: Value) -> _Nature:
 def _nature(value: Value, operands: list[_Nature]) -> _Nature:
     op = value.op
     if op is CONSTANT:
-        return _constant_nature(value)
+        return max(map(_constant_nature, parts_of(value)))
     if op in (creation.IOTA, SIZES):
         return _Nature.POSITION
     if op is elementwise.CAST and value.inputs[0].dtype in dtypes.INTEGERS:
@@ -137,7 +137,7 @@ def storage_types(outputs: Sequence[Value], fp16: bool) -> dict[Value, DType]:
         array = value.attrs.get("array")
         table = array is not None and array.size >= _SMALLEST_TABLE
         if value.dtype == dtypes.float16:
-            is_folded = array is not None and not table and not _fits_float16(array)
+            is_folded = array is not None and not table and not _fits_float16(np.asarray(array))
             is_large = nature is _Nature.LARGE and value.op not in (elementwise.CAST, NARROW)
             if (is_large or is_folded) and value not in multiplied:
                 types[value] = dtypes.float32

@@ -14,10 +14,10 @@ from anygpu.backends.base import Capabilities
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import Value
 from anygpu.ir.guards import bucket
-from anygpu.ir.sizes import Index, Shape, Size
+from anygpu.ir.sizes import Index, Shape, Size, next_power_of_two
 from anygpu.kernels.attention.heads import adjusted, define_softmax
 from anygpu.kernels.codegen.function import Term
-from anygpu.kernels.codegen.passes import Pass, next_power_of_two
+from anygpu.kernels.codegen.passes import Pass
 from anygpu.kernels.codegen.prefetch import Prefetcher
 from anygpu.kernels.codegen.reader import widest_run
 from anygpu.kernels.codegen.tiles import HALF_RUN, NUMBER_RUN

@@ -7,16 +7,13 @@ from importlib import resources
 
 import numpy as np
 
-from anygpu.backends.base import PARAMETER_BYTES, Capabilities, Feature, Shader
+from anygpu.backends.base import GRID_WIDTH, PARAMETER_BYTES, Capabilities, Feature, Shader
 from anygpu.errors import UnsupportedError
 from anygpu.ir import dtypes
 from anygpu.ir.dtypes import DType
 from anygpu.ir.sizes import Expr, Size
 from anygpu.kernels.codegen import scalars
-from anygpu.kernels.problem import Check, Launch, Problem, Slot, Stored
-
-# Workgroups along the first axis of a grid; further ones wrap onto the second.
-GRID_WIDTH = 32768
+from anygpu.kernels.problem import Assertion, Launch, Problem, Slot, Stored
 
 _MOST_FIXED_PARAMETERS = 256  # half of a block, which leaves room for slots and symbols
 
@@ -68,8 +65,8 @@ class Builder:
         self.functions: list[str] = []
         self._defines: dict[str, object] = {"LAST_STATEMENT": ""}
         self._constants: list[int] = []
-        self._parameters: list[Size | Check] = []
-        self._exact: set[Size | Check] = set()
+        self._parameters: list[Size | Assertion] = []
+        self._exact: set[Size | Assertion] = set()
         self._slots: dict[tuple[Stored, int], str] = {}
         self._written: set[Stored] = set()
         self._types: set[str] = set()
@@ -91,12 +88,12 @@ class Builder:
         """Indices run up to these, so the kernel is refused for sizes at which they overflow."""
         self._counts.update(dict.fromkeys(counts))
 
-    def size(self, size: Size | Check) -> str:
+    def size(self, size: Size | Assertion) -> str:
         """A fixed one wraps around. A run is refused where a symbolic one would."""
         self._exact.add(size)
         return self.wrapping(size)
 
-    def wrapping(self, size: Size | Check) -> str:
+    def wrapping(self, size: Size | Assertion) -> str:
         """For a term of an index: wrapping changes no sum of products that ends in range."""
         if isinstance(size, int):
             size = wrapped(size)

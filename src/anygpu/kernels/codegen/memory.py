@@ -6,7 +6,7 @@ from anygpu.ir.sizes import Size
 from anygpu.kernels.codegen import scalars
 from anygpu.kernels.codegen.builder import UNITS
 from anygpu.kernels.codegen.function import Function, Mask, Raw, Term, all_of
-from anygpu.kernels.problem import STATUS, Check, Stored
+from anygpu.kernels.problem import STATUS, Assertion, Stored
 
 _WORD = 4
 _WIDEST_UNIT = 16
@@ -124,7 +124,7 @@ def _store_one(function: Function, tensor: Stored, position: Size, term: Term) -
     function.emit(statement, function.width > 1)
 
 
-def report(function: Function, check: Check) -> str:
+def report(function: Function, check: Assertion) -> str:
     """A statement that fails the run with the message of `check`."""
     builder = function.builder
     return f"STORE({builder.slot(STATUS, _WORD)}, 0, uint({builder.size(check)}));"

@@ -6,7 +6,7 @@ from anygpu.ir import dtypes
 from anygpu.ir.graph import CONSTANT, INPUT, Kind, Source, Value, walk
 from anygpu.kernels.codegen.function import Function, Term
 from anygpu.kernels.codegen.memory import report
-from anygpu.kernels.problem import Check, Problem, base_of
+from anygpu.kernels.problem import Assertion, Problem, base_of
 from anygpu.ops import attend, convolution, elementwise, matrix, norms, views
 
 FLOAT16_LARGEST = 65504.0
@@ -27,8 +27,8 @@ def _is_average_of_halves(problem: Problem) -> bool:
 
 def _may_mask(value: Value) -> bool:
     if value.op is CONSTANT:
-        array = value.attrs["array"]
-        return value.dtype in dtypes.FLOATS and not (np.abs(array) < FLOAT16_LARGEST).all()
+        is_float = value.dtype in dtypes.FLOATS
+        return is_float and not (np.abs(np.asarray(value.attrs["array"])) < FLOAT16_LARGEST).all()
     is_spread = value.op is views.BROADCAST and value.source is not Source.CONSTANTS
     return is_spread or value.op in (INPUT, elementwise.WHERE)
 
@@ -47,7 +47,7 @@ def check_float16_range(function: Function, term: Term) -> None:
     builder, problem = function.builder, function.builder.problem
     if (term.raw and term.raw.dtype == dtypes.float16) or _is_average_of_halves(problem):
         return
-    check = Check(problem.root, " gives values beyond float16's range", is_overflow=True)
+    check = Assertion(problem.root, " gives values beyond float16's range", is_overflow=True)
     if problem.anchor.op in _LAYERS and has_plain_epilogue(problem):
         # One instruction an element, and one test a thread. A mask would hide the peak.
         function.emit(f"peak_stored = max(peak_stored, abs({term.code}));", term.varying)

@@ -3,7 +3,7 @@
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Value
-from anygpu.ir.sizes import Apply, Index, Shape, Size
+from anygpu.ir.sizes import Apply, Index, Shape, Size, next_power_of_two
 from anygpu.kernels.codegen import memory
 from anygpu.kernels.codegen.builder import Builder
 from anygpu.kernels.codegen.function import Term
@@ -99,10 +99,6 @@ def in_registers(dtype: DType) -> DType:
     if dtype in dtypes.FLOATS:
         return dtypes.float32
     return dtypes.int32 if dtype in dtypes.SIGNED else dtypes.uint32
-
-
-def next_power_of_two(n: int) -> int:
-    return 1 << max(n - 1, 0).bit_length()
 
 
 def power_of_two(size: Size) -> Size:

@@ -11,7 +11,7 @@ from anygpu.kernels.codegen import memory, scalars
 from anygpu.kernels.codegen.builder import Builder
 from anygpu.kernels.codegen.function import Function, Mask, Term, all_of
 from anygpu.kernels.codegen.overflow import check_float16_range
-from anygpu.kernels.problem import Check, Problem
+from anygpu.kernels.problem import Assertion, Problem
 from anygpu.ops import creation, elementwise, indexing, views
 
 
@@ -225,7 +225,7 @@ def _wrap_index(reader: Reader, value: Value, index: Shape, mask: Mask) -> Term:
     at = reader.let(kind, given.code + shift, given)
     valid = reader.let("bool", f"and({at.code} >= 0, {at.code} < {kind}({size}))", at, *mask)
     fault = f"an index is out of range for an axis of size {value.attrs['size']}"
-    check = Check(value, f": {value.attrs['fault'] or fault}")
+    check = Assertion(value, f": {value.attrs['fault'] or fault}")
     reader.emit(
         f"if (!{valid.code} && {all_of(mask)}) {memory.report(reader, check)}", valid.varying
     )

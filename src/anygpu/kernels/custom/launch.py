@@ -12,7 +12,7 @@ from anygpu.ir.graph import Kind, Value, walk
 from anygpu.ir.sizes import Expr, Index, Size
 from anygpu.kernels.codegen.builder import template, wrapped
 from anygpu.kernels.custom.call import CUSTOM, LEFT_BEHIND, Call, call_of, output
-from anygpu.kernels.problem import PACK, STATUS, Check, Launch, Order, Problem, Slot, Stored
+from anygpu.kernels.problem import PACK, STATUS, Assertion, Launch, Order, Problem, Slot, Stored
 from anygpu.kernels.registry import Candidate, implementations, kernel
 from anygpu.ops import creation, views
 
@@ -31,9 +31,9 @@ def _launch(problem: Problem, node: Value, tensors: Sequence[Stored]) -> Launch:
     """`tensors` are in the order in which the source declares its buffers."""
     call: Call = node.attrs["call"]
     source, capabilities = call.source, problem.capabilities
-    words: list[Size | Check] = []
+    words: list[Size | Assertion] = []
 
-    def word(content: Size | Check) -> str:
+    def word(content: Size | Assertion) -> str:
         words.append(content)
         return f"anygpu_parameters.word{len(words) - 1}"
 
@@ -46,7 +46,7 @@ def _launch(problem: Problem, node: Value, tensors: Sequence[Stored]) -> Launch:
         slots.append(Slot(tensor, buffer.written))
         count = word(sizes.ceil_divide(length, buffer.dtype.itemsize * buffer.width))
         fault = f": {name} uses an index that is out of range for {buffer.name!r}"
-        check = word(Check(node, fault))
+        check = word(Assertion(node, fault))
         kind = f"Checked{'RW' * buffer.written}StructuredBuffer"
         made = f"ANYGPU_BUFFER({kind}, {buffer.type}, slot{i}, {count}, {check})"
         getters.append(f"{kind}<{buffer.type}> anygpu_buffer_{i}() {{ return {made}; }}")

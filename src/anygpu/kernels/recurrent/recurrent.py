@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Graph
-from anygpu.ir.sizes import Size, Symbol
+from anygpu.ir.sizes import Size, Symbol, next_power_of_two
 from anygpu.kernels.codegen.builder import Builder
 from anygpu.kernels.codegen.function import Term
-from anygpu.kernels.codegen.passes import THREADS, Pass, bound, in_registers, next_power_of_two
+from anygpu.kernels.codegen.passes import THREADS, Pass, bound, in_registers
 from anygpu.kernels.codegen.reader import Reader, widest_run
-from anygpu.kernels.problem import Check, Launch, Problem, Stored
+from anygpu.kernels.problem import Assertion, Launch, Problem, Stored
 from anygpu.kernels.registry import Candidate, kernel
 from anygpu.ops import recurrence
 
@@ -70,7 +70,7 @@ def _build(problem: Problem, team: int, resident: bool) -> list[Launch]:
     def launch(time: int, *, resets: bool, advances: bool) -> Launch:
         usual = any_launch(resets=resets, advances=advances)
         count = batch if resident else sizes.ceil_divide(batch * hidden, units)
-        own: dict[Size | Check, Size] = {
+        own: dict[Size | Assertion, Size] = {
             first: time,
             last: sizes.minimum(time + (_RESIDENT_STEPS if resident else 1), steps),
             groups: count * sizes.minimum(sizes.maximum(steps - time, 0), 1),

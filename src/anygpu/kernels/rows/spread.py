@@ -11,11 +11,10 @@ from dataclasses import dataclass
 
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import Value
-from anygpu.ir.sizes import Index, Shape, Size
+from anygpu.ir.sizes import Index, Shape, Size, next_power_of_two
 from anygpu.kernels.codegen import memory
 from anygpu.kernels.codegen.builder import Builder
 from anygpu.kernels.codegen.function import Function
-from anygpu.kernels.codegen.passes import next_power_of_two
 from anygpu.kernels.codegen.prefetch import Prefetcher
 from anygpu.kernels.codegen.reader import widest_run
 from anygpu.kernels.problem import Launch, Order, Problem, Stored, unravel_in_order

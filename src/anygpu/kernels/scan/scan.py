@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from anygpu.ir import sizes
-from anygpu.ir.sizes import Size
-from anygpu.kernels.codegen.passes import THREADS, Pass, in_registers, next_power_of_two
+from anygpu.ir.sizes import Size, next_power_of_two
+from anygpu.kernels.codegen.passes import THREADS, Pass, in_registers
 from anygpu.kernels.codegen.reader import Reader
 from anygpu.kernels.problem import Launch, Problem, Stored
 from anygpu.kernels.reduce.reduce import Reduction, idle_threads

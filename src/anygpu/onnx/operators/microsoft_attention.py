@@ -86,7 +86,7 @@ class Scoring:
 
 def _rotated(x: Value, start: Size, width: int) -> Value:
     """GPT-NeoX's rotary embedding, of the first `width` channels."""
-    rates = x.graph.constant(_ROTARY_BASE ** (-np.arange(0, width, 2) / width), dtypes.float32)
+    rates = x.graph.table(_ROTARY_BASE ** (-np.arange(0, width, 2) / width), dtypes.float32)
     angles = ops.cast(ops.iota(x.graph, x.shape[2]) + start, dtypes.float32)[:, None] * rates
     return ops.rotary_embedding(x, *(ops.cast(f(angles), x.dtype) for f in (ops.cos, ops.sin)))
 
@@ -252,6 +252,6 @@ def relative_position_bias(
     ahead = [a_side + x if is_bidirectional else 0 for x in behind[1:]]
     queries, keys = (ops.iota(graph, host.size_of(x)) for x in (query_length, key_length))
     at = ops.clip(keys - queries[:, None], -max_distance, max_distance) + max_distance
-    buckets = graph.constant(behind[::-1] + ahead, dtypes.int32)
+    buckets = graph.table(behind[::-1] + ahead, dtypes.int32)
     by_distance = indexing.take(ops.reshape(table, (heads, count)), buckets, 1)
     return indexing.take(by_distance, at, 1)[None]

@@ -95,7 +95,7 @@ def matmul_bnb4(
     transB: int = 1,
 ) -> Value:
     """Blocks run on from row to row, and a byte's high nibble comes first."""
-    levels = a.graph.constant(choose("quant_type", quant_type, {0: _FP4, 1: _NF4}), absmax.dtype)
+    levels = a.graph.table(choose("quant_type", quant_type, {0: _FP4, 1: _NF4}), absmax.dtype)
     codes = ops.reshape(bit_fields(b, 4)[..., ::-1], (-1,))
     codes = ops.cast(ops.narrow(codes, 0, 0, N * K), dtypes.int32)
     scales = ops.narrow(ops.repeat(ops.reshape(absmax, (-1,)), block_size, 0), 0, 0, N * K)

@@ -34,12 +34,12 @@ def _join(digits: Value, radix: int, count: int, dtype: DType) -> Value:
     """Each run of `count` digits along the last axis as one number, the lowest digit first."""
     groups = sizes.ceil_divide(digits.shape[-1], count)
     digits = ops.pad(ops.cast(digits, dtype), [(0, groups * count - digits.shape[-1])])
-    powers = digits.graph.constant([radix**i for i in range(count)], dtype)
+    powers = digits.graph.table([radix**i for i in range(count)], dtype)
     return ops.reduce_sum(ops.reshape(digits, (*digits.shape[:-1], groups, count)) * powers, -1)
 
 
 def _digits(numbers: Value, radix: int, count: int) -> Value:
-    powers = numbers.graph.constant([radix**i for i in range(count)], numbers.dtype)
+    powers = numbers.graph.table([radix**i for i in range(count)], numbers.dtype)
     digits = ops.fmod(numbers[..., None] / powers, radix)
     return ops.reshape(digits, (*numbers.shape[:-1], numbers.shape[-1] * count))
 
@@ -105,12 +105,12 @@ def _five_bits(blocks: Value, at: int) -> Value:
 
 def _look_up(table: list[int], data: Value) -> Value:
     codes = ops.cast(_planes(data, 4, 16), dtypes.int32)
-    return take(data.graph.constant(table, dtypes.float32), codes, 0)
+    return take(data.graph.table(table, dtypes.float32), codes, 0)
 
 
 def _mxfp4(blocks: Value) -> Value:
     doubled = [0, 1, 2, 3, 4, 6, 8, 12]
-    halved_scales = blocks.graph.constant([2.0 ** (e - 128) for e in range(256)], dtypes.float32)
+    halved_scales = blocks.graph.table([2.0 ** (e - 128) for e in range(256)], dtypes.float32)
     scale = take(halved_scales, ops.cast(blocks[:, :1], dtypes.int32), 0)
     return scale * _look_up(doubled + [-each for each in doubled], blocks[:, 1:])
 

@@ -104,4 +104,4 @@ def mel_weight_matrix(
     bins = np.arange(n // 2 + 1)[:, None]
     width = np.maximum(np.where(bins < centre, centre - left, right - centre), 1)
     weights = np.maximum(1 - np.abs(bins - centre) / width, 0)
-    return bands.graph.constant(weights, host.dtype_of(output_datatype))
+    return bands.graph.table(weights, host.dtype_of(output_datatype))

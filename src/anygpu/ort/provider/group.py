@@ -1,12 +1,12 @@
 """A group of nodes that ONNX Runtime has fused into one, and that a `Session` runs."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 
 from anygpu import activity
 from anygpu.errors import InputError
-from anygpu.onnx.trace import as_array
+from anygpu.lru import LruCache
 from anygpu.ort.capi import graphs, values
 from anygpu.ort.capi.api import api
 from anygpu.ort.capi.termination import ActiveRuns
@@ -15,9 +15,9 @@ from anygpu.ort.provider.options import ProviderOptions
 from anygpu.ort.provider.weights import Weights
 from anygpu.ort.provider.whole_run import WholeRun
 from anygpu.ort.tally import TALLY
-from anygpu.runtime.device import Device
-from anygpu.runtime.recent import Recent
-from anygpu.session.direct import Direct, direct
+from anygpu.runtime.device.device import Device
+from anygpu.runtime.gpu_program import GpuProgram
+from anygpu.runtime.memory.tensor import as_array
 from anygpu.session.session import Session, StrictSession
 
 _MOST_SHORTCUTS = 256
@@ -25,6 +25,30 @@ _MOST_SHORTCUTS = 256
 
 def _is_on_host(value: int, address: int) -> bool:
     return address < memory.FIRST_ADDRESS and values.is_on_host(value)
+
+
+class _OneProgram(NamedTuple):
+    """All that a run of the session came to, and so can be submitted without waiting for it."""
+
+    program: GpuProgram
+    sources: dict[str, str]  # the model's name for each of the program's inputs
+    results: list[str]  # the program's name for each of the model's outputs
+
+
+def _one_program(session: Session, inputs: dict[str, Any]) -> _OneProgram | None:
+    """None unless the last run was one program that serves all inputs of these shapes."""
+    loaded = session._supervisor.runner().stage
+    if loaded is None or not isinstance(loaded.program, GpuProgram):
+        return None
+    stage, computed = loaded.stage, {key: name for name, key in loaded.stage.outputs.items()}
+    if stage.known or stage.seed or not computed.keys() >= session._names.keys():
+        return None
+    sources = {name: f"{key}" for name, key in stage.inputs.items()}
+    try:
+        loaded.program.output_shapes({name: inputs[x].shape for name, x in sources.items()})
+    except InputError:  # the last run was another thread's
+        return None
+    return _OneProgram(loaded.program, sources, [computed[name] for name in session._names])
 
 
 class FusedGroup:
@@ -37,7 +61,7 @@ class FusedGroup:
         runs: ActiveRuns,
         weights: Weights,
     ) -> None:
-        self._shortcuts: Recent[Direct] = Recent(_MOST_SHORTCUTS)  # by the inputs' shapes
+        self._shortcuts: LruCache[_OneProgram] = LruCache(_MOST_SHORTCUTS)  # by the inputs' shapes
         given, outputs = (api.get_all("Node", side, fused) for side in ("Inputs", "Outputs"))
         inputs = {n: x for n, x in enumerate(given) if x and not graphs.is_constant(x)}
         self._inputs = {graphs.name_of(value): number for number, value in inputs.items()}
@@ -78,7 +102,11 @@ class FusedGroup:
             return
         with activity.cancelled_by(self._runs.canceller()):
             self._run(context, inputs, kept)
-        if run is not None and key is not None and (shortcut := direct(self._session, inputs)):
+        if (
+            run is not None
+            and key is not None
+            and (shortcut := _one_program(self._session, inputs))
+        ):
             self._shortcuts.put(key, shortcut)
 
     def _read(self, value: int, address: int) -> memory.Data:
@@ -87,18 +115,18 @@ class FusedGroup:
         return tensor.view if _is_on_host(value, address) else memory.read(tensor, self._device)
 
     def _launch(
-        self, context: int, run: WholeRun, shortcut: Direct, inputs: dict[str, Any]
+        self, context: int, run: WholeRun, shortcut: _OneProgram, inputs: dict[str, Any]
     ) -> None:
-        launcher, sources, results = shortcut
-        run.launch(launcher, {name: inputs[source] for name, source in sources.items()})
-        places = values.outputs_of(context, [launcher.outputs[name].shape for name in results])
+        program, sources, results = shortcut
+        plan = run.submit(program, {name: inputs[source] for name, source in sources.items()})
+        places = values.outputs_of(context, [plan.outputs[name].shape for name in results])
         for name, placement, (_, address) in zip(
             results, self._placements.values(), places, strict=True
         ):
-            if launcher.outputs[name].size:
+            if plan.outputs[name].size:
                 run.expect(address, name, placement)
         TALLY.runs += 1
-        TALLY.dispatches += len(launcher.dispatches)
+        TALLY.dispatches += len(plan.loaded.infos)
 
     def _run(self, context: int, inputs: dict[str, Any], kept: dict[str, str]) -> None:
         try:

@@ -15,15 +15,14 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
+from anygpu.copying import copy_into, copy_of
 from anygpu.errors import InputError
 from anygpu.ir.dtypes import Array
-from anygpu.onnx.trace import as_array
 from anygpu.ops.known import LARGEST
 from anygpu.ort.capi.values import TensorRef, tensor_ref
-from anygpu.runtime.copying import copy_into, copy_of
-from anygpu.runtime.device import Device
+from anygpu.runtime.device.device import Device
+from anygpu.runtime.memory.tensor import Tensor, as_array
 from anygpu.runtime.queue import as_bytes
-from anygpu.runtime.tensor import Tensor
 
 # An address is a block's number, then an offset. No processor has memory that high.
 _OFFSET_BITS = 40

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from anygpu.errors import InputError
 from anygpu.ort import adapters
-from anygpu.runtime import opening
+from anygpu.runtime.device import opening
 
 T = TypeVar("T")
 

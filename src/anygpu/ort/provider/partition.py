@@ -8,7 +8,7 @@ from onnx import TensorProto, helper
 from anygpu.ir import dtypes
 from anygpu.onnx.nodes import attribute_obstacle
 from anygpu.onnx.registry import entry_of
-from anygpu.onnx.trace import CONTROL_FLOW
+from anygpu.onnx.support import CONTROL_FLOW
 from anygpu.ort.capi import graphs
 from anygpu.ort.capi.api import api
 from anygpu.ort.capi.graphs import Node

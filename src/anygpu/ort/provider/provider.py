@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping
 
 from anygpu.errors import FallbackWarning
-from anygpu.onnx.trace import CONTROL_FLOW
+from anygpu.onnx.support import CONTROL_FLOW
 from anygpu.ort.capi import graphs
 from anygpu.ort.capi.api import VERSION, api, put, words
 from anygpu.ort.capi.callbacks import Structures, callback, constant
@@ -17,8 +17,8 @@ from anygpu.ort.provider.group import FusedGroup, SearchGroup
 from anygpu.ort.provider.options import options_of
 from anygpu.ort.provider.weights import Weights
 from anygpu.ort.tally import TALLY
-from anygpu.runtime import choice, opening
-from anygpu.runtime.device import Device
+from anygpu.runtime.device import choice, opening
+from anygpu.runtime.device.device import Device
 from anygpu.session.report import Fallback, explain
 
 NAME = "AnyGpuExecutionProvider"

@@ -8,20 +8,23 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from anygpu import activity
+from anygpu.copying import copy_into
 from anygpu.ir.dtypes import Array
 from anygpu.ort.capi import values
 from anygpu.ort.capi.values import TensorRef
 from anygpu.ort.provider import memory
 from anygpu.ort.provider.memory import Allocation, OutputPlacement
-from anygpu.runtime.copying import copy_into
-from anygpu.runtime.frame import Frame
-from anygpu.runtime.launcher import Launcher
+from anygpu.runtime.fence import Overflow
+from anygpu.runtime.gpu_program import GpuProgram, Pending
+from anygpu.runtime.plan import BoundPlan
 
 
 class _InFlight(NamedTuple):
-    launcher: Launcher
-    frame: Frame
+    program: GpuProgram
+    pending: Pending
     inputs: Mapping[str, Array]  # for a repeat
 
 
@@ -35,17 +38,24 @@ class WholeRun:
         self._outputs: dict[int, tuple[str, OutputPlacement, Allocation]] = {}
         self._flight: _InFlight | None = None
 
-    def launch(self, launcher: Launcher, inputs: Mapping[str, Array]) -> None:
-        self._flight, self._results = _InFlight(launcher, launcher.start(inputs), inputs), None
+    def submit(self, program: GpuProgram, inputs: Mapping[str, Array]) -> BoundPlan:
+        pending = program.submit(inputs, lends=False)
+        self._flight, self._results = _InFlight(program, pending, inputs), None
+        return pending.plan
 
     def _finish(self, flight: _InFlight) -> dict[str, Array]:
         if self._results is None:
             with activity.cancelled_by(self._is_terminated):
-                self._results = flight.launcher.finish(flight.frame, flight.inputs)
+                try:
+                    self._results = flight.pending.submission.wait(owned=False)
+                except Overflow as overflow:
+                    flight.program.widens(overflow)
+                    again = flight.program.run(flight.inputs)
+                    self._results = {name: np.asarray(x) for name, x in again.items()}
         return self._results
 
     def expect(self, address: int, name: str, placement: OutputPlacement) -> None:
-        """The launcher's output `name` belongs at this address."""
+        """The program's output `name` belongs at this address."""
         self._outputs[address] = name, placement, memory.block_of(address)
 
     def copy(self, source: TensorRef, target: int) -> None:
@@ -73,7 +83,7 @@ class WholeRun:
             if block.is_allocated:
                 memory.write(address, results[name].copy(), placement)
         self._flight = None
-        flight.launcher.release(flight.frame)
+        flight.program.retire(flight.pending)
 
 
 class _CurrentRun(threading.local):

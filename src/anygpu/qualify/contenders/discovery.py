@@ -13,7 +13,7 @@ import anygpu
 from anygpu.qualify.contenders.providers import PROVIDERS
 from anygpu.qualify.isolation import Failure, Isolated
 from anygpu.qualify.report.schema import Contender, Result
-from anygpu.runtime import choice
+from anygpu.runtime.device import choice
 
 _SECONDS_TO_LIST = 60
 _DISPLAY_ADAPTERS = r"SYSTEM\CurrentControlSet\Control\Class\{4d36e968-e325-11ce-bfc1-08002be10318}"

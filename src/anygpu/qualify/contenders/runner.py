@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anygpu.compiler.plan import DispatchInfo
 from anygpu.errors import FallbackWarning
+from anygpu.module.plan import DispatchInfo
 from anygpu.qualify.contenders.providers import ProviderRunner
 from anygpu.qualify.reference.matching import Tolerance, Values, worst
 from anygpu.qualify.report.schema import Contender, FallbackNode, MemoryUse

@@ -73,7 +73,7 @@ class Subject:
 
     @property
     def files(self) -> list[Path]:
-        return self.model.files
+        return [self.path, *sorted({*self.model.files.paths.values()} - {self.path})]
 
     def info(self) -> ModelIdentity:
         digest = hashlib.sha256()

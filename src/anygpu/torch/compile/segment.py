@@ -16,8 +16,8 @@ from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import Value
 from anygpu.ir.sizes import Size, Symbol
 from anygpu.kernels.problem import Order
+from anygpu.lru import LruCache
 from anygpu.runtime.program import Mismatch
-from anygpu.runtime.recent import Recent
 from anygpu.torch.compile import nodes
 from anygpu.torch.dtypes import ours
 from anygpu.torch.eager.arguments import describe
@@ -69,7 +69,7 @@ class Segment:
         self._numbers = [i for i in places if self._may_vary(inputs[i], set(body))]
         self._others = sorted(set(places) - {*self._tensors, *self._numbers})
         self._programs: list[_SegmentProgram] = []
-        self._plans: Recent[_SegmentPlan] = Recent(_MOST_PLANS)
+        self._plans: LruCache[_SegmentPlan] = LruCache(_MOST_PLANS)
 
     @staticmethod
     def _may_vary(node: Node, body: set[Node]) -> bool:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from anygpu.errors import UnsupportedError
-from anygpu.runtime.tensor import TENSOR_ALIGNMENT
+from anygpu.runtime.memory.tensor import TENSOR_ALIGNMENT
 from anygpu.torch.dtypes import ours
 from anygpu.torch.lowerings.registry import OpLowering
 from anygpu.torch.runtime import memory

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from anygpu.errors import InputError, UnsupportedError
-from anygpu.runtime.recent import Recent
+from anygpu.lru import LruCache
 from anygpu.torch import schemas
 from anygpu.torch.eager.arguments import Arguments, ArgumentTracer
 from anygpu.torch.eager.kernel import EagerKernel, Results, Strides
@@ -62,7 +62,7 @@ class ListKernel:
     def __init__(self, single: EagerKernel, rows: Rows) -> None:
         self._single, self._rows = single, rows
         self._returns = not single.op._schema.is_mutable
-        self._entries: Recent[_ListPlan] = Recent(_MOST_PLANS)
+        self._entries: LruCache[_ListPlan] = LruCache(_MOST_PLANS)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> list[Tensor] | None:
         call = Arguments()

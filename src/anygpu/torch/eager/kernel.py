@@ -13,8 +13,8 @@ from anygpu.compiler.passes.orders import Orders, row_major
 from anygpu.errors import InputError, UnsupportedError
 from anygpu.ir.graph import Value, walk
 from anygpu.kernels.problem import Order
+from anygpu.lru import LruCache
 from anygpu.ops import convolution, matrix, views
-from anygpu.runtime.recent import Recent
 from anygpu.torch.dtypes import ours
 from anygpu.torch.eager.arguments import Arguments, ArgumentTracer
 from anygpu.torch.eager.decompose import without_kernel
@@ -93,7 +93,7 @@ class EagerKernel:
         self._returns_first = any(x.alias_info for x in op._schema.returns)
         self.varies = {x.name: lowering.varies(x.name) for x in op._schema.arguments}
         self.varying = list(self.varies.values())
-        self._plans: Recent[EagerPlan] = Recent(_MOST_PLANS)
+        self._plans: LruCache[EagerPlan] = LruCache(_MOST_PLANS)
         self._specialised = 0
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

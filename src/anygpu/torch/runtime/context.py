@@ -12,9 +12,10 @@ import torch
 from anygpu.backends.base import DeviceInfo, Span
 from anygpu.errors import DeviceError, InputError
 from anygpu.ir.dtypes import Array
-from anygpu.runtime import choice, tensor
-from anygpu.runtime.device import Device
-from anygpu.runtime.pool import Pool
+from anygpu.runtime.device import choice
+from anygpu.runtime.device.device import Device
+from anygpu.runtime.memory import tensor
+from anygpu.runtime.memory.pool import Pool
 from anygpu.runtime.queue import mapped
 from anygpu.runtime.stream import Stream
 

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from anygpu.backends.base import Span
 from anygpu.errors import DeviceError
-from anygpu.runtime.pool import Lease
-from anygpu.runtime.tensor import TENSOR_ALIGNMENT
+from anygpu.runtime.memory.pool import Lease
+from anygpu.runtime.memory.tensor import TENSOR_ALIGNMENT
 from anygpu.torch.runtime import context
 
 aten = torch.ops.aten

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from anygpu.ir.dtypes import Array
-from anygpu.runtime.tensor import meet
+from anygpu.runtime.memory.tensor import meet
 from anygpu.torch.dtypes import OURS
 from anygpu.torch.runtime import context, memory
 

@@ -1,4 +1,4 @@
-"""A compiled trace, and its calls: allocate the results, and add one job to the stream."""
+"""A compiled trace, and its calls: allocate the results, and add one operation to the stream."""
 
 import collections
 import dataclasses
@@ -19,11 +19,10 @@ from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Value
 from anygpu.ir.sizes import Bindings
 from anygpu.kernels.problem import Order
-from anygpu.runtime.device import options_of
-from anygpu.runtime.job import Job
-from anygpu.runtime.pool import Lease, size_class
-from anygpu.runtime.stream import Stream
-from anygpu.runtime.tensor import TENSOR_ALIGNMENT
+from anygpu.runtime.device.device import options_of
+from anygpu.runtime.memory.pool import Lease, size_class
+from anygpu.runtime.memory.tensor import TENSOR_ALIGNMENT
+from anygpu.runtime.stream import Operation, Stream
 from anygpu.torch.dtypes import THEIRS
 from anygpu.torch.runtime import context, memory
 from anygpu.torch.runtime.random import KEYS
@@ -61,8 +60,8 @@ class Compiled:
     def __init__(
         self, trace: CallTrace, results: Sequence[tuple[Value, Order]], *, specialised: bool
     ) -> None:
-        gpu = context.current().device._gpu
-        if gpu is None:
+        device = context.current().device
+        if device._gpu is None:
             raise UnsupportedError("there is no GPU")
         self.results = [(x.dtype, x.shape, order) for x, order in results]
         self.variables, self.written = trace.variables, list(trace.overwritten)
@@ -73,7 +72,8 @@ class Compiled:
         options = dataclasses.replace(
             options_of("model", True), specialised=specialised, guards_float16=False
         )
-        self.program = gpu[1].program(trace, outputs, aliases, options)
+        compilation = device._compilation(trace, outputs, aliases, options)
+        self.program, self.names = device._program(compilation), compilation.names
 
 
 class Routine:
@@ -94,7 +94,8 @@ class Routine:
         self._stream, self._pool = here.stream, here.pool
         inputs = {f"in{i}": layout.stored for i, layout in enumerate(layouts)}
         symbols = [symbol for words in compiled.variables.values() for symbol in words]
-        bindings = compiled.program._bind(inputs, {}, {**known, **dict.fromkeys(symbols, 0)})
+        named = compiled.names.named({**known, **dict.fromkeys(symbols, 0)})
+        bindings = compiled.names.resolved(compiled.program._check(inputs, {}, named)[0])
 
         self._specs, outputs = [], {}
         for i, (dtype, symbolic, order) in enumerate(compiled.results):
@@ -106,7 +107,9 @@ class Routine:
             )
             outputs[f"out{i}"] = placeholder(dtype, tuple(shape[axis] for axis in order))
 
-        self.job = Job(compiled.program, inputs, outputs, known, symbols)
+        plan = compiled.program.bind(inputs, outputs, (), named)
+        plan.variables = [*map(compiled.names.of, symbols)]
+        self.operation = Operation(plan, [*inputs.values(), *outputs.values()])
         self._itemsizes = [layout.stored.dtype.itemsize for layout in layouts]
         self._classes = [size_class(spec.size) for spec in self._specs]
         self._written, self._refuses_overlap = set(compiled.written), refuses_overlap
@@ -140,15 +143,15 @@ class Routine:
         words: list[int] = []
         for index, encode in self._variables:
             words += encode(KEYS.draw(generator) if index is None else numbers[index])
-        if self.job.dispatches:
-            self._stream.add(self.job, buffers, offsets, words)
+        if self.operation.plan.loaded.infos:
+            self._stream.add(self.operation, buffers, offsets, words)
             # A session may use shared memory next, and knows nothing of the stream.
             if None in map(_watch, leases):
                 self._stream.flush()
         return results
 
     def _overlapping(self, tensors: Sequence[Tensor], buffers: list[Buffer]) -> set[int]:
-        """The tensors that share memory with another one that the job writes."""
+        """The tensors that share memory with another one that the operation writes."""
         counts, by_buffer = collections.Counter(buffers), collections.defaultdict(list)
         shared = {buffers[i] for i in self._written if counts[buffers[i]] > 1}
         for i, buffer in enumerate(buffers if shared else ()):
@@ -172,12 +175,12 @@ class Routine:
     def _set_apart(
         self, tensors: Sequence[Tensor], buffers: list[Buffer], offsets: list[int]
     ) -> list[Lease]:
-        """Have the job read copies of the tensors that it would overwrite."""
+        """Have the operation read copies of the tensors that it would overwrite."""
         overlapping, copies = self._overlapping(tensors, buffers), []
         if overlapping and self._refuses_overlap:
             raise Overlap
         for i in sorted(overlapping - self._written):
-            copies.append(lease := self._pool.lease(size := self.job.extents[i]))
+            copies.append(lease := self._pool.lease(size := self.operation.extents[i]))
             self._stream.copy(Span(buffers[i], offsets[i], size), Span(lease.buffer, 0, size))
             buffers[i], offsets[i] = lease.buffer, 0
         return copies

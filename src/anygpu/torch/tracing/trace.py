@@ -12,7 +12,7 @@ from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Graph, Value
 from anygpu.ir.sizes import Size, Symbol
 from anygpu.kernels.problem import Order
-from anygpu.runtime import tensor
+from anygpu.runtime.memory import tensor
 from anygpu.torch.dtypes import ours
 from anygpu.torch.runtime import memory
 

@@ -1,0 +1,1 @@
+"""A compiled model as data, which the compiler makes, the runtime runs and the cache keeps."""

@@ -1,0 +1,64 @@
+"""Integer expressions over a run's sizes, as a list of steps that any language can evaluate."""
+
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+from msgspec import Struct
+
+from anygpu.ir import sizes
+
+Bindings: TypeAlias = Mapping[str, int]  # the value of each symbol
+Place: TypeAlias = int  # in the list of values that `Expressions` computes
+
+_OPERATIONS: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "multiply": operator.mul,
+    "quotient": sizes.quotient,
+    "min": min,
+    "max": max,
+    "next_power_of_two": lambda n, _: sizes.next_power_of_two(n),
+    "==": operator.eq,
+    "!=": operator.ne,
+    ">=": operator.ge,
+}
+
+
+def operation_named(name: str) -> Callable[[Any, Any], Any]:
+    if name in _OPERATIONS:
+        return _OPERATIONS[name]
+    from anygpu.ops.scalars import scalar_function  # few models need the operators to start
+
+    return scalar_function(name)
+
+
+class Expressions(Struct, array_like=True, dict=True):
+    """Each step applies an operation to the values at two places, and writes a third."""
+
+    numbers: tuple[int, ...]  # all places, of which the constants' are filled in
+    symbols: dict[str, Place]
+    steps: tuple[tuple[str, Place, Place, Place], ...]
+
+    @functools.cached_property
+    def _steps(self) -> list[tuple[Callable[[int, int], int], Place, Place, Place]]:
+        named = {name: operation_named(name) for name in {step[0] for step in self.steps}}
+        return [(named[name], a, b, result) for name, a, b, result in self.steps]
+
+    def evaluate(self, bindings: Bindings) -> list[int]:
+        values = list(self.numbers)
+        for name, place in self.symbols.items():
+            values[place] = bindings[name]
+        for operation, a, b, result in self._steps:
+            values[result] = operation(values[a], values[b])
+        return values
+
+
+class Conditions(Struct, array_like=True):
+    """What must hold of some sizes: none of the `tests` may be 0."""
+
+    sizes: Expressions
+    tests: tuple[Place, ...]
+
+    def hold(self, bindings: Bindings) -> bool:
+        return all(map(self.sizes.evaluate(bindings).__getitem__, self.tests))

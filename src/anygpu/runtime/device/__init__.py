@@ -1,0 +1,1 @@
+"""Finds, tests and opens devices."""

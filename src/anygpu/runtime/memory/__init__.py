@@ -1,0 +1,1 @@
+"""Buffers, tensors and pools of device memory."""

@@ -1,0 +1,1 @@
+"""Times dispatches, for the profiler and the tuner."""
