@@ -7,11 +7,12 @@ from typing import NamedTuple
 from unittest import mock
 
 from anygpu.compiler import lower, optimise
-from anygpu.compiler.compilation import Compilation, Target
+from anygpu.compiler.compilation import Compilation
 from anygpu.compiler.options import Options
 from anygpu.compiler.passes.decompose import decompose
 from anygpu.compiler.passes.fold import fold
 from anygpu.compiler.passes.orders import row_major
+from anygpu.compiler.vetting import Target
 from anygpu.ir.graph import Source
 from anygpu.ir.rewrite import rewrite
 from anygpu.kernels.problem import pack

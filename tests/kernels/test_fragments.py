@@ -11,6 +11,8 @@ from anygpu.kernels.codegen import builder
 from anygpu.kernels.matrix import fragment
 from anygpu.kernels.matrix.estimate import Pace
 from anygpu.kernels.matrix.subgroup_grid import Grid
+from anygpu.onnx.operators.microsoft_blocks import dequantize_blocks
+from anygpu.ops.matrix import indexed_matmul
 from anygpu.runtime.device.trust import Trust
 from tests.checking import check, kernels, random
 
@@ -23,6 +25,14 @@ SMALL_TILINGS = dict.fromkeys(
     ],
     Pace(1, 1, 1, 1),
 )
+
+needs_float16 = pytest.mark.usefixtures("float16")
+
+
+@pytest.fixture
+def float16(device):
+    if "float16" not in device.info.features:
+        pytest.skip("codes are decoded in float16, which this device lacks")
 
 
 @pytest.fixture
@@ -38,6 +48,7 @@ def tilings(device, monkeypatch):
     for module in (fragment, attention):
         monkeypatch.setattr(module, "has_fragments", lambda device, dtype: dtype.itemsize == 2)
     monkeypatch.setattr(fragment, "TILINGS", SMALL_TILINGS)
+    monkeypatch.setattr(fragment, "QUANTISED_TILINGS", SMALL_TILINGS)
     monkeypatch.setattr(Trust, "__call__", lambda self, metacommand: True)
     monkeypatch.setattr(Trust, "wrong", lambda self, variants: [])
     return SMALL_TILINGS
@@ -109,3 +120,74 @@ def test_attention(device, tilings, monkeypatch, dtype, sizes):
     mask = np.arange(75) < np.array([70, 3])[:, None, None]
     dispatches = check(device, lambda *x: ops.attention(*x, causal=True), q * 3, k, v, mask)
     assert dispatches[-1].kernel.endswith(f"_attention {tiling}")
+
+
+def quantised(graph, depth, columns, bits=4, block=32, zeros=False, matrices=(), seed=0):
+    """Weights (*matrices, depth, columns), as ONNX's MatMulNBits and QMoE have them."""
+    numbers, blocks = np.random.default_rng(seed), (*matrices, columns, depth // block)
+
+    def constant(*shape):
+        return graph.constant(numbers.integers(0, 256, shape, np.uint8))
+
+    packed = constant(*matrices, columns, depth * bits // 8)
+    scales = graph.constant(numbers.uniform(-2, 2, blocks) / 2**bits, "float16")
+    zeros = constant(*blocks[:-1], -(-blocks[-1] * bits // 8)) if zeros else None
+    return ops.move_axis(dequantize_blocks(packed, scales, zeros, bits, block), -1, -2)
+
+
+CODINGS = [{}, {"bits": 8, "zeros": True, "block": 16}, {"zeros": True, "block": 64}]
+
+
+@needs_float16
+@pytest.mark.parametrize("coding", CODINGS, ids=str)
+def test_quantised_products_with_each_tiling(device, tilings, coding):
+    def layer(x, residual):
+        return x @ quantised(x.graph, 576, 78, **coding) + residual
+
+    for tiling in list(fragment.QUANTISED_TILINGS)[:: 2 if coding else 1]:
+        name = f"fragment_quantised_product {tiling}"
+        given = half(39, 576), half(39, 78)
+        (dispatch,) = check(device, layer, *given, symbolic=(0,), prefer=name)
+        assert dispatch.kernel == name
+
+
+@needs_float16
+def test_a_quantised_depth_is_split_between_workgroups(device, tilings):
+    dispatches = check(
+        device, lambda x: x @ quantised(x.graph, 4576, 32), half(7, 4576), prefer="frag* parts*"
+    )
+    assert kernels(dispatches) == ["fragment_quantised_product"] * 2
+
+
+@needs_float16
+@pytest.mark.parametrize(("rows", "coding"), list(zip((1, 3, 4), CODINGS, strict=True)), ids=str)
+def test_few_rows_take_their_norm_and_their_gate(device, tilings, rows, coding):
+    def layer(x):
+        y = ops.rms_norm(x, x.graph.constant(half(576) + 2))
+        gate, up = (y @ quantised(x.graph, 576, 128, **coding, seed=seed) for seed in range(2))
+        hidden = ops.silu(gate / 16) * up / 16
+        return hidden @ quantised(x.graph, 128, 70, **coding)
+
+    dispatches = check(device, layer, half(rows, 576), symbolic=(0,), tolerance=2e-2)
+    assert kernels(dispatches) == ["fragment_vector_product"] * 2
+
+
+@needs_float16
+def test_packed_codes_also_serve_the_portable_kernels(device, tilings):
+    """As they must once a product's rows have been widened to float32."""
+    for rows, kernel in ((2, "vector_product"), (9, "*scalar_product")):
+        given, layer = half(rows, 96), lambda x: x @ quantised(x.graph, 96, 70, zeros=True)
+        assert kernels(check(device, layer, given, prefer=f"{kernel} *")) == [kernel.lstrip("*")]
+
+
+@needs_float16
+@pytest.mark.parametrize("rows", [1, 20])
+@pytest.mark.parametrize("is_quantised", [False, True])
+def test_indexed_products(device, tilings, rows, is_quantised):
+    def layer(x, chosen):
+        weights = x.graph.constant(half(3, 64, 40))
+        weights = quantised(x.graph, 64, 40, matrices=(3,)) if is_quantised else weights
+        return indexed_matmul(x, weights, chosen)
+
+    (dispatch,) = check(device, layer, half(5, rows, 64), np.int32([2, 0, 0, 1, 2]))
+    assert dispatch.metacommand == (is_quantised or rows > 1)

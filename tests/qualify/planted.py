@@ -14,7 +14,9 @@ import anygpu
 from anygpu import ops
 from anygpu.backends.vulkan.backend import VulkanBackend
 from anygpu.cli import main
+from anygpu.module import file
 from anygpu.runtime.device import device
+from anygpu.session import session
 from anygpu.session.session import Session
 
 # Right for up to 8 terms, so it passes the test on its sample, and then it drops the last.
@@ -80,7 +82,7 @@ def metacommands():
         ),
     ]
     options_of = device.options_of
-    device.options_of = lambda precision, wanted, prefer=None: options_of(
+    device.options_of = session.options_of = lambda precision, wanted, prefer=None: options_of(
         precision, wanted and faulty, prefer
     )
 
@@ -152,6 +154,7 @@ def gpu_providers():
 
 
 for fault in os.environ.get("PLANT", "").split():
+    file.FOLDER += f" with {fault}"  # modules with a planted fault, and sound ones, must not mix
     globals()[fault]()
 
 if __name__ == "__main__":

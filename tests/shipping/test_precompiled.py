@@ -242,6 +242,32 @@ def test_each_device_uses_what_was_planned_for():
             assert (first, profiles.within(device, profile)) == (name, planned)
 
 
+def random_shapes(inputs, random):
+    multiple = int(random.choice([1, 1, 1, 8, 32]))
+
+    def size():
+        return multiple * int(np.exp(random.uniform(0, np.log(20_000 / multiple))))
+
+    return uses.shapes_at(inputs, int(random.choice([1, 1, 1, 2, 3, 4, 7, 32, 300])), size)
+
+
+def test_a_declared_range_is_covered_exactly(tmp_path, request):
+    """The model takes another branch at one length alone, which no sample would meet."""
+    model = parse(
+        "(float[n] x) => (float[n] y) <int64[1] odd = {777}>",
+        """s = Shape(x)  c = Equal(s, odd)
+        y = If(c) <then_branch = a () => (float[n] p) { p = Cos(x) },
+                   else_branch = b () => (float[n] q) { q = Softmax(x) }>""",
+    )
+    onnx.save(model, path := tmp_path / "branch.onnx")
+    precompile(path, "-o", tmp_path, "--profile", "floor", "--size", "n=1..5000")
+    request.getfixturevalue("no_compiler")
+    session = anygpu.Session(path, "vulkan", fallback=False, shaders=tmp_path)
+    for length, expected in ((777, 1), (1, 1), (4, 1 / 4), (778, 1 / 778), (5000, 1 / 5000)):
+        y = session.run({"x": np.zeros(length, np.float32)})["y"]
+        np.testing.assert_allclose(y, expected, rtol=1e-5)
+
+
 @pytest.mark.parametrize("profile", ["matrices-16x8x16", "int64"])
 @pytest.mark.parametrize(
     "architecture",
@@ -267,7 +293,7 @@ def test_sizes_that_were_not_tried_need_no_new_shader(architecture, profile, mon
     monkeypatch.setattr(planner._OfflineProgram, "_plan", plan_as_a_device_would)
     session = anygpu.Session(task.model, device, "fp16")
     for _ in range(400):
-        shapes = uses.random_shapes(session.inputs, random)
+        shapes = random_shapes(session.inputs, random)
         if len(plans) < 12 and uses.elements(session.inputs, shapes) < 2**24:
             session = anygpu.Session(task.model, device, "fp16")  # as in a new process
             try:

@@ -13,7 +13,7 @@ from anygpu.errors import InputError
 
 if TYPE_CHECKING:
     from anygpu.precompile.search import Found, Task
-    from anygpu.session.samples import Shapes
+    from anygpu.session.samples import Ranged
 
 _MOST_PROCESSES = 8  # each holds a model
 
@@ -33,7 +33,7 @@ def precompile(
     ] = None,
     sizes: Annotated[
         list[str] | None,
-        _repeated("--size", "NAME=SIZE", "Sizes that are sure to be used, as in length=128."),
+        _repeated("--size", "NAME=SIZE", "A size or a range that will be used: length=1..512."),
     ] = None,
     fixed: Annotated[
         list[str] | None, _repeated("--fix", "NAME=N", "A size that the sessions fix.")
@@ -102,13 +102,13 @@ def precompile(
 
 def _settings(
     model: str, common: dict[str, Any], sizes: Sequence[str], fixed: Sequence[str]
-) -> tuple[dict[str, Any], "Shapes"]:
+) -> tuple[dict[str, Any], "Ranged"]:
     """A session's options, and the shapes that were named."""
-    from anygpu.cli.samples import parse_sizes
+    from anygpu.cli.samples import parse_ranges, parse_sizes
 
     inputs = anygpu.Session(model, "cpu", **common).inputs
     numbers = {name: shape[0] for name, shape in parse_sizes(fixed, inputs).items()}
-    return {**common, "sizes": numbers or None}, parse_sizes(sizes, inputs)
+    return {**common, "sizes": numbers or None}, parse_ranges(sizes, inputs)
 
 
 def _compiled(tasks: Sequence["Task"]) -> Iterator["Found"]:

@@ -1,5 +1,6 @@
 """Inputs to time a model on: those that the user gives, and made-up ones for the rest."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,22 +12,35 @@ from anygpu.cli import console
 from anygpu.cli.inputs import find_sources, read_inputs
 from anygpu.errors import InputError
 from anygpu.images.picture import pictures_of
-from anygpu.session.samples import Shapes, made_up, names_of, shape_of
+from anygpu.session.samples import Ranged, Shapes, at, made_up, names_of, ranges_in, shape_of
 
 
-def parse_sizes(arguments: Sequence[str], inputs: Sequence[TensorInfo]) -> Shapes:
+def _size(text: str) -> int | range:
+    low, _, high = text.partition("..")
+    return range(int(low), int(high) + 1) if high else int(low)
+
+
+def parse_ranges(arguments: Sequence[str], inputs: Sequence[TensorInfo]) -> Ranged:
     names, sizes = names_of(inputs), {}
     for argument in arguments:
         name, _, text = argument.rpartition("=")
-        numbers = text.lower().split("x")
-        if not name or not all(number.isascii() and number.isdigit() for number in numbers):
+        parts = text.lower().split("x")
+        if not name or not all(re.fullmatch(r"[0-9]{1,10}(\.\.[0-9]{1,10})?", x) for x in parts):
             raise InputError(f"--size takes NAME=128 or NAME=1x3x224x224, not {argument!r}")
         if name not in names:
             raise InputError(f"--size: the model has no size or input {name!r}; it has {names}")
-        if len(numbers) > 1 and all(name != info.name for info in inputs):
+        if len(parts) > 1 and all(name != info.name for info in inputs):
             raise InputError(f"--size: {name!r} is one size, not a shape")
-        sizes[name] = tuple(map(int, numbers))
+        sizes[name] = tuple(map(_size, parts))
+        if range(0) in sizes[name]:
+            raise InputError(f"--size: the range in {argument!r} is empty")
     return sizes
+
+
+def parse_sizes(arguments: Sequence[str], inputs: Sequence[TensorInfo]) -> Shapes:
+    if ranges_in(sizes := parse_ranges(arguments, inputs)):
+        raise InputError("a range such as 1..512 is only for --size of `anygpu precompile`")
+    return at(sizes, ())
 
 
 def _advice(name: str, is_input: bool) -> str:

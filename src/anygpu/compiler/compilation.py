@@ -1,16 +1,16 @@
 """Compiles a graph to a function, and extends that with a plan for each new range of sizes."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from anygpu.backends.base import Backend, Pipeline, Refusal, Shader
+from anygpu.backends.base import Pipeline, Refusal, Shader
 from anygpu.compiler.emit import SymbolNames, plan_of, signature_of
 from anygpu.compiler.lower import Layouts, Lowering
 from anygpu.compiler.optimise import optimise
 from anygpu.compiler.options import Options
 from anygpu.compiler.schedule import Area, Schedule
-from anygpu.compiler.vetting import Vetting, WrongVariants
+from anygpu.compiler.vetting import Target
 from anygpu.compiler.weights import Weights
 from anygpu.compiler.widening import Widening
 from anygpu.errors import UnsupportedError
@@ -18,22 +18,12 @@ from anygpu.ir import sizes
 from anygpu.ir.graph import Graph, Value
 from anygpu.ir.sizes import Size
 from anygpu.kernels.problem import Stored
-from anygpu.kernels.registry import Implementation
 from anygpu.module.expressions import Bindings
 from anygpu.module.function import Files, Function
 from anygpu.module.plan import Layout, Plan, stride_symbol
 
 # Sizes are parameters, so that a few pipelines pack all of a model's weights.
 _FOR_PACKERS = Options(metacommands=False, specialised=False, hinted=False, guards_float16=False)
-
-
-class Target(NamedTuple):
-    """A device, with what has been found out about it."""
-
-    backend: Backend
-    vetting: Vetting
-    trusts: Callable[[Implementation], bool] = lambda _: False
-    wrong: WrongVariants = lambda _: ()
 
 
 class Planned(NamedTuple):

@@ -138,7 +138,9 @@ def signature_of(
     writer, conditions = ExpressionWriter(names), graph.guards.conditions
     results = {k: Output(x.dtype, writer.places(x.shape)) for k, x in outputs.items()}
     messages = tuple(map(str, conditions))
-    return Signature(inputs, results, dict(aliases), writer.conditions(conditions), messages)
+    refusals = frozenset(number for number, x in enumerate(conditions) if x.message)
+    guards = writer.conditions(conditions)
+    return Signature(inputs, results, dict(aliases), guards, messages, refusals)
 
 
 def _counts_of(step: Step) -> Iterator[Size]:

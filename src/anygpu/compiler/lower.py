@@ -39,6 +39,7 @@ Layouts = Mapping[tuple[Area, str], Stored]
 _Scheduled = tuple[Launch, DispatchInfo, tuple[int, ...]]  # with the numbers of its problems
 Choice = tuple[Implementation, str, Candidate]  # with its full name
 
+_FUSING = ("fragment_vector_product", "vector_product")  # they take what `few_rows` has fused
 _MOST_MISFITS = 12  # of one problem, after which the least bad of them is taken
 
 
@@ -60,6 +61,12 @@ def _lighter_first(
             else:
                 yield choice
         yield from sorted(heavy, key=lambda choice: choice[2].registers)
+
+
+def for_any_size(problem: Problem) -> Problem:
+    """Its candidates depend on no bucket, and on one core none of them is split."""
+    device = dataclasses.replace(problem.capabilities, cores=1)
+    return dataclasses.replace(problem, capabilities=device, guards=problem.guards.general())
 
 
 def _refused(problem: Problem) -> UnsupportedError:
@@ -169,7 +176,7 @@ class Lowering:
 
     def candidates(self, problem: Problem) -> Iterator[Choice]:
         offers = (*self.options.custom, *implementations(problem.anchor.op))
-        for implementation in [named("vector_product")] if further_kernels(problem) else offers:
+        for implementation in map(named, _FUSING) if further_kernels(problem) else offers:
             if self.options.metacommands or not implementation.metacommand:
                 for candidate in implementation.offer(problem):
                     if not implementation.metacommand or self.trusts(implementation):
@@ -178,6 +185,9 @@ class Lowering:
                             f"{implementation.name} {candidate.variant}",
                             candidate,
                         )
+
+    def _is_right(self, choice: Choice) -> bool:
+        return _variant_of(choice) not in self.wrong
 
     def _is_at_hand(self, launches: Sequence[Launch]) -> bool:
         return self.precompiled is None or all(x.shader in self.precompiled for x in launches)
@@ -223,13 +233,14 @@ class Lowering:
     def _choose(self, group: Group, problem: Problem) -> tuple[Choice, list[Launch] | None]:
         """A kernel and its launches, which are None if it would best share a dispatch."""
         choices, pattern = self.candidates(problem), self.options.prefer
-        if self.wrong:
-            choices = (choice for choice in choices if _variant_of(choice) not in self.wrong)
+        choices = filter(self._is_right, choices)
         if self.tuned and not pattern and not self.options.custom:
             pattern = self.tuned.get(signature(problem, self.options.metacommands))
         if pattern:
             choices = iter(sorted(choices, key=lambda c: not fnmatch.fnmatchcase(c[1], pattern)))
         if self.precompiled is not None:
+            general = filter(self._is_right, self.candidates(for_any_size(problem)))
+            choices = itertools.chain(choices, general)
             choices = self._precompiled_first(choices, self.precompiled.kernels)
         if (choice := next(choices, None)) is None:
             raise UnsupportedError(f"no kernel for {describe(problem.anchor)} fits this device")

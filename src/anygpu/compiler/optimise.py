@@ -35,6 +35,7 @@ from anygpu.kernels.support import obstacle
 from anygpu.ops import views
 
 _TAKE_PLAIN_WEIGHTS = ("cooperative_product", "cooperative_bfloat16_product", "scalar_product")
+_DECODING = ("fragment_quantised_product", "fragment_vector_product")
 
 
 def _passes(fp16: bool) -> list[Callable[[Sequence[Value]], list[Value]]]:
@@ -94,14 +95,17 @@ def optimise(
     def cooperative(dtype: DType) -> bool:
         return options.metacommands and bool(shapes_for(capabilities, dtype))
 
-    def fragments(dtype: DType) -> bool:
+    def may_take(dtype: DType, *kernels: str) -> bool:
         offered = options.metacommands and fragment.has_fragments(capabilities, dtype)
         wanted = not (options.prefer or "").startswith(_TAKE_PLAIN_WEIGHTS)
-        product = fragment.PRODUCTS.get(dtype)
-        return offered and wanted and product is not None and trusts(named(product.__name__))
+        return offered and wanted and any(map(trusts, map(named, kernels)))
 
+    def fragments(dtype: DType) -> bool:
+        return dtype in fragment.PRODUCTS and may_take(dtype, fragment.PRODUCTS[dtype].__name__)
+
+    decodes = functools.partial(may_take, dtypes.float16, *_DECODING)
     values = prepare_concatenations(fold(values))
-    values = fold(lay_out(fold(values), fp16, cooperative, fragments, options.hinted))
+    values = fold(lay_out(fold(values), fp16, cooperative, fragments, decodes, options.hinted))
     values = cut_chains(without_overflowing_casts(values) if options.guards_float16 else values)
 
     for value in walk(values):

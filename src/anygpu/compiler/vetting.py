@@ -4,13 +4,15 @@ import json
 import math
 import threading
 from collections.abc import Callable, Collection, Mapping
-from typing import TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from anygpu.backends import cache, precompiled
 from anygpu.backends.base import Backend, Pipeline, Refusal, Shader
-from anygpu.compiler.lower import Lowering
 from anygpu.compiler.schedule import Schedule
-from anygpu.kernels.registry import Variant
+from anygpu.kernels.registry import Implementation, Variant
+
+if TYPE_CHECKING:
+    from anygpu.compiler.lower import Lowering
 
 # Gives those of the meta-commands' variants that the device gets wrong.
 WrongVariants: TypeAlias = Callable[[Collection[Variant]], Collection[Variant]]
@@ -55,7 +57,7 @@ class Vetting:
         return True
 
     def schedule(
-        self, lowering: Lowering, wrong_variants: WrongVariants
+        self, lowering: "Lowering", wrong_variants: WrongVariants
     ) -> tuple[Schedule, Mapping[Shader, Pipeline]]:
         """Each round builds only the pipelines that are new, and they are built in parallel."""
         lowering.penalty = self.penalty
@@ -72,3 +74,12 @@ class Vetting:
             built |= new
             if not self._learns_from(new):
                 return lowering.schedule(levels), built
+
+
+class Target(NamedTuple):
+    """A device, with what has been found out about it."""
+
+    backend: Backend
+    vetting: Vetting
+    trusts: Callable[[Implementation], bool] = lambda _: False
+    wrong: WrongVariants = lambda _: ()

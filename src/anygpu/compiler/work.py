@@ -27,7 +27,7 @@ class Work(NamedTuple):
 
 
 def _operations(value: Value) -> Size:
-    if value.op is matrix.MATMUL:
+    if value.op in matrix.MATMULS:
         return 2 * value.size * value.inputs[0].shape[-1]
     if value.op is convolution.CONV:
         return 2 * value.size * sizes.product(value.inputs[1].shape[1:])

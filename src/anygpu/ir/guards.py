@@ -1,5 +1,6 @@
 """What was assumed about symbolic sizes, so that it can be checked for later inputs."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -9,6 +10,7 @@ from anygpu.ir.sizes import Bindings, Expr, Size, Symbol
 
 _SMALLEST_BUCKET = 256
 _MOST_STRETCH = 16  # how far beyond their bucket kernels may serve until better ones are ready
+_ANY_SIZE = 1024
 
 _RELATIONS: dict[str, Callable[[int], bool]] = {
     "==": lambda difference: difference == 0,
@@ -45,6 +47,13 @@ class Guards:
         self.conditions: dict[Condition, None] = {}
         self.preferences: dict[Condition, None] = {}  # which only speed depends on
         self._evaluated: dict[Expr, int] = {}
+        self._is_general = False
+
+    def general(self) -> "Guards":
+        """Records into these guards, but chooses kernels the same way for all sizes."""
+        general = copy.copy(self)
+        general._is_general = True
+        return general
 
     def example(self, size: Size) -> int | None:
         """The example value, which is a hint: nothing that must be right may rest on it."""
@@ -78,6 +87,8 @@ class Guards:
 
     def roughly(self, size: Size) -> int:
         """The example value, to choose by among kernels that are right for any size."""
+        if self._is_general and not isinstance(size, int):
+            return _ANY_SIZE
         value = self.example(size)
         assert value is not None, "kernels are chosen only once every size has an example"
         low, high = bucket(value)

@@ -1,5 +1,6 @@
 """Which kernels can compute an operation: meta-commands first, then portable ones."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -54,7 +55,9 @@ def _register(
         implementation = Implementation(offer.__name__, offer, priority, epilogue, **test)
         for op in ops:
             _IMPLEMENTATIONS[op].append(implementation)
-            _IMPLEMENTATIONS[op].sort(key=lambda item: (-item.priority, not item.metacommand))
+            _IMPLEMENTATIONS[op].sort(
+                key=lambda item: (-item.priority, not item.metacommand, item.name)
+            )
         return offer
 
     return register
@@ -83,9 +86,16 @@ def metacommand(
     return _register(ops, priority, True, sample=sample, race=race, speculative=speculative)
 
 
+@functools.cache
+def _all() -> dict[Op | None, list[Implementation]]:
+    import anygpu.kernels.families  # noqa: F401
+
+    return _IMPLEMENTATIONS
+
+
 def named(name: str) -> Implementation:
-    return next(x for listed in _IMPLEMENTATIONS.values() for x in listed if x.name == name)
+    return next(x for listed in _all().values() for x in listed if x.name == name)
 
 
 def implementations(op: Op) -> list[Implementation]:
-    return _IMPLEMENTATIONS.get(op if op.kind is Kind.KERNEL else None, [])
+    return _all().get(op if op.kind is Kind.KERNEL else None, [])

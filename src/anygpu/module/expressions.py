@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
+import numpy as np
 from msgspec import Struct
 
 from anygpu.ir import sizes
@@ -22,6 +23,14 @@ _OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "==": operator.eq,
     "!=": operator.ne,
     ">=": operator.ge,
+}
+# The same, for arrays of sizes.
+_OF_ARRAYS: dict[str, Callable[[Any, Any], Any]] = {
+    **{name: _OPERATIONS[name] for name in ("add", "multiply", "==", "!=", ">=")},
+    "quotient": lambda a, b: np.where(b == 0, 0, a // np.where(b == 0, 1, b)),
+    "min": np.minimum,
+    "max": np.maximum,
+    "next_power_of_two": lambda n, _: np.int64(1) << np.frexp(np.maximum(n, 1) - 1)[1],
 }
 
 
@@ -62,3 +71,13 @@ class Conditions(Struct, array_like=True):
 
     def hold(self, bindings: Bindings) -> bool:
         return all(map(self.sizes.evaluate(bindings).__getitem__, self.tests))
+
+    def each(self, bindings: Mapping[str, Any]) -> list[Any]:
+        """Whether each test holds, where symbols may stand for arrays of sizes."""
+        values: list[Any] = list(self.sizes.numbers)
+        for name, place in self.sizes.symbols.items():
+            values[place] = bindings[name]
+        for name, a, b, result in self.sizes.steps:
+            operation = _OF_ARRAYS.get(name) or np.vectorize(operation_named(name), [np.int64])
+            values[result] = operation(values[a], values[b])
+        return [np.asarray(values[place], bool) for place in self.tests]

@@ -26,6 +26,7 @@ class Signature(Struct, frozen=True):
     aliases: dict[str, str]  # the input that each such output overwrites
     guards: Conditions
     messages: tuple[str, ...]  # one for each guard
+    refusals: frozenset[int]  # the guards that state the model's own limits, and no assumption
 
     def arguments(self) -> tuple[dict[str, int], dict[str, int]]:
         """The number of each input, and of each output that has memory of its own."""

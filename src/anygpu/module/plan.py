@@ -54,7 +54,7 @@ class Check(Struct, frozen=True, array_like=True):
     overflow: int | None = None  # the number of the value that did not fit float16
 
 
-class Dispatch(Struct, frozen=True, array_like=True):
+class Dispatch(Struct, frozen=True, array_like=True, gc=False):
     info: DispatchInfo
     level: int  # barriers lie only between levels
     shader: int | None  # None if it never has work to do

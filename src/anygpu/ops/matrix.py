@@ -18,6 +18,10 @@ MATMUL = Op(
     lambda a, b, widen=False: np.matmul(a, b, dtype=np.int32 if widen else None),
 )
 
+# Of a[batch, rows, depth], b[matrices, depth, columns], and int32 chosen[batch] among those.
+INDEXED_MATMUL = Op("indexed_matmul", Kind.KERNEL, lambda a, b, chosen: np.matmul(a, b[chosen]))
+MATMULS = (MATMUL, INDEXED_MATMUL)
+
 
 def broadcast_batch(*matrices: Value) -> list[Value]:
     """Broadcast all axes but the last two."""
@@ -48,6 +52,14 @@ def matmul(a: Value, b: Value) -> Value:
         return views.reshape(matmul(rows, views.reshape(b, b.shape[-2:])), (*leading, b.shape[-1]))
     a, b = broadcast_batch(a, b)
     return a.graph.add(MATMUL, [a, b], dtype, (*a.shape[:-1], b.shape[-1]))
+
+
+def indexed_matmul(a: Value, b: Value, chosen: Value) -> Value:
+    """`a @ b[chosen]`, for indices that cannot be out of range. It reads no other matrix."""
+    dtype = common_type("matmul", [a, b], dtypes.FLOATS)
+    message = f"cannot multiply {list(a.shape[1:])} by {list(b.shape[1:])}"
+    a.graph.guards.require_equal(a.shape[-1], b.shape[-2], message)
+    return a.graph.add(INDEXED_MATMUL, [a, b, chosen], dtype, (*a.shape[:-1], b.shape[-1]))
 
 
 def scaled(x: Value, factor: float) -> Value:

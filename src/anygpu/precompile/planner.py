@@ -19,14 +19,15 @@ from anygpu.backends.base import (
     Shader,
 )
 from anygpu.backends.idle import IdleBackend
-from anygpu.compiler.compilation import Compilation, Target
-from anygpu.compiler.emit import SymbolNames
-from anygpu.compiler.lower import Choice, Lowering
+from anygpu.compiler.compilation import Compilation
+from anygpu.compiler.emit import ExpressionWriter, SymbolNames
+from anygpu.compiler.lower import Choice, Lowering, for_any_size
 from anygpu.compiler.options import Options
+from anygpu.compiler.vetting import Target
 from anygpu.ir.graph import Graph, Value
 from anygpu.kernels.problem import Launch, Problem
 from anygpu.kernels.registry import Candidate, Implementation, Variant
-from anygpu.module.expressions import Bindings
+from anygpu.module.expressions import Bindings, Conditions
 from anygpu.module.function import Files
 from anygpu.runtime.device.calibration import Arithmetic
 from anygpu.runtime.device.device import Device
@@ -38,7 +39,6 @@ from anygpu.runtime.program import Data, NumpyProgram, Outcome, Program
 from anygpu.runtime.queue import Queue
 
 _INFO = DeviceInfo("planner", "", "planner", "", "vulkan", "other", "", 0, ())
-# With one core no product is split, and kernels that are not split apply at every size.
 _CORES = (1, 8, 40, 132)
 _CORES_FOR_SPEED = (16, 132)
 
@@ -67,8 +67,8 @@ class _Backend(IdleBackend):
 class Planner(Device):
     """Each run plans its programs, and gives zeros unless it `computes`.
 
-    With `seeks_speed`, the best kernels join the `sources`. Otherwise one joins them only where
-    none of them would serve, which keeps their number small.
+    With `seeks_speed`, the best kernels join the `sources`. A kernel for any size joins them
+    only where none of them would serve, which keeps their number small.
     """
 
     def __init__(self, capabilities: Capabilities) -> None:
@@ -128,12 +128,13 @@ class Planner(Device):
 
 
 @dataclasses.dataclass
-class _CachingLowering(Lowering):
+class _PlanningLowering(Lowering):
     """Generating a product takes most of the time, so `built` keeps those of earlier sizes."""
 
     built: dict[Hashable, list[Launch]] = dataclasses.field(default_factory=dict)
 
     def candidates(self, problem: Problem) -> Iterator[Choice]:
+        problem = problem if self.precompiled is None else for_any_size(problem)
         for implementation, name, candidate in super().candidates(problem):
             if candidate.any_size:
                 key = (problem.root, name, frozenset(problem.stored))
@@ -151,6 +152,7 @@ class _OfflineProgram(Program):
         super().__init__(None, compilation.signature)
         self._planner, self._compilation, self._reference = planner, compilation, reference
         self._built: dict[Hashable, list[Launch]] = {}
+        self._served: list[Conditions] = []
         compilation.weights.forget_bytes()
 
     def execute(
@@ -163,7 +165,7 @@ class _OfflineProgram(Program):
         planner, (bindings, sizes) = self._planner, self._check(inputs, outputs, known)
         if is_new := self not in planner.planned:  # and not another tile, or turn of a loop
             planner.planned.add(self)
-            self._plan(bindings)
+            self._served = [self._plan(bindings)]
         if not planner.computes:
             declared = self._signature.outputs.items()
             return Outcome(
@@ -173,6 +175,9 @@ class _OfflineProgram(Program):
             self._plan(others)
         return self._reference.execute(inputs, outputs, kept, known)
 
+    def served(self, bindings: Bindings) -> Sequence[Conditions]:
+        return self._served
+
     def _rescaled(self, bindings: Bindings) -> Iterator[Bindings]:
         for _ in range(2 * bool(bindings)):
             factors = self._planner.random.choice([1, 1, 4, 16, 64], len(bindings)).tolist()
@@ -180,22 +185,25 @@ class _OfflineProgram(Program):
             if self._signature.guards.hold(scaled):
                 yield scaled
 
-    def _plan(self, bindings: Bindings) -> None:
+    def _lower(self, bindings: Bindings, cores: int | None) -> Conditions:
+        """Without `cores`, with the kernels for any size. Gives what they require."""
         planner, compilation = self._planner, self._compilation
-        rounds: list[tuple[int, dict[str, Any]]] = []
-        cautious = {"precompiled": planner._backend, "most_together": 1}
-        if planner.seeks_speed:
-            rounds = [*((cores, {}) for cores in _CORES_FOR_SPEED), (1, cautious)]
-        for cores, settings in rounds or [(int(planner.random.choice(_CORES)), cautious)]:
-            capabilities = dataclasses.replace(planner._backend.capabilities, cores=cores)
-            device = capabilities, compilation.options, lambda _: True  # it notes those chosen
-            sizes = compilation.names.resolved(bindings)
-            lowering = _CachingLowering(compilation.optimised, *device, sizes, {}, **settings)
-            lowering.built = self._built
-            for launch, info, _ in itertools.chain.from_iterable(lowering.levels()):
-                planner.sources[launch.shader.source] = None
-                planner.kernels.add(info.kernel)
-            planner.variants |= lowering.variants
-            planner.metacommands |= {metacommand for metacommand, _ in lowering.variants}
+        capabilities = dataclasses.replace(planner._backend.capabilities, cores=cores or 1)
+        device = capabilities, compilation.options, lambda _: True  # it notes those chosen
+        sizes = compilation.names.resolved(bindings)
+        lowering = _PlanningLowering(compilation.optimised, *device, sizes, {}, built=self._built)
+        if cores is None:
+            lowering.precompiled, lowering.most_together = planner._backend, 1
+        for launch, info, _ in itertools.chain.from_iterable(lowering.levels()):
+            planner.sources[launch.shader.source] = None
+            planner.kernels.add(info.kernel)
+        planner.variants |= lowering.variants
+        planner.metacommands |= {metacommand for metacommand, _ in lowering.variants}
         anchors = (problem.anchor for _, problem in lowering.problems)
         planner.has_integer_products |= any(anchor.attrs.get("widen") for anchor in anchors)
+        return ExpressionWriter(compilation.names).conditions(lowering._guards.conditions)
+
+    def _plan(self, bindings: Bindings) -> Conditions:
+        for cores in _CORES_FOR_SPEED if self._planner.seeks_speed else ():
+            self._lower(bindings, cores)
+        return self._lower(bindings, None)

@@ -16,14 +16,12 @@ from anygpu.session.samples import Shapes, made_up, shape_of
 
 Inputs = dict[str, Any]
 
-# Batches and other sizes. The usual ones get the best kernels; the rest sit on either side of
-# where plans change: ones that broadcast, few rows, runs of elements and buckets.
+# Batches and other sizes that get the best kernels.
 USUAL = [(1, 224), (1, 32), (16, 128), (1, 1024)]
-EDGES = [(1, 1), (2, 1), (1, 2), (3, 3), (1, 4), (1, 5), (2, 33), (5, 64), (1, 257), (2, 1056)]
-_BATCHES = (1, 1, 1, 2, 3, 4, 7, 32, 300)
-_LARGEST_SIZE = 20_000
-_EXTREMES = (1, 2, _LARGEST_SIZE)
-_MOST_SIZES = 8  # that are tried apart
+# What stands for a size whose range is not declared. Guards compare sizes with each other and
+# with small numbers, and test for multiples.
+BATCHES = (1, 2, 3, 4, 5, 7, 8, 16, 32, 300)
+SIZES = (*range(1, 10), *(2**n + step for n in range(4, 15) for step in (-1, 0, 1)), 224, 1056)
 
 
 def _sum_of(name: str, sizes: Mapping[str, int]) -> int | None:
@@ -44,6 +42,8 @@ def shapes_at(
     def chosen(info: TensorInfo, axis: int, declared: int | str | None) -> int:
         if isinstance(declared, int):
             return declared
+        if declared is not None and declared in named:
+            return named[declared]
         fresh = batch if axis == 0 and len(info.shape or ()) > 1 else size()
         return fresh if declared is None else named.setdefault(declared, fresh)
 
@@ -51,27 +51,15 @@ def shapes_at(
     shapes = {x.name: [chosen(x, *axis) for axis in axes] for x, axes in shaped}
     for info, axes in shaped:
         for axis, declared in axes:
-            if isinstance(declared, str) and (total := _sum_of(declared, named)):
+            if isinstance(declared, str) and (total := _sum_of(declared, named)) is not None:
                 shapes[info.name][axis] = total
     return {**{name: tuple(shape) for name, shape in shapes.items()}, **given}
 
 
-def lopsided(inputs: Sequence[TensorInfo]) -> Iterator[Shapes]:
-    """Each open size in turn at its extremes, beside ordinary ones."""
-    counter = itertools.count()
-    shapes_at(inputs, 1, counter.__next__)
-    for place, extreme in itertools.product(range(min(next(counter), _MOST_SIZES)), _EXTREMES):
-        sizes = itertools.chain([64] * place, [extreme], itertools.repeat(64))
-        yield shapes_at(inputs, 1, sizes.__next__)
-
-
-def random_shapes(inputs: Sequence[TensorInfo], random: np.random.Generator) -> Shapes:
-    multiple = int(random.choice([1, 1, 1, 8, 32]))
-
-    def size() -> int:
-        return multiple * int(math.exp(random.uniform(0, math.log(_LARGEST_SIZE / multiple))))
-
-    return shapes_at(inputs, int(random.choice(_BATCHES)), size)
+def open_sizes(inputs: Sequence[TensorInfo], given: Shapes) -> int:
+    """How many `shapes_at` asks for."""
+    shapes_at(inputs, 1, (counter := itertools.count()).__next__, given)
+    return next(counter)
 
 
 def elements(inputs: Sequence[TensorInfo], shapes: Shapes) -> int:
@@ -128,7 +116,6 @@ def destinations(use: Use, names: Sequence[str]) -> dict[str, Any] | None:
 
 def uses_of(takes_pictures: bool, gives_pictures: bool) -> Iterator[Use]:
     """Files, Pillow's images, arrays of bytes and packed video frames all take the RGB route."""
-    yield Use()
     words = ["image", "pixels"] if gives_pictures else []
     yield from (Use(output=word) for word in words)
     if takes_pictures:

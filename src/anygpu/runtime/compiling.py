@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Mapping
 
-from anygpu.compiler.compilation import Compilation, Target
 from anygpu.compiler.options import Options
+from anygpu.compiler.vetting import Target
 from anygpu.ir.graph import Graph, Value
 from anygpu.kernels.registry import Implementation
 from anygpu.runtime.gpu_program import GpuProgram
@@ -18,5 +18,7 @@ def compiled(
     trusts: Callable[[Implementation], bool] = lambda _: False,
     aliases: Mapping[str, str] | None = None,
 ) -> GpuProgram:
+    from anygpu.compiler.compilation import Compilation
+
     target = Target(queue.backend, queue.vetting, trusts)
     return GpuProgram.of(queue, Compilation(target, graph, outputs, aliases or {}, options))

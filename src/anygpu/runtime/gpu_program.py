@@ -9,7 +9,7 @@ import numpy as np
 from anygpu.backends.base import ALIGNMENT, Span
 from anygpu.ir import dtypes
 from anygpu.ir.dtypes import DType, native
-from anygpu.module.expressions import Bindings, Place
+from anygpu.module.expressions import Bindings, Conditions, Place
 from anygpu.module.function import Function, Input
 from anygpu.module.plan import NOT_OURS, Layout, stride_symbol
 from anygpu.runtime.encoding import Invocation, encode
@@ -305,6 +305,10 @@ class GpuProgram(Program):
             results |= tensors
             results = {name: results[name] for name in self._signature.outputs if name in results}
         return Outcome(results, plan.loaded.infos, plan.loaded.shaders, plan.bindings)
+
+    def served(self, bindings: Bindings) -> Sequence[Conditions]:
+        plan = self._plans.find(bindings, ())[0].plan
+        return plan.required, plan.preferred
 
     def _scratch_size(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> int:
         return self.bind(inputs, outputs).scratch

@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from anygpu.backends.base import Buffer, Pipeline, Refusal, Shader
+from anygpu.errors import Error
 from anygpu.module.expressions import Bindings
 from anygpu.module.function import Files, Function
 from anygpu.module.plan import Check, Layout, Plan
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
     from anygpu.compiler.compilation import Compilation
     from anygpu.compiler.widening import Widening
 
-_MOST_PLANS = 64  # a kernel may need one for each size
+_MOST_PLANS = 256  # a kernel may need one for each size
+_MOST_PRELOADED = 12
 
 WAITS_FOR_THE_BEST = ContextVar("waits_for_the_best", default=False)
 
@@ -36,9 +38,7 @@ class Owner(NamedTuple):
     """What a session lends the programs of its module."""
 
     files: Files | None = None
-    changed: Callable[[], None] = lambda: (
-        None
-    )  # a function has grown, so its module is to be stored
+    changed: Callable[[], None] = lambda: None  # a function has grown, and is to be stored
     defer: Callable[[Callable[[], None]], object] | None = None  # starts work in the background
 
 
@@ -63,7 +63,23 @@ class Plans:
         self._loaded: dict[Plan, LoadedPlan] = {}
         self._defer, self._is_improving = owner.defer, False
         self.weights: dict[str, Buffer] = {}  # runs in flight may still read those of old plans
+        self._loading = threading.Lock()  # guards loading the module's plans
+        self._pipelines: dict[Plan, list[Pipeline | Refusal]] = {}
+        if self._defer is not None and function.plans:
+            self._defer(self._preload)
         self._load_weights()
+
+    def _pipelines_of(self, plan: Plan) -> list[Pipeline | Refusal]:
+        with self._loading:
+            if plan not in self._pipelines:
+                self._pipelines[plan] = self.queue.backend.pipelines(plan.shaders.items)
+            return self._pipelines[plan]
+
+    def _preload(self) -> None:
+        """While the weights are uploaded, and so that no later size waits for its pipelines."""
+        with contextlib.suppress(Error):  # the run that needs them will say so
+            for plan in self.function.plans[:_MOST_PRELOADED]:
+                self._pipelines_of(plan)
 
     def _load_weights(self) -> None:
         with self._reading:
@@ -90,7 +106,7 @@ class Plans:
             has_widened = self._compiled not in (None, new) or old.overflows != new.overflows
             self._compiled = new
             if has_widened or old.weights.keys() != new.weights.keys():
-                old.plans, self._loaded = (), {}
+                old.plans, self._loaded, self._pipelines = (), {}, {}
                 old.weights, old.packers, old.overflows = new.weights, new.packers, new.overflows
                 self._load_weights()
             compilation.weights.forget_bytes()
@@ -108,7 +124,7 @@ class Plans:
     def forget(self) -> None:
         """Later runs choose their kernels again."""
         with self._lock:
-            self.function.plans, self._loaded = (), {}
+            self.function.plans, self._loaded, self._pipelines = (), {}, {}
 
     def load(self, plan: Plan, pipelines: Mapping[Shader, Pipeline]) -> LoadedPlan:
         explain = functools.partial(_explain, self._compile)
@@ -136,7 +152,7 @@ class Plans:
 
     def _from_module(self, plan: Plan) -> LoadedPlan | None:
         shaders = plan.shaders.items
-        pipelines = dict(zip(shaders, self.queue.backend.pipelines(shaders), strict=True))
+        pipelines = dict(zip(shaders, self._pipelines_of(plan), strict=True))
         if any(isinstance(x, Refusal) for x in pipelines.values()):
             self.function.plans = tuple(x for x in self.function.plans if x is not plan)
             return None

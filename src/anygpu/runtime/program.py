@@ -13,7 +13,7 @@ from anygpu.errors import DeviceLostError, InputError, UnsupportedError
 from anygpu.ir.dtypes import Array, native
 from anygpu.ir.graph import Graph, Value
 from anygpu.ir.interpret import interpret
-from anygpu.module.expressions import Bindings
+from anygpu.module.expressions import Bindings, Conditions
 from anygpu.module.function import Input, Signature
 from anygpu.module.plan import DispatchInfo
 from anygpu.runtime.memory.tensor import HostBuffer, Tensor, layout
@@ -147,6 +147,10 @@ class Program(abc.ABC):
     def time(self, inputs: Mapping[str, Any], repeats: int = 10) -> float:
         """The seconds that one run keeps the device busy, transfers left out."""
         raise UnsupportedError("only a GPU has timestamps")
+
+    def served(self, bindings: Bindings) -> Sequence[Conditions]:
+        """What holds of the sizes that share a plan with these."""
+        return ()
 
     @abc.abstractmethod
     def execute(

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 _MOST_LISTED = 8
 _MOST_PLANS = 256
 
+# Called after each program has run, with its inputs and further sizes.
+Watch = Callable[[Program, Mapping[str, Data], Bindings], None]
+
 
 @dataclass(frozen=True)
 class Fallback:
@@ -51,8 +54,7 @@ class Log:
     assumptions: list[str] = field(default_factory=list)
     progress: Progress | None = None  # counts pictures and tiles
     stage: "LoadedStage | None" = None  # if one made up the whole run
-    # Called before each program's outputs are passed on, with its inputs and further sizes.
-    watch: Callable[[Program, Mapping[str, Data], Bindings], None] | None = None
+    watch: Watch | None = None
 
 
 class ShaderCount:

@@ -19,7 +19,7 @@ from anygpu.runtime.device.device import Device
 from anygpu.runtime.memory.tensor import Tensor, as_array
 from anygpu.session.destinations import Destinations, as_tensor
 from anygpu.session.interpreter import Interpreter, Settings
-from anygpu.session.report import Fallback, Log, listed
+from anygpu.session.report import Fallback, Log, Watch, listed
 from anygpu.session.stages import LoadedStage
 from anygpu.session.state import State, copied
 
@@ -39,6 +39,7 @@ class Request(NamedTuple):
     carried: Mapping[str, str]  # such outputs may come as tensors
     wanted: Destinations
     progress: Progress | None = None
+    watch: Watch | None = None
 
 
 class Runner:
@@ -92,10 +93,10 @@ class Runner:
 
     def run(self, request: Request, reason: str | None = None) -> Result:
         """With a `reason`, it runs on the CPU."""
-        data, carried, wanted, progress = request
+        data, carried, wanted, progress, watch = request
         results = None
         if self.interpreter is not None and reason is None:
-            log = Log(self.where, wanted.tensors, progress=progress)
+            log = Log(self.where, wanted.tensors, progress=progress, watch=watch)
             try:
                 if wanted.pictures or Pictures in map(type, data.values()):
                     results = self.with_pictures(self.interpreter, Job(data, carried), wanted, log)
@@ -120,7 +121,7 @@ class Runner:
         return outputs, log
 
     def _run_on_cpu(self, request: Request, reason: str | None) -> tuple[dict[Key, Any], Log]:
-        data, _, wanted, progress = request
+        data, _, wanted, progress, _ = request
         self.stage = None
         if progress is not None:
             progress.total = progress.done

@@ -1,8 +1,7 @@
 """Made-up inputs, for warming a model up, timing it or finding its shaders."""
 
-import functools
 import numbers
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,9 +12,11 @@ from anygpu.ir import dtypes
 from anygpu.ir.dtypes import Array
 from anygpu.module.interface import TensorInfo
 from anygpu.session.destinations import NOWHERE, Destinations, destinations_of
+from anygpu.session.ranges import MOST_REFUSALS, Coverage
 
-Sizes: TypeAlias = Mapping[str, int | Sequence[int]]
+Sizes: TypeAlias = Mapping[str, int | range | Sequence[int | range]]
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]  # a dimension's has one number
+Ranged: TypeAlias = Mapping[str, tuple[int | range, ...]]
 
 _WORDS = ("array", "tensor", "image", "pixels")
 
@@ -68,7 +69,13 @@ def names_of(inputs: Sequence[TensorInfo]) -> list[str]:
     return list(dict.fromkeys([*dimensions, *(info.name for info in inputs)]))
 
 
-def _checked(sizes: Any, inputs: Sequence[TensorInfo]) -> Shapes:
+def _is_size(size: Any) -> bool:
+    if isinstance(size, range):
+        return bool(size) and min(size[0], size[-1]) >= 0 and max(size[0], size[-1]) < 2**31
+    return isinstance(size, numbers.Integral) and int(size) >= 0
+
+
+def _checked(sizes: Any, inputs: Sequence[TensorInfo]) -> Ranged:
     if not isinstance(sizes, Mapping):
         raise InputError(f"sizes is a dict, or a list of them, not {sizes!r}")
     shapes, names = {}, names_of(inputs)
@@ -77,31 +84,71 @@ def _checked(sizes: Any, inputs: Sequence[TensorInfo]) -> Shapes:
             raise InputError(f"the model has no size or input {name!r}; it has {names}")
         is_shape = isinstance(given, list | tuple) and any(name == x.name for x in inputs)
         items = given if is_shape else [given]
-        if not all(isinstance(x, numbers.Integral) and int(x) >= 0 for x in items):
+        if not all(map(_is_size, items)):
             raise InputError(f"{given!r} is no size for {name!r}")
-        shapes[name] = tuple(map(int, items))
+        shapes[name] = tuple(x if isinstance(x, range) else int(x) for x in items)
     return shapes
 
 
-def _inputs(inputs: Sequence[TensorInfo], shapes: Shapes) -> dict[str, Any]:
-    made: dict[str, Any] = {}
-    for info in inputs:
-        shape = shape_of(info, shapes)
-        if info.kind == "image" and len(shape) == 2:
-            from PIL import Image
-
-            made[info.name] = Image.new("RGB", (shape[0], shape[1]), "grey")
-        else:
-            made[info.name] = made_up(info, shape)
-    return made
+def ranges_in(sizes: Ranged) -> list[range]:
+    return [x for shape in sizes.values() for x in shape if isinstance(x, range)]
 
 
-def rounds_of(
-    sizes: Sizes | Sequence[Sizes] | None, inputs: Sequence[TensorInfo]
-) -> list[Callable[[], dict[str, Any]]]:
-    """For each set of sizes, a function that makes its inputs."""
+def at(sizes: Ranged, point: Iterable[Any]) -> Shapes:
+    """With the next size of `point` in place of each range."""
+    chosen = iter(point)
+    return {
+        name: tuple(next(chosen) if isinstance(x, range) else x for x in shape)
+        for name, shape in sizes.items()
+    }
+
+
+def _is_picture(info: TensorInfo, shape: tuple[int, ...]) -> bool:
+    return info.kind == "image" and len(shape) == 2
+
+
+def _input(info: TensorInfo, shape: tuple[int, ...]) -> Any:
+    if not _is_picture(info, shape):
+        return made_up(info, shape)
+    from PIL import Image
+
+    return Image.new("RGB", (shape[0], shape[1]), "grey")
+
+
+class Round:
+    """One of the dicts of sizes that `prepare` takes."""
+
+    def __init__(self, sizes: Any, inputs: Sequence[TensorInfo]) -> None:
+        self._sizes, self._inputs = _checked(sizes, inputs), inputs
+        self._coverage = Coverage(ranges := ranges_in(self._sizes), self._shapes)
+        shapes = self._shapes([x[0] for x in ranges])
+        if ranges and any(_is_picture(info, shapes[info.name]) for info in inputs):
+            raise InputError("ranges are for arrays; for pictures, give a list of sizes")
+
+    def _shapes(self, point: Sequence[Any]) -> Shapes:
+        sizes = at(self._sizes, point)
+        return {info.name: shape_of(info, sizes) for info in self._inputs}
+
+    def run(self, run: Callable[[dict[str, Any], Coverage], None]) -> None:
+        """Sizes that the model refuses are skipped, unless it refuses all or there is no end."""
+        refusals, has_run = list[InputError](), False
+        for point in self._coverage.points(largest_first=True):
+            shapes = self._shapes(point)
+            try:
+                run({x.name: _input(x, shapes[x.name]) for x in self._inputs}, self._coverage)
+                self._coverage.settle()
+                has_run = True
+            except InputError as error:
+                refusals.append(error)
+            if len(refusals) > MOST_REFUSALS:
+                raise refusals[0]
+        if not has_run:
+            raise refusals[0]
+
+
+def rounds_of(sizes: Sizes | Sequence[Sizes] | None, inputs: Sequence[TensorInfo]) -> list[Round]:
     listed = sizes if isinstance(sizes, list | tuple) else [{} if sizes is None else sizes]
-    return [functools.partial(_inputs, inputs, _checked(each, inputs)) for each in listed]
+    return [Round(each, inputs) for each in listed]
 
 
 def destinations(outputs: Mapping[str, str] | None, names: Collection[str]) -> Destinations:

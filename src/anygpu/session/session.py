@@ -3,12 +3,13 @@
 import contextlib
 import contextvars
 import copy
+import functools
 import os
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from anygpu import activity, files
 from anygpu.activity import Callback, Progress
@@ -31,17 +32,20 @@ from anygpu.onnx.registry import custom_operators
 from anygpu.runtime.device.device import Device, options_of
 from anygpu.runtime.fence import FailedCheck
 from anygpu.runtime.plans import WAITS_FOR_THE_BEST
-from anygpu.runtime.profiling.profile import DispatchTime
 from anygpu.session import pickling, samples, stateful
 from anygpu.session.binding import Binding, Outputs
 from anygpu.session.destinations import NOWHERE, Destinations, destinations_of
 from anygpu.session.feeds import Feeds
 from anygpu.session.interpreter import Settings
+from anygpu.session.ranges import Coverage
 from anygpu.session.recovery import Supervisor, Wanted
 from anygpu.session.report import Log, Report, ShaderCount, explain
 from anygpu.session.runner import Loaded, Request
 from anygpu.session.snapshots import anchored, snapshot_input
 from anygpu.session.state import State
+
+if TYPE_CHECKING:
+    from anygpu.runtime.profiling.profile import DispatchTime
 
 
 def _counter(progress: Callback | None) -> Progress:
@@ -260,21 +264,23 @@ class Session:
         """Do now what the first run with such sizes would: import, compile and upload.
 
         `sizes` gives the sizes that the model leaves open, or is a list of such. A dimension's
-        name takes a number, and an input's its shape or, for pictures, (width, height). `outputs`
-        has the words that `run` will get. `progress` is given the steps done and those known of.
+        name takes a number, and an input's its shape or, for pictures, (width, height). A `range`
+        in place of a number prepares each of its sizes. `outputs` has the words that `run` will
+        get. `progress` is given the steps done and those known of.
         """
         rounds = samples.rounds_of(sizes, self.inputs)
         wanted, counter = samples.destinations(outputs, self._names), _counter(progress)
         counter.expect(len(rounds))
         with _cancelled_by(cancel or threading.Event()), activity.counting_pipelines(counter):
-            for inputs in rounds:
-                contextvars.copy_context().run(self._warm_up, inputs(), wanted)
+            for each in rounds:
+                contextvars.copy_context().run(each.run, functools.partial(self._warm_up, wanted))
                 counter.step()
 
-    def _warm_up(self, inputs: Mapping[str, Any], wanted: Destinations) -> None:
+    def _warm_up(self, wanted: Destinations, inputs: dict[str, Any], coverage: Coverage) -> None:
         WAITS_FOR_THE_BEST.set(True)
+        request = Request(self._feeds(inputs), {}, wanted, watch=coverage.watch(inputs))
         with contextlib.suppress(FailedCheck):  # the values are made up
-            _, (_, log) = self._supervisor.run(Request(self._feeds(inputs), {}, wanted))
+            _, (_, log) = self._supervisor.run(request)
             self._shaders.add(log)
 
     def prepare_async(
@@ -337,7 +343,9 @@ class Session:
         dispatches = [dispatch for stage in log.dispatches for dispatch in stage]
         return Report(log.device, list(log.fallbacks), dispatches, len(self._shaders))
 
-    def profile(self, inputs: Mapping[str, Any], state: State | None = None) -> list[DispatchTime]:
+    def profile(
+        self, inputs: Mapping[str, Any], state: State | None = None
+    ) -> "list[DispatchTime]":
         """The time and the work of each dispatch of a run. `state` is left as it was."""
         from anygpu.session.profiling import captures, profile_all
 

@@ -12,7 +12,7 @@ from anygpu.module.expressions import Bindings
 from anygpu.module.function import Function
 from anygpu.module.module import MISPLACED, Appending, Key, Stage
 from anygpu.runtime.device.device import Device
-from anygpu.runtime.fence import Overflow
+from anygpu.runtime.fence import FailedCheck, Overflow
 from anygpu.runtime.gpu_program import GpuProgram
 from anygpu.runtime.memory.tensor import Tensor, as_array
 from anygpu.runtime.plans import Owner, Stale
@@ -260,9 +260,14 @@ class LoadedStage:
         wanted = {k: log.targets[x] for k, x in self.stage.outputs.items() if x in log.targets}
         targets = {name: x for name, x in wanted.items() if isinstance(x, Tensor)}
         kept = [name for name in dict.fromkeys([*kept, *wanted]) if name not in targets]
-        self.pass_on(program.execute(inputs, targets, kept, known), data, log)
-        if log.watch is not None:
-            log.watch(program, inputs, known)
+        watch = log.watch or (lambda *_: None)
+        try:
+            self.pass_on(program.execute(inputs, targets, kept, known), data, log)
+        except FailedCheck as failure:
+            if not isinstance(failure, Overflow):  # which is followed by another run
+                watch(program, inputs, known)
+            raise
+        watch(program, inputs, known)
 
     def pass_on(self, outcome: Outcome, data: dict[Key, Any], log: Log) -> None:
         if outcome.outputs.pop(MISPLACED, False):

@@ -7,7 +7,7 @@ from anygpu.ir import dtypes
 from anygpu.ir.graph import Kind, Value
 from anygpu.ops import convolution, elementwise, indexing, matrix, reductions, sampling, scans
 
-_PRODUCTS = (matrix.MATMUL, convolution.CONV)
+_PRODUCTS = (*matrix.MATMULS, convolution.CONV)
 _GATHERS = (indexing.TAKE, indexing.TAKE_ALONG, sampling.GRID_SAMPLE)
 _SUMS = (reductions.REDUCE, scans.CUMULATIVE)
 _PRODUCTS_BEHIND_A_COORDINATE = 2  # the layers before those are like any others

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
+from anygpu.compiler.passes.algebra import MULTIPLY
 from anygpu.compiler.passes.alias import Placement
 from anygpu.compiler.passes.fuse import Group, Path
 from anygpu.ir import sizes
@@ -20,7 +21,8 @@ from anygpu.kernels.problem import base_of
 from anygpu.ops import matrix, norms, views
 
 _RESERVED_BUFFERS = 2  # the result and the status word
-_MOST_WEIGHTS = 1 << 23  # a larger product has so many workgroups that repeating costs more
+# A larger product has so many workgroups that repeating costs more. Quantised ones have wide tiles.
+_MOST_WEIGHTS, _MOST_QUANTISED = 1 << 23, 1 << 26
 
 
 def _keeps_order(steps: Iterable[Value]) -> bool:
@@ -98,11 +100,14 @@ class _Merger:
 
         def takes_it(reader: Group) -> bool:
             assert reader.anchor is not None
-            *_, depth, columns = map(self.guards.roughly, reader.anchor.inputs[1].shape)
+            *_, depth, columns = map(
+                self.guards.roughly, (weights := reader.anchor.inputs[1]).shape
+            )
+            is_quantised = base_of(weights).op is MULTIPLY
             return (
                 depth == norm.shape[-1]
                 and depth * (self.rows(reader) or 0) <= MOST_NORMALISED
-                and depth * columns <= _MOST_WEIGHTS
+                and depth * columns <= (_MOST_QUANTISED if is_quantised else _MOST_WEIGHTS)
                 and all(map(_leads_to_rows, reader.reads[group.root]))
             )
 

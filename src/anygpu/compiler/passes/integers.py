@@ -190,9 +190,9 @@ def _integer_product(value: Value) -> Value | None:
 
 def _quantised_weights(value: Value) -> Value | None:
     """Packing the codes keeps them, and all that follows from them, from being folded."""
-    if value.op is not matrix.MATMUL or value.dtype not in dtypes.FLOATS:
+    if value.op not in matrix.MATMULS or value.dtype not in dtypes.FLOATS:
         return None
-    a, b = value.inputs
+    a, b, *chosen = value.inputs
     parts = walk([b]) if b.source is Source.CONSTANTS and a.source is Source.INPUTS else []
     constants = [x for x in parts if x.op is CONSTANT]
     codes = max(constants, key=lambda x: x.attrs["array"].nbytes, default=None)
@@ -205,7 +205,7 @@ def _quantised_weights(value: Value) -> Value | None:
     if codes.attrs["array"].size <= _SMALLEST_KEPT:
         return None
     (b,) = rewrite([b], lambda x: pack(x, tuple(range(x.rank))) if x is codes else None)
-    return value.graph.add(value.op, [a, b], value.dtype, value.shape)
+    return value.graph.add(value.op, [a, b, *chosen], value.dtype, value.shape)
 
 
 def keep_quantised(outputs: Sequence[Value]) -> list[Value]:

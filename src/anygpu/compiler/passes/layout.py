@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from anygpu.compiler.constants import derivation_of
 from anygpu.compiler.passes.algebra import with_base
 from anygpu.compiler.passes.few_filters import FEWEST_POSITIONS, with_taps_as_filters
 from anygpu.compiler.passes.orders import Orders, channels_last, row_major, same_layout
@@ -12,11 +13,11 @@ from anygpu.ir.graph import INPUT, Source, Value, walk
 from anygpu.ir.rewrite import rewrite, with_inputs
 from anygpu.ir.sizes import Index, Shape, Size
 from anygpu.kernels.codegen.tiles import HALF_RUN, NUMBER_RUN
-from anygpu.kernels.matrix import fragment
+from anygpu.kernels.matrix import codes, fragment
 from anygpu.kernels.matrix.depthwise import is_depthwise
-from anygpu.kernels.matrix.product import as_weights, product_of
+from anygpu.kernels.matrix.product import as_weights, matrices_of, product_of
 from anygpu.kernels.problem import PACK, base_of, pack
-from anygpu.ops import attend, convolution, indexing, matrix, norms, views
+from anygpu.ops import attend, convolution, elementwise, indexing, matrix, norms, views
 
 # A second operand that is no constant is packed on each run if this many rows then use it.
 _ROWS_WORTH_PACKING = 2048
@@ -110,14 +111,25 @@ def _along_keys(attention: Value, orders: Orders) -> Value:
     return with_inputs(attention, [*attention.inputs[:3], *map(packed, attention.inputs[3:])])
 
 
+def _has_whole_zeros(coding: codes.Coding) -> bool:
+    if coding.affine.zero is None:
+        return True
+    zeros = coding.affine.zero.value
+    if (number := elementwise.constant_number(zeros)) is not None:
+        return number in range(256)
+    return all(x.dtype in dtypes.INTEGERS for x in walk([derivation_of(zeros)]) if not x.inputs)
+
+
 def lay_out(
     outputs: Sequence[Value],
     fp16: bool,
     cooperative: Callable[[DType], bool],
     fragments: Callable[[DType], bool],
+    decodes: Callable[[], bool],
     hinted: bool,
 ) -> list[Value]:
-    """`cooperative` and `fragments` say which meta-commands products of a type will run on.
+    """`cooperative` and `fragments` say which meta-commands products of a type will run on, and
+    `decodes` whether those with quantised weights run on fragments too.
 
     Unless it is `hinted`, the result does not depend on the sizes that happened to come first.
     """
@@ -136,16 +148,22 @@ def lay_out(
         weights, is_conv = value.inputs[1], value.op is convolution.CONV
         constant = weights.source is Source.CONSTANTS
         if constant and any(x.op is PACK for x in walk([weights])):  # its loader dequantises it
-            return weights
+            coding = (
+                None
+                if is_conv or multiplied(weights) != dtypes.float16
+                else codes.coding_of(weights)
+            )
+            is_packed = coding is not None and _has_whole_zeros(coding) and decodes()
+            return codes.packed(weights, coding) if coding and is_packed else weights
         depthwise, dtype = is_conv and is_depthwise(value), multiplied(weights)
         product = product_of(value)
         reused = guess(value, product.rows) >= _ROWS_WORTH_PACKING
         # That kernel's first operand must lie along the depth, which a weight gradient's does not.
         reused = reused and orders[value.inputs[0]][-1] == value.rank - 1
         fixed = all(isinstance(size, int) and size > 0 for size in weights.shape)
-        is_layer = is_conv or (value.rank == 2 and (constant or reused))
+        is_layer = value.op is not matrix.MATMUL or (value.rank == 2 and (constant or reused))
         if fixed and is_layer and not depthwise and fragments(dtype):
-            return as_weights(value, fragment.packed(product.b))
+            return as_weights(value, fragment.packed(matrices_of(value)))
 
         # Packed tiles keep the depth innermost; scalar ones keep the columns there.
         along_depth = not depthwise and ("widen" in value.attrs or cooperative(dtype))

@@ -37,8 +37,8 @@ def typical(constant: Value) -> float:
 
 
 def _of_product(value: Value, a: float, b: float) -> float:
-    first, second = value.inputs
-    depth = first.shape[-1] if value.op is matrix.MATMUL else sizes.product(second.shape[1:])
+    first, second = value.inputs[:2]
+    depth = first.shape[-1] if value.op in matrix.MATMULS else sizes.product(second.shape[1:])
     return a * b * math.sqrt(depth if isinstance(depth, int) else 1)
 
 
@@ -57,8 +57,8 @@ def _estimate(value: Value, operands: list[float]) -> float:
         return typical(value)
     if value.dtype in dtypes.INTEGERS and value.dtype.itemsize == 1:
         return _A_BYTE
-    if op in (matrix.MATMUL, convolution.CONV):
-        return _of_product(value, *operands)
+    if op in (*matrix.MATMULS, convolution.CONV):
+        return _of_product(value, *operands[:2])
     if op is attend.ATTENTION:
         return operands[2]
     if op is sampling.GRID_SAMPLE:

@@ -30,7 +30,7 @@ from anygpu.ops import (
 
 _SMALLEST_TABLE = 1 << 16  # elements; a constant this large is an embedding or the like
 
-_PRODUCTS = (matrix.MATMUL, convolution.CONV)
+_PRODUCTS = (*matrix.MATMULS, convolution.CONV)
 _BOUNDED = {"sqrt", "log", "log1p", "tanh", "erf", "normal_cdf", "sin", "cos"}
 
 

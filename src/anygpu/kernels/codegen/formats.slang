@@ -84,3 +84,12 @@ float op_narrow(float x)
 {
     return abs(x) >= 65520 && abs(x) < 1e30 ? x : unpack_float16(float16_bits(x), 0);
 }
+
+// float(word >> shift & mask). The bits become part of a mantissa where they lie, since
+// shifts and conversions run at half the rate of other arithmetic, or less.
+float bit_field(uint word, uint shift, uint mask)
+{
+    uint exponent = (127 + 23 - (shift & 15)) << 23;
+    uint field = select(shift < 32, word >> (shift & 16), 0u) & (mask << (shift & 15));
+    return asfloat(field | exponent) - asfloat(exponent);
+}

@@ -55,6 +55,10 @@ class Function:
         self.emit(f"{type_name} {term.code} = {code};", term.varying)
         return term
 
+    def clamp(self, name: str, most: Size) -> None:
+        """Limit one of the function's parameters, before its first use."""
+        self.before.append(f"{name} = min({name}, {self.builder.size(most)});")
+
     def as_index(self, term: Term, limit: Size) -> Index:
         """An index that was computed from data, for further index arithmetic."""
         index = Index(term.code, limit)

@@ -13,7 +13,7 @@ FLOAT16_LARGEST = 65504.0
 MEANT_AS_INFINITY = 1e30  # as a mask's lowest float32 is; formats.slang has it too
 
 _FIRST, _END = (int(np.float32(x).view(np.uint32)) for x in (65520, MEANT_AS_INFINITY))
-_LAYERS = (matrix.MATMUL, convolution.CONV, attend.ATTENTION, norms.NORMALIZE)
+_LAYERS = (*matrix.MATMULS, convolution.CONV, attend.ATTENTION, norms.NORMALIZE)
 
 
 def _is_average_of_halves(problem: Problem) -> bool:

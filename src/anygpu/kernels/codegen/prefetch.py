@@ -44,6 +44,10 @@ class Prefetcher(Reader):
             self._limits[digit] = limit
         return tuple(digits)
 
+    def clamp(self, name: str, most: Size) -> None:
+        super().clamp(name, most)
+        self._loading.append(self.before[-1])
+
     def as_index(self, term: Term, limit: Size) -> Index:
         self._from_data.add(index := super().as_index(term, limit))
         return index

@@ -7,11 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from anygpu.ir import dtypes, sizes
-from anygpu.ir.graph import Value
+from anygpu.ir.graph import Source, Value
 from anygpu.ir.sizes import Index, Shape, Size
 from anygpu.kernels.codegen import scalars
 from anygpu.kernels.codegen.builder import Builder
+from anygpu.kernels.codegen.dequantise import ZERO, affine_of, affine_terms, dequantised, field_of
 from anygpu.kernels.codegen.function import Mask, Raw, Term, declare
+from anygpu.kernels.codegen.prefetch import Prefetcher
 from anygpu.kernels.codegen.reader import Reader, scattered
 from anygpu.kernels.problem import PLAIN_VIEWS, Problem
 
@@ -19,6 +21,7 @@ from anygpu.kernels.problem import PLAIN_VIEWS, Problem
 HALF_RUN = 8
 BYTE_RUN = 16
 NUMBER_RUN = 4
+_DECODED = (dtypes.float16, dtypes.float32)
 
 
 def _is_zero_when_masked(problem: Problem, value: Value) -> bool:
@@ -44,7 +47,7 @@ class Tiles:
     run: int
     summed: bool = False  # whether a product sums along the outer axis too
 
-    def _read(self, reader: Reader, along_depth: bool, first_lane: int) -> Term:
+    def _place(self, reader: Reader, along_depth: bool, first_lane: int) -> tuple[Shape, Mask]:
         *batch, rows, columns = self.value.shape
         outers, depths = (rows, columns) if self.outer_axis == -2 else (columns, rows)
         lane, run = reader.lane + first_lane, self.run
@@ -64,13 +67,17 @@ class Tiles:
         mask: Mask = ()
         if not sizes.is_multiple(outers, self.outer_tile):
             if along_depth and not self.summed:
-                reader.before.append(f"outer = min(outer, {reader.builder.size(outers - 1)});")
+                reader.clamp("outer", outers - 1)
             else:
                 mask += reader.inside(outer, outers)
         if not sizes.is_multiple(depths, self.depth_tile):
             mask += reader.inside(depth, depths)
         index: Shape = sizes.unravel(Index("batch", sizes.product(batch)), tuple(batch))
         index += (outer, depth) if self.outer_axis == -2 else (depth, outer)
+        return index, mask
+
+    def _read(self, reader: Reader, along_depth: bool, first_lane: int) -> Term:
+        index, mask = self._place(reader, along_depth, first_lane)
         term = reader.read(self.value, index, mask)
         if mask and not term.raw and not _is_zero_when_masked(reader.problem, self.value):
             term = reader.choose(
@@ -90,6 +97,8 @@ class Tiles:
 
     def prefers_depth(self, problem: Problem) -> bool:
         """Whether runs should lie along the depth, because memory does."""
+        if self._has_bit_fields(problem):
+            return True
         along, across = (self.contiguous(problem, direction) for direction in (True, False))
         if along != across:
             return along > across
@@ -102,6 +111,8 @@ class Tiles:
 
         Its `get` waits for them, and gives a uint4 of packed elements, or a vector of NUMBER_RUN.
         """
+        if along_depth and self._has_bit_fields(builder.problem):
+            return self._generate_decoding(builder, name)
         width = self.contiguous(builder.problem, along_depth)
         packed, dtype = self.run != NUMBER_RUN, self.value.dtype
         if width < (4 if packed and dtype == dtypes.int8 else 2):  # a part must be whole words
@@ -129,6 +140,33 @@ class Tiles:
         )
         signature = f"{kind} load_{name}(int batch, int outer, int step, int depth)"
         declare(builder, signature, [f"{kind} loaded;", *loading, "return loaded;"])
+
+    def _has_bit_fields(self, problem: Problem) -> bool:
+        if self.value.source is not Source.CONSTANTS or self.value.dtype not in _DECODED:
+            return False
+        index, _ = self._place(Reader(Builder(problem), 1), True, 0)
+        code = affine_of(problem.source, self.value, index).code
+        return field_of(problem.source, code) is not None
+
+    def _generate_decoding(self, builder: Builder, name: str) -> None:
+        """Codes and scales stay as they were loaded until `get`, which would else wait for them."""
+        reader, run, place = Prefetcher(builder, self.run), self.run, "batch, outer, step, depth"
+        index, mask = self._place(reader, True, 0)
+        term = dequantised(*affine_terms(reader, self.value, index, mask))
+        reader.write_lanes("lanes", reader.choose(self.value, mask, term, ZERO))
+        declared = f"int {place.replace(', ', ', int ')}"
+        reader.finish_halves(f"{name}codes", declared, f"out float lanes[{run}]")
+        words, result = [f"lanes[{lane}]" for lane in range(run)], "float4"
+        if run != NUMBER_RUN:
+            words, result = scalars.to_words(dtypes.float16, words), "uint4"
+        kind = f"Loaded{name.upper()}"
+        builder.functions.append(
+            f"struct {kind} {{\n    Loaded{name.title()}codes codes;\n    int {place};\n"
+            f"    {result} get() {{ float lanes[{run}]; use_{name}codes(codes, {place}, lanes); "
+            f"return {result}({', '.join(words)}); }}\n}};"
+        )
+        loading = f"return {{ load_{name}codes({place}), {place} }};"
+        declare(builder, f"{kind} load_{name}({declared})", [loading])
 
     def _raw(self, reader: Reader, term: Term) -> Raw:
         """The lanes as words: as they were loaded if they came in one piece, or else encoded."""

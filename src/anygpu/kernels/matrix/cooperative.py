@@ -206,17 +206,17 @@ def _offer(
 
 def _of_floats(problem: Problem, dtype: DType) -> Iterator[Candidate]:
     shapes = shapes_for(problem.capabilities, dtype)
-    if shapes and problem.operand_type(*problem.anchor.inputs) == dtype:
+    if shapes and problem.operand_type(*problem.anchor.inputs[:2]) == dtype:
         yield from _offer(problem, shapes, product_of(problem.anchor).directions(problem, HALF_RUN))
 
 
-@metacommand(matrix.MATMUL, convolution.CONV, sample=_sample, race=race)
+@metacommand(*matrix.MATMULS, convolution.CONV, sample=_sample, race=race)
 def cooperative_product(problem: Problem) -> Iterator[Candidate]:
     return _of_floats(problem, dtypes.float16)
 
 
 @metacommand(
-    matrix.MATMUL,
+    *matrix.MATMULS,
     convolution.CONV,
     sample=functools.partial(_sample, dtype="bfloat16"),
     race=functools.partial(race, dtype="bfloat16"),

@@ -1,7 +1,7 @@
 """The meta-commands for 16-bit products with packed weights, on matrices of a known layout."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from anygpu.backends.base import Capabilities, MatrixShape
@@ -12,9 +12,17 @@ from anygpu.kernels.codegen.builder import Builder
 from anygpu.kernels.codegen.epilogue import generate_tile_store
 from anygpu.kernels.codegen.passes import parameter
 from anygpu.kernels.codegen.tiles import HALF_RUN, Tiles
+from anygpu.kernels.matrix import codes
+from anygpu.kernels.matrix.codes import BLOCK
 from anygpu.kernels.matrix.cooperative import UNIT_BYTES, layer, operand_macros, race
 from anygpu.kernels.matrix.estimate import Counts, Pace
-from anygpu.kernels.matrix.product import Product, define_tiles
+from anygpu.kernels.matrix.product import (
+    Product,
+    define_tiles,
+    generate_matrix_of,
+    matrices_of,
+    product_of,
+)
 from anygpu.kernels.matrix.split import Entry, ranked
 from anygpu.kernels.matrix.subgroup_grid import Grid, GridTile
 from anygpu.kernels.problem import PACK, Launch, Problem, base_of, pack
@@ -23,7 +31,6 @@ from anygpu.ops import convolution, matrix, views
 
 SUBGROUP = 32
 _NARROW_SHAPE = MatrixShape(16, 8, 16, "float16", "float32")
-_BLOCK = 32  # of the depth, and of the columns
 _RESULT_RUN = 4
 
 # How a block's depth and columns split, and the order of the parts that fragment.slang
@@ -48,8 +55,8 @@ def begin(problem: Problem, dtype: DType) -> Builder:
 def packed(weights: Value) -> Value:
     """The same (*batch, depth, columns), as a view of a copy in the order of the fragments."""
     *batch, depth, columns = weights.shape
-    blocks, groups = sizes.ceil_divide(depth, _BLOCK), sizes.ceil_divide(columns, _BLOCK)
-    padded = views.pad(weights, [(0, blocks * _BLOCK - depth), (0, groups * _BLOCK - columns)])
+    blocks, groups = sizes.ceil_divide(depth, BLOCK), sizes.ceil_divide(columns, BLOCK)
+    padded = views.pad(weights, [(0, blocks * BLOCK - depth), (0, groups * BLOCK - columns)])
     parts = (sizes.product(batch), blocks, *_DEPTH_PARTS, groups, *_COLUMN_PARTS)
     whole = views.reshape(pack(views.reshape(padded, parts), _PACKED_ORDER), padded.shape)
     return views.strided(whole, [0] * whole.rank, [1] * whole.rank, weights.shape)
@@ -84,7 +91,7 @@ class Tiling(GridTile):
 _PARTIAL_UNITS = 2048
 _LINE_UNITS = 4  # that a miss brings into the cache
 _STEPS_WORTH_WARMING, _MOST_TOUCHES = 16, 16
-_MOST_WARMED, _TRIP_TO_MEMORY = 1 << 23, 0.7  # weights, and the microseconds of a step with more
+_MOST_WARMED, _TRIP_TO_MEMORY = 1 << 24, 0.7  # bytes, and the microseconds of a step with more
 
 TILINGS = {
     Tiling(128, 256, 64, stages=2, grid=Grid(1, 8, 1)): Pace(1.3, 3.62, 0.01, 5.52),
@@ -103,71 +110,85 @@ TILINGS = {
     Tiling(16, 32, 256, stages=0, grid=Grid(1, 1, 4), turn=2): Pace(0.234, 0.111, 0.142, 2.8),
     Tiling(16, 32, 512, stages=0, grid=Grid(1, 1, 8), turn=2): Pace(0.503, 0.231, 0.0669, 2.83),
 }
+# Decoding a weight costs as much as multiplying it by 30 rows, so tiles are tall.
+QUANTISED_TILINGS = dict(TILINGS)
 
 
-def _warm_cache(builder: Builder, weights: Value, tiling: Tiling, counts: Counts) -> None:
+def _warm_cache(builder: Builder, units: int, tiling: Tiling, counts: Counts) -> None:
     tiles = counts.batch * -(-counts.rows // tiling.m) * -(-counts.columns // tiling.n)
-    units, warmers = builder.problem.guards.fix(weights.size) // HALF_RUN, min(tiles, counts.cores)
+    warmers = min(tiles, counts.cores)
     touches = -(-units // (_LINE_UNITS * max(warmers, 1) * tiling.threads(SUBGROUP)))
     repays = counts.depth >= _STEPS_WORTH_WARMING * tiling.k and touches <= _MOST_TOUCHES
+    repays &= builder.problem.anchor.op is not matrix.INDEXED_MATMUL  # which reads only some
     builder.define(LINE_UNITS=_LINE_UNITS)
     builder.sizes(
         TOUCHES=touches * repays, WARMERS=warmers, WEIGHT_UNITS=units, NO_BITS=parameter(0)
     )
 
 
-def _build(weights: Value, tiling: Tiling, problem: Problem, product: Product) -> list[Launch]:
-    tensor, (batches, blocks) = problem.stored[weights], weights.shape[:2]
-    builder = begin(problem, tensor.dtype)
+def _build(
+    weights: Value, dtype: DType, tiling: Tiling, problem: Problem, product: Product
+) -> list[Launch]:
+    """`weights` is the packed constant, whose type is not `dtype` if it holds codes."""
+    tensor, builder, whole = (
+        problem.stored[weights],
+        begin(problem, dtype),
+        product_of(problem.anchor),
+    )
     Tiles(product.a, -2, tiling.m, tiling.k, HALF_RUN).generate(builder, "a", True)
     results = (*product.a.shape[:-1], product.columns)
     generate_tile_store(builder, results, _RESULT_RUN, product.to_anchor, (tiling.m, tiling.n))
+    generate_matrix_of(builder)
     slot = builder.slot(tensor, UNIT_BYTES)
     builder.define(
         **{"LOAD_WEIGHTS(unit, constant)": f"LOAD_PAST({slot}, unit, constant)"},
-        TILE_BLOCKS=tiling.k // _BLOCK,
+        BITS=0,
+        TILE_BLOCKS=tiling.k // BLOCK,
         STAGED=tiling.stages > 0,
         TURN=tiling.turn,
         AT_ONCE=tiling.at_once,
         SHARED_UNITS=tiling.shared_units,
-        SPLIT=product.batch != batches,
+        SPLIT=product.batch != whole.batch,
     )
+    if tensor.dtype != dtype:
+        codes.generate_codes(builder, [matrices_of(problem.anchor)])
     tiling.define_grid(builder, SUBGROUP)
     builder.sizes(
-        BATCHES=batches,
-        WEIGHT_BLOCKS=blocks,
-        WEIGHT_GROUPS=weights.shape[6],
-        PART_BLOCKS=product.depth // _BLOCK,
+        BATCHES=whole.batch,
+        WEIGHT_BLOCKS=sizes.ceil_divide(whole.depth, BLOCK),
+        WEIGHT_GROUPS=sizes.ceil_divide(whole.columns, BLOCK),
+        PART_BLOCKS=product.depth // BLOCK,
     )
     groups = define_tiles(builder, product, tiling)
-    _warm_cache(builder, weights, tiling, Counts.of(problem, product))
+    units = problem.guards.fix(weights.size) * tensor.dtype.itemsize // UNIT_BYTES
+    _warm_cache(builder, units, tiling, Counts.of(problem, product))
     return [builder.launch("matrix/fragment.slang", groups, subgroups=True)]
+
+
+def _ranked(
+    problem: Problem, weights: Value, dtype: DType, tilings: Mapping[Tiling, Pace]
+) -> Iterator[Candidate]:
+    size = problem.guards.fix(weights.size) * problem.stored[weights].dtype.itemsize
+    wait, build = _TRIP_TO_MEMORY * (size > _MOST_WARMED), functools.partial(_build, weights, dtype)
+    entries = [
+        Entry(str(tiling), tiling, pace.waiting(wait), 0, functools.partial(build, tiling))
+        for tiling, pace in tilings.items()
+        if tiling.shared_units * UNIT_BYTES <= problem.capabilities.shared_memory
+    ]
+    return ranked(problem, entries)
 
 
 def _offer(problem: Problem, dtype: DType) -> Iterator[Candidate]:
     """It applies where the layout pass has `packed` the weights."""
-    device, weights = problem.capabilities, base_of(problem.anchor.inputs[1])
-    if weights.op is not PACK or weights.attrs["order"] != _PACKED_ORDER:
-        return
-    if problem.operand_type(*problem.anchor.inputs) == dtype:
-        wait = _TRIP_TO_MEMORY * (problem.guards.fix(weights.size) > _MOST_WARMED)
-        entries = [
-            Entry(
-                str(tiling),
-                tiling,
-                pace.waiting(wait),
-                0,
-                functools.partial(_build, weights, tiling),
-            )
-            for tiling, pace in TILINGS.items()
-            if tiling.shared_units * UNIT_BYTES <= device.shared_memory
-        ]
-        yield from ranked(problem, entries)
+    weights = base_of(problem.anchor.inputs[1])
+    is_packed = weights.op is PACK and weights.attrs["order"] == _PACKED_ORDER
+    if is_packed and problem.operand_type(*problem.anchor.inputs[:2]) == dtype:
+        yield from _ranked(problem, weights, dtype, TILINGS)
 
 
 def _tested_in(dtype: str) -> Callable[[Offer], Offer]:
     return metacommand(
-        matrix.MATMUL,
+        *matrix.MATMULS,
         convolution.CONV,
         sample=lambda graph: layer(graph, dtype, 139, 264, 1104),  # larger than any tile
         race=functools.partial(race, dtype=dtype),
@@ -184,6 +205,19 @@ def fragment_product(problem: Problem) -> Iterator[Candidate]:
 @_tested_in("bfloat16")
 def fragment_bfloat16_product(problem: Problem) -> Iterator[Candidate]:
     return _offer(problem, dtypes.bfloat16)
+
+
+@metacommand(
+    *matrix.MATMULS,
+    sample=lambda graph: [*codes.layer(graph, 139, 264, 1120), *codes.layer(graph, 9, 32, 64, 8)],
+    race=lambda graph: codes.layer(graph, 1024, 1024, 1024),
+    priority=1,
+    speculative=True,
+)
+def fragment_quantised_product(problem: Problem) -> Iterator[Candidate]:
+    a, weights = problem.anchor.inputs[:2]
+    if (words := codes.packed_words(problem, weights)) is not None and problem.is_half(a):
+        yield from _ranked(problem, words, dtypes.float16, QUANTISED_TILINGS)
 
 
 PRODUCTS = {dtypes.float16: fragment_product, dtypes.bfloat16: fragment_bfloat16_product}

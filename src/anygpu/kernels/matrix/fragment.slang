@@ -8,9 +8,14 @@
 // The loader and the epilogue are the skeleton's. With STAGED, subgroups share A through shared
 // memory. Without, each loads its own. Either way they may split the depth between them.
 //
+// With BITS the weights are quantised, and each subgroup decodes its own as it comes to them.
+//
 // A turn of the loop takes TURN steps, since operands are copied between registers at its end.
 
 #include "matrix/fragments.slang"
+#if BITS
+#include "matrix/codes.slang"
+#endif
 #include "matrix/subgroup_grid.slang"
 #include "matrix/tile_order.slang"
 
@@ -42,12 +47,18 @@ int unit_of(int stage, int block, int row, int run)
 // The epilogue's loads start with the first if registers allow, and else with the last step.
 #define EARLY_EPILOGUE (OWN <= 4 || STEPS == 1 || (OWN <= 8 && STEPS == 2))
 
+#if BITS
+typedef LoadedCodes Weights[BLOCKS][COLUMN_GROUPS];
+#else
+#define permuted(run) run
 // By block, column group, half of the block and half of the group.
 typedef Left Weights[BLOCKS][COLUMN_GROUPS][2][2];
+#endif
 
 struct Worker
 {
     int batch, thread, g, t;
+    int matrix, first_block; // of its weights
     int3 place; // of its subgroup: (row, column, depth)
     int2 corner; // of the tile
 
@@ -60,22 +71,34 @@ struct Worker
 #endif
     FetchedRun fetched[AT_ONCE];
 
-    [mutating] void fetch_weights(int step, int block)
+    int block_of(int step, int block)
     {
         int depth = step * TILE_BLOCKS + place.z * BLOCKS + block;
-        int part = SPLIT != 0 ? int(uint(batch) / uint(BATCHES)) : 0;
-        if (SPLIT != 0 || WEIGHT_BLOCKS % TILE_BLOCKS != 0)
-            depth = min(depth + part * PART_BLOCKS, WEIGHT_BLOCKS - 1);
+        bool may_overhang = SPLIT != 0 || WEIGHT_BLOCKS % TILE_BLOCKS != 0;
+        return may_overhang ? min(depth + first_block, WEIGHT_BLOCKS - 1) : depth;
+    }
+
+    int group_of(int j)
+    {
+        return min(int(uint(corner.y + place.y * PART_N) / 32) + j, WEIGHT_GROUPS - 1);
+    }
+
+    [mutating] void fetch_weights(int step, int block)
+    {
+        int depth = block_of(step, block);
         [unroll] for (int j = 0; j < COLUMN_GROUPS; j++)
         {
-            int group = min(int(uint(corner.y + place.y * PART_N) / 32) + j, WEIGHT_GROUPS - 1);
-            group += (batch - part * BATCHES) * WEIGHT_GROUPS;
+#if BITS
+            weights[block][j] = load_codes(matrix, depth * 4 + t, group_of(j) * 8 + g);
+#else
+            int group = matrix * WEIGHT_GROUPS + group_of(j);
             int first = (group * WEIGHT_BLOCKS + depth) * 128 + (thread & 31);
             [unroll] for (int i = 0; i < 4; i++)
             {
                 uint4 words = LOAD_WEIGHTS(first, i * 32);
                 weights[block][j][i / 2][i % 2] = make_left(words.xz, words.yw);
             }
+#endif
         }
     }
 
@@ -107,7 +130,7 @@ struct Worker
         int first = unit_of(stage, run >> 2, row, run & 3);
         [unroll] for (int turn = 0; turn < TURNS; turn++)
             if ((turn + 1) * ROWS_A_TURN <= TILE_M || turn * ROWS_A_TURN + row < TILE_M)
-                memory[first + turn * ROWS_A_TURN * 4] = runs[turn].get();
+                memory[first + turn * ROWS_A_TURN * 4] = permuted(runs[turn].get());
 #endif
     }
 
@@ -131,15 +154,26 @@ struct Worker
         else if (!EARLY_EPILOGUE)
             fetch_epilogue(0);
         [ForceUnroll] for (int block = 0; block < BLOCKS; block++)
+        {
+#if BITS
+            Left left[COLUMN_GROUPS][2][2];
+            int run = block_of(step, block) * 4 + t;
+            [ForceUnroll] for (int j = 0; j < COLUMN_GROUPS; j++)
+                left[j] = Decoded(current[block][j], matrix, run, group_of(j) * 8 + g).left[0];
+#else
+            Left left[COLUMN_GROUPS][2][2] = current[block];
+#endif
             [ForceUnroll] for (int i = 0; i < COUNT_M; i++)
             {
 #if STAGED
                 int unit = unit_of(stage, place.z * BLOCKS + block, place.x * PART_M + g, t);
-                multiply(i, current[block], memory[unit + i * 64], memory[unit + i * 64 + 32]);
+                multiply(i, left, memory[unit + i * 64], memory[unit + i * 64 + 32]);
 #else
-                multiply(i, current[block], own[block][2 * i].get(), own[block][2 * i + 1].get());
+                uint4 upper = own[block][2 * i].get(), lower = own[block][2 * i + 1].get();
+                multiply(i, left, permuted(upper), permuted(lower));
 #endif
             }
+        }
         if (STAGED != 0 && MORE)
         {
             put_tile(1 - stage);
@@ -261,6 +295,9 @@ void work(uint3 id, uint local)
     Worker worker;
     worker.thread = thread_number(local);
     worker.corner = tile_of(group_number(id), worker.batch) * int2(TILE_M, TILE_N);
+    int part = SPLIT != 0 ? int(uint(worker.batch) / uint(BATCHES)) : 0;
+    worker.matrix = matrix_of(worker.batch - part * BATCHES);
+    worker.first_block = part * PART_BLOCKS;
     uint lane = uint(worker.thread) % 32;
     worker.g = int(lane / 4);
     worker.t = int(lane % 4);

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 from anygpu.ir import sizes
 from anygpu.ir.graph import Value
-from anygpu.ir.sizes import Shape, Size
+from anygpu.ir.sizes import Index, Shape, Size
 from anygpu.kernels.codegen.builder import Builder
 from anygpu.kernels.codegen.epilogue import generate_tile_store
+from anygpu.kernels.codegen.reader import Reader
 from anygpu.kernels.codegen.tiles import Tiles
 from anygpu.kernels.problem import Problem
-from anygpu.ops import matrix, views
+from anygpu.ops import indexing, matrix, views
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def _convolution(conv: Value) -> Product:
 
 def as_weights(anchor: Value, b: Value) -> Value:
     """The second input of `anchor`, given the `b` of its product."""
-    if anchor.op is matrix.MATMUL:
+    if anchor.op in matrix.MATMULS:
         return b
     outputs, inputs, *kernel = anchor.inputs[1].shape
     n = len(kernel)
@@ -84,7 +85,23 @@ def as_weights(anchor: Value, b: Value) -> Value:
 def product_of(anchor: Value) -> Product:
     if anchor.op is matrix.MATMUL:
         return Product(anchor.inputs[0], anchor.inputs[1], lambda index: index)
+    if anchor.op is matrix.INDEXED_MATMUL:
+        a, b, chosen = anchor.inputs
+        return Product(a, indexing.take(b, chosen, 0), lambda index: index)
     return _convolution(anchor)
+
+
+def matrices_of(anchor: Value) -> Value:
+    """The `b` of its product, but with each matrix once. `matrix_of` gives a batch's."""
+    return anchor.inputs[1] if anchor.op is matrix.INDEXED_MATMUL else product_of(anchor).b
+
+
+def generate_matrix_of(builder: Builder) -> None:
+    reader, anchor, code = Reader(builder, 1), builder.problem.anchor, "batch"
+    if anchor.op is matrix.INDEXED_MATMUL:
+        code = reader.read(anchor.inputs[2], (Index("batch", anchor.shape[0]),)).code
+    reader.after.append(f"return {code};")
+    reader.finish("int matrix_of(int batch)")
 
 
 @dataclass(frozen=True)

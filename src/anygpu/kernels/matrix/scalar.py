@@ -109,6 +109,6 @@ def _build(tiling: Tiling, problem: Problem, product: Product) -> list[Launch]:
     return [launch(builder, tiling, groups, dot_products=False)]
 
 
-@kernel(matrix.MATMUL, convolution.CONV)
+@kernel(*matrix.MATMULS, convolution.CONV)
 def scalar_product(problem: Problem) -> Iterator[Candidate]:
     return offer(problem, _build)

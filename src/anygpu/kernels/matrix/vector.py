@@ -15,13 +15,13 @@ from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import Kind, Value, walk
 from anygpu.ir.guards import Guards
 from anygpu.ir.reshaping import reshape_index
-from anygpu.ir.sizes import Index, Shape
+from anygpu.ir.sizes import Index, Shape, Size
 from anygpu.kernels.codegen.builder import Builder
 from anygpu.kernels.codegen.prefetch import Prefetcher
 from anygpu.kernels.codegen.reader import widest_run
 from anygpu.kernels.codegen.tiles import NUMBER_RUN
 from anygpu.kernels.matrix.depthwise import is_depthwise
-from anygpu.kernels.matrix.product import Product, product_of
+from anygpu.kernels.matrix.product import Product, generate_matrix_of, matrices_of, product_of
 from anygpu.kernels.matrix.vector_weights import (
     FRAGMENT_RUN,
     Run,
@@ -34,12 +34,13 @@ from anygpu.kernels.registry import Candidate, kernel
 from anygpu.ops import convolution, matrix, norms
 
 MOST_ROWS = 4
-MOST_NORMALISED = 3072  # elements of all the rows, which wait in shared memory
+MOST_NORMALISED = 6144  # elements of all the rows, which wait in shared memory
 
 _THREADS = (32, 64, 96, 128, 192, 256)
 _MOST_LOADS = 16  # of weights, that a thread has in flight
 _MOST_WEIGHTS = 256  # that it multiplies in a step, times the rows, which bounds the unrolled code
 _OFFERED = 6
+ROLLING = False
 
 # One core, for the model that ranks the tilings.
 _MEMORY_CYCLES = 1100
@@ -54,7 +55,7 @@ _BURST_BYTES = 64
 
 def rows_held(anchor: Value, guards: Guards) -> int | None:
     """The rows that the kernel would compute for this product, or None if it does not apply."""
-    is_product = anchor.op is matrix.MATMUL or (
+    is_product = anchor.op in matrix.MATMULS or (
         anchor.op is convolution.CONV and not is_depthwise(anchor)
     )
     if not is_product or anchor.dtype not in dtypes.FLOATS - {dtypes.float64}:
@@ -104,7 +105,7 @@ class Tiling:
 
 
 @dataclass(frozen=True)
-class _Work:
+class FewRows:
     product: Product
     anchors: list[Value]  # the problem's own, and then any other product of the same rows
     weights: list[Value]
@@ -190,7 +191,7 @@ class _Work:
         return [tiling for *_, tiling in sorted(best)]
 
 
-def _result_run(work: _Work, tiling: Tiling) -> int:
+def _result_run(work: FewRows, tiling: Tiling) -> int:
     return widest_run(work.columns, min(tiling.columns, 2))
 
 
@@ -205,9 +206,8 @@ def _row_index(reader: Prefetcher, shape: Shape) -> Shape:
 _PLACE = "int batch, int row, int part"
 
 
-def _generate_rows(builder: Builder, work: _Work, tiling: Tiling) -> None:
+def _generate_rows(builder: Builder, work: FewRows, width: int) -> None:
     a, norm = work.product.a, work.norm
-    width = tiling.piece.depths if norm is None else NUMBER_RUN
     reader, results = Prefetcher(builder, width), f"inout float values[{width}]"
     if norm is not None:
         source = Prefetcher(builder, width)
@@ -222,7 +222,7 @@ def _generate_rows(builder: Builder, work: _Work, tiling: Tiling) -> None:
     builder.define(NORMALISED=norm is not None, ITEM=width)
 
 
-def _generate_epilogue(builder: Builder, work: _Work, width: int) -> None:
+def _generate_epilogue(builder: Builder, work: FewRows, width: int) -> None:
     reader, product = Prefetcher(builder, width), work.product
     for number, other in enumerate(work.anchors[1:], 1):
         reader.give(other, f"results[{number}]")
@@ -232,10 +232,11 @@ def _generate_epilogue(builder: Builder, work: _Work, width: int) -> None:
     builder.define(RESULT_RUN=width)
 
 
-def _build(problem: Problem, work: _Work, tiling: Tiling) -> list[Launch]:
-    builder, product, piece = Builder(problem), work.product, tiling.piece
-    generate_weights(builder, work.weights, work.storage.run)
-    _generate_rows(builder, work, tiling)
+def fill_skeleton(builder: Builder, work: FewRows, tiling: Tiling, staged_run: int) -> Size:
+    """All but the weights' loader. Returns the number of workgroups."""
+    problem, product, piece = builder.problem, work.product, tiling.piece
+    generate_matrix_of(builder)
+    _generate_rows(builder, work, piece.depths if work.norm is None else staged_run)
     _generate_epilogue(builder, work, _result_run(work, tiling))
     builder.define(
         THREADS=tiling.threads,
@@ -246,6 +247,7 @@ def _build(problem: Problem, work: _Work, tiling: Tiling) -> list[Launch]:
         PIECE_N=piece.columns,
         TURNS=tiling.turns,
         ONE_STEP=work.depth <= piece.depths * tiling.slices * tiling.turns,
+        ROLLING=ROLLING,
         ROWS=work.rows,
         PRODUCTS=len(work.anchors),
         BATCHED=product.batch != 1,
@@ -257,23 +259,32 @@ def _build(problem: Problem, work: _Work, tiling: Tiling) -> list[Launch]:
         TILES=tiles,
         REAL_ROWS=product.rows,
     )
-    groups = product.batch * tiles * sizes.ceil_divide(product.rows, work.rows)
+    return product.batch * tiles * sizes.ceil_divide(product.rows, work.rows)
+
+
+def _build(problem: Problem, work: FewRows, tiling: Tiling) -> list[Launch]:
+    generate_weights(builder := Builder(problem), work.weights, work.storage.run)
+    groups = fill_skeleton(builder, work, tiling, NUMBER_RUN)
     return [builder.launch("matrix/vector.slang", groups, subgroups=True)]
 
 
-@kernel(matrix.MATMUL, convolution.CONV, priority=2)
-def vector_product(problem: Problem) -> Iterator[Candidate]:
+def few_rows_of(problem: Problem) -> FewRows | None:
     anchor, guards = problem.anchor, problem.guards
     if (rows := rows_held(anchor, guards)) is None:
-        return
+        return None
     others = further_kernels(problem)
     anchors = [anchor, *(x for x in others if x.op is not norms.NORMALIZE)]
     norm = next((x for x in others if x.op is norms.NORMALIZE), None)
 
-    product = product_of(anchor)
-    weights = [product_of(x).b for x in anchors]
+    product, weights = product_of(anchor), [*map(matrices_of, anchors)]
     counts = guards.roughly(product.batch), rows, *map(guards.fix, product.b.shape[-2:])
-    work = _Work(product, anchors, weights, norm, storage_of(problem, weights), *counts)
-    for tiling in work.tilings(problem.capabilities)[:_OFFERED]:
-        build = functools.partial(_build, problem, work, tiling)
-        yield Candidate(str(tiling), build, registers=work.registers(tiling.piece, tiling.turns))
+    return FewRows(product, anchors, weights, norm, storage_of(problem, weights), *counts)
+
+
+@kernel(*matrix.MATMULS, convolution.CONV, priority=2)
+def vector_product(problem: Problem) -> Iterator[Candidate]:
+    if (work := few_rows_of(problem)) is not None:
+        for tiling in work.tilings(problem.capabilities)[:_OFFERED]:
+            build = functools.partial(_build, problem, work, tiling)
+            registers = work.registers(tiling.piece, tiling.turns)
+            yield Candidate(str(tiling), build, registers=registers)

@@ -4,20 +4,18 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from anygpu.ir import dtypes, sizes
-from anygpu.ir.graph import Source, Value
+from anygpu.ir.graph import Value
 from anygpu.ir.sizes import Index, Shape
 from anygpu.kernels.codegen.builder import Builder
-from anygpu.kernels.codegen.function import Term
+from anygpu.kernels.codegen.dequantise import ONE, ZERO, affine_terms, dequantised
 from anygpu.kernels.codegen.prefetch import Prefetcher
 from anygpu.kernels.codegen.reader import widest_run
 from anygpu.kernels.problem import Problem
-from anygpu.ops import elementwise, views
+from anygpu.ops import views
 
 UNIT_BYTES = 16
 _LONGEST_RUN = 32  # codes of four bits in a unit
 _WIDEST_RUN = 16
-_NEVER_WRAPPING = {*dtypes.FLOATS, dtypes.int32}
-_ZERO, _ONE = Term("0.0"), Term("1.0")
 
 
 class Run(NamedTuple):
@@ -90,73 +88,17 @@ def storage_of(problem: Problem, weights: Sequence[Value]) -> Storage:
     return best
 
 
-def _is_decoded(problem: Problem, value: Value) -> bool:
-    """Whether this is a step from the stored constants to the weights."""
-    return value.source is Source.CONSTANTS and problem.source(value) is None
-
-
-def _unwrapped(problem: Problem, value: Value, index: Shape) -> tuple[Value, Shape]:
-    """What lies behind the views and casts of quantised weights.
-
-    So they are not rounded to float16 on their way to the multiplier.
-    """
-    while _is_decoded(problem, value):
-        if value.op.index is not None:
-            index = value.op.index(value, index)
-        elif value.op is not elementwise.CAST or value.dtype not in dtypes.FLOATS:
-            break
-        value = value.inputs[0]
-    return value, index
-
-
-def _bit_field(reader: Prefetcher, value: Value, index: Shape) -> Term | None:
-    """`value` as a float, if it is a few bits of a word, which every integer type holds."""
-    problem = reader.problem
-    while _is_decoded(problem, value) and value.op is elementwise.CAST:
-        if value.dtype not in dtypes.INTEGERS:
-            return None
-        value, index = _unwrapped(problem, value.inputs[0], index)
-    if not _is_decoded(problem, value) or value.op is not elementwise.bitwise_and.op:
-        return None
-    shifted, mask = value.inputs[0], elementwise.constant_number(value.inputs[1])
-    if not _is_decoded(problem, shifted) or shifted.op is not elementwise.shift_right.op:
-        return None
-    if value.dtype not in (dtypes.uint8, dtypes.uint32) or mask not in range(128):
-        return None
-    word, shift = (reader.read(x, index) for x in shifted.inputs)
-    return reader.let("float", f"bit_field({word.code}, {shift.code}, {mask})", word, shift)
-
-
-def _as_float(reader: Prefetcher, value: Value, index: Shape) -> Term:
-    value, index = _unwrapped(reader.problem, value, index)
-    term = _bit_field(reader, value, index) or reader.read(value, index)
-    return Term(f"float({term.code})", term.varying)
-
-
-def _dequantisation(reader: Prefetcher, value: Value, index: Shape) -> list[Term]:
-    """The scale, the zero point and the code of a weight, as floats."""
-    problem, terms = reader.problem, []
-    for op, neutral in ((elementwise.multiply.op, _ONE), (elementwise.subtract.op, _ZERO)):
-        value, index = _unwrapped(problem, value, index)
-        if _is_decoded(problem, value) and value.op is op and value.dtype in _NEVER_WRAPPING:
-            value, other = value.inputs
-            terms.append(_as_float(reader, other, index))
-        else:
-            terms.append(neutral)
-    return [*terms, _as_float(reader, value, index)]
-
-
 def generate_weights(builder: Builder, weights: Sequence[Value], run: Run) -> None:
     """Declare `load_b` and `use_b`. A weight is `(codes - zero) * scale`."""
     count = run.depths * run.columns
     reader, affine = Prefetcher(builder, count), False
     index = run.place(reader, weights[0])
     for number, value in enumerate(weights):
-        scale, zero, code = _dequantisation(reader, value, index)
+        scale, zero, code = affine_terms(reader, value, index)
         if run.depths == 1 or scale.varying or zero.varying:
-            code = Term(f"({code.code} - {zero.code}) * {scale.code}")
-            scale, zero = _ONE, _ZERO
-        affine |= (scale, zero) != (_ONE, _ZERO)
+            code = dequantised(scale, zero, code)
+            scale, zero = ONE, ZERO
+        affine |= (scale, zero) != (ONE, ZERO)
         reader.write_lanes(f"codes[{number}]", code)
         reader.after += [f"zero[{number}] = {zero.code};", f"scale[{number}] = {scale.code};"]
 

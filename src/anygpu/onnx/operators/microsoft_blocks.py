@@ -25,7 +25,7 @@ _NF4 = [
 ]
 
 
-def _dequantize_blocks(
+def dequantize_blocks(
     packed: Value,
     scales: Value,
     zeros: Value | None,
@@ -77,7 +77,7 @@ def matmul_n_bits(
         return plus(ops.full(a.graph, (*a.shape[:-1], N), 0, a.dtype), bias)
     b, scales = ops.reshape(b, (N, -1)), ops.reshape(scales, (N, sizes.ceil_divide(K, block_size)))
     zeros = None if zeros is None else ops.reshape(zeros, (N, -1))
-    weights = ops.narrow(_dequantize_blocks(b, scales, zeros, bits, block_size, g_idx), 1, 0, K)
+    weights = ops.narrow(dequantize_blocks(b, scales, zeros, bits, block_size, g_idx), 1, 0, K)
     return plus(a @ swap_last(weights), bias)
 
 
@@ -134,7 +134,7 @@ def gather_blocks(
         y = ops.dequantize(rows(table), spread_rows(scales), zeros)
     elif table.dtype == dtypes.uint8 and axis == 0 and 0 < blocked == table.rank - 1:
         zeros = None if zeros is None else rows(zeros)
-        y = _dequantize_blocks(rows(table), rows(scales), zeros, bits, block_size)
+        y = dequantize_blocks(rows(table), rows(scales), zeros, bits, block_size)
     else:
         raise UnsupportedError("it takes only int4, uint4, and uint8 in blocks along its rows")
     return ops.where(ops.reshape(inside, (*inside.shape, *(1,) * (table.rank - 1 - axis))), y, 0)

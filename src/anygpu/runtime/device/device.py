@@ -4,14 +4,13 @@ import operator
 import os
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
 from anygpu.backends.base import DeviceInfo, Span
 from anygpu.backends.precompiled import Folder, Location
 from anygpu.backends.vulkan.backend import VulkanBackend
-from anygpu.compiler.compilation import Compilation
 from anygpu.compiler.emit import SymbolNames
 from anygpu.compiler.options import Options
 from anygpu.errors import FallbackWarning, InputError, UnsupportedError
@@ -32,6 +31,9 @@ from anygpu.runtime.memory.buffer import Buffer
 from anygpu.runtime.memory.tensor import MemoryName, Tensor
 from anygpu.runtime.plans import Owner
 from anygpu.runtime.program import NumpyProgram, Program
+
+if TYPE_CHECKING:
+    from anygpu.compiler.compilation import Compilation
 
 
 def options_of(
@@ -185,12 +187,14 @@ class Device:
         options: Options,
         files: Files | None = None,
         names: SymbolNames | None = None,
-    ) -> Compilation:
+    ) -> "Compilation":
+        from anygpu.compiler.compilation import Compilation  # a warm start does without it
+
         assert self._gpu is not None
         target = self._gpu[1].target(options)
         return Compilation(target, graph, outputs, aliases, options, files, names)
 
-    def _program(self, compilation: Compilation, owner: Owner | None = None) -> GpuProgram:
+    def _program(self, compilation: "Compilation", owner: Owner | None = None) -> GpuProgram:
         assert self._queue is not None
         return GpuProgram.of(self._queue, compilation, owner)
 

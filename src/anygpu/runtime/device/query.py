@@ -9,8 +9,6 @@ from numpy.typing import DTypeLike
 
 from anygpu.backends.base import Capabilities
 from anygpu.compiler.emit import symbolic_counts
-from anygpu.compiler.lower import Lowering
-from anygpu.compiler.optimise import optimise
 from anygpu.compiler.options import Options
 from anygpu.errors import InputError
 from anygpu.ir.dtypes import Array
@@ -52,6 +50,9 @@ def dispatches(
     options: Options,
     trusts: Callable[[Implementation], bool],
 ) -> tuple[DispatchInfo, ...]:
+    from anygpu.compiler.lower import Lowering
+    from anygpu.compiler.optimise import optimise
+
     optimised = optimise(outputs, {}, capabilities, options, trusts)
     lowering = Lowering(optimised, capabilities, options, trusts, {}, {})
     steps = lowering.schedule(lowering.levels()).steps

@@ -17,9 +17,9 @@ import numpy as np
 
 from anygpu import activity, threads
 from anygpu.backends import cache
-from anygpu.compiler.compilation import Target
 from anygpu.compiler.options import Options
 from anygpu.compiler.tuned import kernels_version
+from anygpu.compiler.vetting import Target
 from anygpu.errors import (
     CompileError,
     DeviceError,
@@ -44,7 +44,7 @@ _HEATS, _REPEATS = 3, 4  # the two take turns, so that a rising clock favours ne
 _WRONG, _SLOWER = "wrong results", "it is slower than the portable kernels"
 
 
-def _random(value: Value, generator: np.random.Generator) -> Array:
+def _random(value: Value, generator: "np.random.Generator") -> Array:
     shape = tuple(map(value.graph.guards.fix, value.shape))
     if value.dtype in FLOATS:
         return generator.standard_normal(shape).astype(value.dtype)
