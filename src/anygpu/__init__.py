@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from anygpu.ir.graph import Graph, Value
     from anygpu.kernels.custom.kernel import Kernel
     from anygpu.kernels.custom.metacommand import Metacommand
+    from anygpu.language.model import Chat, LanguageModel, Reply
     from anygpu.module.interface import ModelInfo, TensorInfo
     from anygpu.runtime.commands import CommandList, CommandQueue
     from anygpu.runtime.device.choice import devices
@@ -50,6 +51,7 @@ __all__ = [
     "Buffer",
     "CancelledError",
     "Capabilities",
+    "Chat",
     "CommandList",
     "CommandQueue",
     "CompileError",
@@ -65,12 +67,14 @@ __all__ = [
     "ImageFormat",
     "InputError",
     "Kernel",
+    "LanguageModel",
     "Metacommand",
     "ModelError",
     "ModelInfo",
     "OutOfMemoryError",
     "Placement",
     "Program",
+    "Reply",
     "Report",
     "Session",
     "State",
@@ -89,6 +93,7 @@ _MODULES = {
     "Binding": "session.binding",
     "Buffer": "runtime.memory.buffer",
     "Capabilities": "backends.base",
+    "Chat": "language.model",
     "CommandList": "runtime.commands",
     "CommandQueue": "runtime.commands",
     "Device": "runtime.device.device",
@@ -98,10 +103,12 @@ _MODULES = {
     "Graph": "ir.graph",
     "ImageFormat": "images.format",
     "Kernel": "kernels.custom.kernel",
+    "LanguageModel": "language.model",
     "Metacommand": "kernels.custom.metacommand",
     "ModelInfo": "module.interface",
     "Placement": "images.placement",
     "Program": "runtime.program",
+    "Reply": "language.model",
     "Report": "session.report",
     "Session": "session.session",
     "State": "session.state",

@@ -5,7 +5,7 @@ import secrets
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import IO
 
 from anygpu.errors import InputError
@@ -65,3 +65,9 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     finally:
         if os.path.exists(partial):
             partial.unlink()
+
+
+def leaves_folder(name: str) -> bool:
+    """Decided by the text alone, since even looking at a network share would contact its host."""
+    spelt = PureWindowsPath(os.path.normpath(name))
+    return bool(spelt.anchor) or ".." in spelt.parts

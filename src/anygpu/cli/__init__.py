@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from anygpu.cli import bench, console, devices, exec, precompile, profile, qualify, run, tune
+from anygpu.cli import bench, chat, console, devices, exec, precompile, profile, qualify, run, tune
 from anygpu.errors import Error
 from anygpu.version import __version__
 
@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 app.command()(devices.devices)
 app.command()(run.run)
+app.command()(chat.chat)
 app.command("exec", context_settings=exec.PARSING)(exec.execute)
 app.command()(bench.bench)
 app.command()(profile.profile)

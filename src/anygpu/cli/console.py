@@ -81,7 +81,16 @@ def _write(message: str, stream: TextIO | None) -> None:
         return
     first, *others = message.splitlines() or [""]
     line = " ".join([first.rstrip(), *(part.strip() for part in others)])
-    # A name in a model can hold escape sequences, or letters that the terminal cannot encode.
-    line = "".join(letter if _is_text(letter) else ascii(letter)[1:-1] for letter in line)
+    print(_printable(line, stream), file=stream, flush=True)
+
+
+def _printable(text: str, stream: TextIO, allowed: str = "") -> str:
+    """A model's text can hold escape sequences, or letters that the terminal cannot encode."""
+    text = "".join(x if _is_text(x) or x in allowed else ascii(x)[1:-1] for x in text)
     encoding = stream.encoding or "utf-8"
-    print(line.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def say_piece(text: str) -> None:
+    """Part of a longer text, with its own line breaks."""
+    print(_printable(text, sys.stdout, "\n\t"), end="", flush=True)

@@ -16,6 +16,7 @@ from anygpu.ir.sizes import Size
 from anygpu.kernels.matrix.vector import MOST_ROWS
 from anygpu.kernels.problem import PACK, Problem
 from anygpu.ops import attend, convolution, matrix
+from anygpu.ops.linear_attention import LINEAR_ATTENTION
 
 _METACOMMAND_SPEED = 4
 
@@ -34,6 +35,8 @@ def _operations(value: Value) -> Size:
     if value.op is attend.ATTENTION:
         q, k = value.inputs[:2]
         return 2 * (q.size + value.size) * k.shape[-2]
+    if value.op is LINEAR_ATTENTION:
+        return 7 * value.inputs[0].size * value.shape[-1]
     if value.op.kind is Kind.KERNEL:
         return value.inputs[0].size if value.inputs else value.size
     return value.size if value.op.kind is Kind.POINTWISE and value.op is not PACK else 0

@@ -8,6 +8,7 @@ from anygpu.kernels.coupling import coupling as _coupling
 from anygpu.kernels.custom import launch as _custom
 from anygpu.kernels.elementwise import elementwise as _elementwise
 from anygpu.kernels.forest import forest as _forest
+from anygpu.kernels.linear_attention import linear_attention as _linear_attention
 from anygpu.kernels.matrix import cooperative as _cooperative_matrix
 from anygpu.kernels.matrix import depthwise as _depthwise
 from anygpu.kernels.matrix import dot as _dot
@@ -15,6 +16,7 @@ from anygpu.kernels.matrix import fragment as _fragment_matrix
 from anygpu.kernels.matrix import scalar as _scalar_matrix
 from anygpu.kernels.matrix import vector as _vector
 from anygpu.kernels.matrix import vector_fragments as _vector_fragments
+from anygpu.kernels.nucleus import nucleus as _nucleus
 from anygpu.kernels.recurrent import recurrent as _recurrent
 from anygpu.kernels.reduce import reduce as _reduce
 from anygpu.kernels.resample import resample as _resample
@@ -36,6 +38,7 @@ FAMILIES = (
     _custom,
     _elementwise,
     _forest,
+    _linear_attention,
     _cooperative_matrix,
     _depthwise,
     _dot,
@@ -43,6 +46,7 @@ FAMILIES = (
     _scalar_matrix,
     _vector,
     _vector_fragments,
+    _nucleus,
     _recurrent,
     _reduce,
     _resample,

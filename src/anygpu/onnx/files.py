@@ -9,7 +9,7 @@ import stat
 import sys
 import time
 from collections.abc import Mapping
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import IO, TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
@@ -229,9 +229,7 @@ class ModelFiles:
         if self.path is None:
             raise self.fault(location, "so it must be loaded by its path")
         folder = self.path.parent
-        # Decided by the text alone, since even looking at a network share would contact its host.
-        spelt = PureWindowsPath(os.path.normpath(location))
-        if spelt.anchor or ".." in spelt.parts:
+        if files.leaves_folder(location):
             raise self.fault(location, "which is outside its folder")
         file = folder / os.path.normpath(location)
         if self._remote is not None and not file.is_file():

@@ -6,7 +6,7 @@ or that the host made. It keeps their forms as examples, from which it can be tr
 
 import contextlib
 import inspect
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from anygpu.compiler.weights import is_public
 from anygpu.errors import ModelError, UnsupportedError
 from anygpu.ir.dtypes import Array
 from anygpu.ir.graph import Graph, Source, Value
-from anygpu.ir.sizes import Symbol
+from anygpu.ir.sizes import Size, Symbol
 from anygpu.module import module
 from anygpu.module.expressions import Expressions
 from anygpu.module.module import Block, Example, Growth, HostCall, Key, Literal, Rename, Stage
@@ -104,6 +104,25 @@ def _placeholder(example: Example) -> Any:
     return np.broadcast_to(np.zeros((), example.dtype), example.shape)
 
 
+def _with_required_sizes(
+    tracer: Tracer, dimensions: dict[Operand, Dimensions]
+) -> dict[Operand, Dimensions]:
+    """Fixes each open size that the weights allow only one value, such as the depth of a cache.
+
+    Some kernels, such as attention's, take only fixed ones.
+    """
+    guards = tracer.graph.guards
+    required = {x.difference for x in guards.conditions if x.message and x.relation == "=="}
+
+    def label(size: Size, declared: Hashable) -> Hashable:
+        value = guards.example(size) or 0
+        is_fixed = value > 1 and not required.isdisjoint([size - value, value - size])
+        return value if is_fixed else declared
+
+    inputs = ((operand, x.shape) for x, operand in tracer.inputs.items() if operand in dimensions)
+    return dimensions | {x: [*map(label, shape, dimensions[x])] for x, shape in inputs}
+
+
 class BlockImporter:
     """Computes `results` by `tasks`. `state` has the input that each carried result becomes."""
 
@@ -152,10 +171,13 @@ class BlockImporter:
             if x.dtype is not None
         }
         given = {operands[key]: x for key, x in data.items()}
-        around = replace(self.around, dimensions=dimensions)
-        tracer = Tracer(given, around, frontend.opsets, frontend.obstacle, frontend.operators)
-        tracer.trace(self.agenda)
-        return ImportedStage(self, tracer, around, examples)
+        while True:
+            around = replace(self.around, dimensions=dimensions)
+            tracer = Tracer(given, around, frontend.opsets, frontend.obstacle, frontend.operators)
+            tracer.trace(self.agenda)
+            if (fixed := _with_required_sizes(tracer, dimensions)) == dimensions:
+                return ImportedStage(self, tracer, around, examples)
+            dimensions = fixed
 
     def trace(self, data: Mapping[Key, Any], earlier: Sequence[Stage]) -> "ImportedStage":
         return self._traced(data, {key: self._example(key, x, earlier) for key, x in data.items()})

@@ -31,11 +31,25 @@ REDUCE = Op("reduce", Kind.KERNEL, _reduce)
 ARG_REDUCE = Op("arg_reduce", Kind.KERNEL, _arg_reduce)
 
 
+def _of_repeats(how: str, x: Value, axes: tuple[int, ...]) -> Value | None:
+    """Of integers that are the same along the axes. A mask of ones then gives a size."""
+    compact, count = views.unbroadcast(x), sizes.product(x.shape[axis] for axis in axes)
+    is_repeated = compact is not x and all(compact.shape[axis] == 1 for axis in axes)
+    if not is_repeated or x.dtype not in (dtypes.int32, dtypes.int64):
+        return None
+    if how == "sum":
+        return compact * count
+    return compact if how in ("max", "min") and x.graph.guards.at_most(1, count) else None
+
+
 def _reduction(op: Op, how: str, x: Value, axes: Axes, keepdims: bool) -> Value:
     axes = axes_of(axes, x.rank)
     if not axes:
         return x
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    if (known := _of_repeats(how, x, axes)) is not None:
+        kept = [size for axis, size in enumerate(shape) if keepdims or axis not in axes]
+        return views.broadcast_to(known if keepdims else views.squeeze(known, axes), kept)
     dtype = x.dtype if op is REDUCE else dtypes.int32
     result = x.graph.add(op, [x], dtype, shape, how=how, axes=axes)
     return result if keepdims else views.squeeze(result, axes)

@@ -1,6 +1,5 @@
 """Runs a model on a planner, once for each set of sizes that needs other shaders."""
 
-import contextvars
 import itertools
 import warnings
 from collections.abc import Mapping, Sequence
@@ -70,7 +69,7 @@ class _Search:
             if coverage is None:
                 session.run(inputs, outputs=uses.destinations(use, self._images))
             else:
-                contextvars.copy_context().run(session._warm_up, NOWHERE, inputs, coverage)
+                session._warm_up(NOWHERE, inputs, coverage)
                 coverage.settle()
         except (InputError, ModelError, UnsupportedError, OutOfMemoryError, MemoryError) as error:
             self._refusal = self._refusal or str(error)

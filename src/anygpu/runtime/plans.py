@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
@@ -25,9 +25,19 @@ if TYPE_CHECKING:
 _MOST_PLANS = 256  # a kernel may need one for each size
 _MOST_PRELOADED = 12
 
-WAITS_FOR_THE_BEST = ContextVar("waits_for_the_best", default=False)
+_waits = ContextVar("waits_for_the_best", default=False)
 
 T = TypeVar("T")
+
+
+@contextlib.contextmanager
+def waiting_for_the_best() -> Iterator[None]:
+    """Runs in this block take no general plan."""
+    token = _waits.set(True)
+    try:
+        yield
+    finally:
+        _waits.reset(token)
 
 
 class Stale(Exception):
@@ -169,7 +179,7 @@ class Plans:
             finally:
                 self._is_improving = False
 
-        if (defer := self._defer) is None or WAITS_FOR_THE_BEST.get():
+        if (defer := self._defer) is None or _waits.get():
             return False
         if not self._is_improving:
             self._is_improving = True

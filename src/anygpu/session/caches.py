@@ -18,8 +18,8 @@ from anygpu.runtime.memory.tensor import Tensor, as_array
 from anygpu.runtime.program import Data
 
 _MOST_ROWS = 64  # of one cache that are moved by plain copies, which need no kernel
-# A new cache has room for this much, so that a short one does not move again and again.
-_FEWEST_BYTES = 64 << 10
+# A cache's spare room is a quarter of its length, but a short one must not move again and again.
+_SPARE_BYTES, _SPARE_ENTRIES = 1 << 20, 1024
 
 
 class Cache(Tensor):
@@ -52,7 +52,7 @@ def _capacity(pasts: Sequence[tuple[Data, Growth]], needed: int) -> int:
     if (room := max(_room(past, growth) for past, growth in pasts)) >= max(needed, 1):
         return room
     entry = max(math.prod(resized(x.shape, g.axis, g.stored.itemsize)) for x, g in pasts)
-    return max(2 * needed, _FEWEST_BYTES // max(entry, 1), 1)
+    return needed + max(needed // 4, min(_SPARE_BYTES // max(entry, 1), _SPARE_ENTRIES), 1)
 
 
 def _as_stored(x: Tensor) -> Tensor:

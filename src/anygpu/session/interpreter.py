@@ -20,6 +20,7 @@ from anygpu.runtime.memory.tensor import Tensor, as_array
 from anygpu.runtime.plans import Owner, Stale
 from anygpu.runtime.program import Mismatch
 from anygpu.session import loops
+from anygpu.session.queued import Queued
 from anygpu.session.report import Log
 from anygpu.session.stages import Context, LoadedStage, Origin, StageSource
 
@@ -81,7 +82,7 @@ class LoadedBlock:
         self._context, self._block, self._origin = context, block, origin
         self._branches = [_Branch(StageSource(context, origin, x)) for x in block.stages]
 
-    def run(self, data: Data, log: Log, queued: loops.Queued | None = None) -> list[Any]:
+    def run(self, data: Data, log: Log, queued: Queued | None = None) -> list[Any]:
         """The results. Those that the host is sure to read are arrays; others may be tensors."""
         block, results = self, self._block.results
         while True:
@@ -101,7 +102,7 @@ class LoadedBlock:
             values.append(data[key] if key in data else np.array(_fetch(branch.source, key, data)))
         return values
 
-    def _start(self, data: Data, log: Log, queued: loops.Queued | None) -> _Branch:
+    def _start(self, data: Data, log: Log, queued: Queued | None) -> _Branch:
         """Run the first stage whose guards hold."""
         activity.check()
         tried: list[_Branch] = []
@@ -269,7 +270,7 @@ class Interpreter:
         if (entry := self._entries.get(key)) is None:
             entry = self._entries[key] = self._entry(job, with_model)
         try:
-            outputs = dict(zip(entry[1], entry[0].run(dict(data), log), strict=True))
+            outputs = dict(zip(entry[1], entry[0].run(dict(data), log, log.queued), strict=True))
         except Stale:
             self.store.module, self._blocks, self._entries = Module(), {}, {}
             return self.run(job, log, with_model)

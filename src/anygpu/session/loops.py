@@ -2,24 +2,19 @@
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from anygpu.errors import InputError
 from anygpu.ir.dtypes import Array
 from anygpu.limits import MOST_COUNTED_ITERATIONS, MOST_OPEN_ITERATIONS, loop_refusal
-from anygpu.module.expressions import Bindings
 from anygpu.module.module import Key, Loop, Scan, Stacked
-from anygpu.runtime.fence import Overflow
-from anygpu.runtime.gpu_program import GpuProgram, Pending
 from anygpu.runtime.memory.tensor import as_array
-from anygpu.runtime.program import NOTHING, Data
+from anygpu.session.queued import Queued, Widened, arrived
 from anygpu.session.report import Log
-
-_MOST_QUEUED, _MOST_QUEUED_BYTES = 32, 64 << 20
 
 # The product of the trip counts of the counted loops that are running.
 _around = ContextVar[float]("around", default=1)
@@ -27,63 +22,8 @@ _around = ContextVar[float]("around", default=1)
 Iterate = Callable[[Sequence[Any], bool], list[Any]]  # told whether it may leave without waiting
 
 
-class _Later(NamedTuple):
-    """An array of a run that has not been waited for."""
-
-    arrays: dict[str, Array]
-    name: str
-
-
-class _Widened(Exception):
-    """An iteration has overflowed, after later ones had been submitted."""
-
-
-class Queued:
-    """Iterations in flight. What the next one reads stays on the device."""
-
-    def __init__(self, carried: Collection[Key]) -> None:
-        self._carried = carried
-        self._pending: list[tuple[GpuProgram, Pending, dict[str, Array]]] = []
-        self._bytes = 0
-
-    def submit(
-        self,
-        program: GpuProgram,
-        inputs: Mapping[str, Data],
-        known: Bindings,
-        outputs: Mapping[str, Key],
-        log: Log,
-    ) -> dict[Key, Any]:
-        if len(self._pending) >= _MOST_QUEUED or self._bytes >= _MOST_QUEUED_BYTES:
-            self.wait()
-        kept = [name for name, key in outputs.items() if key in self._carried]
-        pending, arrays = (
-            program.submit(inputs, NOTHING, kept, known, lends=False),
-            dict[str, Array](),
-        )
-        # The list must not keep each iteration's tensors alive.
-        self._pending.append((program, pending._replace(tensors={}), arrays))
-        self._bytes += pending.plan.input_bytes + pending.plan.output_bytes
-        log.dispatches.append(pending.plan.loaded.infos)
-        log.shaders.add(pending.plan.loaded.shaders)
-        return {
-            key: pending.tensors.get(name, _Later(arrays, name)) for name, key in outputs.items()
-        }
-
-    def wait(self) -> None:
-        waiting, self._pending, self._bytes = self._pending, [], 0
-        if waiting:
-            waiting[-1][1].submission.finish()
-        for program, pending, arrays in waiting:
-            try:
-                arrays |= pending.submission.wait(has_ended=True)
-            except Overflow as overflow:
-                raise _Widened if program.widens(overflow) else overflow from None
-            program.retire(pending)
-
-
 def _stack(node: str, items: Sequence[Any], stacked: Stacked) -> Array:
-    arrays = [x.arrays[x.name] if isinstance(x, _Later) else as_array(x) for x in items]
+    arrays = [*map(arrived, items)]
     try:
         if arrays:
             return np.stack(arrays[:: -1 if stacked.is_reversed else 1], stacked.axis)
@@ -214,5 +154,5 @@ def run(
         try:
             data.update(zip(loop.outputs, attempt(), strict=False))
             return
-        except _Widened:
+        except Widened:
             del log.dispatches[dispatches:]

@@ -13,6 +13,7 @@ from anygpu.runtime.memory.tensor import Tensor
 from anygpu.runtime.program import Data, Program
 
 if TYPE_CHECKING:
+    from anygpu.session.queued import Queued
     from anygpu.session.stages import LoadedStage
 
 _MOST_LISTED = 8
@@ -55,6 +56,7 @@ class Log:
     progress: Progress | None = None  # counts pictures and tiles
     stage: "LoadedStage | None" = None  # if one made up the whole run
     watch: Watch | None = None
+    queued: "Queued | None" = None  # takes the last stage, which is then not waited for
 
 
 class ShaderCount:

@@ -1,7 +1,6 @@
 """`Session`: a model on a device."""
 
 import contextlib
-import contextvars
 import copy
 import functools
 import os
@@ -31,7 +30,7 @@ from anygpu.onnx.loading import LoadedModel
 from anygpu.onnx.registry import custom_operators
 from anygpu.runtime.device.device import Device, options_of
 from anygpu.runtime.fence import FailedCheck
-from anygpu.runtime.plans import WAITS_FOR_THE_BEST
+from anygpu.runtime.plans import waiting_for_the_best
 from anygpu.session import pickling, samples, stateful
 from anygpu.session.binding import Binding, Outputs
 from anygpu.session.destinations import NOWHERE, Destinations, destinations_of
@@ -54,7 +53,7 @@ def _counter(progress: Callback | None) -> Progress:
     return Progress(progress)
 
 
-def _cancelled_by(cancel: threading.Event) -> contextlib.AbstractContextManager[None]:
+def cancelled_by(cancel: threading.Event) -> contextlib.AbstractContextManager[None]:
     if not hasattr(cancel, "is_set"):
         raise InputError(f"cancel must be a threading.Event, not {cancel!r}")
     return activity.cancelled_by(cancel.is_set)
@@ -201,7 +200,7 @@ class Session:
         set, the run soon raises CancelledError.
         """
         if cancel is not None:
-            with _cancelled_by(cancel):
+            with cancelled_by(cancel):
                 return self.run(inputs, state, outputs=outputs, progress=progress)
         wanted = NOWHERE if outputs is None else destinations_of(outputs, self._names)
         counter = None if progress is None else _counter(progress)
@@ -213,18 +212,21 @@ class Session:
                 results, log = stateful.run(supervisor, feeds, inputs, state, wanted)
         except MemoryError as error:
             raise OutOfMemoryError(f"out of memory on the host: {error}") from None
-        log.stage, log.targets = None, NOWHERE.tensors  # which would keep memory
+        self._note(log)
+        if counter is not None:
+            counter.finish()
+        return results
+
+    def _note(self, log: Log) -> None:
+        log.stage, log.targets, log.queued = None, NOWHERE.tensors, None  # which would keep memory
         self._last = log
         if not log.shaders <= self._shaders.counted:
             self._shaders.add(log)
         if log.fallbacks and log.device not in self._warned:
             details = "Session.report() has the details"
-            self._warn(log.device, f"{explain(list(log.fallbacks))}. {details}.")
+            self._warn(log.device, f"{explain(list(log.fallbacks))}. {details}.", depth=4)
         if log.assumptions:
-            self._say_assumptions(log)
-        if counter is not None:
-            counter.finish()
-        return results
+            self._say_assumptions(log, depth=5)
 
     def run_async(
         self,
@@ -271,15 +273,14 @@ class Session:
         rounds = samples.rounds_of(sizes, self.inputs)
         wanted, counter = samples.destinations(outputs, self._names), _counter(progress)
         counter.expect(len(rounds))
-        with _cancelled_by(cancel or threading.Event()), activity.counting_pipelines(counter):
+        with cancelled_by(cancel or threading.Event()), activity.counting_pipelines(counter):
             for each in rounds:
-                contextvars.copy_context().run(each.run, functools.partial(self._warm_up, wanted))
+                each.run(functools.partial(self._warm_up, wanted))
                 counter.step()
 
     def _warm_up(self, wanted: Destinations, inputs: dict[str, Any], coverage: Coverage) -> None:
-        WAITS_FOR_THE_BEST.set(True)
         request = Request(self._feeds(inputs), {}, wanted, watch=coverage.watch(inputs))
-        with contextlib.suppress(FailedCheck):  # the values are made up
+        with waiting_for_the_best(), contextlib.suppress(FailedCheck):  # the values are made up
             _, (_, log) = self._supervisor.run(request)
             self._shaders.add(log)
 
@@ -369,9 +370,9 @@ class Session:
             run = captures(self._supervisor.runner(), self._feeds, inputs, state)
             tune_all(run, progress or (lambda done, total: None))
 
-    def _say_assumptions(self, log: Log) -> None:
+    def _say_assumptions(self, log: Log, depth: int = 4) -> None:
         for message in log.assumptions:
-            self._warn(message, message, AssumptionWarning, depth=4)
+            self._warn(message, message, AssumptionWarning, depth)
 
     def _warn(
         self, topic: str, message: str, kind: type[Warning] = FallbackWarning, depth: int = 3

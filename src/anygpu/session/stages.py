@@ -27,7 +27,7 @@ from anygpu.runtime.program import (
     checked_sizes,
 )
 from anygpu.session.caches import Cache, Ragged, reserve
-from anygpu.session.loops import Queued
+from anygpu.session.queued import Queued
 from anygpu.session.report import Log
 
 if TYPE_CHECKING:
@@ -201,7 +201,7 @@ class LoadedStage:
             and isinstance(program, GpuProgram)
             and not (stage.steps or stage.rest or log.watch)
         ):
-            data |= queued.submit(program, inputs, known, stage.outputs, log)
+            data |= queued.submit(program, inputs, known, stage.outputs, log)[0]
         elif log.targets or log.watch:
             self._execute(program, inputs, known, stage.kept, data, log)
         else:

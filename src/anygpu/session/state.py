@@ -10,7 +10,7 @@ import numpy as np
 
 from anygpu.errors import DeviceLostError, InputError
 from anygpu.module.interface import Interface
-from anygpu.module.module import Appending, Key
+from anygpu.module.module import MISPLACED, Appending, Key
 from anygpu.runtime.device.device import Device
 from anygpu.runtime.gpu_program import BindGroup, GpuProgram
 from anygpu.runtime.memory import tensor
@@ -25,7 +25,7 @@ def can_bind(
     loaded: LoadedStage,
     before: Mapping[Key, Any],
     after: Mapping[str, Any],
-    returned: Iterable[str],
+    returned: Iterable[Key],
 ) -> bool:
     """Whether each carried value, by its input, has stayed on the device and kept its form."""
     stage = loaded.stage
@@ -55,8 +55,8 @@ class BoundValues:
         runner: object,
         loaded: LoadedStage,
         values: Mapping[str, Tensor],
-        given: Collection[str],
-        returned: Sequence[str],
+        given: Collection[Key],
+        returned: Sequence[Key],
     ) -> None:
         """`given` are the model's other inputs, and `returned` its other outputs."""
         self.runner, self.given, self._returned = weakref.ref(runner), frozenset(given), returned
@@ -66,6 +66,7 @@ class BoundValues:
         assert isinstance(program, GpuProgram)
         self._program = program
         self._inputs = {name: key for name, key in stage.inputs.items() if key not in values}
+        self._outputs = {name: key for name, key in stage.outputs.items() if key in returned}
         self._caches = {key: x for key, x in values.items() if isinstance(x, Cache)}
 
         first = {name: values[f"{stage.inputs[name]}"] for name in stage.carries.values()}
@@ -85,7 +86,7 @@ class BoundValues:
         # The turn and the lengths change together, or not at all.
         self._now = 0, [x.shape[x.growth.axis] for x in alike.values()]
 
-    def run(self, data: dict[Key, Any], log: Log) -> dict[str, Any]:
+    def run(self, data: dict[Key, Any], log: Log) -> dict[Any, Any]:
         """Raises Mismatch, before any work, if the values no longer fit."""
         turn, lengths = self._now
         known = self._stage.sizes(data)
@@ -94,9 +95,16 @@ class BoundValues:
             if length != (known.setdefault(size, length) if isinstance(size, str) else size):
                 raise Mismatch("a cache's length was taken to be another")
         inputs = {name: data[key] for name, key in self._inputs.items()}
-        outcome = self._program.execute(inputs, NOTHING, (), known, self._groups[turn])
-        self._stage.pass_on(outcome, data, log)
-        sizes = self._appending.lengths.evaluate(outcome.bindings) if self._appending else []
+        program, group, queued = self._program, self._groups[turn], log.queued
+        if queued is not None and MISPLACED not in group.other_outputs:
+            results, bindings = queued.submit(program, inputs, known, self._outputs, log, group)
+            data |= results
+        else:
+            kept = [k for k, x in self._outputs.items() if x in log.targets] if log.targets else ()
+            outcome = program.execute(inputs, NOTHING, kept, known, group)
+            self._stage.pass_on(outcome, data, log)
+            bindings = outcome.bindings
+        sizes = self._appending.lengths.evaluate(bindings) if self._appending else []
         self._now = (turn + 1) % len(self._groups), [sizes[x.after] for x in self._growths]
         return {name: data[name] for name in self._returned}
 

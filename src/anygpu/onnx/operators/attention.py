@@ -15,6 +15,7 @@ from anygpu.onnx import host
 from anygpu.onnx.nodes import import_graph
 from anygpu.onnx.registry import Context, choose, operator
 from anygpu.ops import attend
+from anygpu.ops import linear_attention as linear
 from anygpu.ops.heads import merge_heads, per_batch, split_heads
 from anygpu.ops.indexing import checked_length, rows_at
 
@@ -150,38 +151,32 @@ def linear_attention(
     update_rule: str = "gated_delta",
     v_num_heads: int = 0,
 ) -> list[Value]:
-    """Unrolled over a power of two of tokens. Those past the end are zeros, and change nothing."""
     rules = {"linear": (0, 0), "gated": (1, 0), "delta": (0, 1), "gated_delta": (1, 1)}
     if choose("update_rule", update_rule, rules) != (decay is not None, beta is not None):
         raise ModelError(f"its inputs decay and beta do not fit the rule {update_rule!r}")
-    guards, (batch, length, _), heads = query.graph.guards, query.shape, v_num_heads or kv_num_heads
+    guards, states = query.graph.guards, v_num_heads or kv_num_heads
     guards.require_at_most(
-        length, limits.MOST_UNROLLED, f"it has over {limits.MOST_UNROLLED:,} tokens"
+        query.shape[1], limits.MOST_UNROLLED, f"it has over {limits.MOST_UNROLLED:,} tokens"
     )
-    steps = next(2**n for n in range(32) if guards.at_most(length, 2**n))
+    heads = max(q_num_heads, states)  # queries that share a state each get a copy of it
 
-    def prepare(x: Value, own: Size, wanted: Size) -> Value:
-        x = attend.share_heads(split_heads(ops.cast(x, dtypes.float32), own), wanted)
-        return ops.pad(x, [(0, steps - length), (0, 0)])
+    def for_each_head(x: Value, own: Size) -> Value:
+        x = ops.cast(x, dtypes.float32) if x.dtype == dtypes.float64 else x
+        return attend.share_heads(split_heads(x, own), heads)
 
-    q = prepare(query, q_num_heads, v_num_heads or q_num_heads)
-    k, v = prepare(key, kv_num_heads, heads), prepare(value, heads, heads)
-    kept = None if decay is None else ops.exp(prepare(decay, heads, heads))
-    rate = None if beta is None else prepare(beta, beta.shape[-1], beta.shape[-1])
-    shape = (batch, heads, k.shape[-1], v.shape[-1])
-    state = ops.full(q.graph, shape, 0) if past is None else ops.cast(past, dtypes.float32)
-    outputs, states = [], []
-    for t in range(steps):
-        state = state if kept is None else state * kept[:, :, t, :, None]
-        update = v[:, :, t, None]
-        if rate is not None:
-            update = rate[:, :, t, None] * (update - k[:, :, t, None] @ state)
-        state = state + k[:, :, t, :, None] * update
-        outputs.append(q[:, :, t, None] @ attend.share_heads(state, q.shape[1]))
-        states.append(state)
-
-    y = ops.narrow(ops.concat(outputs, 2), 2, 0, length)
+    q, k, v = map(for_each_head, (query, key, value), (q_num_heads, kv_num_heads, states))
+    kept = None if decay is None else ops.exp(ops.cast(decay, dtypes.float32))
+    y, last, every = linear.linear_attention(
+        q,
+        k,
+        v,
+        ops.full(q.graph, (), 0) if past is None else for_each_head(past, states),
+        None if kept is None else for_each_head(kept, states),
+        None if beta is None else for_each_head(beta, beta.shape[-1]),
+        every=context.outputs > 2,
+    )
     y = merge_heads(y) * (scale or attend.default_scale(guards.fix(k.shape[-1])))
-    results = [state, ops.narrow(ops.stack(states, 1), 1, 0, length)][: context.outputs - 1]
+    last, every = (x[:, :: heads // states] for x in (last, every))
     stored = query.dtype if past is None else past.dtype
-    return [ops.cast(y, query.dtype), *(ops.cast(each, stored) for each in results)]
+    results = [ops.cast(x, stored) for x in (last, ops.move_axis(every, 1, 2))]
+    return [ops.cast(y, query.dtype), *results[: context.outputs - 1]]

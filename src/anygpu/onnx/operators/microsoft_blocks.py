@@ -1,5 +1,7 @@
 """The operators of the domain com.microsoft on weights that are quantised in blocks."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir
 
@@ -79,6 +81,62 @@ def matmul_n_bits(
     zeros = None if zeros is None else ops.reshape(zeros, (N, -1))
     weights = ops.narrow(dequantize_blocks(b, scales, zeros, bits, block_size, g_idx), 1, 0, K)
     return plus(a @ swap_last(weights), bias)
+
+
+def _normalised(
+    x: Value, skip: Value | None, scale: Value | None, epsilon: float
+) -> tuple[Value, Value]:
+    total = plus(x, skip)
+    return total if scale is None else ops.rms_norm(total, scale, epsilon=epsilon), total
+
+
+def _projections(
+    x: Value, triples: Sequence[Value | None], widths: Sequence[int], **attributes: int
+) -> list[Value]:
+    results = []
+    for number, width in enumerate(widths):
+        b, scales, bias = [*triples, None, None, None][3 * number : 3 * number + 3]
+        if b is None or scales is None:
+            raise ModelError("each of its projections needs weights and scales")
+        results.append(matmul_n_bits(x, b, scales, None, None, bias, N=width, **attributes))
+    return results
+
+
+@operator("MatMulNBitsQkv", domain=MICROSOFT)
+def fused_projections(
+    x: Value,
+    skip: Value | None,
+    scale: Value,
+    *triples: Value | None,
+    K: int,
+    Nkv: int,
+    Nq: int,
+    block_size: int,
+    accuracy_level: int = 0,
+    bits: int = 4,
+    epsilon: float = 1e-6,
+) -> list[Value]:
+    y, total = _normalised(x, skip, scale, epsilon)
+    return [*_projections(y, triples, (Nq, Nkv, Nkv), K=K, block_size=block_size, bits=bits), total]
+
+
+@operator("MatMulNBitsMlp", domain=MICROSOFT)
+def fused_gate(
+    x: Value,
+    skip: Value | None,
+    scale: Value | None,
+    *triples: Value | None,
+    K: int,
+    N: int,
+    activation: str,
+    block_size: int,
+    accuracy_level: int = 0,
+    bits: int = 4,
+    epsilon: float = 1e-5,
+) -> list[Value]:
+    y, total = _normalised(x, skip, scale, epsilon)
+    gate, up = _projections(y, triples, (N, N), K=K, block_size=block_size, bits=bits)
+    return [choose("activation", activation, {"silu": ops.silu})(gate) * up, total]
 
 
 @operator("MatMulBnb4", domain=MICROSOFT)

@@ -12,8 +12,9 @@ from anygpu.onnx.operators import attention as standard
 from anygpu.onnx.operators.microsoft import MICROSOFT
 from anygpu.onnx.operators.microsoft_attention import rotary_embedding
 from anygpu.onnx.registry import choose, operator
-from anygpu.ops import attend, indexing
+from anygpu.ops import attend, indexing, views
 from anygpu.ops.heads import merge_heads, per_batch, split_heads
+from anygpu.ops.known import known_sizes
 
 _NIBBLE_ZERO = 8
 
@@ -58,6 +59,16 @@ def _appended(past: Value | None, new: Value, starts: Value, total: Size) -> Val
         raise ModelError(f"its past is {past.dtype}, but its new entries are {new.dtype}")
     grown = ops.pad(past, [(0, sizes.maximum(total - past.shape[2], 0)), (0, 0)])
     return indexing.update_rows(grown, new, starts, 2)
+
+
+def _only_appends(last: Value, past: Value | None, length: Size, total: Size) -> bool:
+    """Whether every sequence is known to end where the past and the new tokens do."""
+    while last.op in (views.RESHAPE, views.BROADCAST):
+        last = last.inputs[0]
+    ends, guards = known_sizes(last), last.graph.guards
+    if past is None or ends is None or ends.size != 1:
+        return False
+    return guards.equal(ends.item() + 1, total) and guards.equal(past.shape[2] + length, total)
 
 
 def _first_rows(x: Value, counts: Value) -> Value:
@@ -181,7 +192,10 @@ def group_query_attention(
         k = ops.rms_norm(k, k_norm, epsilon=k_norm_epsilon or qk_norm_epsilon)
 
     # A first prompt may be padded at its end, and so be longer than its sequence.
-    lengths = per_batch(last) + 1
+    appends = query_lengths is None and has_keys and _only_appends(last, past_key, length, total)
+    lengths = (
+        graph.size_tensor([total], (1, 1, 1, 1), dtypes.int32) if appends else per_batch(last) + 1
+    )
     valid: Value | Size = length
     if query_lengths is not None:
         valid = per_batch(indexing.checked_length(query_lengths, length))
@@ -226,6 +240,9 @@ def group_query_attention(
             bias = ops.broadcast_to(ops.narrow(bias, -1, 0, total), (*q.shape[:3], total))
             columns = ops.minimum(ops.iota(graph, keys) + oldest, total - 1)
             bias = indexing.take_along(bias, columns, 3)
+    elif appends:
+        present = [ops.concat([past, new], 2) for past, new in caches if past is not None]
+        seen, keys = list(present), total
     else:
         room = total if past_key is None else sizes.maximum(total, past_key.shape[2])
         rows = ops.maximum(per_batch(indexing.checked_length(last, room)) + 1 - valid, 0)

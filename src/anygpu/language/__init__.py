@@ -1,0 +1,1 @@
+"""Language models: their folders, their caches, and the sampling of their tokens."""
