@@ -17,7 +17,7 @@ import anygpu
 from anygpu import Value, ops
 from anygpu.compiler.options import Options
 from anygpu.compiler.work import signature
-from anygpu.kernels.matrix import cooperative, fragment, scalar
+from anygpu.kernels.matrix import codes, cooperative, fragment, scalar
 from anygpu.kernels.matrix.estimate import Counts, Pace
 from anygpu.kernels.matrix.product import product_of
 from anygpu.runtime.compiling import compiled
@@ -26,8 +26,10 @@ from benchmarks import hardware
 from benchmarks.cliffs.draw import Draw
 from benchmarks.cliffs.workers import measured
 
+_QUANTISED = "fragment_quantised_product"
 TILINGS: dict[str, Mapping[Any, Pace]] = {
     "fragment_product": fragment.TILINGS,
+    _QUANTISED: fragment.QUANTISED_TILINGS,
     "cooperative_product": cooperative.TILINGS,
     "scalar_product": scalar.TILINGS,
 }
@@ -60,9 +62,21 @@ def _layer(d: Draw) -> Value:
     return ops.move_axis(ops.silu(y), 1, -1)
 
 
+def _quantised_layer(d: Draw) -> Value:
+    """As a language model reads a prompt."""
+    while True:
+        rows, before, after = d.size(8, 4096), *(d.size(32, 400) * 32 for _ in range(2))
+        if 2 * rows * before * after < _OPERATIONS[1] and before * after <= 2 * _MOST_ELEMENTS:
+            weights = codes.random_weights(d.graph, before, after)
+            return d.input(rows, before) @ weights + d.input(rows, after)
+
+
 def _load(device: str, kernel: str, case: str) -> Callable[[], Case]:
     draw = Draw(case, _MOST_ELEMENTS, "float16")
-    opened, outputs = anygpu.Device(device), {"y": _layer(draw)}
+    opened, outputs = (
+        anygpu.Device(device),
+        {"y": (_quantised_layer if kernel == _QUANTISED else _layer)(draw)},
+    )
     assert opened._queue is not None
     # With the other meta-commands refused, the weights are packed for this kernel.
     options = Options(metacommands=kernel != "scalar_product")

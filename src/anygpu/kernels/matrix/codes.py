@@ -126,11 +126,15 @@ def generate_codes(builder: Builder, weights: Sequence[Value]) -> None:
     reader.finish_halves("codes", "int matrix, int run, int part", results)
 
 
-def layer(graph: Graph, rows: int, columns: int, depth: int, bits: int = 4) -> list[Value]:
-    """A product with such weights, for a device's tests."""
-    numbers, blocks = np.random.default_rng(0), (columns, depth // BLOCK)
+def random_weights(graph: Graph, depth: int, columns: int, bits: int = 4) -> Value:
+    numbers, blocks = np.random.default_rng(len(graph.inputs)), (columns, depth // BLOCK)
     words = graph.constant(numbers.integers(0, 2**32, (columns, depth * bits // 32), np.uint32))
     codes = ops.reshape(ops.cast(ops.unpack_bits(words, bits), "float16"), (*blocks, BLOCK))
-    scales = graph.constant(numbers.uniform(1, 2, (*blocks, 1)) / 2**bits, "float16")
-    weights = ops.reshape((codes - 2 ** (bits - 1)) * scales, (columns, depth))
-    return [graph.input(f"a{bits}", (rows, depth), "float16") @ ops.transpose(weights)]
+    scales = graph.constant(numbers.uniform(-4, 4, (*blocks, 1)) / 2**bits / depth**0.5, "float16")
+    return ops.transpose(ops.reshape((codes - 2 ** (bits - 1)) * scales, (columns, depth)))
+
+
+def layer(graph: Graph, rows: int, columns: int, depth: int, bits: int = 4) -> list[Value]:
+    """A product with such weights, for a device's tests."""
+    a = graph.input(f"a{bits}", (rows, depth), "float16")
+    return [a @ random_weights(graph, depth, columns, bits)]

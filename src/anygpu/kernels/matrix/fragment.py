@@ -111,7 +111,26 @@ TILINGS = {
     Tiling(16, 32, 512, stages=0, grid=Grid(1, 1, 8), turn=2): Pace(0.503, 0.231, 0.0669, 2.83),
 }
 # Decoding a weight costs as much as multiplying it by 30 rows, so tiles are tall.
-QUANTISED_TILINGS = dict(TILINGS)
+QUANTISED_TILINGS = {
+    Tiling(128, 256, 64, stages=2, grid=Grid(1, 8, 1)): Pace(1.3, 3.62, 0.01, 5.52),
+    Tiling(128, 192, 64, stages=2, grid=Grid(1, 6, 1)): Pace(1.1, 3.0, 0.01, 5.52),
+    Tiling(128, 128, 64, stages=2, grid=Grid(1, 4, 1)): Pace(0.67, 1.88, 0.465, 3.96),
+    Tiling(128, 128, 64, stages=2, grid=Grid(1, 4, 2)): Pace(0.7, 2.5, 0.3, 3.96),
+    Tiling(128, 64, 64, stages=2, grid=Grid(1, 2, 2)): Pace(0.4, 1.3, 0.3, 3.96),
+    Tiling(176, 128, 64, stages=2, grid=Grid(1, 4, 1)): Pace(0.92, 2.6, 0.6, 3.96),
+    Tiling(96, 128, 64, stages=2, grid=Grid(1, 4, 1)): Pace(0.514, 1.61, 0.375, 3.64),
+    Tiling(96, 128, 128, stages=2, grid=Grid(1, 4, 1)): Pace(1.0, 1.61, 0.6, 3.64),
+    Tiling(64, 256, 64, stages=2, grid=Grid(1, 4, 1)): Pace(0.75, 1.9, 0.5, 3.86),
+    Tiling(64, 256, 128, stages=2, grid=Grid(1, 8, 1)): Pace(1.45, 1.9, 0.3, 3.86),
+    Tiling(64, 128, 128, stages=2, grid=Grid(1, 4, 1)): Pace(0.75, 1.1, 0.5, 3.86),
+    Tiling(64, 128, 128, stages=2, grid=Grid(1, 4, 2)): Pace(0.78, 1.4, 0.3, 3.86),
+    Tiling(64, 64, 128, stages=2, grid=Grid(1, 2, 4)): Pace(0.42, 1.0, 0.2, 3.4),
+    Tiling(32, 128, 256, stages=2, grid=Grid(1, 4, 2)): Pace(0.9, 0.8, 0.3, 3.3),
+    Tiling(32, 64, 256, stages=2, grid=Grid(1, 2, 4)): Pace(0.48, 0.6, 0.2, 3.3),
+    Tiling(32, 32, 256, stages=0, grid=Grid(1, 1, 8), turn=2): Pace(0.369, 0.661, 0.01, 3.24),
+    Tiling(16, 64, 512, stages=2, grid=Grid(1, 2, 4)): Pace(0.6, 0.4, 0.2, 3.0),
+    Tiling(16, 32, 512, stages=0, grid=Grid(1, 1, 8), turn=2): Pace(0.503, 0.231, 0.0669, 2.83),
+}
 
 
 def _warm_cache(builder: Builder, units: int, tiling: Tiling, counts: Counts) -> None:

@@ -30,8 +30,7 @@ struct Worker
     LoadedA a[TURNS][ROWS];
 #endif
 
-    // Pieces and columns beyond the last repeat it, which costs less than a branch.
-    int piece_of(int first, int turn) { return min(first + turn * SLICES + slice, PIECES - 1); }
+    int piece_of(int first, int turn) { return real_piece(first + turn * SLICES + slice); }
     int run_of(int j) { return int(uint(min(first_column + j * RUN_N, COLUMNS - 1)) / RUN_N); }
 
     [mutating] void clear() { FOR_EACH_SUM sums[p][row][n] = 0; }
@@ -88,7 +87,7 @@ struct Worker
                 }
             }
 
-        bool real = first + turn * SLICES + slice < PIECES;
+        bool real = !OVERHANGS || first + turn * SLICES + slice < PIECES;
         FOR_EACH_SUM sums[p][row][n] += select(real, own[p][row][n], 0.0);
     }
 

@@ -33,7 +33,7 @@ struct Worker
     LoadedA a[TURNS];
 #endif
 
-    int piece_of(int first, int turn) { return min(first + turn * SLICES + slice, PIECES - 1); }
+    int piece_of(int first, int turn) { return real_piece(first + turn * SLICES + slice); }
     int part() { return int(uint(min(first_column, COLUMNS - 1)) / 4); }
     int line() { return int(uint(first_column) / 4 % 8); }
 
@@ -60,7 +60,7 @@ struct Worker
         use_a(a[turn], batch, real_row(line()), piece, x);
         uint4 run = as_run(x, 1);
 #endif
-        if (PIECES % (TURNS * SLICES) != 0 && first + turn * SLICES + slice >= PIECES) run = 0;
+        if (OVERHANGS && first + turn * SLICES + slice >= PIECES) run = 0;
         Right right[2] = { make_right(run.xy, 0), make_right(run.zw, 0) };
         Decoded weights = Decoded(b[turn], matrix, piece, part());
         [ForceUnroll] for (int n = 0; n < 4 * PRODUCTS; n++)
