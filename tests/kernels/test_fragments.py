@@ -11,6 +11,7 @@ from anygpu.kernels.codegen import builder
 from anygpu.kernels.matrix import fragment
 from anygpu.kernels.matrix.estimate import Pace
 from anygpu.kernels.matrix.subgroup_grid import Grid
+from anygpu.kernels.registry import named
 from anygpu.onnx.operators.microsoft_blocks import dequantize_blocks
 from anygpu.ops.matrix import indexed_matmul
 from anygpu.runtime.device.trust import Trust
@@ -114,6 +115,8 @@ def test_attention_with_peaks_that_come_late_or_are_huge(device, tilings):
 )
 def test_attention(device, tilings, monkeypatch, dtype, sizes):
     tiling = attention.Tiling(*sizes)
+    for name in ("fragment_attention", "fragment_bfloat16_attention"):
+        device._gpu[1](named(name))  # the cache keeps the verdict, which one tiling would spoil
     monkeypatch.setattr(attention, "_tilings", lambda *_: [tiling])
     shapes = (37, 24), (75, 24), (75, tiling.value_depth)
     q, k, v = (random(2, *shape, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes))

@@ -57,10 +57,10 @@ def test_each_layout_loads_whole_units(any_device, layout, dtype, rows, columns,
 def test_the_best_and_the_worst_tiling_in_several_steps(device, monkeypatch, layout):
     function = layer(layout, random(2120, 40, dtype="float16"))
     arrays = random(1, 2120, dtype="float16"), random(1, 40, dtype="float16")
-    tilings, seen = vector._Work.tilings, set()
+    tilings, seen = vector.FewRows.tilings, set()
     monkeypatch.setattr(vector, "_MOST_LOADS", 2)
     for n in (0, -1):
-        monkeypatch.setattr(vector._Work, "tilings", lambda *args, n=n: [tilings(*args)[n]])
+        monkeypatch.setattr(vector.FewRows, "tilings", lambda *args, n=n: [tilings(*args)[n]])
         seen.add(check(device, function, *arrays)[0].kernel)
     assert len(seen) == 2
 

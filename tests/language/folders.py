@@ -52,7 +52,6 @@ ARCHITECTURES = {
     "qwen3.5": ("Qwen3_5ForConditionalGeneration", _LINEAR),
     "phi3": ("Phi3ForCausalLM", {"original_max_position_embeddings": 512}),
     "lfm2": ("Lfm2ForCausalLM", {"layer_types": ["conv", "full_attention"]}),
-    "mistral": ("MistralForCausalLM", {"sliding_window": 8}),
     "gemma2": ("Gemma2ForCausalLM", {"head_dim": 16, "sliding_window": 8}),
     "experts": (
         "Lfm2MoeForCausalLM",

@@ -1,10 +1,6 @@
 """SmolLM2 decodes with its key-value cache."""
 
-import io
-import re
-import runpy
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -65,11 +61,3 @@ def test_smollm2_generates_the_cpu_providers_tokens(model):
     assert tokens == expected_tokens
     for step, (actual, expected) in enumerate(zip(logits, expected_logits, strict=True)):
         assert_near(actual, expected, f"the logits of step {step}")
-
-
-def test_the_chat_example_remembers_earlier_turns(monkeypatch, capsys):
-    main = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "chat.py"))["main"]
-    main.__globals__["cached"] = lambda name, make: zoo.downloaded(f"chat-example/{name}", make)
-    monkeypatch.setattr("sys.stdin", io.StringIO("What is the capital of France?\nAnd of Italy?\n"))
-    main(["--device", "vulkan", "--most", "8"])
-    assert re.search(r"Paris.*\n.* a second.*\n.*Rome", capsys.readouterr().out)

@@ -25,15 +25,36 @@ WITHOUT_EFFECT = {
     ("QLinearConv", "kernel_shape"): "it repeats the shape of the weights",
     ("MatMulBnb4", "training_mode"): "it only keeps ONNX Runtime's optimisers away",
     ("MatMulNBits", "accuracy_level"): "it is the least accuracy, and ours is always the highest",
+    ("MatMulNBitsMlp", "accuracy_level"): "as for MatMulNBits",
+    ("MatMulNBitsQkv", "accuracy_level"): "as for MatMulNBits",
+    ("QMoE", "accuracy_level"): "as for MatMulNBits",
+    ("GatedDeltaNet", "chunk_size"): "it is a hint",
+    ("LinearAttention", "chunk_size"): "it is a hint",
+    ("MRotaryEmbedding", "is_packed_batching"): "it only lets a row be longer than the tables",
     ("RotaryEmbedding", "scale"): "the schema gives it no meaning, and ONNX Runtime none either",
 }
 # Those that have another value than this one are refused.
 REFUSED = {
     ("MatMulNBits", "weight_prepacked"): (0, "the layouts belong to CUDA's kernels"),
+    ("QMoE", "weights_prepacked"): (0, "the layouts belong to CUDA's kernels"),
+    ("CausalConvWithState", "ndim"): (1, "no model convolves causally in more"),
+    ("CausalConvWithState", "state_window"): (0, "it serves speculative decoding"),
+    ("LinearAttention", "state_window"): (0, "it serves speculative decoding"),
+    ("GatedDeltaNet", "state_update_capacity"): (0, "it serves speculative decoding"),
     ("QAttention", "do_rotary"): (0, "the CPU provider ignores it, against the schema"),
     ("QAttention", "past_present_share_buffer"): (0, "no input has the length of the past"),
     ("SkipGroupNorm", "channels_last"): (1, "the skip's shapes are specified only for that"),
 }
+# Attributes, inputs and outputs that no row has, since a node that has one is refused.
+UNIMPLEMENTED = {
+    "CausalConvWithState": "state_update state_update_capacity state_channels_last state_length "
+    "input_channel_offset input_channels",
+    "GatedDeltaNet": "cu_seqlens capture_count state_update_active state_update",
+    "QMoE": "fc1_global_scale fc2_global_scale fc1_act_scale fc2_act_scale fc1_act_block_scale "
+    "fc2_act_block_scale",
+}
+# Optional inputs that are never omitted, and attributes that have only one value.
+ALWAYS = {"GatedDeltaNet": "key value initial_state", "QMoE": "fc1_scales fc2_scales quant_type"}
 
 
 def rows_of(name):
@@ -66,7 +87,8 @@ def has_effect(row, attribute):
 
 def gaps(schema, rows):
     """What the rows leave out. An optional input must be both given and omitted."""
-    for name in schema.attributes:
+    absent, always = (x.get(schema.name, "").split() for x in (UNIMPLEMENTED, ALWAYS))
+    for name in schema.attributes.keys() - {*absent, *always}:
         having = [row for row in rows if name in row.attributes]
         is_excused = (schema.name, name) in WITHOUT_EFFECT | REFUSED
         if not having:
@@ -75,12 +97,13 @@ def gaps(schema, rows):
             yield f"the attribute {name} has {'an' if is_excused else 'no'} effect"
     for i, x in enumerate(schema.inputs):
         given = {i < len(row.inputs) and row.inputs[i] is not None for row in rows}
-        if True not in given:
+        if True not in given and x.name not in absent:
             yield f"no row has the input {x.name}"
-        if x.option.name == "Optional" and False not in given:
+        if x.option.name == "Optional" and False not in given and x.name not in always:
             yield f"no row omits the input {x.name}"
     for i, x in enumerate(schema.outputs):
-        if not any(i < len(row.outputs) and row.outputs[i] for row in rows):
+        is_given = any(i < len(row.outputs) and row.outputs[i] for row in rows)
+        if not is_given and x.name not in absent:
             yield f"no row has the output {x.name}"
 
 
@@ -102,7 +125,9 @@ def test_defaults_are_the_schemas(name):
     (entry,) = OPERATORS[DOMAIN, name]
     for key, attribute in SCHEMAS[name].attributes.items():
         stated = onnx.AttributeProto.FromString(attribute._default_value)
-        if stated.type:
+        if key in UNIMPLEMENTED.get(name, "").split():
+            assert key not in entry.signature.parameters
+        elif stated.type:
             right = onnx.helper.get_attribute_value(stated)
             right = right.decode() if isinstance(right, bytes) else pytest.approx(right, 1e-6, 0)
             assert entry.signature.parameters[key].default == right, key

@@ -110,26 +110,17 @@ TILINGS = {
     Tiling(16, 32, 256, stages=0, grid=Grid(1, 1, 4), turn=2): Pace(0.234, 0.111, 0.142, 2.8),
     Tiling(16, 32, 512, stages=0, grid=Grid(1, 1, 8), turn=2): Pace(0.503, 0.231, 0.0669, 2.83),
 }
-# Decoding a weight costs as much as multiplying it by 30 rows, so tiles are tall.
 QUANTISED_TILINGS = {
-    Tiling(128, 256, 64, stages=2, grid=Grid(1, 8, 1)): Pace(1.3, 3.62, 0.01, 5.52),
-    Tiling(128, 192, 64, stages=2, grid=Grid(1, 6, 1)): Pace(1.1, 3.0, 0.01, 5.52),
-    Tiling(128, 128, 64, stages=2, grid=Grid(1, 4, 1)): Pace(0.67, 1.88, 0.465, 3.96),
-    Tiling(128, 128, 64, stages=2, grid=Grid(1, 4, 2)): Pace(0.7, 2.5, 0.3, 3.96),
-    Tiling(128, 64, 64, stages=2, grid=Grid(1, 2, 2)): Pace(0.4, 1.3, 0.3, 3.96),
-    Tiling(176, 128, 64, stages=2, grid=Grid(1, 4, 1)): Pace(0.92, 2.6, 0.6, 3.96),
-    Tiling(96, 128, 64, stages=2, grid=Grid(1, 4, 1)): Pace(0.514, 1.61, 0.375, 3.64),
-    Tiling(96, 128, 128, stages=2, grid=Grid(1, 4, 1)): Pace(1.0, 1.61, 0.6, 3.64),
-    Tiling(64, 256, 64, stages=2, grid=Grid(1, 4, 1)): Pace(0.75, 1.9, 0.5, 3.86),
-    Tiling(64, 256, 128, stages=2, grid=Grid(1, 8, 1)): Pace(1.45, 1.9, 0.3, 3.86),
-    Tiling(64, 128, 128, stages=2, grid=Grid(1, 4, 1)): Pace(0.75, 1.1, 0.5, 3.86),
-    Tiling(64, 128, 128, stages=2, grid=Grid(1, 4, 2)): Pace(0.78, 1.4, 0.3, 3.86),
-    Tiling(64, 64, 128, stages=2, grid=Grid(1, 2, 4)): Pace(0.42, 1.0, 0.2, 3.4),
-    Tiling(32, 128, 256, stages=2, grid=Grid(1, 4, 2)): Pace(0.9, 0.8, 0.3, 3.3),
-    Tiling(32, 64, 256, stages=2, grid=Grid(1, 2, 4)): Pace(0.48, 0.6, 0.2, 3.3),
-    Tiling(32, 32, 256, stages=0, grid=Grid(1, 1, 8), turn=2): Pace(0.369, 0.661, 0.01, 3.24),
-    Tiling(16, 64, 512, stages=2, grid=Grid(1, 2, 4)): Pace(0.6, 0.4, 0.2, 3.0),
-    Tiling(16, 32, 512, stages=0, grid=Grid(1, 1, 8), turn=2): Pace(0.503, 0.231, 0.0669, 2.83),
+    Tiling(128, 256, 64, stages=2, grid=Grid(1, 8, 1)): Pace(1.28, 3.94, 0.01, 0.01),
+    Tiling(128, 128, 64, stages=2, grid=Grid(1, 4, 1)): Pace(0.698, 1.74, 0.509, 1.87),
+    Tiling(96, 128, 128, stages=2, grid=Grid(1, 4, 1)): Pace(1.1, 1.05, 0.643, 4.25),
+    Tiling(64, 256, 64, stages=2, grid=Grid(1, 4, 1)): Pace(0.74, 0.838, 0.374, 4.1),
+    Tiling(64, 256, 128, stages=2, grid=Grid(1, 8, 1)): Pace(1.5, 1.88, 0.01, 4.68),
+    Tiling(64, 128, 128, stages=2, grid=Grid(1, 4, 1)): Pace(0.777, 0.846, 0.475, 3.49),
+    Tiling(64, 128, 128, stages=2, grid=Grid(1, 4, 2)): Pace(0.873, 1.78, 0.01, 4.21),
+    Tiling(32, 128, 256, stages=2, grid=Grid(1, 4, 2)): Pace(1.07, 1.33, 0.204, 2.9),
+    Tiling(32, 32, 256, stages=0, grid=Grid(1, 1, 8), turn=2): Pace(0.307, 0.914, 0.0848, 3.29),
+    Tiling(16, 32, 512, stages=0, grid=Grid(1, 1, 8), turn=2): Pace(0.396, 0.243, 0.203, 3.43),
 }
 
 
@@ -146,14 +137,10 @@ def _warm_cache(builder: Builder, units: int, tiling: Tiling, counts: Counts) ->
 
 
 def _build(
-    weights: Value, dtype: DType, tiling: Tiling, problem: Problem, product: Product
+    weights: Value, dtype: DType, whole: Product, tiling: Tiling, problem: Problem, product: Product
 ) -> list[Launch]:
-    """`weights` is the packed constant, whose type is not `dtype` if it holds codes."""
-    tensor, builder, whole = (
-        problem.stored[weights],
-        begin(problem, dtype),
-        product_of(problem.anchor),
-    )
+    """`weights` is the packed constant, which may hold codes. `whole` has not been split."""
+    tensor, builder = problem.stored[weights], begin(problem, dtype)
     Tiles(product.a, -2, tiling.m, tiling.k, HALF_RUN).generate(builder, "a", True)
     results = (*product.a.shape[:-1], product.columns)
     generate_tile_store(builder, results, _RESULT_RUN, product.to_anchor, (tiling.m, tiling.n))
@@ -188,7 +175,8 @@ def _ranked(
     problem: Problem, weights: Value, dtype: DType, tilings: Mapping[Tiling, Pace]
 ) -> Iterator[Candidate]:
     size = problem.guards.fix(weights.size) * problem.stored[weights].dtype.itemsize
-    wait, build = _TRIP_TO_MEMORY * (size > _MOST_WARMED), functools.partial(_build, weights, dtype)
+    wait = _TRIP_TO_MEMORY * (size > _MOST_WARMED)
+    build = functools.partial(_build, weights, dtype, product_of(problem.anchor))
     entries = [
         Entry(str(tiling), tiling, pace.waiting(wait), 0, functools.partial(build, tiling))
         for tiling, pace in tilings.items()

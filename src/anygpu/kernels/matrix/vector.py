@@ -40,7 +40,7 @@ _THREADS = (32, 64, 96, 128, 192, 256)
 _MOST_LOADS = 16  # of weights, that a thread has in flight
 _MOST_WEIGHTS = 256  # that it multiplies in a step, times the rows, which bounds the unrolled code
 _OFFERED = 6
-ROLLING = False
+ROLLING = True
 
 # One core, for the model that ranks the tilings.
 _MEMORY_CYCLES = 1100

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 
 from anygpu.ir import dtypes
@@ -14,6 +15,7 @@ from anygpu.kernels.registry import Candidate, metacommand
 from anygpu.ops import matrix
 
 _PIECE, _ACROSS, _INNER = Run(8, 4), 8, 4
+_THREADS_A_CORE = 1024
 THREADS, TURNS = (64, 128, 256, 512, 1024), (1, 2, 4, 8)
 
 
@@ -24,7 +26,10 @@ def _build(problem: Problem, work: FewRows, tiling: Tiling) -> list[Launch]:
 
 
 def _cost(work: FewRows, tiling: Tiling, cores: int) -> float:
-    return abs(tiling.threads - 256) + abs(tiling.turns - 4)
+    """A subgroup has few loads in flight, so the best tiling has as many as the cores hold."""
+    tiles = work.batch * -(-work.columns // tiling.columns)
+    threads = min(cores * _THREADS_A_CORE / max(tiles, 1), work.depth / 2)
+    return abs(math.log2(tiling.threads / max(threads, 128))) + abs(math.log2(tiling.turns / 2))
 
 
 @metacommand(

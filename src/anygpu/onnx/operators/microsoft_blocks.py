@@ -1,6 +1,6 @@
 """The operators of the domain com.microsoft on weights that are quantised in blocks."""
 
-from collections.abc import Sequence
+import functools
 
 import numpy as np
 import onnx_ir
@@ -90,24 +90,21 @@ def _normalised(
     return total if scale is None else ops.rms_norm(total, scale, epsilon=epsilon), total
 
 
-def _projections(
-    x: Value, triples: Sequence[Value | None], widths: Sequence[int], **attributes: int
-) -> list[Value]:
-    results = []
-    for number, width in enumerate(widths):
-        b, scales, bias = [*triples, None, None, None][3 * number : 3 * number + 3]
-        if b is None or scales is None:
-            raise ModelError("each of its projections needs weights and scales")
-        results.append(matmul_n_bits(x, b, scales, None, None, bias, N=width, **attributes))
-    return results
-
-
 @operator("MatMulNBitsQkv", domain=MICROSOFT)
 def fused_projections(
     x: Value,
     skip: Value | None,
     scale: Value,
-    *triples: Value | None,
+    q: Value,
+    q_scales: Value,
+    q_bias: Value | None,
+    k: Value,
+    k_scales: Value,
+    k_bias: Value | None,
+    v: Value,
+    v_scales: Value,
+    v_bias: Value | None = None,
+    *,
     K: int,
     Nkv: int,
     Nq: int,
@@ -117,7 +114,9 @@ def fused_projections(
     epsilon: float = 1e-6,
 ) -> list[Value]:
     y, total = _normalised(x, skip, scale, epsilon)
-    return [*_projections(y, triples, (Nq, Nkv, Nkv), K=K, block_size=block_size, bits=bits), total]
+    project = functools.partial(matmul_n_bits, y, K=K, block_size=block_size, bits=bits)
+    parts = (q, q_scales, q_bias, Nq), (k, k_scales, k_bias, Nkv), (v, v_scales, v_bias, Nkv)
+    return [*(project(b, scales, bias=bias, N=n) for b, scales, bias, n in parts), total]
 
 
 @operator("MatMulNBitsMlp", domain=MICROSOFT)
@@ -125,7 +124,13 @@ def fused_gate(
     x: Value,
     skip: Value | None,
     scale: Value | None,
-    *triples: Value | None,
+    gate: Value,
+    gate_scales: Value,
+    gate_bias: Value | None,
+    up: Value,
+    up_scales: Value,
+    up_bias: Value | None = None,
+    *,
     K: int,
     N: int,
     activation: str,
@@ -135,7 +140,8 @@ def fused_gate(
     epsilon: float = 1e-5,
 ) -> list[Value]:
     y, total = _normalised(x, skip, scale, epsilon)
-    gate, up = _projections(y, triples, (N, N), K=K, block_size=block_size, bits=bits)
+    project = functools.partial(matmul_n_bits, y, K=K, N=N, block_size=block_size, bits=bits)
+    gate, up = project(gate, gate_scales, bias=gate_bias), project(up, up_scales, bias=up_bias)
     return [choose("activation", activation, {"silu": ops.silu})(gate) * up, total]
 
 

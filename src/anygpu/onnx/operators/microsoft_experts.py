@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from anygpu import ops
 from anygpu.errors import ModelError
@@ -175,4 +175,6 @@ def quantised_experts(
     widths = fc1_expert_weight_bits, fc2_expert_weight_bits, fc3_expert_weight_bits
     parts = zip((w1, w2, w3), (s1, s2, s3), (z1, z2, z3), widths, strict=True)
     weights = [_dequantised(w, s, z, n or expert_weight_bits, x.dtype) for w, s, z, n in parts]
+    if mixing is None:  # ONNX Runtime's CPU provider then normalises, whatever the node says
+        how = replace(how, normalize_routing_weights=1)
     return how.run(x, scores, list(zip(weights, (b1, b2, b3), strict=True)), mixing)
