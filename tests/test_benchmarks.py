@@ -31,6 +31,7 @@ from benchmarks.cells import Cell
 from benchmarks.contenders import CONTENDERS, Contender, Kernel, Model
 from benchmarks.contenders.pytorch import to_channels_last
 from benchmarks.isolation import Failure, Worker
+from benchmarks.language import comparison
 from benchmarks.models import MODELS, TOLERANCE, Inference, relative_error
 from benchmarks.networks.decoder import StaticLlama
 from benchmarks.prepare import Files, Sample, model_and_inputs
@@ -426,3 +427,11 @@ def test_tables_and_the_chart_are_redrawn_from_the_file(tmp_path, capsys):
     assert capsys.readouterr().out.strip() == report.markdown(list(found.values()))
     labels = list(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
     assert "bert-32" in labels and "bert-1" not in labels
+
+
+def test_language_models_are_timed_and_checked(tmp_path, capsys):
+    options = ["--shapes", "tiny", "tiny-experts", "--lengths", "6", "12", "2", "--no-masked"]
+    assert comparison.main([*options, "--no-peer", "--keep", str(tmp_path)]) == 0
+    assert capsys.readouterr().out.count("Generating after 12, tokens/s") == 2
+    np.save(path := tmp_path / "tiny" / "logits.npy", -np.load(path))
+    assert comparison.main([*options[:2], *options[3:], "--no-peer", "--keep", str(tmp_path)]) == 1

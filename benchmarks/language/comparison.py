@@ -2,12 +2,13 @@
 
 import argparse
 import functools
+import itertools
 import json
 import os
 import shutil
 import subprocess
 import tempfile
-import time
+import timeit
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -23,9 +24,8 @@ from benchmarks.models import TOLERANCE
 _PEER = "llama-bench"
 _PEERS_MASK = {"GGML_VK_DISABLE_COOPMAT": "1", "GGML_VK_DISABLE_COOPMAT2": "1"}
 _MASKED = " without matrix units"
+_START = "Start to the second token, s"
 _NUCLEUS = {"temperature": 1.0, "top_p": 0.9, "seed": 0}
-# Two experts may swap places for a token on a rounding error, and random ones share nothing.
-_TOLERANCE_OF_EXPERTS = 0.1
 
 Figures = dict[str, float]
 
@@ -68,7 +68,6 @@ def _load(options: argparse.Namespace, case: str) -> Callable[[], Figures]:
             greedy, sampled = (timed.generating(0, lengths.generated, **x) for x in ({}, _NUCLEUS))
             figures["Memory over weights and cache"] = memory
             figures["Time with top_p over greedy"] = greedy / sampled
-            figures[f"Slowest of {lengths.long:,} tokens, ms"] = timed.slowest(lengths.long) * 1e3
         return figures
 
     return finish
@@ -88,6 +87,20 @@ def _peers_figures(case: str, folder: Path, lengths: Lengths) -> Figures:
     speeds = _peer(case, folder, "-r", 3, "-ub", 2048, "-p", f"{short},{long}", "-n", 0)
     speeds += _peer(case, folder, "-r", 3, "-p", 0, "-n", generated, "-d", f"0,{long}")
     return dict(zip(lengths.names(), speeds, strict=True))
+
+
+def _starts(case: str, options: argparse.Namespace) -> Figures:
+    """With the caches that loading has filled."""
+    short, long, _ = options.lengths
+    run = functools.partial(ours.in_a_new_process, options.keep / case, options.device)
+    slowest = max(b - a for a, b in itertools.pairwise(run(1, long))) * 1e3
+    return {_START: min(run(short, 2)[1] for _ in range(2)), f"Slowest of {long:,}, ms": slowest}
+
+
+def _peers_start(case: str, folder: Path, prompt: int) -> Figures:
+    """To its exit after one prompt."""
+    options = "-r", 1, "--no-warmup", "-p", prompt, "-n", 0
+    return {_START: min(timeit.repeat(lambda: _peer(case, folder, *options), number=1, repeat=2))}
 
 
 def _rows(case: str, own: Figures, peer: Figures) -> Iterator[str]:
@@ -124,17 +137,11 @@ def _run(options: argparse.Namespace) -> bool:
     print("| Model | Measure | anygpu | llama.cpp | Ratio |\n|---|---|--:|--:|--:|")
     for case, own in zip(cases, results, strict=True):
         peer = _peers_figures(case, folder, lengths) if options.peer else {}
-        if case in dense:
-            name = "Start to the second token, s"
-            starts = (folder / case, options.device, lengths.short)
-            own[name] = min(ours.seconds_to_second_token(*starts) for _ in range(2))
-            for _ in range(2 * options.peer):  # to its exit
-                start = time.perf_counter()
-                _peer(case, folder, "-r", 1, "--no-warmup", "-p", lengths.short, "-n", 0)
-                peer[name] = min(time.perf_counter() - start, peer.get(name, float("inf")))
+        if case in options.shapes:
+            own |= _starts(case, options)
+            peer |= _peers_start(case, folder, lengths.short) if options.peer else {}
         print(*_rows(case, own, peer), sep="\n", flush=True)
-        is_dense = case.removesuffix(_MASKED) in dense
-        is_right &= own["Error"] <= (TOLERANCE if is_dense else _TOLERANCE_OF_EXPERTS)
+        is_right &= own["Error"] <= TOLERANCE
     return is_right
 
 

@@ -1,6 +1,5 @@
 """Times `LanguageModel` on a folder, and checks its logits against ONNX Runtime's."""
 
-import itertools
 import statistics
 import subprocess
 import sys
@@ -18,11 +17,11 @@ from benchmarks.models import relative_error
 
 _CHECKED = np.arange(7, 27)[None]  # tokens, of which the last is fed alone
 _REPEATS = 5
-_SECOND_TOKEN = """if True:
+_PROGRAM = """if True:
     import sys, time, anygpu
-    model = anygpu.LanguageModel(sys.argv[1], sys.argv[2], fallback=False)
-    model.generate(list(range(int(sys.argv[3]))), max_tokens=2)
-    print(time.time())"""
+    folder, device, prompt, count = sys.argv[1:]
+    model = anygpu.LanguageModel(folder, device, fallback=False)
+    print(*[time.time() for _ in model.stream(list(range(int(prompt))), max_tokens=int(count))])"""
 
 
 def write_reference(shape: Shape, folder: Path) -> None:
@@ -37,10 +36,11 @@ def write_reference(shape: Shape, folder: Path) -> None:
     np.save(folder / "logits.npy", session.run(["logits"], inputs)[0][0, -2:])
 
 
-def seconds_to_second_token(folder: Path, device: str, prompt: int) -> float:
+def in_a_new_process(folder: Path, device: str, prompt: int, count: int) -> list[float]:
+    """The seconds from its start to each token."""
     start = time.time()
-    command = [sys.executable, "-c", _SECOND_TOKEN, f"{folder}", device, f"{prompt}"]
-    return float(subprocess.check_output(command).split()[-1]) - start
+    command = [sys.executable, "-c", _PROGRAM, *map(str, (folder, device, prompt, count))]
+    return [float(word) - start for word in subprocess.check_output(command).split()]
 
 
 class Timed:
@@ -73,9 +73,6 @@ class Timed:
         """Tokens a second, with all pauses."""
         runs = (self.arrivals(max(context, 1), count + 1, **settings) for _ in range(_REPEATS))
         return count / statistics.median(times[-1] - times[0] for times in runs)
-
-    def slowest(self, count: int) -> float:
-        return max(b - a for a, b in itertools.pairwise(self.arrivals(1, count)))
 
     def memory(self, tokens: int) -> float:
         """The device's, over the bytes of the weights and of a cache of that many tokens."""

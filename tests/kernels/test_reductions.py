@@ -130,3 +130,17 @@ def test_spread_rows_keep_their_accuracy_and_their_special_values(device):
     check(device, ops.normalize, x, tolerance=1e-4)
     x[2, :15_000], x[4] = -np.inf, -np.inf
     check(device, lambda x: [ops.softmax(x), ops.softmax(x, log=True)], x, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int32"])
+def test_a_long_argmax_takes_two_stages(any_device, dtype):
+    """Small integers tie often, and the first must win."""
+    x = random(2, 3, 20_001, dtype=dtype)
+    x[1, 2] = -np.inf if dtype == "float16" else np.iinfo(dtype).min
+    if dtype == "float16":
+        x[0, 1, [19_000, 7_000]] = np.nan
+    dispatches = check(any_device, lambda x: ops.argmax(x, 2) * 2, x, symbolic=(0,))
+    assert "parts" in dispatches[0].kernel
+    check(any_device, lambda x: ops.argmin(x, 2, last=True), x)
+    columns = np.tile(x.reshape(-1, 6), (3, 4))
+    assert "parts" in check(any_device, lambda x: ops.argmin(x, 0), columns)[0].kernel

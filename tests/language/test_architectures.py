@@ -20,7 +20,9 @@ def reference_logits(folder, tokens):
     for attribute in (x for node in model.graph.node for x in node.attribute):
         if attribute.name == "accuracy_level":  # or it would round the activations to 8 bits
             attribute.i = 0
-    session = onnxruntime.InferenceSession(model.SerializeToString())
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     depth = json.loads((folder / "genai_config.json").read_text())["model"]["decoder"]["head_size"]
     sizes = {"batch_size": 1, "past_sequence_length": 0, "kv_cache_dim": depth}
     given = {"input_ids": [tokens], "attention_mask": [[1] * len(tokens)]}
@@ -60,6 +62,18 @@ def test_logits_are_the_cpu_providers(load, recipe, tolerance):
         logits = held.read(np.array([PROMPT[:length]]), 0).numpy()[0]
         right = expected[length - 1]
         assert np.linalg.norm(logits - right) <= tolerance * np.linalg.norm(right)
+
+
+def test_a_sliding_window_fills_its_cache_in_place_and_then_shifts(device, monkeypatch):
+    monkeypatch.setattr("anygpu.language.folder._LEAST_SLACK", 6)
+    model = anygpu.LanguageModel(folder := folders.tiny("gemma2"), device, fallback=False)
+    held, expected = cache.KeyValueCache(model._decoder), folders.greedy(folder, PROMPT, 30)
+    assert model.generate(PROMPT, max_tokens=30).tokens == expected
+    buffers = []
+    for length in range(1, 30):
+        held.read(np.array([(PROMPT + expected)[:length]]), 0)
+        buffers.append(held._held.values()["past_key_values.0.key"]._buffer)
+    assert 3 <= len(set(buffers)) <= 7
 
 
 def test_only_the_last_tokens_logits_are_computed(llama):

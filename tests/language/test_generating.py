@@ -24,9 +24,9 @@ def fed(monkeypatch):
     """How many tokens each run that was waited for has read."""
     lengths, run = [], cache.KeyValueCache._run
 
-    def counted(held, tokens, binds):
+    def counted(held, tokens, coming):
         lengths.append(tokens.shape[1])
-        return run(held, tokens, binds)
+        return run(held, tokens, coming)
 
     monkeypatch.setattr(cache.KeyValueCache, "_run", counted)
     return lengths

@@ -58,7 +58,7 @@ CELL = model(
 
 @pytest.fixture(autouse=True)
 def small_caches(monkeypatch):
-    monkeypatch.setattr(caches, "_FEWEST_BYTES", 0)
+    monkeypatch.setattr(caches, "_SPARE_BYTES", 0)
 
 
 def compare(session, carried, first, feeds, tolerance=None, reference=None):

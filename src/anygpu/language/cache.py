@@ -20,7 +20,7 @@ from anygpu.session.runner import Runner
 from anygpu.session.state import BoundValues, can_bind
 
 # Tokens of all rows that one run reads. It bounds the memory of a prompt's activations.
-PIECE = 2048
+PIECE = 1024
 
 
 class _Held(NamedTuple):
@@ -64,12 +64,14 @@ class KeyValueCache:
     def _rewind(self, runner: Runner, tokens: Array) -> None:
         """To as long a start of `tokens` as it can serve. The last must run, for its logits."""
         held, (saved, states) = self._held, self._checkpoint
-        length = common_length(self.tokens, tokens[:, :-1]) if runner is self._runner else 0
-        values = dict(held.values()) if length else {}
+        is_alike = runner is self._runner and len(tokens) == len(self.tokens)
+        length = common_length(self.tokens, tokens[:, :-1]) if is_alike else 0
+        values = dict(held.values()) if is_alike else {}
         if self._decoder.is_recurrent and held.length != length:
-            length, values = (saved, values | dict(states)) if saved <= length else (0, {})
-        if not length:
-            values = {name: x.first(len(tokens)) for name, x in self._decoder.carried.items()}
+            length, values = (saved, values | dict(states)) if saved <= length else (0, values)
+        for name, carried in () if length else self._decoder.carried.items():
+            if not isinstance(values.get(name), Cache):  # whose memory serves again
+                values[name] = carried.first(len(tokens))
         if length < saved:
             self._checkpoint = 0, {}
         values = {name: self._cut(name, x, length) for name, x in values.items()}
@@ -90,20 +92,24 @@ class KeyValueCache:
         while (start := self.tokens.shape[1]) < count:
             activity.check()
             end = min(start + max(PIECE // rows, 1), lasting if start < lasting else count)
-            logits = self._run(np.ascontiguousarray(tokens[:, start:end]), binds=end == count)
+            logits = self._run(np.ascontiguousarray(tokens[:, start:end]), coming=count - end)
             self.tokens = tokens[:, :end]
             if end == lasting:
                 self._save_states()
         return logits
 
-    def _run(self, tokens: Any, binds: bool) -> Any:
+    def _run(self, tokens: Any, coming: int) -> Any:
         decoder, (values, length, _), log = self._decoder, self._held, self.log()
         assert length is not None
-        given = decoder.inputs(tokens, length)
+        given, log.coming = decoder.inputs(tokens, length), coming
         outputs = self.interpreter.run(decoder.job(data := given | dict(values().items())), log)
         after = {source: outputs[name] for name, source in decoder.sources.items()}
         held = _Held(after.copy, length + tokens.shape[1])
-        if binds and log.stage is not None and can_bind(log.stage, data, after, [decoder.logits]):
+        if (
+            not coming
+            and log.stage is not None
+            and can_bind(log.stage, data, after, [decoder.logits])
+        ):
             with contextlib.suppress(OutOfMemoryError):  # it only makes the next step quicker
                 others = [
                     key for key in log.stage.stage.outputs.values() if key not in decoder.sources
@@ -126,4 +132,4 @@ class KeyValueCache:
                 self._decoder.session._note(log)
                 return outputs[self._decoder.logits]
             self._held = held
-        return self._run(tokens, binds=True)
+        return self._run(tokens, coming=0)

@@ -16,6 +16,7 @@ _FILES = [
     for name in ("model", "decoder_model_merged")
     for variant in ("_q4f16", "_fp16", "_q4", "", "_quantized")
 ]
+_LEAST_SLACK = 256  # tokens that a sliding window's cache takes in place before it has to shift
 _WITH_OWN_LAYOUTS = {"cuda", "nvtensorrtrtx"}
 
 T = TypeVar("T")
@@ -106,7 +107,8 @@ class Folder:
         self.context, self.head_size = model.context_length, decoder.head_size
         self.defaults, self.ends = config.search, {*_listed(model.eos_token_id)}
         if (window := decoder.sliding_window) is not None:
-            self.windows = dict.fromkeys(window.layers, window.window_size + window.cache_slack)
+            slack = max(window.cache_slack, _LEAST_SLACK)
+            self.windows = dict.fromkeys(window.layers, window.window_size + slack)
         providers = {x.lower() for each in decoder.session_options.provider_options for x in each}
         self.has_own_layouts = not providers.isdisjoint(_WITH_OWN_LAYOUTS)
         if files.leaves_folder(decoder.filename):

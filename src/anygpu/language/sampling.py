@@ -1,5 +1,6 @@
 """Chooses each next token on the device, where the model's next step reads it."""
 
+import hashlib
 import math
 import numbers
 import secrets
@@ -82,7 +83,8 @@ class Sampling:
         return np.array(listed, np.float32)
 
     def key(self, step: int) -> Array:
-        return np.random.SeedSequence([self.seed, step]).generate_state(2)
+        digest = hashlib.sha256(f"{self.seed:x} {step}".encode()).digest()
+        return np.frombuffer(digest, "<u4", 2)
 
 
 def _drawn(scores: Value, given: Mapping[str, Value], method: Method) -> Value:

@@ -79,6 +79,7 @@ class Growth(Struct, frozen=True, array_like=True):
     declared: DType  # the type that the model has for it
     computed: DType  # the type of the function's argument
     stored: DType
+    is_fixed: bool  # in length, so that it only fills its own spare rows, as a sliding window does
 
 
 class Appending(Struct, eq=False):

@@ -327,13 +327,14 @@ class ImportedStage:
             growths, writer = {}, ExpressionWriter(names)
             if narrow is not None:
                 outputs, appended = append_in_place(graph, outputs, self.stage.carries, narrow)
-                for name, (source, axis, before, after, capacity, *types) in appended.items():
+                for name, x in appended.items():
+                    before = x.before
                     length = (
                         names.of(before) if isinstance(before, Symbol) else graph.guards.fix(before)
                     )
-                    growths[name] = Growth(
-                        source, axis, length, writer.place(after), names.of(capacity), *types
-                    )
+                    sizes = length, writer.place(x.after), names.of(x.capacity)
+                    types = x.declared, x.computed, x.stored
+                    growths[name] = Growth(x.source, x.axis, *sizes, *types, x.is_fixed)
             aliases = {name: x.source for name, x in growths.items()}
             yield Compilable(graph, outputs, aliases, names, growths, writer.expressions())
         finally:

@@ -18,8 +18,8 @@ from anygpu.runtime.memory.tensor import Tensor, as_array
 from anygpu.runtime.program import Data
 
 _MOST_ROWS = 64  # of one cache that are moved by plain copies, which need no kernel
-# A cache's spare room is a quarter of its length, but a short one must not move again and again.
-_SPARE_BYTES, _SPARE_ENTRIES = 1 << 20, 1024
+# A cache's spare room is an eighth of its length, but a short one must not move again and again.
+_SPARE_BYTES, _SPARE_ENTRIES = 1 << 20, 512
 
 
 class Cache(Tensor):
@@ -52,7 +52,9 @@ def _capacity(pasts: Sequence[tuple[Data, Growth]], needed: int) -> int:
     if (room := max(_room(past, growth) for past, growth in pasts)) >= max(needed, 1):
         return room
     entry = max(math.prod(resized(x.shape, g.axis, g.stored.itemsize)) for x, g in pasts)
-    return needed + max(needed // 4, min(_SPARE_BYTES // max(entry, 1), _SPARE_ENTRIES), 1)
+    return needed + max(
+        needed // 8, min(_SPARE_BYTES // max(entry, 1), _SPARE_ENTRIES), min(needed, 16), 1
+    )
 
 
 def _as_stored(x: Tensor) -> Tensor:
@@ -115,9 +117,16 @@ def duplicates(device: Device, tensors: Mapping[str, Tensor]) -> dict[str, Tenso
 
 
 def reserve(
-    device: Device, growths: Iterable[Growth], inputs: Mapping[str, Data], lengths: Sequence[int]
+    device: Device,
+    growths: Iterable[Growth],
+    inputs: Mapping[str, Data],
+    lengths: Sequence[int],
+    coming: int,
 ) -> dict[str, Tensor]:
-    """For each input that grows, a tensor that starts with it and has room for this run."""
+    """For each input that grows, a tensor that starts with it and has room for this run.
+
+    So many more entries are `coming` in the next runs.
+    """
     alike: dict[str, list[tuple[Data, Growth]]] = defaultdict(list)
     for growth in growths:
         alike[growth.capacity].append((inputs[growth.source], growth))
@@ -125,7 +134,9 @@ def reserve(
     wholes: dict[str, Tensor] = {}
     moves: list[tuple[Data, Tensor, int]] = []
     for pasts in alike.values():
-        capacity = _capacity(pasts, lengths[pasts[0][1].after])
+        _, growth = pasts[0]
+        needed = lengths[growth.after]
+        capacity = max(needed, 1) if growth.is_fixed else _capacity(pasts, needed + coming)
         for past, growth in pasts:
             if isinstance(past, Cache) and _room(past, growth) == capacity:
                 wholes[growth.source] = past.whole

@@ -55,6 +55,7 @@ class Log:
     assumptions: list[str] = field(default_factory=list)
     progress: Progress | None = None  # counts pictures and tiles
     stage: "LoadedStage | None" = None  # if one made up the whole run
+    coming: int = 0  # entries that the next runs are known to append to each cache
     watch: Watch | None = None
     queued: "Queued | None" = None  # takes the last stage, which is then not waited for
 

@@ -234,7 +234,9 @@ class LoadedStage:
             growths, lengths = appending.growths, appending.lengths.evaluate(bindings)
             kept = [name for name in self.stage.kept if name not in growths]
             try:
-                wholes = reserve(self._context.device, growths.values(), inputs, lengths)
+                wholes = reserve(
+                    self._context.device, growths.values(), inputs, lengths, log.coming
+                )
                 self._execute(program, {**inputs, **wholes}, bindings, kept, data, log)
                 break
             except Overflow as overflow:

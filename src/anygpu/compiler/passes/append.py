@@ -2,7 +2,7 @@
 
 The graph then takes the whole capacity in place of that input, and the output is an update of it
 that can alias it. Readers see a slice. Nothing is written before the old length, so a run that
-fails or is discarded loses nothing.
+fails or is discarded loses nothing. The same holds of a sliding window that fills its spare rows.
 """
 
 import functools
@@ -32,6 +32,7 @@ class Appended(NamedTuple):
     declared: DType  # the type that the model has for it
     computed: DType  # the type of the new input and output
     stored: DType
+    is_fixed: bool
 
 
 class _Append(NamedTuple):
@@ -63,6 +64,9 @@ def _find(
 ) -> _Append | None:
     if (axis := _written_axis(present, past)) is not None:
         return _Append(past, present, axis)
+    if present.op is indexing.UPDATE_SLICE and present.inputs[0] is past:
+        axes = [at for at, start in enumerate(present.attrs["starts"]) if start != 0]
+        return _Append(past, present, axes[0]) if len(axes) == 1 else None
     join = present.inputs[0] if present.op is elementwise.CAST else present
     if join.op is not views.CONCAT or present.dtype != past.dtype:
         return None
@@ -106,9 +110,8 @@ def _growths(appends: Sequence[_Append], outputs: Sequence[Value], fp16: bool) -
             stored = dtypes.float16
         lengths = past.shape[axis], join.shape[axis]
         capacity = capacities.setdefault(lengths, Symbol("capacity"))
-        growths.append(
-            Appended(past.attrs["name"], axis, *lengths, capacity, past.dtype, computed, stored)
-        )
+        types, is_fixed = (past.dtype, computed, stored), join.op is indexing.UPDATE_SLICE
+        growths.append(Appended(past.attrs["name"], axis, *lengths, capacity, *types, is_fixed))
     return growths
 
 
@@ -145,15 +148,18 @@ def append_in_place(
             past = views.narrow(graph.inputs[growth.source], growth.axis, 0, growth.before)
             return elementwise.cast(past, old.dtype)
         if growth := joins.get(old):
+            starts = resized([0] * old.rank, growth.axis, growth.before)
             if old.op is views.CONCAT:
                 entries = views.concat(new.inputs[1:], growth.axis)
+            elif growth.is_fixed:
+                entries, starts = new.inputs[1], old.attrs["starts"]
             else:
                 entries = new.inputs[1].inputs[0]
                 doubts[_is_misplaced(new, growth.axis, growth.before)] = None
             updated[growth.source] = indexing.update_slice(
                 graph.inputs[growth.source],
                 elementwise.cast(entries, growth.computed),
-                resized([0] * old.rank, growth.axis, growth.before),
+                starts,
             )
             return elementwise.cast(present(growth), old.dtype)
         if is_widening(old) and (growth := joins.get(old.inputs[0])):

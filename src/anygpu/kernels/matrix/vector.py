@@ -40,7 +40,6 @@ _THREADS = (32, 64, 96, 128, 192, 256)
 _MOST_LOADS = 16  # of weights, that a thread has in flight
 _MOST_WEIGHTS = 256  # that it multiplies in a step, times the rows, which bounds the unrolled code
 _OFFERED = 6
-ROLLING = True
 
 # One core, for the model that ranks the tilings.
 _MEMORY_CYCLES = 1100
@@ -247,7 +246,6 @@ def fill_skeleton(builder: Builder, work: FewRows, tiling: Tiling, staged_run: i
         PIECE_N=piece.columns,
         TURNS=tiling.turns,
         ONE_STEP=work.depth <= piece.depths * tiling.slices * tiling.turns,
-        ROLLING=ROLLING,
         ROWS=work.rows,
         PRODUCTS=len(work.anchors),
         BATCHED=product.batch != 1,

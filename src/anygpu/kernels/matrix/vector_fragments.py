@@ -1,7 +1,6 @@
 """The meta-command for products of few rows with quantised weights, as a language model decodes."""
 
 import functools
-import itertools
 import math
 from collections.abc import Iterator
 
@@ -16,7 +15,7 @@ from anygpu.ops import matrix
 
 _PIECE, _ACROSS, _INNER = Run(8, 4), 8, 4
 _THREADS_A_CORE = 1024
-THREADS, TURNS = (64, 128, 256, 512, 1024), (1, 2, 4, 8)
+_THREADS, _TURNS = (128, 256, 512, 1024), 2
 
 
 def _build(problem: Problem, work: FewRows, tiling: Tiling) -> list[Launch]:
@@ -25,11 +24,11 @@ def _build(problem: Problem, work: FewRows, tiling: Tiling) -> list[Launch]:
     return [builder.launch("matrix/vector_fragments.slang", groups, subgroups=True)]
 
 
-def _cost(work: FewRows, tiling: Tiling, cores: int) -> float:
-    """A subgroup has few loads in flight, so the best tiling has as many as the cores hold."""
-    tiles = work.batch * -(-work.columns // tiling.columns)
-    threads = min(cores * _THREADS_A_CORE / max(tiles, 1), work.depth / 2)
-    return abs(math.log2(tiling.threads / max(threads, 128))) + abs(math.log2(tiling.turns / 2))
+def _misfit(work: FewRows, threads: int, cores: int) -> float:
+    """A subgroup keeps few loads in flight, so it is best to have as many as the cores hold."""
+    tiles = work.batch * -(-work.columns // (_ACROSS * _PIECE.columns))
+    best = min(cores * _THREADS_A_CORE / max(tiles, 1), work.depth / _TURNS)
+    return abs(math.log2(threads / best))
 
 
 @metacommand(
@@ -46,9 +45,9 @@ def fragment_vector_product(problem: Problem) -> Iterator[Candidate]:
     is_alike = len({None if x is None else x.shape for x in words}) == 1
     if not is_alike or (work.norm is None and not problem.is_half(anchor.inputs[0])):
         return
-    choices = itertools.product(TURNS, (x for x in THREADS if x <= device.threads))
-    tilings = [Tiling(_PIECE, *each, _ACROSS, _INNER) for each in choices]
-    fitting = (x for x in tilings if work.shared_memory(x, device.subgroup) <= device.shared_memory)
-    for tiling in sorted(fitting, key=lambda x: _cost(work, x, device.cores)):
-        build = functools.partial(_build, problem, work, tiling)
-        yield Candidate(str(tiling), build, tested_as="any")
+    for threads in sorted(_THREADS, key=lambda x: _misfit(work, x, device.cores)):
+        tiling = Tiling(_PIECE, _TURNS, threads, _ACROSS, _INNER)
+        has_room = work.shared_memory(tiling, device.subgroup) <= device.shared_memory
+        if has_room and threads <= device.threads:
+            build = functools.partial(_build, problem, work, tiling)
+            yield Candidate(str(tiling), build, tested_as="any")

@@ -85,6 +85,7 @@ void work(uint3 id, uint local)
     GroupMemoryBarrierWithGroupSync();
 #endif
 
+    // A turn's next loads start as soon as it has used its own, so memory is never left idle.
     for (int first = 0;;)
     {
         int next = first + TURNS * SLICES;
@@ -92,10 +93,9 @@ void work(uint3 id, uint local)
         [unroll] for (int turn = 0; turn < TURNS; turn++)
         {
             worker.multiply(first, turn);
-            if (ROLLING != 0 && more) worker.fetch(next, turn);
+            if (more) worker.fetch(next, turn);
         }
         if (!more) break;
-        if (ROLLING == 0) [unroll] for (int turn = 0; turn < TURNS; turn++) worker.fetch(next, turn);
         first = next;
     }
     worker.share(column);

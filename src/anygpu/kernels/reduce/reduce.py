@@ -3,15 +3,17 @@
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import Value
 from anygpu.ir.sizes import Index, Shape, Size
 from anygpu.kernels.codegen.builder import Builder
+from anygpu.kernels.codegen.function import Term
 from anygpu.kernels.codegen.reader import Reader, widest_run
 from anygpu.kernels.problem import Launch, Order, Problem, Stored, unravel_in_order
 from anygpu.kernels.registry import Candidate, kernel
-from anygpu.ops import reductions, views
+from anygpu.ops import indexing, reductions, views
 
 _THREADS = 256
 _THREADS_TO_FILL_A_CORE = 1024
@@ -20,6 +22,11 @@ _LONGEST_ONE_STAGE = 16384
 _FEWEST_COLUMNS = 16
 _SMALLEST_SLICED = 1 << 20  # elements; fewer are read before a second dispatch would start
 _LONGEST_SERIAL = 512  # a longer sum in one float32 would lose accuracy, and time
+
+
+class _Places(NamedTuple):
+    within: Value  # (outputs, slices, 1): where each slice's best lies in it
+    share: Size  # the length of a slice
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,7 @@ class Reduction:
     axes: tuple[int, ...]
     order: Order
     divisor: Size | None = None  # of a mean, if `source` holds partial sums
+    places: _Places | None = None  # of an argmax, if `source` holds the best of each slice
 
     @property
     def kept(self) -> Order:
@@ -106,7 +114,13 @@ def _build(
     reduction.declare_loads(builder, across, width)
 
     epilogue = Reader(builder, results)
-    index = reduction.index(Index("output", outputs) * results + epilogue.lane, 0)
+    output = Index("output", outputs) * results + epilogue.lane
+    if reduction.places is not None:
+        (within, share), best = reduction.places, epilogue.lanes("results")
+        part = epilogue.as_index(epilogue.let("int", best.code, best), within.shape[1])
+        place = epilogue.read(within, (output, part, 0)).code
+        epilogue.write_lanes("results", Term(f"{part.name} * {builder.size(share)} + {place}"))
+    index = reduction.index(output, 0)
     epilogue.write_epilogue(index[: problem.anchor.rank], "results")
     epilogue.finish(f"void store_output(int output, {result} results[{results}])")
 
@@ -164,10 +178,13 @@ def _in_two_stages(problem: Problem, reduction: Reduction, parts: int) -> list[L
     launches = next(candidates(first, Reduction(rows, how, (2,), order))).build()
 
     axes = (*kept, *reduced)
-    results = views.reshape(partial, (*(anchor.shape[axis] for axis in axes), parts))
+    is_place = anchor.op is reductions.ARG_REDUCE
+    results = indexing.take_along(rows, partial, 2) if is_place else partial
+    results = views.reshape(results, (*(anchor.shape[axis] for axis in axes), parts))
     results = views.transpose(results, (*map(axes.index, range(anchor.rank)), anchor.rank))
+    places = _Places(partial, share) if is_place else None
     rest = Reduction(
-        results, reduction.how, (anchor.rank,), (anchor.rank, *reduction.order), length
+        results, reduction.how, (anchor.rank,), (anchor.rank, *reduction.order), length, places
     )
     return launches + next(candidates(replace(problem, stored=stored), rest)).build()
 
@@ -197,7 +214,7 @@ def reduce(problem: Problem) -> Iterator[Candidate]:
         parts = _parts_of_columns(outputs, length, cores)
     elif length > _LONGEST_ONE_STAGE and outputs < 4 * cores:
         parts = 16 if outputs >= cores or length <= 16 * _LONGEST_ONE_STAGE else 256
-    if anchor.op is reductions.REDUCE and parts > 1:
+    if parts > 1:
         yield Candidate(
             f"parts{parts}", functools.partial(_in_two_stages, problem, reduction, parts)
         )

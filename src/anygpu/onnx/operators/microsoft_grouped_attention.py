@@ -61,14 +61,12 @@ def _appended(past: Value | None, new: Value, starts: Value, total: Size) -> Val
     return indexing.update_rows(grown, new, starts, 2)
 
 
-def _only_appends(last: Value, past: Value | None, length: Size, total: Size) -> bool:
-    """Whether every sequence is known to end where the past and the new tokens do."""
+def _all_end_at(last: Value, total: Size) -> bool:
+    """Whether every sequence is known to be that long."""
     while last.op in (views.RESHAPE, views.BROADCAST):
         last = last.inputs[0]
-    ends, guards = known_sizes(last), last.graph.guards
-    if past is None or ends is None or ends.size != 1:
-        return False
-    return guards.equal(ends.item() + 1, total) and guards.equal(past.shape[2] + length, total)
+    ends = known_sizes(last)
+    return ends is not None and ends.size == 1 and last.graph.guards.equal(ends.item() + 1, total)
 
 
 def _first_rows(x: Value, counts: Value) -> Value:
@@ -82,12 +80,17 @@ def _evicted(lengths: Value, capacity: Size, window: int) -> Value:
     return ops.maximum(lengths - window, 0) / step * step
 
 
+def _held(length: Size, capacity: Size, window: int) -> Size:
+    """How many of a sequence's tokens have not been `_evicted`."""
+    step = capacity - window + 1
+    return length - sizes.maximum(length - window, 0) // step * step
+
+
 def _slid(
     past: Value, new: Value, starts: Value, lengths: Value, window: int
 ) -> tuple[Value, Value]:
     """What the queries see, from the oldest token that a sliding cache holds, and its present."""
     capacity, length = past.shape[2], new.shape[2]
-    past.graph.guards.require_at_most(window, capacity, "its window exceeds its cache")
     before, after = (_evicted(x, capacity, window) for x in (starts, lengths))
     seen = _first_rows(_appended(past, new, starts - before, capacity + length), lengths - before)
     rows = ops.iota(past.graph, capacity)[:, None] + (after - before)
@@ -192,10 +195,8 @@ def group_query_attention(
         k = ops.rms_norm(k, k_norm, epsilon=k_norm_epsilon or qk_norm_epsilon)
 
     # A first prompt may be padded at its end, and so be longer than its sequence.
-    appends = query_lengths is None and has_keys and _only_appends(last, past_key, length, total)
-    lengths = (
-        graph.size_tensor([total], (1, 1, 1, 1), dtypes.int32) if appends else per_batch(last) + 1
-    )
+    is_even = query_lengths is None and has_keys and _all_end_at(last, total)
+    lengths = per_batch(graph.size_tensor([total - 1], (1,), dtypes.int32) if is_even else last) + 1
     valid: Value | Size = length
     if query_lengths is not None:
         valid = per_batch(indexing.checked_length(query_lengths, length))
@@ -229,18 +230,24 @@ def group_query_attention(
             raise ModelError("sliding_window_cache needs a past and a local_window_size")
         if qk_output or not has_keys:
             raise UnsupportedError("sliding_window_cache needs new keys, and has no qk_output")
-        ends = per_batch(indexing.checked_length(last, total - 1)) + 1
-        slid = [
-            _slid(x, new, starts, ends, local_window_size) for x, new in caches if x is not None
-        ]
-        seen, present = [x for x, _ in slid], [x for _, x in slid]
-        oldest, keys = _evicted(starts, past_key.shape[2], local_window_size), seen[0].shape[2]
+        capacity, pasts = past_key.shape[2], [(x, new) for x, new in caches if x is not None]
+        graph.guards.require_at_most(local_window_size, capacity, "its window exceeds its cache")
+        oldest = _evicted(starts, capacity, local_window_size)
+        held = _held(total - length, capacity, local_window_size) + length
+        if is_even and graph.guards.at_most(length, total) and graph.guards.at_most(held, capacity):
+            present = [ops.update_slice(x, new, (0, 0, held - length, 0)) for x, new in pasts]
+            seen = [ops.narrow(x, 2, 0, held) for x in present]
+        else:
+            ends = per_batch(indexing.checked_length(last, total - 1)) + 1
+            slid = [_slid(x, new, starts, ends, local_window_size) for x, new in pasts]
+            seen, present = [x for x, _ in slid], [x for _, x in slid]
+        keys = seen[0].shape[2]
         starts, lengths = starts - oldest, lengths - oldest
         if bias is not None:
             bias = ops.broadcast_to(ops.narrow(bias, -1, 0, total), (*q.shape[:3], total))
             columns = ops.minimum(ops.iota(graph, keys) + oldest, total - 1)
             bias = indexing.take_along(bias, columns, 3)
-    elif appends:
+    elif is_even and past_key is not None and graph.guards.equal(past_key.shape[2] + length, total):
         present = [ops.concat([past, new], 2) for past, new in caches if past is not None]
         seen, keys = list(present), total
     else:
