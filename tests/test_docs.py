@@ -20,6 +20,7 @@ import anygpu
 from anygpu.cli import app
 from tests import tested
 from tests.docs import ROOT, blocks_of, run_page
+from tests.language import folders
 
 DOCS = sorted((ROOT / "docs").glob("*.md"))
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "examples/README.md", *DOCS]
@@ -136,6 +137,11 @@ def for_classical_models():
     return {"to_onnx": {"skl2onnx": skl2onnx, "forest": forest, "rows": rows}}
 
 
+def for_language_models():
+    shutil.copytree(folders.tiny("llama"), "smollm2")
+    return {}
+
+
 def for_operators():
     return {"backend.prepare": {"model": unary("x", "y"), "array": ROW}}
 
@@ -154,6 +160,7 @@ def for_tuning():
 STAND_INS = {
     "classical-models.md": for_classical_models,
     "images.md": for_images,
+    "language-models.md": for_language_models,
     "onnxruntime.md": for_onnxruntime,
     "operators.md": for_operators,
     "sessions.md": for_sessions,

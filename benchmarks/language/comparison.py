@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import shutil
+import statistics
 import subprocess
 import tempfile
 import timeit
@@ -74,11 +75,12 @@ def _load(options: argparse.Namespace, case: str) -> Callable[[], Figures]:
 
 
 def _peer(case: str, folder: Path, *options: object) -> list[float]:
+    """Medians, since its first repeat may compile, and its own figure is a mean."""
     command = [_PEER, "-m", folder / case.removesuffix(_MASKED) / "model.gguf", "-fa", 1, *options]
     variables = os.environ | (_PEERS_MASK if case.endswith(_MASKED) else {})
     words = [*map(str, command), "-o", "json"]
     printed = subprocess.check_output(words, env=variables, stderr=subprocess.DEVNULL)
-    return [result["avg_ts"] for result in json.loads(printed)]
+    return [statistics.median(result["samples_ts"]) for result in json.loads(printed)]
 
 
 def _peers_figures(case: str, folder: Path, lengths: Lengths) -> Figures:

@@ -19,11 +19,13 @@ from anygpu.module import file
 from anygpu.onnx.model import Model
 from anygpu.runtime.submission import Submission
 from tests.images.models import PHOTO, UPSCALER, parse
+from tests.models import zoo
 
 RANDOM = np.random.default_rng(0)
 WEIGHTS = RANDOM.standard_normal((64, 48), np.float32)
 BIAS = RANDOM.standard_normal(48, np.float32)
 PACKAGE = os.path.dirname(anygpu.__file__)
+MINILM_INPUTS = "input_ids", "attention_mask", "token_type_ids"
 
 COUNTING = parse(
     "(float[2] x, int64 n) => (float[2] y, float[m, 2] all) <float half = {0.5}, bool on = {1}>",
@@ -270,6 +272,20 @@ def test_a_counted_loop_does_not_wait_for_each_iteration(load, device, monkeypat
     assert outputs["y"].tolist() == [100, 100]
     assert outputs["all"][:, 0].tolist() == [-step / 2 for step in range(200)]
     assert len(waits) < 20
+
+
+@pytest.mark.models
+def test_a_warm_start_of_minilm_makes_few_calls(load):
+    short, long = (dict.fromkeys(MINILM_INPUTS, np.ones((1, x), np.int64)) for x in (8, 300))
+    lengths = [{name: x.shape for name, x in inputs.items()} for inputs in (short, long)]
+    load(path := zoo.minilm()).prepare(lengths)
+    with counted_calls() as first:
+        session = load(path)
+        session.run(short)
+    with counted_calls() as later:
+        session.run(long)
+    assert first.total() < 60_000
+    assert later.total() < 25_000
 
 
 def test_a_warm_run_makes_few_calls():

@@ -41,7 +41,7 @@ _FOLDER = ROOT / ".cache" / "targets"
 _SOURCES = ("src", "tests")
 _SAMPLES_OF_A_FAMILY = 2
 # These use cooperative matrices, which only Vulkan is offered.
-_NOT_PORTABLE = r"cooperative|fragment|matrices|subgroup_grid"
+_NOT_PORTABLE = r"codes|cooperative|fragment|matrices|subgroup_grid"
 
 
 def _state():

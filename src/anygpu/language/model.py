@@ -103,9 +103,7 @@ class LanguageModel:
         self._folder = folder = Folder(path)
         self._tokenizer = Tokenizer(folder)
         self._decoder = Decoder(Session(folder.model, device, precision, fallback), folder)
-        self._idle: list[
-            KeyValueCache
-        ] = []  # that of the last call, for a prompt that starts alike
+        self._idle: list[KeyValueCache] = []  # the last call's, for a prompt that starts alike
         self.context_length: int = folder.context
 
     @property

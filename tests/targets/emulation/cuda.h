@@ -84,6 +84,7 @@ INTEGERS(I32, int) INTEGERS(U32, uint) INTEGERS(I64, longlong) INTEGERS(U64, ulo
         return a;                                  \
     }
 ATOMIC(Add, a + b) ATOMIC(And, a & b) ATOMIC(Or, a | b) ATOMIC(Max, U32_max(a, b))
+ATOMIC(Min, U32_min(a, b))
 
 // In place of the two functions that codegen/formats.slang writes in PTX.
 inline float anygpu_from_half(ushort bits) { return same_bits<_Float16>(bits); }

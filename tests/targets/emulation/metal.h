@@ -75,6 +75,7 @@ struct atomic_uint { uint value; };
         return a;                                                                        \
     }
 ATOMIC(add, a + b) ATOMIC(and, a & b) ATOMIC(or, a | b) ATOMIC(max, max(a, b))
+ATOMIC(min, min(a, b))
 
 // What the attributes of the kernel's parameters stand for.
 struct buffer
