@@ -6,7 +6,6 @@ import itertools
 import json
 import os
 import shutil
-import statistics
 import subprocess
 import tempfile
 import timeit
@@ -75,18 +74,18 @@ def _load(options: argparse.Namespace, case: str) -> Callable[[], Figures]:
 
 
 def _peer(case: str, folder: Path, *options: object) -> list[float]:
-    """Medians, since its first repeat may compile, and its own figure is a mean."""
+    """Its best repeats, since the first ones compile, and wait for the clock to rise."""
     command = [_PEER, "-m", folder / case.removesuffix(_MASKED) / "model.gguf", "-fa", 1, *options]
     variables = os.environ | (_PEERS_MASK if case.endswith(_MASKED) else {})
     words = [*map(str, command), "-o", "json"]
     printed = subprocess.check_output(words, env=variables, stderr=subprocess.DEVNULL)
-    return [statistics.median(result["samples_ts"]) for result in json.loads(printed)]
+    return [max(result["samples_ts"]) for result in json.loads(printed)]
 
 
 def _peers_figures(case: str, folder: Path, lengths: Lengths) -> Figures:
     """It reads a long prompt faster in pieces of 2,048 than in its usual ones of 512."""
     short, long, generated = lengths
-    speeds = _peer(case, folder, "-r", 3, "-ub", 2048, "-p", f"{short},{long}", "-n", 0)
+    speeds = _peer(case, folder, "-r", 5, "-ub", 2048, "-p", f"{long},{short}", "-n", 0)[::-1]
     speeds += _peer(case, folder, "-r", 3, "-p", 0, "-n", generated, "-d", f"0,{long}")
     return dict(zip(lengths.names(), speeds, strict=True))
 

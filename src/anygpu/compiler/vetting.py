@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
+from anygpu import threads
 from anygpu.backends import cache, precompiled
 from anygpu.backends.base import Backend, Pipeline, Refusal, Shader
 from anygpu.compiler.schedule import Schedule
@@ -59,20 +60,21 @@ class Vetting:
     def schedule(
         self, lowering: "Lowering", wrong_variants: WrongVariants
     ) -> tuple[Schedule, Mapping[Shader, Pipeline]]:
-        """Each round builds only the pipelines that are new, and they are built in parallel."""
+        """Each round builds the pipelines that are new, while their kernels are tested."""
         lowering.penalty = self.penalty
         built: dict[Shader, Pipeline | Refusal] = {}
         while True:
             levels = lowering.levels()
-            if wrong := wrong_variants(lowering.variants):
-                lowering.wrong.update(wrong)
-                continue
             # The sizes of an empty tensor would be constants that a compiler refuses to divide by.
             shaders = (x.shader for level in levels for x, _, _ in level if x.groups != 0)
             missing = [shader for shader in dict.fromkeys(shaders) if shader not in built]
-            new = dict(zip(missing, self._backend.pipelines(missing), strict=True))
+            tested = [lowering.variants] if lowering.variants else []
+            with threads.in_parallel(wrong_variants, tested) as verdicts:
+                new = dict(zip(missing, self._backend.pipelines(missing), strict=True))
+                wrong = next(verdicts, ())
             built |= new
-            if not self._learns_from(new):
+            lowering.wrong.update(wrong)
+            if not self._learns_from(new) and not wrong:
                 return lowering.schedule(levels), built
 
 
