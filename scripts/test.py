@@ -18,6 +18,7 @@ import conda
 import direct3d
 import drivers
 import oldest_runtime
+import ort_tables
 import system
 import windows
 from environment import CACHE, PYTHON, ROOT, build_once, prepare, require
@@ -39,6 +40,7 @@ VALIDATED_TESTS = [
     "tests/faults/test_out_of_memory.py::test_any_call_may_fail_and_nothing_is_spoilt_or_leaked",
 ]
 PROVIDER_TESTS = ["tests/ort"]
+WITHOUT_GENAI = "--ignore=tests/ort/test_genai.py"  # which needs a newer ONNX Runtime
 WINDOWS_TESTS = [
     *PROVIDER_TESTS,
     *("tests/test_windows.py", "tests/targets/test_dxil.py"),
@@ -103,10 +105,11 @@ def bring_validation() -> None:
 
 
 def bring_headers() -> None:
-    """Only the test of our declarations of Vulkan needs them. Debian's lack newer extensions."""
+    """For the tests of our declarations, and a host in C. Debian's lack newer extensions."""
     prefix, packages = CACHE / "headers", ["libvulkan-headers=1.4"]
     if shutil.which("micromamba"):
         build_once(prefix, packages, lambda: conda.create(prefix, packages, "Vulkan's headers"))
+        ort_tables.bring_headers()
 
 
 def this_machines_driver() -> dict[str, str]:
@@ -128,13 +131,17 @@ def quick_tests(paths: list[str]) -> list[str]:
 
 
 def on_oldest_runtime(arguments: list[str], driver: dict[str, str]) -> int:
-    return pytest([*quick_tests(PROVIDER_TESTS), *arguments], driver | oldest_runtime.variables())
+    return pytest(
+        [*quick_tests(PROVIDER_TESTS), WITHOUT_GENAI, *arguments],
+        driver | oldest_runtime.variables(),
+    )
 
 
 def windows_tests(arguments: list[str], *corpus: str) -> list[str]:
     require(PYTHON, "-m", "tests.targets.corpus", *corpus)
     # Collecting the models' tests imports packages that this Python lacks.
-    options = [*quick_tests(WINDOWS_TESTS), "--ignore=tests/ort/test_models.py"]
+    lacking = (f"--ignore=tests/ort/test_{x}.py" for x in ("models", "genai"))
+    options = [*quick_tests(WINDOWS_TESTS), *lacking]
     return windows.pytest([*options, *arguments])
 
 
@@ -148,11 +155,15 @@ def on_windows_and_oldest_runtime(arguments: list[str], driver: dict[str, str]) 
     """Side by side, since each keeps only one core busy."""
     variables = driver | oldest_runtime.variables()
     with tempfile.TemporaryFile("w+", errors="replace") as log, ThreadPoolExecutor() as pool:
-        oldest = pool.submit(pytest, [*quick_tests(PROVIDER_TESTS), *arguments], variables, log)
+        oldest = pool.submit(
+            pytest, [*quick_tests(PROVIDER_TESTS), WITHOUT_GENAI, *arguments], variables, log
+        )
         print("The installed wheel, on a Windows Python under Wine, and Direct3D 12", flush=True)
         first = windows.python(
             windows_tests([*(f"--deselect={test}" for test in LONG_UNDER_WINE), *arguments]),
             direct3d.pytest(direct3d.PART, arguments),
+            windows.pytest(["-m", "models", "tests/ort/test_hosts.py", *arguments]),
+            variables=direct3d.fetched_models(),
         )
         second = oldest.result()
         log.seek(0)
@@ -239,6 +250,8 @@ def main() -> int:
     if options.other_subgroups:
         return on_other_subgroups(arguments, drivers.conda_driver(loader=True))
     if options.oldest_runtime:
+        bring_compiler()
+        bring_headers()
         return on_oldest_runtime(arguments, this_machines_driver())
     bring_compiler()
     if options.all_targets:

@@ -17,6 +17,7 @@ from pathlib import Path
 
 import conda
 import drivers
+import ort_tables
 import system
 import vkd3d
 from environment import CACHE, PYTHON, ROOT, build_once, prepare, project, require
@@ -34,7 +35,7 @@ TOOLS = ["pip", "pytest", "colorama", "pyinstaller", "pefile", "pywin32-ctypes"]
 # For the differential tests and the real models.
 TESTS = ["hypothesis", "filelock", "tokenizers==0.15.2"]
 # With these, the README's commands install a checkout without an index.
-BUILDERS = ["hatchling", "editables"]
+BUILDERS = ["hatchling", "editables", "ziglang==0.17.1"]
 # Typer imports it. Later builds of it, and of tokenizers, need bcryptprimitives.dll, which Wine 8
 # lacks.
 PYDANTIC = "pydantic<2.7"
@@ -147,6 +148,13 @@ def install_wheel(wine: Wine) -> None:
         wine.require(WINDOWS_PYTHON / "python.exe", "-m", "pip", "install", *options, wanted)
 
 
+def build_host() -> None:
+    """A program in C, for the tests of the provider's library."""
+    ort_tables.bring_headers()
+    compiler = [PYTHON, "-m", "ziglang", "cc", "-target", "x86_64-windows-gnu", "-O1", "-s"]
+    require(*compiler, "-I", ort_tables.HEADERS, "tests/ort/host.c", "-o", HOME / "host.exe")
+
+
 def pytest(arguments: list[str]) -> list[str]:
     # The cache would make this system's next `--last-failed` run Windows' failures.
     return ["-m", "pytest", "-p", "no:cacheprovider", *arguments]
@@ -173,10 +181,11 @@ def python(*runs: list[str], variables: dict[str, str] | None = None) -> int:
         build_once(WINE_PREFIX, "win10", lambda: wine.require("winecfg", "-v", "win10"))
         vkd3d.install(WINE_PREFIX)
         install_wheel(wine)
+        build_host()
         codes = [wine.run(WINDOWS_PYTHON / "python.exe", "-c", WITH_DESKTOP, *x) for x in runs]
     return next(filter(None, codes), 0)
 
 
 if __name__ == "__main__":
-    prepare()
+    prepare("test")
     sys.exit(python(sys.argv[1:]))

@@ -126,7 +126,7 @@ def checkout(tmp_path_factory):
     folder = tmp_path_factory.mktemp("checkout") / "Zoë 写真"
     for name in ("src", "scripts", "examples", "tests"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("README.md", "LICENSE"):
+    for name in ("README.md", "LICENSE", "hatch_build.py"):
         shutil.copy(ROOT / name, folder)
     project = (ROOT / "pyproject.toml").read_text(encoding="utf-8")
     project = re.sub(r"(?ms)^test = \[.*?^\]", 'test = ["pytest"]', project)

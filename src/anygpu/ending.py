@@ -17,6 +17,7 @@ _CALLING_NATIVE_CODE = ("anygpu.backends", "anygpu.runtime", "anygpu.session", "
 
 _last: list[Callable[[], None]] = []
 _when_alone: list[Callable[[], None]] = []
+_after_loading: list[Callable[[], None]] = []
 _has_begun = False
 
 
@@ -70,15 +71,29 @@ def when_alone(function: Callable[[], None]) -> None:
     _when_alone.append(function)
 
 
+def stop_work() -> None:
+    stop_threads()
+    for function in _when_alone:
+        function()
+
+
+def after_loading_native_code(function: Callable[[], None]) -> None:
+    """A C exit handler runs before a library's destructors only if it was added after them."""
+    _after_loading.append(function)
+
+
+def has_loaded_native_code() -> None:
+    for function in _after_loading:
+        function()
+
+
 class _Trigger:
     """`atexit` drops its arguments after it has called every function."""
 
     def __del__(self) -> None:
         for function in _last:
             function()
-        stop_threads()
-        for function in _when_alone:
-            function()
+        stop_work()
 
 
 atexit.register(id, _Trigger())

@@ -408,3 +408,48 @@ def test_a_signal_reaches_the_program_and_is_seen_to_end_it(tmp_path, options, n
         _, errors = process.communicate(timeout=30)
     assert process.returncode == -number
     assert errors.count("KeyboardInterrupt") == (number == signal.SIGINT)
+
+
+def test_windows_mls_habits(program):
+    source = """
+    from helpers import *
+
+    def options(choose):
+        choose(settings := rt.SessionOptions())
+        return settings
+
+    def by_policy(policy):
+        return options(lambda x: x.set_provider_selection_policy(policy))
+
+    policies = rt.OrtExecutionProviderDevicePolicy
+    assert on_gpu(open_with(options=by_policy(policies.PREFER_GPU)))
+    assert on_gpu(open_with(options=by_policy(policies.MAX_PERFORMANCE)))
+    assert not on_gpu(open_with(options=by_policy(policies.PREFER_CPU)))
+
+    devices = [x for x in rt.get_ep_devices() if x.ep_name == DML]
+    assert devices[0].device.type == rt.OrtHardwareDeviceType.GPU
+    hint = {"enable_graph_capture": "1"}
+    chosen = options(lambda x: x.add_provider_for_devices(devices[:1], hint))
+    assert on_gpu(open_with(options=chosen))
+    assert on_gpu(open_with(options=options(lambda x: x.add_provider(DML, {}))))
+
+    rt.ModelCompiler(by_policy(policies.PREFER_GPU), "model.onnx").compile_to_file("compiled.onnx")
+    assert on_gpu(rt.InferenceSession("compiled.onnx", by_policy(policies.PREFER_GPU)))
+    assert on_gpu(rt.InferenceSession("compiled.onnx", providers=[DML]))
+    """
+    program(source, *EXEC)
+
+
+def test_directmls_distributions_are_found(program):
+    source = """
+    import importlib.util, sysconfig
+    from importlib import metadata
+
+    assert metadata.version("onnxruntime-directml") == metadata.version("onnxruntime")
+    assert [x.name for x in metadata.distributions()].count("onnxruntime-directml") == 1
+    if importlib.util.find_spec("torch"):
+        assert metadata.distribution("torch_directml").version
+    really = metadata.distributions(path=[sysconfig.get_path("purelib")])
+    assert "onnxruntime-directml" not in [x.name for x in really]
+    """
+    program(source, *EXEC)

@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 
@@ -17,7 +16,6 @@ from anygpu.backends.slangpy.shader_cache import ShaderCache
 from anygpu.compiler import tuned
 from anygpu.compiler.tuned import Tuned
 from anygpu.kernels import registry
-from anygpu.ort.native import library
 from anygpu.runtime.device import trust
 from tests.processes import programs
 from tests.shipping import confinement
@@ -213,17 +211,6 @@ def test_a_machine_that_shares_the_cache_is_not_blamed_for_anothers_crash(monkey
     assert crashes.reason_to_avoid("it", "gpu")
     monkeypatch.setattr(crashes.socket, "gethostname", lambda: "another")
     assert crashes.reason_to_avoid("it", "gpu") is None
-
-
-@pytest.mark.parametrize("damage", ["truncated", "flipped", "empty", "longer", "a folder"])
-def test_the_loader_is_never_given_a_damaged_library(damage):
-    image = b"machine code" * 99
-    DAMAGE[damage](path := Path(library._in_cache(image)))
-    if damage == "a folder":
-        with pytest.raises(anygpu.InputError):  # after which the next place is tried
-            library._in_cache(image)
-    else:
-        assert library._in_cache(image) == str(path) and path.read_bytes() == image
 
 
 def test_slangpys_copies_are_removed_once_their_processes_have_gone(folder):

@@ -15,7 +15,7 @@ from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-from anygpu import activity
+from anygpu import activity, ending
 from anygpu.backends import cache, spirv
 from anygpu.backends.base import Feature, Shader
 from anygpu.backends.spirv import FloatModes
@@ -129,6 +129,7 @@ def _session(library: ctypes.CDLL) -> Iterator[int]:
                 session = _idle_sessions.pop()
             except IndexError:
                 session = library.spCreateSession(None)
+                ending.has_loaded_native_code()
             try:
                 yield session
             finally:

@@ -5,7 +5,19 @@ from typing import Annotated
 
 import typer
 
-from anygpu.cli import bench, chat, console, devices, exec, precompile, profile, qualify, run, tune
+from anygpu.cli import (
+    bench,
+    chat,
+    console,
+    devices,
+    exec,
+    library,
+    precompile,
+    profile,
+    qualify,
+    run,
+    tune,
+)
 from anygpu.errors import Error
 from anygpu.version import __version__
 
@@ -20,6 +32,7 @@ app.command()(devices.devices)
 app.command()(run.run)
 app.command()(chat.chat)
 app.command("exec", context_settings=exec.PARSING)(exec.execute)
+app.command()(library.library)
 app.command()(bench.bench)
 app.command()(profile.profile)
 app.command()(tune.tune)

@@ -28,7 +28,7 @@ MODEL = "\0model"  # the location of the model's own file, which no other can ha
 LARGEST_SMALL = 512  # bytes of a tensor that the graph may copy, and that is found by its contents
 
 # Larger files are mapped.
-_MOST_COPIED_MODEL, _MOST_COPIED_WEIGHTS = 512 << 20, 64 << 20
+MOST_COPIED_MODEL, MOST_COPIED_WEIGHTS = 512 << 20, 64 << 20
 _SAMPLES, _SAMPLE_BYTES = 64, 16
 _HASHED_AT_ONCE, _HASHING_THREADS = 8 << 20, 16
 _TICK_NS, _COARSE_TICK_NS = 50_000_000, 2_000_000_000  # of a file system's clock
@@ -38,7 +38,7 @@ class Packed(NamedTuple):
     """A model's file, with the files of weights that it names."""
 
     model: bytes
-    weights: Mapping[str, bytes]
+    weights: "Mapping[str, bytes | bytearray | MappedFile]"
 
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
@@ -52,7 +52,13 @@ def _digest(data: Array) -> bytes:
         return hashlib.sha256(b"".join(digests)).digest()
 
 
-class _MappedFile:
+def is_beside(model: Path, file: Path) -> bool:
+    """A hub's cache links the model and its weights alike to files in one other folder."""
+    homes = files.resolved(model.parent), files.resolved(model).parent
+    return any(map(files.resolved(file).is_relative_to, homes))
+
+
+class MappedFile:
     """A mapping shows what is later written to its file, and faults beyond the file's new end."""
 
     def __init__(self, file: IO[bytes], path: Path) -> None:
@@ -97,14 +103,15 @@ class ModelFiles:
     def __init__(self, source: "Source | Packed") -> None:
         source, brought = source if isinstance(source, Packed) else (source, {})
         self.contents: dict[str, Array] = {  # by location
-            location: np.frombuffer(data, np.uint8) for location, data in brought.items()
+            location: np.frombuffer(x.data if isinstance(x, MappedFile) else x, np.uint8)
+            for location, x in brought.items()
         }
         self.small: dict[bytes, Extent] = {}
         self.paths: dict[str, Path] = {}
         self.proto: onnx.ModelProto | None = None  # a copy of one that is too large for a file
-        self._mappings: dict[str, _MappedFile] = {}
+        self._mappings = {k: x for k, x in brought.items() if isinstance(x, MappedFile)}
         self._digests: dict[Extent, bytes] = {}
-        self._room = _MOST_COPIED_WEIGHTS
+        self._room = MOST_COPIED_WEIGHTS
 
         self.path = Path(source) if isinstance(source, str | os.PathLike) else None
         self.label = f"the model {self.path}" if self.path else "the model"
@@ -193,7 +200,7 @@ class ModelFiles:
     def _contents(self, file: IO[bytes], path: Path, location: str, room: int) -> Array:
         if os.fstat(file.fileno()).st_size <= room:
             return np.frombuffer(file.read(), np.uint8)
-        self._mappings[location] = _MappedFile(file, path)
+        self._mappings[location] = MappedFile(file, path)
         return np.frombuffer(self._mappings[location].data, np.uint8)
 
     def _read_model(self, path: Path) -> Array:
@@ -203,7 +210,7 @@ class ModelFiles:
                 kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a device or a socket"
                 raise ModelError(f"{self.label} is {kind}, not a file")
             with path.open("rb") as file:
-                data = self._contents(file, path, MODEL, _MOST_COPIED_MODEL)
+                data = self._contents(file, path, MODEL, MOST_COPIED_MODEL)
         except FileNotFoundError:
             raise ModelError(f"{self.label} does not exist") from None
         except (OSError, ValueError) as error:
@@ -234,9 +241,7 @@ class ModelFiles:
         file = folder / os.path.normpath(location)
         if self._remote is not None and not file.is_file():
             self._remote.download_beside(self.path, file)
-        # A hub's cache links the model and its weights alike to files in one other folder.
-        homes = files.resolved(folder), files.resolved(self.path).parent
-        if not any(map(files.resolved(folder / location).is_relative_to, homes)):
+        if not is_beside(self.path, folder / location):
             raise self.fault(location, "which is a link to a place outside its folder")
         if not (folder / location).is_file():
             raise self.fault(

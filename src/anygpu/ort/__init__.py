@@ -2,5 +2,6 @@
 
 from anygpu.ort.factory import register
 from anygpu.ort.interception import intercept
+from anygpu.ort.loader import library_path
 
-__all__ = ["intercept", "register"]
+__all__ = ["intercept", "library_path", "register"]

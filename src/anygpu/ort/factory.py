@@ -4,11 +4,10 @@ import importlib
 import threading
 
 from anygpu.errors import UnsupportedError
-from anygpu.ort.capi.api import VERSION, release_of
+from anygpu.ort.capi.api import NAME, VERSION, release_of
+from anygpu.ort.loader import library_path
 
 _OLDEST = (1, VERSION)
-# With Microsoft's id, the provider's memory is what ONNX Runtime's Python calls "dml".
-_MICROSOFT, _KHRONOS = 0x1414, 0x10000
 
 _lock = threading.Lock()
 
@@ -38,12 +37,5 @@ def _register() -> None:
             "onnxruntime-directml, and install onnxruntime"
         )
 
-    from anygpu.ort.native import library
-    from anygpu.ort.provider.plugin import Plugin
-    from anygpu.ort.provider.provider import NAME
-
-    if any(device.ep_name == NAME for device in runtime.get_ep_devices()):
-        return
-    has_directml = "DmlExecutionProvider" in runtime.capi._pybind_state.get_available_providers()
-    with library.loadable(Plugin(_KHRONOS if has_directml else _MICROSOFT).entry_point) as path:
-        runtime.register_execution_provider_library(NAME, path)
+    if not any(device.ep_name == NAME for device in runtime.capi._pybind_state.get_ep_devices()):
+        runtime.register_execution_provider_library(NAME, library_path())

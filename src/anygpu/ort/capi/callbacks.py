@@ -20,28 +20,12 @@ import cffi  # type: ignore[import-untyped]
 from anygpu import ending
 from anygpu.errors import CancelledError, Error, InputError
 from anygpu.ort.capi import termination
-from anygpu.ort.capi.api import VERSION, api, put
-from anygpu.ort.native import library
+from anygpu.ort.capi.api import VERSION, api, put, tables
+from anygpu.ort.loader import returns_zero
 
 _FAIL, _INVALID_ARGUMENT = 1, 2  # not EP_FAIL, which would move the session to the CPU for good
 _SLOTS = 64  # far more than any version has, so that those we do not know are null
 
-# The members of each structure after its version, as far as we fill them.
-_MEMBERS = {
-    "OrtEpFactory": (
-        *("GetName", "GetVendor", "GetSupportedDevices", "CreateEp", "ReleaseEp", "GetVendorId"),
-        *("GetVersion", "ValidateCompiledModelCompatibilityInfo", "CreateAllocator"),
-        *("ReleaseAllocator", "CreateDataTransfer", "IsStreamAware"),
-    ),
-    "OrtEp": (
-        *("GetName", "GetCapability", "Compile", "ReleaseNodeComputeInfos"),
-        *("GetPreferredDataLayout", "ShouldConvertDataLayoutForOp", "SetDynamicOptions"),
-        *("OnRunStart", "OnRunEnd"),
-    ),
-    "OrtNodeComputeInfo": ("CreateState", "Compute", "ReleaseState"),
-    "OrtAllocator": ("Alloc", "Free", "Info", "Reserve"),
-    "OrtDataTransferImpl": ("Release", "CanCopy", "CopyTensors"),
-}
 # ONNX Runtime may call these after Python has gone.
 _TEARDOWN = ("ReleaseEp", "ReleaseNodeComputeInfos", "Free")
 
@@ -49,6 +33,7 @@ Function = Callable[..., int | None]
 
 ffi = cffi.FFI()
 _exiting_thread: int | None = None
+_ignores_teardown = False
 _parked: set[int] = set()
 _structures: list["Structures"] = []
 
@@ -100,7 +85,11 @@ def callback(function: Function, *, has_status: bool = True) -> int:
     providers: the function runs again, unless it is interrupted once more.
     """
 
+    base = api.base
+
     def call(*arguments: int) -> int:
+        if api.base != base:
+            api.use(base)
         if _exiting_thread is not None:
             _park()
         result = function(*arguments) or 0
@@ -116,6 +105,7 @@ def callback(function: Function, *, has_status: bool = True) -> int:
         return 0
 
     def recover(_: type, error: BaseException, trace: TracebackType) -> int:
+        api.use(base)
         if isinstance(error, Exception):
             return failed(error)
         try:
@@ -141,17 +131,20 @@ def constant(value: int | str) -> int:
 class Structures:
     """Instances of one of ONNX Runtime's structures, each with the object that it stands for."""
 
-    def __init__(self, kind: str, functions: Mapping[str, int]) -> None:
-        self._members, self._functions = _MEMBERS[kind], dict(functions)
+    def __init__(self, kind: str, functions: Callable[[], Mapping[str, int]]) -> None:
+        """`functions` is called once for each ONNX Runtime."""
+        self._members, self._functions = [*tables()[kind]], functools.cache(lambda _: functions())
         self._instances: dict[int, tuple[Any, Any]] = {}
         _structures.append(keep(self))
 
     def new(self, owner: Any = None) -> int:
         memory = (ctypes.c_size_t * _SLOTS)(VERSION)
         address = ctypes.addressof(memory)
-        for name, function in self._functions.items():
+        for name, function in self._functions(api.base).items():
             put(address, function, 1 + self._members.index(name))
         self._instances[address] = memory, owner
+        if _ignores_teardown:
+            self.outlive_python()
         return address
 
     def __getitem__(self, address: int) -> Any:
@@ -164,10 +157,17 @@ class Structures:
         self._instances.pop(address, None)
 
     def outlive_python(self) -> None:
-        for name in set(_TEARDOWN) & self._functions.keys():
-            self._functions[name] = library.returns_zero()
+        for name in set(_TEARDOWN) & set(self._members):
             for address in list(self._instances):
-                put(address, self._functions[name], 1 + self._members.index(name))
+                put(address, returns_zero(), 1 + self._members.index(name))
+
+
+def ignore_teardown() -> None:
+    """From now on nothing is released, since Python or the driver may be gone."""
+    global _ignores_teardown
+    _ignores_teardown = True
+    for structures in _structures:
+        structures.outlive_python()
 
 
 def _is_in_callback(frame: FrameType | None) -> bool:
@@ -178,8 +178,7 @@ def _is_in_callback(frame: FrameType | None) -> bool:
 def _leave_python() -> None:
     global _exiting_thread
     _exiting_thread = threading.get_ident()
-    for structures in _structures:
-        structures.outlive_python()
+    ignore_teardown()
     deadline, quiet = time.monotonic() + ending.PATIENCE, 0
     while threading.active_count() > 1 and quiet < 5 and time.monotonic() < deadline:
         time.sleep(0.01)  # a thread between two callbacks reaches the next

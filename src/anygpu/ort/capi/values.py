@@ -90,10 +90,10 @@ def inputs_of(context: int, numbers: Iterable[int]) -> list[list[int]]:
     return inputs
 
 
-def outputs_of(context: int, shapes: Iterable[tuple[int, ...]]) -> list[list[int]]:
-    """A node's outputs, which this allocates, each with its address."""
+def outputs_of(context: int, shapes: Iterable[tuple[int, tuple[int, ...]]]) -> list[list[int]]:
+    """A node's outputs of these numbers and shapes, which this allocates, with their addresses."""
     outputs, at = [], ctypes.addressof(out := _Results())
-    for number, shape in enumerate(shapes):
+    for number, shape in shapes:
         sizes = array_of_words(len(shape))(*shape)
         status = api.KernelContext_GetOutput(context, number, sizes, len(shape), at)
         if status := status or api.GetTensorData(out[0], at + WORD):

@@ -1,5 +1,7 @@
 """A group of nodes that ONNX Runtime has fused into one, and that a `Session` runs."""
 
+import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import onnx
@@ -7,10 +9,14 @@ import onnx
 from anygpu import activity
 from anygpu.errors import InputError
 from anygpu.lru import LruCache
+from anygpu.onnx.files import Packed
 from anygpu.ort.capi import graphs, values
 from anygpu.ort.capi.api import api
 from anygpu.ort.capi.termination import ActiveRuns
-from anygpu.ort.provider import memory, whole_run
+from anygpu.ort.provider import compiled, memory, whole_run
+from anygpu.ort.provider.buffers import Buffers
+from anygpu.ort.provider.caches import SharedCaches, is_genais
+from anygpu.ort.provider.files import WeightFiles, model_path
 from anygpu.ort.provider.options import ProviderOptions
 from anygpu.ort.provider.weights import Weights
 from anygpu.ort.provider.whole_run import WholeRun
@@ -51,6 +57,13 @@ def _one_program(session: Session, inputs: dict[str, Any]) -> _OneProgram | None
     return _OneProgram(loaded.program, sources, [computed[name] for name in session._names])
 
 
+def _open(
+    weights: Mapping[str, Any], device: Device, options: ProviderOptions, model: onnx.ModelProto
+) -> Session:
+    source: Any = Packed(model.SerializeToString(), weights)
+    return StrictSession(source, device, options.precision, metacommands=options.metacommands)
+
+
 class FusedGroup:
     def __init__(
         self,
@@ -66,24 +79,34 @@ class FusedGroup:
         inputs = {n: x for n, x in enumerate(given) if x and not graphs.is_constant(x)}
         self._inputs = {graphs.name_of(value): number for number, value in inputs.items()}
         self._placements = {graphs.name_of(value): memory.OutputPlacement() for value in outputs}
-        self._device, self._options, self._runs = device, options, runs
-        self._model = graphs.model_of(graph, inputs.values(), outputs, weights.read)
+        self._device, self._runs = device, runs
+        self._numbers = {name: number for number, name in enumerate(self._placements)}
+        files = WeightFiles(path := model_path(graph))
+        read = functools.partial(weights.read, files=files)
+        self._model = graphs.model_of(graph, inputs.values(), outputs, read)
+        compiled.expand(self._model)
+        self._open = functools.partial(_open, files.contents, device, options)
         self._session = self._open(self._model)
+        caches = SharedCaches(self._model, self._open)
+        self._buffers = Buffers(caches, self._numbers, is_genais(path)) if caches.pasts else None
 
     def __del__(self) -> None:
         """They must go before the session, which then gives its memory back."""
         self._shortcuts.clear()
 
-    def _open(self, model: onnx.ModelProto) -> Session:
-        precision, metacommands = self._options.precision, self._options.metacommands
-        return StrictSession(model, self._device, precision, metacommands=metacommands)
-
     def compute(self, context: int) -> None:
         if self._device.is_lost:  # the run that met the loss has failed, and this one starts anew
             self._shortcuts.clear()
             self._device = self._session.device
+            self._open = functools.partial(
+                _open, self._open.args[0], self._device, self._open.args[2]
+            )
+            if self._buffers is not None:
+                self._buffers.restart(SharedCaches(self._model, self._open))
         run, found = whole_run.current.run, values.inputs_of(context, self._inputs.values())
         given = {} if run is None else run.inputs
+        if self._buffers is not None and self._update_in_place(context, self._buffers, found):
+            return
         inputs: dict[str, Any] = {}
         shapes = []  # of the inputs that are the caller's own arrays
         for name, (value, address) in zip(self._inputs, found, strict=True):
@@ -109,6 +132,14 @@ class FusedGroup:
         ):
             self._shortcuts.put(key, shortcut)
 
+    def _update_in_place(self, context: int, buffers: Buffers, found: list[list[int]]) -> bool:
+        named = dict(zip(self._inputs, found, strict=True))
+        with activity.cancelled_by(self._runs.canceller()):
+            results = buffers.run(context, named, self._read)
+        if results is not None:
+            self._deliver(context, results, buffers.caches.session)
+        return results is not None
+
     def _read(self, value: int, address: int) -> memory.Data:
         """ONNX Runtime leaves what its CPU nodes computed in the host's memory."""
         tensor = values.locate(value)
@@ -119,7 +150,9 @@ class FusedGroup:
     ) -> None:
         program, sources, results = shortcut
         plan = run.submit(program, {name: inputs[source] for name, source in sources.items()})
-        places = values.outputs_of(context, [plan.outputs[name].shape for name in results])
+        places = values.outputs_of(
+            context, enumerate([plan.outputs[name].shape for name in results])
+        )
         for name, placement, (_, address) in zip(
             results, self._placements.values(), places, strict=True
         ):
@@ -135,7 +168,12 @@ class FusedGroup:
             if not self._forget_wrong_shapes(inputs):
                 raise
             results = self._session.run(inputs, outputs=kept or None)
-        places = values.outputs_of(context, [result.shape for result in results.values()])
+        self._deliver(context, results, self._session)
+
+    def _deliver(self, context: int, results: dict[str, Any], session: Session) -> None:
+        places = values.outputs_of(
+            context, [(self._numbers[k], x.shape) for k, x in results.items()]
+        )
         for (name, result), (value, address) in zip(results.items(), places, strict=True):
             if 0 in result.shape:
                 continue
@@ -144,7 +182,7 @@ class FusedGroup:
             else:
                 memory.write(address, result, self._placements[name])
         TALLY.runs += 1
-        if (log := self._session._last) is not None:
+        if (log := session._last) is not None:
             TALLY.dispatches += sum(map(len, log.dispatches))
 
     def _forget_wrong_shapes(self, inputs: dict[str, memory.Data]) -> bool:
@@ -172,5 +210,5 @@ class SearchGroup(FusedGroup):
     """
 
     def compute(self, context: int) -> None:
-        memory.thread.needs_host_blocks = True
+        memory.thread.needs_host_blocks, self._buffers = True, None
         super().compute(context)

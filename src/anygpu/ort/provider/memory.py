@@ -5,7 +5,8 @@ changes, so a result is handed over without a copy. A value moves between the ho
 only when the other side reads it: a model's input goes to the GPU with the run's own submit, and
 an output that only later runs read never leaves.
 
-The exception is a host block, which is real memory, for operators that read ours directly.
+The exceptions are a shared key-value cache, which is updated in place, and a host block, which is
+real memory for operators that read ours directly.
 """
 
 import itertools
@@ -47,6 +48,8 @@ class _Extent:
     placement: OutputPlacement | None = None
     read_by_host: bool = False
     read_by_device: bool = False
+    is_private: bool = False  # nothing else has its array, which may therefore change
+    attachment: object = None  # that lasts as long as it does
 
     def cut(self, start: int, end: int) -> "_Extent":
         data = self.seen_as(TensorRef(start, onnx.TensorProto.UINT8, end - start))
@@ -164,11 +167,21 @@ def _find(wanted: TensorRef) -> _Extent:
     return _Extent(start, end, joined)
 
 
+def private(wanted: TensorRef) -> _Extent:
+    """A tensor as an array to update in place. It is another part once anyone else has written."""
+    part = _find(wanted)
+    if not (part.is_private and part.seen_as(wanted) is part.data):
+        write(wanted.address, np.array(as_array(part.seen_as(wanted))))
+        (part := _find(wanted)).is_private = True
+    return part
+
+
 def read(wanted: TensorRef, device: Device) -> Data:
     """An input for a run on `device`."""
     if not wanted.nbytes:
         return np.empty(wanted.shape, wanted.dtype)
     part = _find(wanted)
+    part.is_private = False
     if part.placement is not None and not part.read_by_host:
         part.placement.on_host = False
     data = part.data
@@ -190,6 +203,7 @@ def copy(source: TensorRef, target: int) -> None:
         return
     part = _find(source)
     if target >= FIRST_ADDRESS:
+        part.is_private = False
         write(target, part.seen_as(source), part.placement)
         return
     part.read_by_host = True

@@ -12,6 +12,7 @@ from anygpu.onnx.support import CONTROL_FLOW
 from anygpu.ort.capi import graphs
 from anygpu.ort.capi.api import api
 from anygpu.ort.capi.graphs import Node
+from anygpu.ort.provider import compiled
 from anygpu.ort.provider.weights import Weights
 from anygpu.session.report import Fallback
 
@@ -39,7 +40,7 @@ def _computes_numbers(node: Node) -> bool:
 
 def _obstacle(node: Node, opsets: Mapping[str, int], weights: Weights) -> str | None:
     key = (node.domain, node.op)
-    if key not in CONTROL_FLOW:
+    if key not in CONTROL_FLOW and not compiled.is_ours(node):
         entry = entry_of(key, opsets.get(node.domain, 0))
         if entry is None:
             return "the operator is not implemented"

@@ -1,28 +1,42 @@
 """What ONNX Runtime finds in the plug-in: a factory of providers, its devices and their memory."""
 
-import anygpu
+import ctypes
+
 from anygpu.backends import dxgi
 from anygpu.ort.capi import values
-from anygpu.ort.capi.api import CPU, GPU, api, put, words
+from anygpu.ort.capi.api import CPU, GPU, NAME, api, put, words
 from anygpu.ort.capi.callbacks import Structures, callback, constant
-from anygpu.ort.native import library
+from anygpu.ort.interception import InterceptSettings
+from anygpu.ort.loader import returns_zero
 from anygpu.ort.provider import memory, whole_run
-from anygpu.ort.provider.provider import GET_NAME, NAME, PROVIDERS, ExecutionProvider
+from anygpu.ort.provider.provider import PROVIDERS, ExecutionProvider
 from anygpu.ort.provider.weights import Weights
+from anygpu.version import __version__
 
+# With Microsoft's id, the provider's memory is what ONNX Runtime's Python calls "dml".
+_MICROSOFT, _KHRONOS = 0x1414, 0x10000
 _DEFAULT_MEMORY, _USUAL_ALIGNMENT, _DEVICE_ALLOCATOR = 0, 0, 0
 _OPTION_PREFIX = f"ep.{NAME.lower()}."
 
 
-class Plugin:
-    """Its memory has the id of `vendor`, by which ONNX Runtime tells it from others'."""
+def _has_directml() -> bool:
+    names, count = ctypes.c_size_t(), ctypes.c_int()
+    api.check(api.GetAvailableProviders(ctypes.byref(names), ctypes.byref(count)))
+    found = [*map(ctypes.string_at, words(names.value, count.value))]
+    api.check(api.ReleaseAvailableProviders(names.value, count.value))
+    return b"DmlExecutionProvider" in found
 
-    def __init__(self, vendor: int) -> None:
-        self._vendor, nothing = vendor, library.returns_zero()
+
+class Plugin:
+    """Its memory has the id of a vendor, by which ONNX Runtime tells it from others'."""
+
+    def __init__(self) -> None:
+        self._vendor = vendor = _KHRONOS if _has_directml() else _MICROSOFT
+        nothing = returns_zero()
         allocate = callback(memory.allocate, has_status=False)
         self._allocators = Structures(
             "OrtAllocator",
-            {
+            lambda: {
                 "Alloc": allocate,
                 "Reserve": allocate,
                 "Free": callback(memory.free, has_status=False),
@@ -32,19 +46,19 @@ class Plugin:
         self._by_memory: dict[int, int] = {}
         self._transfer = Structures(
             "OrtDataTransferImpl",
-            {
+            lambda: {
                 "Release": nothing,
                 "CanCopy": callback(self._can_copy, has_status=False),
                 "CopyTensors": callback(_copy),
             },
         ).new()
-        self._factory = Structures(
+        self.factory = Structures(
             "OrtEpFactory",
-            {
-                "GetName": GET_NAME,
+            lambda: {
+                "GetName": constant(NAME),
                 "GetVendor": constant("anygpu"),
                 "GetVendorId": constant(vendor),
-                "GetVersion": constant(anygpu.__version__),
+                "GetVersion": constant(__version__),
                 "GetSupportedDevices": callback(self._list_devices),
                 "CreateEp": callback(_create_provider),
                 "ReleaseEp": callback(lambda this, x: PROVIDERS.release(x), has_status=False),
@@ -54,14 +68,6 @@ class Plugin:
                 "IsStreamAware": nothing,
             },
         ).new()
-        self.entry_point = callback(self._create_factories)
-
-    def _create_factories(
-        self, name: int, base: int, logger: int, factories: int, most: int, count: int
-    ) -> None:
-        api.load(base)
-        put(factories, self._factory)
-        put(count, 1)
 
     def _list_devices(
         self, this: int, hardware: int, number: int, devices: int, most: int, count: int
@@ -106,11 +112,12 @@ def _create_provider(
     this: int, devices: int, metadata: int, count: int, options: int, logger: int, out: int
 ) -> None:
     entries = api.take_pairs(api.get(api.GetSessionOptionsConfigEntries, options))
-    given = {
+    given = InterceptSettings.inherited().defaults | {
         k.removeprefix(_OPTION_PREFIX): x
         for k, x in entries.items()
         if k.startswith(_OPTION_PREFIX)
     }
     if index := api.HardwareDevice_DeviceId(words(devices, 1)[0]):
         given.setdefault("device_id", str(index))
-    put(out, PROVIDERS.new(ExecutionProvider(given, Weights(options))))
+    is_saved = entries.get("ep.context_enable") == "1"
+    put(out, PROVIDERS.new(ExecutionProvider(given, Weights(options), is_saved)))

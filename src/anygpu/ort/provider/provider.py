@@ -4,15 +4,16 @@ import ctypes
 import warnings
 from collections.abc import Mapping
 
+from anygpu import ending
 from anygpu.errors import FallbackWarning
 from anygpu.onnx.support import CONTROL_FLOW
 from anygpu.ort.capi import graphs
-from anygpu.ort.capi.api import VERSION, api, put, words
+from anygpu.ort.capi.api import NAME, VERSION, api, put, words
 from anygpu.ort.capi.callbacks import Structures, callback, constant
 from anygpu.ort.capi.graphs import Node
 from anygpu.ort.capi.termination import ActiveRuns
-from anygpu.ort.native import library
-from anygpu.ort.provider import memory, partition, whole_run
+from anygpu.ort.loader import returns_zero
+from anygpu.ort.provider import compiled, memory, partition, whole_run
 from anygpu.ort.provider.group import FusedGroup, SearchGroup
 from anygpu.ort.provider.options import options_of
 from anygpu.ort.provider.weights import Weights
@@ -21,16 +22,15 @@ from anygpu.runtime.device import choice, opening
 from anygpu.runtime.device.device import Device
 from anygpu.session.report import Fallback, explain
 
-NAME = "AnyGpuExecutionProvider"
-
 
 class _FusionOptions(ctypes.Structure):
     _fields_ = (("version", ctypes.c_uint32), ("drop_constant_initializers", ctypes.c_bool))
 
 
 class ExecutionProvider:
-    def __init__(self, given: Mapping[str, str], weights: Weights) -> None:
-        self.options, self._weights = options_of(given), weights
+    def __init__(self, given: Mapping[str, str], weights: Weights, is_saved: bool) -> None:
+        """If `is_saved`, ONNX Runtime writes a compiled model."""
+        self.options, self._weights, self.is_saved = options_of(given), weights, is_saved
         self.failure: Exception | None = None  # ONNX Runtime only logs one while it partitions
         self._nodes = 0  # of the main graph
         self._has_all = False
@@ -47,12 +47,13 @@ class ExecutionProvider:
             adapter, self._no_gpu = None, str(reason)
         name = "cpu" if adapter is None else adapter.info.id
         self.device = Device(name, shaders=shaders, priority=priority)
+        ending.has_loaded_native_code()
 
     def claim(self, graph: int) -> list[list[Node]]:
         """ONNX Runtime asks about a node's subgraphs before the graph that has the node."""
-        if self.device.info is choice.CPU:
-            return []
         nodes, opsets = graphs.nodes_of(graph), graphs.opsets_of(graph)
+        if self.device.info is choice.CPU:  # nobody else can run a compiled model's nodes
+            return partition.groups_of(nodes, [*map(compiled.is_ours, nodes)])
         handle = api.get(api.Graph_GetParentNode, graph)
         parent = graphs.node_of(handle) if handle else None
         if parent and partition.can_take(parent, opsets, self._weights):
@@ -74,6 +75,9 @@ class ExecutionProvider:
         count = api.get(api.Graph_GetNumNodes, graph)
         self._taken, self._has_all = self._taken + count, count == self._nodes
         return self._kind(graph, fused, self.device, self.options, self._runs, self._weights)
+
+    def saved(self, graph: int, fused: int) -> int:
+        return compiled.node_for(graph, fused, self._weights.read)
 
     def start_run(self, options: int) -> None:
         if self.failure is not None:
@@ -98,7 +102,8 @@ class ExecutionProvider:
         TALLY.nodes += self._taken
         TALLY.declined.update(fallback.op for fallback in self._declined)
         if self._no_gpu is not None:
-            message = f"{NAME} takes no node, because there is no GPU: {self._no_gpu}"
+            message = f"{NAME} {'uses the CPU' if self._taken else 'takes no node'}"
+            message += f", because there is no GPU: {self._no_gpu}"
         elif self._declined:
             message = f"{NAME}: {explain(self._declined)}"
         else:
@@ -113,15 +118,19 @@ def _get_capability(this: int, graph: int, support: int) -> None:
     except Exception as error:
         provider.failure = error
         raise
-    fusion = ctypes.byref(_FusionOptions(VERSION, True))
+    fusion = ctypes.byref(_FusionOptions(VERSION, not provider.is_saved))
     for group in groups:
         handles = (ctypes.c_size_t * len(group))(*(node.handle for node in group))
         api.check(api.EpGraphSupportInfo_AddNodesToFuse(support, handles, len(group), fusion))
 
 
 def _compile(this: int, subgraphs: int, fused: int, count: int, infos: int, contexts: int) -> None:
-    pairs = zip(words(subgraphs, count), words(fused, count), strict=True)
-    for number, group in enumerate([PROVIDERS[this].compile(*pair) for pair in pairs]):
+    provider: ExecutionProvider = PROVIDERS[this]
+    pairs = list(zip(words(subgraphs, count), words(fused, count), strict=True))
+    groups = [provider.compile(*pair) for pair in pairs]
+    for number, pair in enumerate(pairs if provider.is_saved else ()):
+        put(contexts, provider.saved(*pair), number)
+    for number, group in enumerate(groups):
         put(infos, GROUPS.new(group), number)
 
 
@@ -132,17 +141,16 @@ def _release_groups(this: int, infos: int, count: int) -> None:
 
 GROUPS: Structures = Structures(
     "OrtNodeComputeInfo",
-    {
-        "CreateState": library.returns_zero(),
+    lambda: {
+        "CreateState": returns_zero(),
         "Compute": callback(lambda this, state, context: GROUPS[this].compute(context)),
-        "ReleaseState": library.returns_zero(),
+        "ReleaseState": returns_zero(),
     },
 )
-GET_NAME = constant(NAME)
 PROVIDERS: Structures = Structures(
     "OrtEp",
-    {
-        "GetName": GET_NAME,
+    lambda: {
+        "GetName": constant(NAME),
         "GetCapability": callback(_get_capability),
         "Compile": callback(_compile),
         "ReleaseNodeComputeInfos": callback(_release_groups, has_status=False),

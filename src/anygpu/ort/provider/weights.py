@@ -8,18 +8,22 @@ such a weight, so it is read from a session of our own that has the same options
 import ctypes
 import enum
 import math
-import os
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import onnx
 import onnx_ir
 from onnx import TensorProto, helper
 
 from anygpu.errors import Error, ModelError
+from anygpu.files import leaves_folder
+from anygpu.onnx.files import is_beside
 from anygpu.ort.capi import graphs, values
 from anygpu.ort.capi.api import api, path_at
+from anygpu.ort.provider.files import WeightFiles, model_path, read
+from anygpu.runtime.queue import as_bytes
 
 _FATAL, _NO_OPTIMISATION = 4, 0
 _DEVICE_ALLOCATOR, _DEFAULT_MEMORY = 0, 0
@@ -60,14 +64,31 @@ class Weights:
             return "add_initializer replaces the default of an input"
         return None
 
-    def read(self, graph: int, value: int, proto: onnx.TensorProto) -> None:
+    def read(
+        self, graph: int, value: int, proto: onnx.TensorProto, files: WeightFiles | None = None
+    ) -> None:
+        """Its bytes go to `files`, or else into the tensor itself."""
+
+        def take(tensor: int) -> None:
+            found = values.locate(tensor)
+            proto.data_type, proto.dims[:] = found.onnx_type, found.dims
+            if files is None or not found.nbytes:
+                proto.raw_data = found.view.tobytes() if found.nbytes else b""
+            else:
+                files.from_memory(proto, as_bytes(found.view))
+
         if self._source(value) is _WeightOrigin.OPTIONS:
             with self._fetched(proto.name) as tensor:
-                values.copy_to_proto(tensor, proto)
-        elif not _read_outer_file(graph, value, proto):
-            if not (tensor := api.get(api.ValueInfo_GetInitializerValue, value)):
-                raise ModelError(f"ONNX Runtime gives no value for {proto.name!r}")
-            values.copy_to_proto(tensor, proto)
+                take(tensor)
+        elif place := _place_in_file(graph, value, proto):
+            if files is None:
+                proto.raw_data = read(proto.name, *place).tobytes()
+            else:
+                files.from_file(proto, *place)
+        elif tensor := api.get(api.ValueInfo_GetInitializerValue, value):
+            take(tensor)
+        else:
+            raise ModelError(f"ONNX Runtime gives no value for {proto.name!r}")
 
     def _source(self, value: int) -> _WeightOrigin:
         if not (graphs.is_constant(value) or api.get(api.ValueInfo_IsOptionalGraphInput, value)):
@@ -116,24 +137,24 @@ class Weights:
             yield tensor
 
 
-def _read_outer_file(graph: int, value: int, proto: onnx.TensorProto) -> bool:
-    """ONNX Runtime fails to load external data for a weight of a graph around this one."""
-    if not api.get(api.ValueInfo_IsFromOuterScope, value):
-        return False
+def _place_in_file(graph: int, value: int, proto: onnx.TensorProto) -> tuple[Path, int, int] | None:
+    """The file, offset and size of external data, with which it describes the tensor.
+
+    ONNX Runtime would read it all in, and fails to for a weight of a graph around this one.
+    """
     getter = api.ValueInfo_GetExternalInitializerInfo
     with api.owned("ExternalInitializerInfo", getter, value) as info:
-        if not info:
-            return False
-        folder = os.path.dirname(path_at(api.get(api.Graph_GetModelPath, graph)))
-        path = os.path.join(folder, path_at(api.ExternalInitializerInfo_GetFilePath(info)))
+        if not info or (model := model_path(graph)) is None:
+            return None
+        location = path_at(api.ExternalInitializerInfo_GetFilePath(info))
         offset = api.ExternalInitializerInfo_GetFileOffset(info)
+    if leaves_folder(location) or not is_beside(model, model.parent / location):
+        return None  # which is for ONNX Runtime to judge
+    if not (model.parent / location).is_file():
+        return None
     type = graphs.declaration(value).type.tensor_type
-    proto.data_type = type.elem_type
-    proto.dims.extend(axis.dim_value for axis in type.shape.dim)
+    if not type.HasField("shape") or not all(x.HasField("dim_value") for x in type.shape.dim):
+        return None
+    proto.data_type, proto.dims[:] = type.elem_type, [axis.dim_value for axis in type.shape.dim]
     size = math.ceil(math.prod(proto.dims) * onnx_ir.DataType(type.elem_type).itemsize)
-    with open(path, "rb") as file:
-        file.seek(offset)
-        proto.raw_data = data = file.read(size)
-    if len(data) < size:
-        raise ModelError(f"{path} is too short for the weight {proto.name!r}")
-    return True
+    return model.parent / location, offset, size

@@ -28,6 +28,23 @@ class _InFlight(NamedTuple):
     inputs: Mapping[str, Array]  # for a repeat
 
 
+class Patch(NamedTuple):
+    """An output that is one of the caller's inputs with some rows replaced."""
+
+    source: Array
+    address: int  # of the source
+    rows: tuple[slice, ...]
+    new: Array
+    block: Allocation
+    on_copy: Callable[[], None]  # if the output turns out to be other memory than the input
+
+    def applied(self, target: Array) -> Array:
+        self.on_copy()
+        copy_into(target, self.source)
+        target[self.rows] = self.new
+        return target
+
+
 class WholeRun:
     """By their addresses: inputs that are not yet copies, and outputs that are not yet written."""
 
@@ -36,6 +53,8 @@ class WholeRun:
         self._results: dict[str, Array] | None = None
         self.inputs: dict[int, tuple[Array, Allocation]] = {}
         self._outputs: dict[int, tuple[str, OutputPlacement, Allocation]] = {}
+        self.sources: dict[int, TensorRef] = {}  # of those inputs
+        self.patches: dict[int, Patch] = {}
         self._flight: _InFlight | None = None
 
     def submit(self, program: GpuProgram, inputs: Mapping[str, Array]) -> BoundPlan:
@@ -63,11 +82,18 @@ class WholeRun:
         if address < memory.FIRST_ADDRESS <= target:
             # In parallel mode, the node runs on another thread, which reads the memory.
             self.inputs[target] = source.view, memory.write(target, source.view)
+            self.sources[target] = source
         elif self._flight and address in self._outputs and target < memory.FIRST_ADDRESS:
             view = values.tensor_ref(target, source.element, *source.shape).view
             copy_into(view, self._finish(self._flight)[self._outputs[address][0]])
+        elif target < memory.FIRST_ADDRESS and (patch := self.patches.get(address)):
+            if target == patch.address:
+                patch.source[patch.rows] = patch.new
+            else:
+                patch.applied(values.tensor_ref(target, source.element, *source.shape).view)
         else:
-            self.settle()
+            if not self.patches or target >= memory.FIRST_ADDRESS:
+                self.settle()
             memory.copy(source, target)
 
     def settle(self) -> None:
@@ -75,7 +101,10 @@ class WholeRun:
         for address, (array, block) in self.inputs.items():
             if block.is_allocated:
                 memory.write(address, array.copy())
-        self.inputs = {}
+        for address, patch in self.patches.items():
+            if patch.block.is_allocated:
+                memory.write(address, patch.applied(np.empty_like(patch.source)))
+        self.inputs, self.patches = {}, {}
         if (flight := self._flight) is None:
             return
         results = self._finish(flight)

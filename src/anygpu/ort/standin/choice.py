@@ -1,12 +1,13 @@
 """Which sessions we take, and what they are made with."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from anygpu.ort.capi.api import NAME
 from anygpu.ort.interception import InterceptSettings
 
-OURS, DML = "AnyGpuExecutionProvider", "DmlExecutionProvider"
+OURS, DML = NAME, "DmlExecutionProvider"
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _AZURE = "AzureExecutionProvider"  # is in every wheel, and takes no node
 
@@ -32,6 +33,11 @@ class ProviderChoice:
         return [alias for name in names for alias in (self.aliases if name == OURS else [name])]
 
 
+def for_us(options: Mapping[str, str]) -> dict[str, str]:
+    """Of those that a program gives DirectML."""
+    return {name: x for name, x in options.items() if not _NOT_FOR_US.fullmatch(name)}
+
+
 def choose(
     asked: Providers, installed: Collection[str], settings: InterceptSettings
 ) -> ProviderChoice | None:
@@ -43,8 +49,7 @@ def choose(
     if not aliases and not goes_first:
         return None
 
-    ours = {x: value for x, value in asked.get(DML, {}).items() if not _NOT_FOR_US.fullmatch(x)}
-    ours = settings.defaults | ours | asked.get(OURS, {})
+    ours = for_us(asked.get(DML, {})) | asked.get(OURS, {})
     providers = {OURS: ours} if goes_first else {}
     for name, options in asked.items():
         providers.update({OURS: ours} if name in aliases else {name: options})

@@ -2,7 +2,7 @@
 
 import atexit
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from anygpu.ort.tally import TallyFile
@@ -16,9 +16,14 @@ _WORK = (
 )
 
 
-def patch(classes: Any, folder: str) -> None:
-    file = TallyFile(folder)
-    atexit.register(file.save)  # for `run_async`, whose work is done after it returns
+@functools.cache
+def _file(folder: str) -> TallyFile:
+    atexit.register((file := TallyFile(folder)).save)  # for `run_async`, which returns at once
+    return file
+
+
+def save_after(kind: type, names: Iterable[str], folder: str) -> None:
+    file = _file(folder)
 
     def saving(method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
@@ -30,5 +35,9 @@ def patch(classes: Any, folder: str) -> None:
 
         return call
 
-    for name in _WORK:
-        setattr(classes.InferenceSession, name, saving(getattr(classes.InferenceSession, name)))
+    for name in names:
+        setattr(kind, name, saving(getattr(kind, name)))
+
+
+def patch(classes: Any, folder: str) -> None:
+    save_after(classes.InferenceSession, _WORK, folder)

@@ -32,12 +32,12 @@ def patch(native: Any) -> Callable[[], list[str]]:
             return "GPU"  # which programs test for before they ask for CUDA
         return build().removesuffix("-DML") + "-DML"
 
-    _replace_everywhere(installed, get_available_providers)
-    _replace_everywhere(build, get_device)
+    replace_everywhere(installed, get_available_providers)
+    replace_everywhere(build, get_device)
     return installed
 
 
-def _replace_everywhere(old: object, new: object) -> None:
+def replace_everywhere(old: object, new: object) -> None:
     """Also in the modules that have already imported it by name."""
     for module in list(sys.modules.values()):
         if issubclass(type(module), ModuleType):

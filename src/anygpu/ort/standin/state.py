@@ -1,7 +1,7 @@
 """What the patches share."""
 
 import inspect
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from anygpu.ort.interception import InterceptSettings
 
@@ -12,6 +12,11 @@ class PatchState:
     patched: bool = False
     # What the program last called our memory. A value does not remember the name it was made by.
     memory_name: str = "dml"
+
+    def adopt(self, encoded_settings: str) -> None:
+        """`all` is never taken away."""
+        settings = InterceptSettings.decode(encoded_settings)
+        self.settings = replace(settings, all=settings.all or self.settings.all)
 
 
 STATE = PatchState()

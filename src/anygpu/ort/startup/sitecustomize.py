@@ -9,7 +9,7 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterator
     from importlib.machinery import ModuleSpec
     from types import ModuleType
     from typing import Any
@@ -19,7 +19,7 @@ VARIABLE = "ANYGPU_EXEC"
 TORCH_VARIABLE = "ANYGPU_EXEC_TORCH"  # which only the command sets, and `intercept` does not
 
 # For each package that we serve, the module whose `serve(settings)` is called once it is imported.
-_SERVERS = {"onnxruntime": "anygpu.ort.standin"}
+_SERVERS = {"onnxruntime": "anygpu.ort.standin", "onnxruntime_genai": "anygpu.ort.standin.genai"}
 _TORCH_SERVER = "anygpu.cli.exec_torch"
 _TORCH_DIRECTML = "anygpu.cli.torch_directml"
 
@@ -104,8 +104,26 @@ class _TorchDirectml:
         module.__file__ = ours.__file__
 
 
+class _Distributions:
+    """Programs also look for DirectML among what is installed."""
+
+    def find_spec(self, *_: object) -> None:
+        return None
+
+    def find_distributions(self, context: "Any" = None) -> "Iterator[Any]":
+        if "path" in vars(context or self):  # pip asks what a folder really has
+            return iter(())
+        try:
+            from anygpu.ort.distributions import find
+        except Exception:  # as in a Python that lacks anygpu
+            return iter(())
+        return find(getattr(context, "name", None), TORCH_VARIABLE in os.environ)
+
+
 def watch(settings: str) -> None:
     """Serve the packages that are imported, and the others when they are."""
+    if not any(type(x).__name__ == _Distributions.__name__ for x in sys.meta_path):
+        sys.meta_path.append(_Distributions())
     for package, server in _SERVERS.items():
         watcher = _Watcher(package, server, settings)
         if sys.modules.get(package) is not None:

@@ -1,1 +1,0 @@
-"""Writes and loads the small shared library through which ONNX Runtime reaches Python."""
