@@ -218,5 +218,9 @@ def write(shape: Shape, folder: Path) -> None:
     writer.peer.close()
     words = tokenizers.models.WordLevel({f"w{n}": n for n in range(shape.vocabulary)}, "w0")
     tokenizers.Tokenizer(words).save(str(folder / "tokenizer.json"))
-    config = {"model": {"context_length": CONTEXT, "decoder": {"filename": "model.onnx"}}}
+    decoder = {"filename": "model.onnx", "num_hidden_layers": shape.layers}
+    decoder |= {"num_key_value_heads": shape.key_heads, "head_size": shape.depth}
+    model = {"type": "llama", "context_length": CONTEXT, "vocab_size": shape.vocabulary}
+    model |= {"eos_token_id": shape.vocabulary - 1, "decoder": decoder}
+    config = {"model": model, "search": {"past_present_share_buffer": True}}
     (folder / "genai_config.json").write_text(json.dumps(config))

@@ -6,7 +6,7 @@ from typing import Any
 from anygpu.lru import LruCache
 from anygpu.ort.capi import values
 from anygpu.ort.provider import memory, whole_run
-from anygpu.ort.provider.caches import AXIS, Mirror, SharedCaches, Step
+from anygpu.ort.provider.caches import AXIS, Lengths, Mirror, SharedCaches, Step
 from anygpu.ort.provider.whole_run import Patch, WholeRun
 from anygpu.session.state import State
 
@@ -32,23 +32,23 @@ class Buffers:
 
     def run(
         self, context: int, found: dict[str, list[int]], read: Callable[[int, int], memory.Data]
-    ) -> dict[str, Any] | None:
-        """The other outputs. None if the caches are no such buffers, and nothing has been run."""
+    ) -> Step | None:
+        """None if the caches are no such buffers, and nothing has been run."""
         pasts = [found.pop(name) for name in self.caches.pasts.values()]
-        run, first, results = whole_run.current.run, values.locate(pasts[0][0]), None
+        run, first, step = whole_run.current.run, values.locate(pasts[0][0]), None
         capacity = first.shape[AXIS] if len(first.shape) == 4 and first.nbytes else 0
         outgrown, self._outgrown = self._outgrown, capacity or None
         if capacity and outgrown in (None, capacity):  # or it is a past that grows with each run
             inputs = {name: read(*x) for name, x in found.items()}
-            if 0 < (total := self.caches.total(inputs)) <= capacity:
+            if 0 < (lengths := self.caches.lengths(inputs)).total <= capacity:
                 self._outgrown = None
                 if run is not None and all(address in run.inputs for _, address in pasts):
-                    results = self._on_host(context, run, pasts, inputs, total)
+                    step = self._on_host(context, run, pasts, inputs, lengths)
                 else:
-                    results = self._on_device(context, pasts, inputs, total)
-        if results is None:
+                    step = self._on_device(context, pasts, inputs, lengths)
+        if step is None:
             self._mirrors.clear()
-        return results
+        return step
 
     def _on_host(
         self,
@@ -56,17 +56,17 @@ class Buffers:
         run: WholeRun,
         pasts: list[list[int]],
         inputs: dict[str, Any],
-        total: int,
-    ) -> dict[str, Any] | None:
+        lengths: Lengths,
+    ) -> Step | None:
         """ONNX Runtime says only after the run where each output is to go."""
         sources = tuple(run.sources[address] for _, address in pasts)
-        if not all(len(x.shape) == 4 and x.shape[AXIS] >= total for x in sources):
+        if not all(len(x.shape) == 4 and x.shape[AXIS] >= lengths.total for x in sources):
             return None
         key = tuple((x.address, x.shape) for x in sources)
         mirror = Mirror(State(self.caches.pasts))
         if self._is_trusted:
             mirror = self._mirrors.get(key) or self._mirrors.put(key, mirror)
-        step = self.caches.run(inputs, [x.view for x in sources], total, mirror)
+        step = self.caches.run(inputs, [x.view for x in sources], lengths, mirror)
         places = values.outputs_of(
             context, zip(self._outputs, (x.shape for x in sources), strict=True)
         )
@@ -74,14 +74,16 @@ class Buffers:
         for source, new, (_, address) in zip(sources, step.rows, places, strict=True):
             block = memory.block_of(address)
             run.patches[address] = Patch(source.view, source.address, rows, new, block, forget)
-        return step.results
+        return step
 
     def _on_device(
-        self, context: int, pasts: list[list[int]], inputs: dict[str, Any], total: int
-    ) -> dict[str, Any] | None:
+        self, context: int, pasts: list[list[int]], inputs: dict[str, Any], lengths: Lengths
+    ) -> Step | None:
         tensors = [values.locate(value) for value, _ in pasts]
         if not all(
-            x.address >= memory.FIRST_ADDRESS and len(x.shape) == 4 and x.shape[AXIS] >= total
+            x.address >= memory.FIRST_ADDRESS
+            and len(x.shape) == 4
+            and x.shape[AXIS] >= lengths.total
             for x in tensors
         ):
             return None
@@ -102,8 +104,8 @@ class Buffers:
             mirror = Mirror(State(self.caches.pasts), self._mirrors)
             for part in parts:
                 part.attachment = mirror
-        step = self.caches.run(inputs, arrays, total, mirror)
+        step = self.caches.run(inputs, arrays, lengths, mirror)
         rows = _rows_of(step)
         for array, new in zip(arrays, step.rows, strict=True):
             array[rows] = new
-        return step.results
+        return step

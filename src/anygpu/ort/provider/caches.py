@@ -26,8 +26,9 @@ from anygpu.session.session import Session
 from anygpu.session.state import State
 
 AXIS = 2
-_QUERY, _PASTS, _PRESENTS, _TOTAL = 0, slice(3, 5), slice(1, 3), 6  # of GroupQueryAttention
-_MOST_NODES_FOR_THE_TOTAL = 16
+# Among the inputs and outputs of GroupQueryAttention.
+_QUERY, _PASTS, _LAST, _TOTAL, _PRESENTS = 0, slice(3, 5), 5, 6, slice(1, 3)
+_MOST_NODES_FOR_THE_TOTAL = 24
 _ROWS, _LENGTHS = "anygpu/rows", "anygpu/lengths"
 
 
@@ -38,9 +39,15 @@ class Mirror:
     length: int = 0  # of the rows that it has
 
 
+class Lengths(NamedTuple):
+    total: int  # of the rows that are in use after a run
+    is_even: bool  # whether every sequence is that long
+
+
 class Step(NamedTuple):
     """What a run has computed. Each buffer is to get its `rows` from `start` on."""
 
+    session: Session
     results: dict[str, Any]
     start: int
     rows: list[Array]
@@ -83,28 +90,55 @@ def _layers(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
         )
         and all(x in outputs and x not in reads for x in node.output[_PRESENTS])
     ]
-    kinds = [(x.input[_TOTAL], *map(inputs.get, x.input[_PASTS])) for x in found]
+    kinds = [(*map(inputs.get, x.input[_PASTS]), x.input[_LAST], x.input[_TOTAL]) for x in found]
     return [
-        x for x, kind in zip(found, kinds, strict=True) if kind == kinds[0] and kind[1] == kind[2]
+        x for x, kind in zip(found, kinds, strict=True) if kind == kinds[0] and kind[0] == kind[1]
     ]
 
 
-def _part_for(model: onnx.ModelProto, name: str) -> onnx.ModelProto:
-    """The nodes that compute one value."""
-    needed, nodes = {name}, list[onnx.NodeProto]()
+def _add(graph: onnx.GraphProto, op: str, *inputs: str, name: str = "", **attributes: Any) -> str:
+    name = name or f"anygpu/{len(graph.node)}"
+    graph.node.append(helper.make_node(op, inputs, [name], **attributes))
+    return name
+
+
+def _constant(graph: onnx.GraphProto, number: int, dtype: type = np.int64) -> str:
+    return _add(graph, "Constant", value=numpy_helper.from_array(np.array([number], dtype)))
+
+
+def _part_for(model: onnx.ModelProto, names: Sequence[str]) -> onnx.ModelProto:
+    """The nodes that compute some integers, which it gives in one row."""
+    needed, nodes = {*names}, list[onnx.NodeProto]()
     for node in reversed(model.graph.node):
         if not needed.isdisjoint(node.output):
             needed.update(_reads(node))
-            nodes.append(node)
+            nodes.insert(0, node)
     inputs = [x for x in model.graph.input if x.name in needed]
     weights = [x for x in model.graph.initializer if x.name in needed]
-    nodes = [*nodes[::-1], helper.make_node("Identity", [name], [_LENGTHS])]
     output = helper.make_tensor_value_info(_LENGTHS, onnx.TensorProto.INT32, None)
-    graph = helper.make_graph(nodes, "total", inputs, [output], weights)
+    graph = helper.make_graph(nodes, "lengths", inputs, [output], weights)
+    rows = [_add(graph, "Reshape", name, _constant(graph, -1)) for name in names]
+    _add(graph, "Concat", *rows, name=_LENGTHS, axis=0)
     return helper.make_model(graph, ir_version=model.ir_version, opset_imports=model.opset_import)
 
 
-def _with_new_rows(model: onnx.ModelProto, layers: Sequence[onnx.NodeProto]) -> onnx.ModelProto:
+def _make_even(graph: onnx.GraphProto, layers: Sequence[onnx.NodeProto]) -> None:
+    """Say that every sequence ends at the total, so that where rows go follows from sizes."""
+    nodes, ours = [*graph.node], {x.output[_PRESENTS][0] for x in layers}
+    graph.ClearField("node")
+    for node in nodes:
+        if not ours.isdisjoint(node.output):
+            total = _add(graph, "Reshape", node.input[_TOTAL], _constant(graph, -1))
+            last = _add(graph, "Sub", total, _constant(graph, 1, np.int32))
+            shape = _add(graph, "Shape", node.input[_QUERY])
+            batch = _add(graph, "Gather", shape, _constant(graph, 0))
+            node.input[_LAST] = _add(graph, "Expand", last, batch)
+        graph.node.append(node)
+
+
+def _with_new_rows(
+    model: onnx.ModelProto, layers: Sequence[onnx.NodeProto], is_even: bool
+) -> onnx.ModelProto:
     """It takes pasts of any length, and also gives all new rows in one output."""
     (changed := onnx.ModelProto()).CopyFrom(model)
     graph = changed.graph
@@ -112,14 +146,9 @@ def _with_new_rows(model: onnx.ModelProto, layers: Sequence[onnx.NodeProto]) -> 
         x: y for z in layers for x, y in zip(z.input[_PASTS], z.output[_PRESENTS], strict=True)
     }
 
-    def add(op: str, *inputs: str, name: str = "", **attributes: Any) -> str:
-        name = name or f"anygpu/{len(graph.node)}"
-        graph.node.append(helper.make_node(op, inputs, [name], **attributes))
-        return name
-
-    def constant(number: int) -> str:
-        return add("Constant", value=numpy_helper.from_array(np.array([number], np.int64)))
-
+    add, constant = functools.partial(_add, graph), functools.partial(_constant, graph)
+    if is_even:
+        _make_even(graph, layers)
     for value in (*graph.input, *graph.output):
         if value.name in pasts:
             element, axes = value.type.tensor_type.elem_type, value.type.tensor_type.shape.dim
@@ -145,27 +174,29 @@ class SharedCaches:
         pairs = (zip(x.output[_PRESENTS], x.input[_PASTS], strict=True) for x in self._layers)
         self.pasts = {present: past for layer in pairs for present, past in layer}
         self._lengthy: str | None = None  # an input whose second axis has counted the new tokens
+        self._sessions: dict[bool, Session] = {}
         if not self.pasts:
             return
-        self._total = _part_for(model, self._layers[0].input[_TOTAL])
+        self._total = _part_for(model, self._layers[0].input[_LAST : _TOTAL + 1])
         self._given = [x.name for x in self._total.graph.input]
         opset = next((x.version for x in model.opset_import if not x.domain), 0)
         is_cheap = len(self._total.graph.node) <= _MOST_NODES_FOR_THE_TOTAL and opset >= 10
         if not is_cheap or not set(self._given).isdisjoint(self.pasts.values()):
             self.pasts = {}
 
-    @functools.cached_property
-    def session(self) -> Session:
-        return self._open(_with_new_rows(self._model, self._layers))
+    def _session(self, is_even: bool) -> Session:
+        if is_even not in self._sessions:
+            self._sessions[is_even] = self._open(_with_new_rows(self._model, self._layers, is_even))
+        return self._sessions[is_even]
 
     @functools.cached_property
     def _counter(self) -> Session:
         return self._open(self._total)
 
-    def total(self, inputs: Mapping[str, Any]) -> int:
-        """How many rows are in use after a run on these inputs."""
-        (total,) = self._counter.run({name: inputs[name] for name in self._given}).values()
-        return int(total.item()) if total.size == 1 else -1
+    def lengths(self, inputs: Mapping[str, Any]) -> Lengths:
+        (found,) = self._counter.run({name: inputs[name] for name in self._given}).values()
+        *lasts, total = found.tolist() or [0]
+        return Lengths(total, all(last + 1 == total for last in lasts))
 
     def _pasts(self, mirror: Mirror, buffers: Sequence[Array], start: int) -> dict[str, Any]:
         if start and start == mirror.length:
@@ -179,15 +210,16 @@ class SharedCaches:
         }
 
     def run(
-        self, inputs: dict[str, Any], buffers: Sequence[Array], total: int, mirror: Mirror
+        self, inputs: dict[str, Any], buffers: Sequence[Array], lengths: Lengths, mirror: Mirror
     ) -> Step:
         """The number of new tokens is guessed. Too large a guess would lose rows, and is redone."""
-        lengths = (x.shape[1] for x in inputs.values() if len(x.shape) in (2, 3))
-        guess = inputs[self._lengthy].shape[1] if self._lengthy else min(lengths, default=1)
+        total, session = lengths.total, self._session(lengths.is_even)
+        counts = (x.shape[1] for x in inputs.values() if len(x.shape) in (2, 3))
+        guess = inputs[self._lengthy].shape[1] if self._lengthy else min(counts, default=1)
         while True:
             start = max(total - guess, 0)
             pasts, mirror.length = self._pasts(mirror, buffers, start), 0
-            results = self.session.run(inputs | pasts, mirror.state)
+            results = session.run(inputs | pasts, mirror.state)
             rows, length = results.pop(_ROWS), min(results.pop(_LENGTHS).tolist())
             if length != guess:
                 alike = (k for k, x in inputs.items() if x.shape[1:2] == (length,))
@@ -200,7 +232,7 @@ class SharedCaches:
             isinstance(x, Cache) for x in held.values().values()
         )
         if not has_appended:  # as when sequences end in different places
-            return Step(results, 0, [mirror.state[name] for name in self.pasts.values()])
+            return Step(session, results, 0, [mirror.state[name] for name in self.pasts.values()])
         parts, at = [], 0
         for batch, heads, _, depth in (x.shape for x in buffers):
             shape, size = (
@@ -208,4 +240,4 @@ class SharedCaches:
                 batch * heads * (total - start) * depth,
             )
             parts.append(rows[at : (at := at + size)].reshape(shape))
-        return Step(results, start, parts)
+        return Step(session, results, start, parts)

@@ -135,10 +135,10 @@ class FusedGroup:
     def _update_in_place(self, context: int, buffers: Buffers, found: list[list[int]]) -> bool:
         named = dict(zip(self._inputs, found, strict=True))
         with activity.cancelled_by(self._runs.canceller()):
-            results = buffers.run(context, named, self._read)
-        if results is not None:
-            self._deliver(context, results, buffers.caches.session)
-        return results is not None
+            step = buffers.run(context, named, self._read)
+        if step is not None:
+            self._deliver(context, step.results, step.session)
+        return step is not None
 
     def _read(self, value: int, address: int) -> memory.Data:
         """ONNX Runtime leaves what its CPU nodes computed in the host's memory."""
