@@ -9,6 +9,7 @@ EXCLUDED = ["slangpy"]
 # The rest only saves space: OpenSSL, AVIF, fonts for Pillow, and NumPy's tools for developers.
 EXCLUDED += ["ssl", "_ssl", "_hashlib", "PIL._avif", "PIL._imagingft"]
 EXCLUDED += ["numpy.f2py", "readline", "threadpoolctl", "yaml"]
+EXCLUDED += ["jinja2", "tokenizers"]  # which only language models need
 # On Linux a bundle's libraries come first, and a newer system's GPU driver fails on older ones.
 OF_THE_SYSTEM = ("libstdc++.so", "libgcc_s.so")
 

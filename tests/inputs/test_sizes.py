@@ -86,7 +86,7 @@ def test_folding_leaves_a_vast_constant_to_the_device(device, monkeypatch):
 def test_the_host_refuses_to_visit_a_vast_constant(device):
     model = parse(
         f"g () => (float[?] y) <int64[1] n = {{{2**40}}}, int64 one = {{1}}> "
-        "{ [culprit] all = Expand(one, n) m = ReduceMax(all) y = ConstantOfShape(m) }"
+        "{ [culprit] all = Expand(one, n) m = ReduceProd(all) y = ConstantOfShape(m) }"
     )
     with pytest.raises(anygpu.OutOfMemoryError, match=r"'culprit'.*too large for the CPU"):
         anygpu.Session(model, device, fallback=False).run({})

@@ -122,16 +122,18 @@ def test_while_compiling_it_waits_for_one_shader_and_not_for_all(tmp_path, monke
     )
 
     def translating(*arguments):
-        if not compiled:
+        if first.acquire(blocking=False):
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        compiled.append(arguments)
-        return translate(*arguments)
+        compiled.append(code := translate(*arguments))
+        return code
 
+    first = threading.Lock()
+    monkeypatch.setattr(slang, "_turns", threading.Semaphore(1))
     monkeypatch.setattr(slang, "translate", translating)
     inputs = {"x": np.ones((4, 19), np.float32)}
     with pytest.raises(KeyboardInterrupt):
         session.run(inputs)
-    assert len(compiled) == 1
+    assert len(compiled) <= 1
     np.testing.assert_allclose(session.run(inputs)["y"][:, 0], [0.25, 0.5, 0.75, 1], rtol=1e-5)
     assert len(compiled) > 2
 

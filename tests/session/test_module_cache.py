@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,8 +15,11 @@ import pytest
 
 import anygpu
 from anygpu.backends import cache
+from anygpu.backends.vulkan.backend import VulkanBackend
 from anygpu.compiler.compilation import Compilation
 from anygpu.module import file
+from anygpu.module.function import Signature
+from anygpu.module.module import Block, Example, Module, Stage
 from anygpu.onnx.model import Model
 from anygpu.runtime.submission import Submission
 from tests.images.models import PHOTO, UPSCALER, parse
@@ -211,6 +215,27 @@ def test_sessions_may_write_one_entry_at_once(load, tmp_path):
             check(session, count)
 
 
+def test_a_module_may_grow_while_it_is_written():
+    """Writing a type calls Python, so another thread can run then. msgspec would crash."""
+    examples = {name: Example(np.dtype(np.float32)) for name in "abc"}
+    signature = Signature({}, {}, {}, None, (), frozenset())
+    stage = Stage(examples, [], None, {}, {}, signature, (), {}, {}, [], [], None)
+    module = Module({"first": Block([], [stage])})
+    before = file.encode(module)
+
+    def grow(frame, event, _):
+        if event == "call" and frame.f_code.co_name == "plain":
+            module.entries[f"{len(module.entries)}"] = Block([])
+            module.entries["first"].stages.clear()
+
+    sys.setprofile(grow)
+    try:
+        assert file.encode(module) == before
+    finally:
+        sys.setprofile(None)
+    assert len(module.entries) > 1
+
+
 @pytest.mark.parametrize("precision", ["model", "fp16"])
 def test_no_weight_is_written_to_the_cache(load, tmp_path, precision):
     check(load(layer(tmp_path / "m.onnx"), precision=precision), 40, tolerance=1e-2)
@@ -288,7 +313,10 @@ def test_a_warm_start_of_minilm_makes_few_calls(load):
     assert later.total() < 25_000
 
 
-def test_a_warm_run_makes_few_calls():
+def test_a_warm_run_makes_few_calls(monkeypatch):
+    """Its work has ended by the time that it waits, or it would poll for as long as that takes."""
+    submit = VulkanBackend.submit
+    monkeypatch.setattr(VulkanBackend, "submit", lambda *x: (submit(*x), time.sleep(0.1))[0])
     session = anygpu.Session(parse("(float[4] x) => (float[4] y)", "y = Relu(x)"), "vulkan")
     counts = []
     for _ in range(4):

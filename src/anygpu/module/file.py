@@ -28,6 +28,17 @@ class _File(msgspec.Struct):
     contents: bytes
 
 
+def _snapshot(part: Any) -> Any:
+    """Other threads extend a module, and msgspec crashes if what it is writing changes."""
+    if isinstance(part, dict):
+        return {key: _snapshot(x) for key, x in part.copy().items()}
+    if isinstance(part, list):
+        return [*map(_snapshot, part.copy())]
+    if isinstance(part, msgspec.Struct) and not part.__struct_config__.frozen:
+        return type(part)(*map(_snapshot, msgspec.structs.astuple(part)))
+    return part
+
+
 def encode(thing: msgspec.Struct) -> bytes:
     digests: dict[str, bytes] = {}
 
@@ -41,7 +52,7 @@ def encode(thing: msgspec.Struct) -> bytes:
                 digests[shader.source] = hashlib.sha256(shader.source.encode()).digest()[:16]
         return [(digests[x.source], x.constants, x.subgroup, x.custom) for x in part.items]
 
-    contents = msgspec.msgpack.encode(thing, enc_hook=plain)
+    contents = msgspec.msgpack.encode(_snapshot(thing), enc_hook=plain)
     return msgspec.msgpack.encode(_File({x: source for source, x in digests.items()}, contents))
 
 
