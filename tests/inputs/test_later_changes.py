@@ -74,7 +74,7 @@ def test_small_weights_that_are_cut_short_and_another_folder(where, place, tmp_p
 class TestMappedWeights:
     @pytest.fixture(autouse=True)
     def weights(self, tmp_path, monkeypatch):
-        monkeypatch.setattr(files, "_MOST_COPIED_WEIGHTS", 0)
+        monkeypatch.setattr(files, "MOST_COPIED_WEIGHTS", 0)
         W.tofile(path := tmp_path / "w.bin")
         os.utime(path, (1, 1))
         return path

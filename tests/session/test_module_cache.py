@@ -164,7 +164,7 @@ def test_a_changed_model_never_meets_the_old_module(load, tmp_path, external):
 
 
 def test_weights_that_change_in_place_under_their_old_time_are_seen(load, tmp_path, monkeypatch):
-    monkeypatch.setattr("anygpu.onnx.files._MOST_COPIED_WEIGHTS", 0)
+    monkeypatch.setattr("anygpu.onnx.files.MOST_COPIED_WEIGHTS", 0)
     monkeypatch.setattr("anygpu.onnx.files._TICK_NS", 0)
     check(load(path := layer(tmp_path / "m.onnx", external=True)), 6)
     changed, data = WEIGHTS.copy(), path.with_suffix(".data")
