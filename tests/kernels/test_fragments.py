@@ -36,6 +36,11 @@ def float16(device):
         pytest.skip("codes are decoded in float16, which this device lacks")
 
 
+def needs_subgroups(device):
+    if not device.capabilities.subgroup:
+        pytest.skip("the skeleton for few rows counts on subgroups, as real fragments have")
+
+
 @pytest.fixture
 def tilings(device, monkeypatch):
     if fragment.has_fragments(device.capabilities, np.dtype("float16")):
@@ -165,6 +170,8 @@ def test_a_quantised_depth_is_split_between_workgroups(device, tilings):
 @needs_float16
 @pytest.mark.parametrize(("rows", "coding"), list(zip((1, 3, 4), CODINGS, strict=True)), ids=str)
 def test_few_rows_take_their_norm_and_their_gate(device, tilings, rows, coding):
+    needs_subgroups(device)
+
     def layer(x):
         y = ops.rms_norm(x, x.graph.constant(half(576) + 2))
         gate, up = (y @ quantised(x.graph, 576, 128, **coding, seed=seed) for seed in range(2))
@@ -187,6 +194,9 @@ def test_packed_codes_also_serve_the_portable_kernels(device, tilings):
 @pytest.mark.parametrize("rows", [1, 20])
 @pytest.mark.parametrize("is_quantised", [False, True])
 def test_indexed_products(device, tilings, rows, is_quantised):
+    if is_quantised and rows == 1:
+        needs_subgroups(device)
+
     def layer(x, chosen):
         weights = x.graph.constant(half(3, 64, 40))
         weights = quantised(x.graph, 64, 40, matrices=(3,)) if is_quantised else weights

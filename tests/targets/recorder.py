@@ -14,9 +14,9 @@ import numpy as np
 import pytest
 
 import anygpu
-from anygpu import runtime
 from anygpu.backends.base import DeviceInfo, Feature
 from anygpu.backends.idle import IdleBackend
+from anygpu.runtime.device import device as devices
 from anygpu.runtime.device.trust import Trust
 from anygpu.runtime.queue import Queue
 from tests import checking
@@ -59,7 +59,7 @@ def _open(device, spec="auto", *, without=(), **options):
 def pytest_configure():
     anygpu.Device.__init__ = _open
     if os.environ["ANYGPU_TEST_PROFILE"] == "unspecialised":
-        runtime.device.Options = functools.partial(runtime.device.Options, specialised=False)
+        devices.Options = functools.partial(devices.Options, specialised=False)
     for module, name in [
         (checking, "assert_close"),
         (np.testing, "assert_allclose"),
