@@ -20,9 +20,9 @@ VERSION_1 = Path(__file__).with_name("compiled-1.onnx")
 @pytest.fixture
 def source(tmp_path):
     proto = onnx.load_from_string(
-        model("""layer (float[n, 300] x) => (float[n, 3] y) <float zero = {0}, float two = {2}> {
+        model("""layer (float[n, 300] x) => (float[n, 3] y) <float zero = {0}> {
             p = MatMul(x, w)  s = ReduceSum<keepdims = 0>(x)  c = Greater(s, zero)
-            y = If(c) <then_branch = a () => (float[n, 3] t) { t = Mul(p, two) },
+            y = If(c) <then_branch = a () => (float[n, 3] t) { t = Add(p, p) },
                        else_branch = b () => (float[n, 3] e) { e = Neg(p) }> }""")
     )
     proto.graph.initializer.append(onnx.numpy_helper.from_array(WEIGHTS, "w"))
@@ -54,6 +54,7 @@ def test_a_compiled_model_needs_nothing_else(source, external):
     check(session(target))
 
 
+@pytest.mark.filterwarnings("ignore:.*belongs with a subgraph")  # before ONNX Runtime 1.27
 def test_the_session_option(source):
     settings = onnxruntime.SessionOptions()
     settings.add_session_config_entry("ep.context_enable", "1")

@@ -38,6 +38,7 @@ class ExecutionProvider:
         self._no_gpu: str | None = None
         self._taken = 0
         self._declined: list[Fallback] = []
+        self._unsaved: dict[int, Fallback] = {}
         self._has_run = False
         self._runs = ActiveRuns()
         shaders, priority = self.options.shaders, self.options.priority
@@ -58,9 +59,14 @@ class ExecutionProvider:
         parent = graphs.node_of(handle) if handle else None
         if parent and partition.can_take(parent, opsets, self._weights):
             return []  # it will come as a part of its node
+        if parent and self.is_saved:  # ONNX Runtime cannot save a subgraph with fused nodes
+            self._leave(nodes)
+            return []
         in_search = parent and (parent.domain, parent.op) not in CONTROL_FLOW
         self._kind = SearchGroup if in_search else FusedGroup
         taken = [partition.can_take(node, opsets, self._weights) for node in nodes]
+        if self.is_saved:
+            taken = self._savable(nodes, taken)
         if not parent:
             self._nodes = len(nodes) if all(taken) else 0
             left = [x for x, ours in zip(nodes, taken, strict=True) if not ours]
@@ -70,6 +76,18 @@ class ExecutionProvider:
         else:
             self._nodes = 0  # an earlier look at the main graph no longer holds
         return partition.groups_of(nodes, taken)
+
+    def _leave(self, nodes: list[Node]) -> None:
+        reason = "it belongs with a subgraph, which we take only once the saved model is loaded"
+        self._unsaved.update((x.handle, Fallback(x.name or x.op, x.op, reason)) for x in nodes)
+
+    def _savable(self, nodes: list[Node], taken: list[bool]) -> list[bool]:
+        """ONNX Runtime saves no type for a fused node's result that only a subgraph reads."""
+        pairs = list(zip(nodes, taken, strict=True))
+        read = {graphs.name_of(x) for node, ours in pairs if not ours for x in node.captured}
+        left = [x for x, ours in pairs if ours and read & {*map(graphs.name_of, x.outputs)}]
+        self._leave(left)
+        return [ours and node.handle not in self._unsaved for node, ours in pairs]
 
     def compile(self, graph: int, fused: int) -> FusedGroup:
         count = api.get(api.Graph_GetNumNodes, graph)
@@ -97,6 +115,7 @@ class ExecutionProvider:
             self._runs.end()
 
     def _announce(self) -> None:
+        self._declined += self._unsaved.values()
         TALLY.sessions += 1
         TALLY.devices.add(self.device.info.id)
         TALLY.nodes += self._taken
