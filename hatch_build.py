@@ -1,6 +1,8 @@
 """Builds the provider's library for every system, so that one wheel serves them all."""
 
+import hashlib
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -20,33 +22,36 @@ TARGETS = {
 OPTIONS = ["-shared", "-Os", "-s", "-Wall", "-Wextra", "-Werror", "-fvisibility=hidden"]
 
 
-def build(folder: Path, output: Path, *options: str) -> None:
+def compile_for(name: str, folder: Path) -> None:
     zig = Path(find_spec("ziglang").origin).parent
-    # Windows' C runtime would take a minute to build, and is not needed.
-    freestanding = ["-nostdlib", "-ffreestanding", "-fno-stack-protector", "-lkernel32"]
-    freestanding += ["-isystem", zig / "lib/libc/include/any-windows-any"]
+    command = [zig / "zig", "cc", "-target", TARGETS[name], *OPTIONS]
+    if name.endswith(".dll"):  # Windows' C runtime would take a minute to build, and is not needed
+        command += ["-nostdlib", "-ffreestanding", "-fno-stack-protector", "-lkernel32"]
+        command += ["-isystem", zig / "lib/libc/include/any-windows-any"]
+    with tempfile.TemporaryDirectory() as scratch:
+        caches = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), scratch)
+        command += [folder / "loader.c", "-o", made := Path(scratch, name)]
+        subprocess.run(command, env=os.environ | caches, check=True)
+        (folder / name).unlink(missing_ok=True)  # a process may have it mapped
+        shutil.copy(made, folder)
 
-    def one(name: str) -> None:
-        own = freestanding if name.endswith(".dll") else []
-        command = [zig / "zig", "cc", "-target", TARGETS[name], *OPTIONS, *options, *own]
-        with tempfile.TemporaryDirectory(dir=output) as scratch:
-            caches = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), scratch)
-            command += [folder / "loader.c", "-o", made := Path(scratch, name)]
-            subprocess.run(command, env=os.environ | caches, check=True)
-            made.replace(output / name)
 
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(one, TARGETS))
+def build(folder: Path) -> None:
+    """Unless they are there, from the same sources."""
+    sources = [Path(__file__), *sorted(folder.glob("*.[ch]"))]
+    stamp, state = folder / "built.cfg", hashlib.sha256(b"".join(map(Path.read_bytes, sources)))
+    if not all((folder / x).exists() for x in (stamp.name, *TARGETS)) or (
+        stamp.read_text() != state.hexdigest()
+    ):
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda name: compile_for(name, folder), TARGETS))
+        stamp.write_text(state.hexdigest())
 
 
 class Hook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict) -> None:
-        folder = Path(self.root, FOLDER)
+        build(folder := Path(self.root, FOLDER))
         if version == "editable":  # the library then lies apart from its Python
-            prefix = ",".join(f"'\\x{x:x}'" for x in os.fsencode(sys.prefix))
-            build(folder, folder, f"-DEDITABLE_PREFIX={prefix}")
-            return
-        self._output = tempfile.TemporaryDirectory()
-        build(folder, output := Path(self._output.name))
-        inside = FOLDER.removeprefix("src/")
-        build_data["force_include"] |= {str(output / x): f"{inside}/{x}" for x in TARGETS}
+            (folder / "editable.cfg").write_bytes(b"home = " + os.fsencode(sys.prefix))
+        else:
+            build_data["artifacts"] += [f"/{FOLDER}/{name}" for name in TARGETS]

@@ -35,7 +35,7 @@ TOOLS = ["pip", "pytest", "colorama", "pyinstaller", "pefile", "pywin32-ctypes"]
 # For the differential tests and the real models.
 TESTS = ["hypothesis", "filelock", "tokenizers==0.15.2"]
 # With these, the README's commands install a checkout without an index.
-BUILDERS = ["hatchling", "editables", "ziglang==0.17.1"]
+BUILDERS = ["hatchling", "editables"]
 # Typer imports it. Later builds of it, and of tokenizers, need bcryptprimitives.dll, which Wine 8
 # lacks.
 PYDANTIC = "pydantic<2.7"
@@ -153,6 +153,7 @@ def build_host() -> None:
     ort_tables.bring_headers()
     compiler = [PYTHON, "-m", "ziglang", "cc", "-target", "x86_64-windows-gnu", "-O1", "-s"]
     require(*compiler, "-I", ort_tables.HEADERS, "tests/ort/host.c", "-o", HOME / "host.exe")
+    shutil.copy(WINDOWS_PYTHON / "ucrtbase.dll", HOME)  # or it would get Wine's
 
 
 def pytest(arguments: list[str]) -> list[str]:

@@ -122,7 +122,10 @@ for sys.argv[1:] in [["--help"], *helps, ["devices"], ["profile", *model]]:
 
 @pytest.fixture(scope="module")
 def checkout(tmp_path_factory):
-    """A copy whose .venv borrows this Python's packages, so that pip needs no index."""
+    """A copy whose .venv borrows this Python's packages, so that pip needs no index.
+
+    It has the provider's library already, since Wine 8 cannot run the compiler that builds it.
+    """
     folder = tmp_path_factory.mktemp("checkout") / "Zoë 写真"
     for name in ("src", "scripts", "examples", "tests"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))

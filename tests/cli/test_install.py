@@ -12,6 +12,9 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from tests.ort import hosting
+from tests.ort.test_hosts import check as check_host
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -55,6 +58,10 @@ def install_and_upscale(requirement, folder):
         assert large.size == (40, 24)
         assert large.getpixel((20, 12)) == pytest.approx((200, 100, 50), abs=3)
     assert "vulkan:" in call(python, "-m", "anygpu", "devices", cwd=folder)
+
+    library, host = call(command, "library", cwd=folder).strip(), hosting.built(folder)
+    assert Path(library).resolve().is_relative_to(environment.resolve())
+    check_host(host, folder, library=library, PATH="")
 
 
 @pytest.fixture(autouse=True)

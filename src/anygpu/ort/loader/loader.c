@@ -72,10 +72,10 @@ static int starts_with(const Char *text, const Char *start) {
     return !*start;
 }
 
-// The folder of the real interpreter, if `prefix` is a virtual environment.
-static int base_of(const Char *prefix, Path base) {
+// The setting `home` of a file such as pyvenv.cfg, where it is the real interpreter's folder.
+static int home_in(const Char *folder, const Char *file, Path base) {
     static char text[4 * LONGEST_PATH] = "\n";
-    JOIN(base, prefix, TEXT("/pyvenv.cfg"));
+    JOIN(base, folder, file);
     text[1 + read_file(base, text + 1, sizeof text - 2)] = 0;
     for (char *at = text; *at; at++) {
         const char *key = "\nhome = ";
@@ -92,7 +92,7 @@ static int base_of(const Char *prefix, Path base) {
 // Loads the Python whose folder is `prefix`, of this minor version or else of any.
 static int load_from(const Char *prefix, int wanted, Path program) {
     static Path base, path;
-    int is_virtual = base_of(prefix, base);
+    int is_virtual = home_in(prefix, TEXT("/pyvenv.cfg"), base);
     for (int minor = NEWEST_MINOR; minor >= OLDEST_MINOR && *prefix; minor--) {
         const Char digits[] = {'0' + minor / 10, '0' + minor % 10, 0};
         if (wanted && minor != wanted) continue;
@@ -125,10 +125,7 @@ static int find(const Char *library, Path program) {
     JOIN(folder, library), up(folder);
     JOIN(prefix, folder, TEXT("/python"));
     if (load_from(prefix, 0, program)) return 1;
-#ifdef EDITABLE_PREFIX
-    if (from_utf8((const char[]){EDITABLE_PREFIX, 0}, prefix) && load_from(prefix, 0, program))
-        return 1;
-#endif
+    if (home_in(folder, TEXT("/editable.cfg"), prefix) && load_from(prefix, 0, program)) return 1;
     up(folder), up(folder);
     if (!starts_with(up(folder), TEXT("anygpu"))) return 0;
 
