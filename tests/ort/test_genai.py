@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from anygpu.ort.standin import genai as standin
 from tests.language import folders
 from tests.ort.launching import EXEC, python, reported
 
@@ -72,3 +73,11 @@ def test_a_folder_that_was_built_for_directml(tmp_path):
         folders.tiny("qwen3"),
     )
     assert reported(result)[1] > COUNT
+
+
+def test_experts_in_cudas_layout_are_left_to_cuda(tmp_path):
+    decoder = {"filename": "model.onnx", "session_options": {"provider_options": [{"cuda": {}}]}}
+    (tmp_path / "genai_config.json").write_text(json.dumps({"model": {"decoder": decoder}}))
+    for operator, is_served in ((b"MatMul", True), (b"QMoE", False)):
+        (tmp_path / "model.onnx").write_bytes(operator)
+        assert ("cuda" in standin._in_folder(str(tmp_path))) == is_served

@@ -29,7 +29,10 @@ def _in_folder(folder: str) -> Providers:
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
         decoder = json.loads(Path(folder, "genai_config.json").read_bytes())["model"]["decoder"]
         listed = decoder["session_options"]["provider_options"]
-        return {_plain(name): dict(options) for each in listed for name, options in each.items()}
+        asked = {_plain(name): dict(options) for each in listed for name, options in each.items()}
+        if "cuda" in asked and b"QMoE" in Path(folder, decoder["filename"]).read_bytes():
+            return {"only CUDA can read its experts": {}}
+        return asked
     return {}
 
 
