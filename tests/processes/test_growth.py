@@ -90,7 +90,8 @@ def test_sizes_that_never_repeat(device, growth, small_limits, monkeypatch, anew
         x = np.ones(300 + number, np.float32)
         assert session.run({"x": x})["y"].sum() == -x.size
 
-    grown = growth(step, 12)
+    with plans.waiting_for_the_best():  # or work in the background would be counted
+        grown = growth(step, 12)
     assert grown.pop(Shader, 0) <= 3 and not grown
 
 
