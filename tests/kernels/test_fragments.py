@@ -179,7 +179,8 @@ def test_few_rows_take_their_norm_and_their_gate(device, tilings, rows, coding):
         return hidden @ quantised(x.graph, 128, 70, **coding)
 
     dispatches = check(device, layer, half(rows, 576), symbolic=(0,), tolerance=2e-2)
-    assert kernels(dispatches) == ["fragment_vector_product"] * 2
+    lacks_buffers = bool(coding.get("zeros")) and "device-addresses" not in device.info.features
+    assert kernels(dispatches) == ["fragment_vector_product"] * (2 + lacks_buffers)
 
 
 @needs_float16
