@@ -317,7 +317,9 @@ def test_a_warm_run_makes_few_calls(monkeypatch):
     """Its work has ended by the time that it waits, or it would poll for as long as that takes."""
     submit = VulkanBackend.submit
     monkeypatch.setattr(VulkanBackend, "submit", lambda *x: (submit(*x), time.sleep(0.1))[0])
-    session = anygpu.Session(parse("(float[4] x) => (float[4] y)", "y = Relu(x)"), "vulkan")
+    session = anygpu.Session(
+        parse("(float[4] x) => (float[4] y)", "y = Relu(x)"), "vulkan", fallback=False
+    )
     counts = []
     for _ in range(4):
         with counted_calls() as calls:

@@ -40,6 +40,13 @@ class Outline(NamedTuple):
     small: dict[bytes, int]  # the offsets of the other tensors' bytes
 
 
+def refer(tensor: TensorProto, location: str, offset: int, size: int) -> None:
+    """Make it external data."""
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in (("location", location), ("offset", offset), ("length", size)):
+        tensor.external_data.add(key=key, value=str(value))
+
+
 def _varint(number: int) -> bytes:
     digits = [number >> shift & 0x7F for shift in range(0, number.bit_length() or 1, 7)]
     return bytes([*(digit | 0x80 for digit in digits[:-1]), digits[-1]])
@@ -95,9 +102,7 @@ class _Scanner:
             or -(-math.prod(tensor.dims) * _bits(tensor.data_type) // 8) != last - first
         ):
             return None
-        tensor.data_location = TensorProto.EXTERNAL
-        for key, value in (("location", MODEL), ("offset", first), ("length", last - first)):
-            tensor.external_data.add(key=key, value=str(value))
+        refer(tensor, MODEL, first, last - first)
         serialised: bytes = tensor.SerializeToString()
         return serialised
 

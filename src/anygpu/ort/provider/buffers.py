@@ -1,10 +1,11 @@
 """Finds the buffers of shared caches among a run's values, and keeps their mirrors."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from anygpu.lru import LruCache
 from anygpu.ort.capi import values
+from anygpu.ort.capi.values import TensorRef
 from anygpu.ort.provider import memory, whole_run
 from anygpu.ort.provider.caches import AXIS, Lengths, Mirror, SharedCaches, Step
 from anygpu.ort.provider.whole_run import Patch, WholeRun
@@ -15,6 +16,10 @@ _MOST_MIRRORS = 8  # of the host's buffers, whose end we do not learn of
 
 def _rows_of(step: Step) -> tuple[slice, ...]:
     return slice(None), slice(None), slice(step.start, step.start + step.rows[0].shape[AXIS])
+
+
+def _has_room(buffer: TensorRef, lengths: Lengths) -> bool:
+    return len(buffer.shape) == 4 and buffer.shape[AXIS] >= lengths.total
 
 
 class Buffers:
@@ -50,6 +55,9 @@ class Buffers:
             self._mirrors.clear()
         return step
 
+    def _presents(self, context: int, pasts: Sequence[TensorRef]) -> list[list[int]]:
+        return values.outputs_of(context, zip(self._outputs, (x.shape for x in pasts), strict=True))
+
     def _on_host(
         self,
         context: int,
@@ -59,37 +67,28 @@ class Buffers:
         lengths: Lengths,
     ) -> Step | None:
         """ONNX Runtime says only after the run where each output is to go."""
-        sources = tuple(run.sources[address] for _, address in pasts)
-        if not all(len(x.shape) == 4 and x.shape[AXIS] >= lengths.total for x in sources):
+        sources = tuple(run.inputs[address][0] for _, address in pasts)
+        if not all(_has_room(x, lengths) for x in sources):
             return None
         key = tuple((x.address, x.shape) for x in sources)
         mirror = Mirror(State(self.caches.pasts))
         if self._is_trusted:
             mirror = self._mirrors.get(key) or self._mirrors.put(key, mirror)
         step = self.caches.run(inputs, [x.view for x in sources], lengths, mirror)
-        places = values.outputs_of(
-            context, zip(self._outputs, (x.shape for x in sources), strict=True)
-        )
+        places = self._presents(context, sources)
         rows, forget = _rows_of(step), self._mirrors.clear
         for source, new, (_, address) in zip(sources, step.rows, places, strict=True):
             block = memory.block_of(address)
-            run.patches[address] = Patch(source.view, source.address, rows, new, block, forget)
+            run.patches[address] = Patch(source, rows, new, block, forget)
         return step
 
     def _on_device(
         self, context: int, pasts: list[list[int]], inputs: dict[str, Any], lengths: Lengths
     ) -> Step | None:
         tensors = [values.locate(value) for value, _ in pasts]
-        if not all(
-            x.address >= memory.FIRST_ADDRESS
-            and len(x.shape) == 4
-            and x.shape[AXIS] >= lengths.total
-            for x in tensors
-        ):
+        if not all(x.address >= memory.FIRST_ADDRESS and _has_room(x, lengths) for x in tensors):
             return None
-        places = values.outputs_of(
-            context, zip(self._outputs, (x.shape for x in tensors), strict=True)
-        )
+        places = self._presents(context, tensors)
         if any(x.address != address for x, (_, address) in zip(tensors, places, strict=True)):
             return None
         parts = [memory.private(x) for x in tensors]

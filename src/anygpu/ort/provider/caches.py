@@ -8,8 +8,10 @@ and the state is a mirror of it, which serves for as long as nobody else has wri
 import ctypes
 import functools
 import json
+import math
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -76,18 +78,17 @@ def _reads(node: onnx.NodeProto) -> list[str]:
 
 def _layers(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     """Those that alone go from the graph's inputs to its outputs, and agree on the length."""
-    reads = [name for node in graph.node for name in _reads(node)]
+    if not (nodes := [x for x in graph.node if x.op_type == "GroupQueryAttention"]):
+        return []
+    reads = Counter(name for node in graph.node for name in _reads(node))
     inputs = {x.name: x.type.tensor_type.elem_type for x in graph.input}
     outputs = {x.name for x in graph.output}
     found = [
         node
-        for node in graph.node
-        if node.op_type == "GroupQueryAttention"
-        and len(node.output[_PRESENTS]) == 2
+        for node in nodes
+        if len(node.output[_PRESENTS]) == 2
         and not any(x.name == "sliding_window_cache" and x.i for x in node.attribute)
-        and all(
-            x in inputs and x not in outputs and reads.count(x) == 1 for x in node.input[_PASTS]
-        )
+        and all(x in inputs and x not in outputs and reads[x] == 1 for x in node.input[_PASTS])
         and all(x in outputs and x not in reads for x in node.output[_PRESENTS])
     ]
     kinds = [(*map(inputs.get, x.input[_PASTS]), x.input[_LAST], x.input[_TOTAL]) for x in found]
@@ -235,9 +236,6 @@ class SharedCaches:
             return Step(session, results, 0, [mirror.state[name] for name in self.pasts.values()])
         parts, at = [], 0
         for batch, heads, _, depth in (x.shape for x in buffers):
-            shape, size = (
-                (batch, heads, total - start, depth),
-                batch * heads * (total - start) * depth,
-            )
-            parts.append(rows[at : (at := at + size)].reshape(shape))
+            shape = batch, heads, total - start, depth
+            parts.append(rows[at : (at := at + math.prod(shape))].reshape(shape))
         return Step(session, results, start, parts)

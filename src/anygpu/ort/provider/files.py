@@ -56,11 +56,6 @@ class WeightFiles:
         entries = ((x.name, entry) for x in graph.initializer for entry in x.external_data)
         return {name: int(entry.value) for name, entry in entries if entry.key == "offset"}
 
-    def _refer(self, proto: onnx.TensorProto, location: str, offset: int, size: int) -> None:
-        proto.data_location = onnx.TensorProto.EXTERNAL
-        for key, value in (("location", location), ("offset", offset), ("length", size)):
-            proto.external_data.add(key=key, value=str(value))
-
     def from_memory(self, proto: onnx.TensorProto, data: Array) -> None:
         """ONNX Runtime may have changed a weight since it read it, so the file's must be equal."""
         if data.size <= LARGEST_SMALL:
@@ -69,15 +64,15 @@ class WeightFiles:
         if self._model and (offset := self._offsets.get(proto.name)) is not None:
             location, whole = self._map(self._model)
             if _are_equal(whole[offset : offset + data.size], data):
-                self._refer(proto, location, offset, data.size)
+                wire.refer(proto, location, offset, data.size)
                 return
         self._copies += bytes(-len(self._copies) % _ALIGNMENT)
-        self._refer(proto, _COPIES, len(self._copies), data.size)
+        wire.refer(proto, _COPIES, len(self._copies), data.size)
         self._copies += data.data
 
     def from_file(self, proto: onnx.TensorProto, path: Path, offset: int, size: int) -> None:
         if size > LARGEST_SMALL and path.stat().st_size > MOST_COPIED_WEIGHTS:
-            self._refer(proto, self._map(path)[0], offset, size)
+            wire.refer(proto, self._map(path)[0], offset, size)
         else:
             self.from_memory(proto, read(proto.name, path, offset, size))
 

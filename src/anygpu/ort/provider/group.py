@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import onnx
@@ -57,11 +58,18 @@ def _one_program(session: Session, inputs: dict[str, Any]) -> _OneProgram | None
     return _OneProgram(loaded.program, sources, [computed[name] for name in session._names])
 
 
-def _open(
-    weights: Mapping[str, Any], device: Device, options: ProviderOptions, model: onnx.ModelProto
-) -> Session:
-    source: Any = Packed(model.SerializeToString(), weights)
-    return StrictSession(source, device, options.precision, metacommands=options.metacommands)
+@dataclass
+class _Opener:
+    """Apart from its group, so that the caches can keep it without making a cycle."""
+
+    weights: Mapping[str, Any]
+    device: Device
+    options: ProviderOptions
+
+    def __call__(self, model: onnx.ModelProto) -> Session:
+        source: Any = Packed(model.SerializeToString(), self.weights)
+        precision, metacommands = self.options.precision, self.options.metacommands
+        return StrictSession(source, self.device, precision, metacommands=metacommands)
 
 
 class FusedGroup:
@@ -79,13 +87,13 @@ class FusedGroup:
         inputs = {n: x for n, x in enumerate(given) if x and not graphs.is_constant(x)}
         self._inputs = {graphs.name_of(value): number for number, value in inputs.items()}
         self._placements = {graphs.name_of(value): memory.OutputPlacement() for value in outputs}
-        self._device, self._runs = device, runs
+        self._runs = runs
         self._numbers = {name: number for number, name in enumerate(self._placements)}
         files = WeightFiles(path := model_path(graph))
         read = functools.partial(weights.read, files=files)
         self._model = graphs.model_of(graph, inputs.values(), outputs, read)
         compiled.expand(self._model)
-        self._open = functools.partial(_open, files.contents, device, options)
+        self._open = _Opener(files.contents, device, options)
         self._session = self._open(self._model)
         caches = SharedCaches(self._model, self._open)
         self._buffers = Buffers(caches, self._numbers, is_genais(path)) if caches.pasts else None
@@ -95,12 +103,11 @@ class FusedGroup:
         self._shortcuts.clear()
 
     def compute(self, context: int) -> None:
-        if self._device.is_lost:  # the run that met the loss has failed, and this one starts anew
+        if (
+            self._open.device.is_lost
+        ):  # the run that met the loss has failed, and this one starts anew
             self._shortcuts.clear()
-            self._device = self._session.device
-            self._open = functools.partial(
-                _open, self._open.args[0], self._device, self._open.args[2]
-            )
+            self._open.device = self._session.device
             if self._buffers is not None:
                 self._buffers.restart(SharedCaches(self._model, self._open))
         run, found = whole_run.current.run, values.inputs_of(context, self._inputs.values())
@@ -111,7 +118,7 @@ class FusedGroup:
         shapes = []  # of the inputs that are the caller's own arrays
         for name, (value, address) in zip(self._inputs, found, strict=True):
             if address in given:
-                inputs[name] = array = given[address][0]
+                inputs[name] = array = given[address][0].view
                 shapes.append(array.shape)
             else:
                 inputs[name] = self._read(value, address)
@@ -143,7 +150,9 @@ class FusedGroup:
     def _read(self, value: int, address: int) -> memory.Data:
         """ONNX Runtime leaves what its CPU nodes computed in the host's memory."""
         tensor = values.locate(value)
-        return tensor.view if _is_on_host(value, address) else memory.read(tensor, self._device)
+        return (
+            tensor.view if _is_on_host(value, address) else memory.read(tensor, self._open.device)
+        )
 
     def _launch(
         self, context: int, run: WholeRun, shortcut: _OneProgram, inputs: dict[str, Any]

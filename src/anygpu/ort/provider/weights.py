@@ -70,11 +70,10 @@ class Weights:
         """Its bytes go to `files`, or else into the tensor itself."""
 
         def take(tensor: int) -> None:
-            found = values.locate(tensor)
-            proto.data_type, proto.dims[:] = found.onnx_type, found.dims
-            if files is None or not found.nbytes:
-                proto.raw_data = found.view.tobytes() if found.nbytes else b""
+            if files is None or not (found := values.locate(tensor)).nbytes:
+                values.copy_to_proto(tensor, proto)
             else:
+                proto.data_type, proto.dims[:] = found.onnx_type, found.dims
                 files.from_memory(proto, as_bytes(found.view))
 
         if self._source(value) is _WeightOrigin.OPTIONS:

@@ -31,8 +31,7 @@ class _InFlight(NamedTuple):
 class Patch(NamedTuple):
     """An output that is one of the caller's inputs with some rows replaced."""
 
-    source: Array
-    address: int  # of the source
+    source: TensorRef
     rows: tuple[slice, ...]
     new: Array
     block: Allocation
@@ -40,7 +39,7 @@ class Patch(NamedTuple):
 
     def applied(self, target: Array) -> Array:
         self.on_copy()
-        copy_into(target, self.source)
+        copy_into(target, self.source.view)
         target[self.rows] = self.new
         return target
 
@@ -51,9 +50,8 @@ class WholeRun:
     def __init__(self, is_terminated: Callable[[], bool]) -> None:
         self._is_terminated = is_terminated
         self._results: dict[str, Array] | None = None
-        self.inputs: dict[int, tuple[Array, Allocation]] = {}
+        self.inputs: dict[int, tuple[TensorRef, Allocation]] = {}
         self._outputs: dict[int, tuple[str, OutputPlacement, Allocation]] = {}
-        self.sources: dict[int, TensorRef] = {}  # of those inputs
         self.patches: dict[int, Patch] = {}
         self._flight: _InFlight | None = None
 
@@ -81,14 +79,13 @@ class WholeRun:
         address = source.address
         if address < memory.FIRST_ADDRESS <= target:
             # In parallel mode, the node runs on another thread, which reads the memory.
-            self.inputs[target] = source.view, memory.write(target, source.view)
-            self.sources[target] = source
+            self.inputs[target] = source, memory.write(target, source.view)
         elif self._flight and address in self._outputs and target < memory.FIRST_ADDRESS:
             view = values.tensor_ref(target, source.element, *source.shape).view
             copy_into(view, self._finish(self._flight)[self._outputs[address][0]])
         elif target < memory.FIRST_ADDRESS and (patch := self.patches.get(address)):
-            if target == patch.address:
-                patch.source[patch.rows] = patch.new
+            if target == patch.source.address:
+                patch.source.view[patch.rows] = patch.new
             else:
                 patch.applied(values.tensor_ref(target, source.element, *source.shape).view)
         else:
@@ -98,12 +95,12 @@ class WholeRun:
 
     def settle(self) -> None:
         """Write what ONNX Runtime has not freed, such as an output that is bound to the device."""
-        for address, (array, block) in self.inputs.items():
+        for address, (source, block) in self.inputs.items():
             if block.is_allocated:
-                memory.write(address, array.copy())
+                memory.write(address, source.view.copy())
         for address, patch in self.patches.items():
             if patch.block.is_allocated:
-                memory.write(address, patch.applied(np.empty_like(patch.source)))
+                memory.write(address, patch.applied(np.empty_like(patch.source.view)))
         self.inputs, self.patches = {}, {}
         if (flight := self._flight) is None:
             return
