@@ -38,7 +38,7 @@ class ExecutionProvider:
         self._no_gpu: str | None = None
         self._taken = 0
         self._declined: list[Fallback] = []
-        self._unsaved: dict[int, Fallback] = {}
+        self._unsaved: dict[tuple[str, ...], Fallback] = {}  # by their outputs
         self._has_run = False
         self._runs = ActiveRuns()
         shaders, priority = self.options.shaders, self.options.priority
@@ -79,7 +79,8 @@ class ExecutionProvider:
 
     def _leave(self, nodes: list[Node]) -> None:
         reason = "it belongs with a subgraph, which we take only once the saved model is loaded"
-        self._unsaved.update((x.handle, Fallback(x.name or x.op, x.op, reason)) for x in nodes)
+        for x in nodes:
+            self._unsaved[*map(graphs.name_of, x.outputs)] = Fallback(x.name or x.op, x.op, reason)
 
     def _savable(self, nodes: list[Node], taken: list[bool]) -> list[bool]:
         """ONNX Runtime saves no type for a fused node's result that only a subgraph reads."""
@@ -87,7 +88,8 @@ class ExecutionProvider:
         read = {graphs.name_of(x) for node, ours in pairs if not ours for x in node.captured}
         left = [x for x, ours in pairs if ours and read & {*map(graphs.name_of, x.outputs)}]
         self._leave(left)
-        return [ours and node.handle not in self._unsaved for node, ours in pairs]
+        handles = {node.handle for node in left}
+        return [ours and node.handle not in handles for node, ours in pairs]
 
     def compile(self, graph: int, fused: int) -> FusedGroup:
         count = api.get(api.Graph_GetNumNodes, graph)
