@@ -100,7 +100,7 @@ def test_no_word_is_broken_at_eighty_columns(cli, monkeypatch):
 def test_advice_names_options(cli, model, monkeypatch):
     info = anygpu.devices()[0]
     monkeypatch.delenv("ANYGPU_DEVICE", raising=False)
-    monkeypatch.setitem(choice._POLICIES, "auto", ())
+    monkeypatch.setitem(choice.POLICIES, "auto", ())
     path = model("(float[1] x) => (float[1] y)", "y = Neg(x)")
     for option in ("--fallback", "--no-fallback"):
         assert f"--device {info.api} would use" in cli("bench", path, "--seconds", 0.01, option).err

@@ -187,7 +187,7 @@ def test_another_compiler_gets_shaders_and_pipelines_of_its_own(folder, monkeypa
     pipelines, translate = anygpu.Device("vulkan")._queue.backend._pipelines, slang.translate
     shader, before = Shader("[numthreads(1, 1, 1)] void run() {}"), set(entries(folder))
     pipelines._load(shader)
-    monkeypatch.setattr(slang, "_compiler_identity", lambda: "newer")
+    monkeypatch.setattr(slang, "compiler_identity", lambda: "newer")
     other = shader.source.replace("(1,", "(2,")
     monkeypatch.setattr(slang, "translate", lambda _, format: translate([other], format))
     pipelines._load(shader)

@@ -174,7 +174,7 @@ def translate(
 
 
 @functools.cache
-def _compiler_identity() -> tuple[str, int] | None:
+def compiler_identity() -> tuple[str, int] | None:
     path = library_path()
     return None if path is None else (path.name, path.stat().st_size)
 
@@ -191,7 +191,7 @@ def _without_language(code: bytes) -> bytes:
 
 
 def to_spirv(source: str) -> bytes:
-    key = cache.key_of("amended", _compiler_identity(), source)
+    key = cache.key_of("amended", compiler_identity(), source)
     code = cache.load("shaders", key)
     if code is None:
         with _source_locks[hash(key) % len(_source_locks)]:

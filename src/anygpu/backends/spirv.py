@@ -56,7 +56,7 @@ _ACQUIRE_RELEASE, _MAKE_AVAILABLE, _MAKE_VISIBLE = 0x8, 0x2000, 0x4000
 _ACCESSES = {_Op.LOAD: (2, 3), _Op.STORE: (0, 2), _Op.MATRIX_LOAD: (2, 5), _Op.MATRIX_STORE: (0, 4)}
 # The capabilities for narrow types in uniform and storage buffers, and in storage buffers alone.
 _STORAGE_ONLY = {4434: 4433, 4449: 4448}
-_FLOAT_WIDTHS = {1: 32, 9: 16, 10: 64}  # by the capabilities Shader, Float16 and Float64
+FLOAT_WIDTHS = {1: 32, 9: 16, 10: 64}  # by the capabilities Shader, Float16 and Float64
 # Slang gathers plain globals into a buffer of this name, which nothing would be bound to.
 _IMPLICIT_UNIFORMS = b"globalParams"
 
@@ -106,7 +106,7 @@ def with_float_controls(code: bytes, controls: FloatControls) -> bytes:
     for op, x in _instructions(code):
         end += 4 * (1 + len(x))
         if op == _Op.CAPABILITY:
-            modes += controls.get(_FLOAT_WIDTHS.get(x[0], 0), ())
+            modes += controls.get(FLOAT_WIDTHS.get(x[0], 0), ())
         elif op == _Op.ENTRY_POINT:
             needs = dict.fromkeys(_encoded(_Op.CAPABILITY, mode.value[1]) for mode, _ in modes)
             declared = (_encoded(_Op.EXECUTION_MODE, x[1], k.value[0], n) for k, n in modes)

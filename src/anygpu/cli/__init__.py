@@ -11,6 +11,7 @@ from anygpu.cli import (
     console,
     devices,
     exec,
+    export,
     library,
     precompile,
     profile,
@@ -37,6 +38,7 @@ app.command()(bench.bench)
 app.command()(profile.profile)
 app.command()(tune.tune)
 app.command()(precompile.precompile)
+app.command()(export.export)
 app.command()(qualify.qualify)
 app.command()(qualify.merge)
 

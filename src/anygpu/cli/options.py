@@ -1,7 +1,7 @@
 """The arguments that several commands share."""
 
 import enum
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -9,6 +9,10 @@ import typer
 class PrecisionName(enum.Enum):
     MODEL = "model"
     FP16 = "fp16"
+
+
+def repeated(name: str, metavar: str, help: str) -> Any:
+    return typer.Option(name, metavar=metavar, help=help)
 
 
 Model = Annotated[

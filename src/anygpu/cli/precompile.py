@@ -9,6 +9,7 @@ import typer
 
 import anygpu
 from anygpu.cli import console, image_options, options
+from anygpu.cli.options import repeated
 from anygpu.errors import InputError
 
 if TYPE_CHECKING:
@@ -16,10 +17,6 @@ if TYPE_CHECKING:
     from anygpu.session.samples import Ranged
 
 _MOST_PROCESSES = 8  # each holds a model
-
-
-def _repeated(name: str, metavar: str, help: str) -> Any:
-    return typer.Option(name, metavar=metavar, help=help)
 
 
 def precompile(
@@ -33,17 +30,15 @@ def precompile(
     ] = None,
     sizes: Annotated[
         list[str] | None,
-        _repeated("--size", "NAME=SIZE", "A size or a range that will be used: length=1..512."),
+        repeated("--size", "NAME=SIZE", "A size or a range that will be used: length=1..512."),
     ] = None,
     fixed: Annotated[
-        list[str] | None, _repeated("--fix", "NAME=N", "A size that the sessions fix.")
+        list[str] | None, repeated("--fix", "NAME=N", "A size that the sessions fix.")
     ] = None,
     batch: Annotated[int | None, typer.Option(help="The batch size that the sessions fix.")] = None,
     profiles: Annotated[
         list[str] | None,
-        _repeated(
-            "--profile", "NAME", "A class of GPU, such as float16 or floor. By default, all."
-        ),
+        repeated("--profile", "NAME", "A class of GPU, such as float16 or floor. By default, all."),
     ] = None,
     pictures: Annotated[
         bool, typer.Option(help="Also for pictures in and out, as well as for arrays.")

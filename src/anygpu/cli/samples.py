@@ -39,7 +39,9 @@ def parse_ranges(arguments: Sequence[str], inputs: Sequence[TensorInfo]) -> Rang
 
 def parse_sizes(arguments: Sequence[str], inputs: Sequence[TensorInfo]) -> Shapes:
     if ranges_in(sizes := parse_ranges(arguments, inputs)):
-        raise InputError("a range such as 1..512 is only for --size of `anygpu precompile`")
+        raise InputError(
+            "a range such as 1..512 is only for --size of `anygpu precompile` and `export`"
+        )
     return at(sizes, ())
 
 

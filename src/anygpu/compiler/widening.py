@@ -78,6 +78,11 @@ class Widening:
                 self._apply()
         return is_ours
 
+    def widen_all(self) -> None:
+        with self._lock:
+            self._wide.update(self._order)
+            self._apply()
+
     def learn_from_inputs(self, sizes: Mapping[str, float]) -> None:
         with self._lock:
             self.smallest = {**self.smallest, **sizes}

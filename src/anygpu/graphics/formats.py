@@ -14,6 +14,7 @@ from anygpu.ir.graph import Value
 class Format(NamedTuple):
     name: str  # as SlangPy has it
     vulkan: int  # its VkFormat
+    dxgi: int  # and its DXGI_FORMAT
     letters: str  # the channels, in the order of memory
     dtype: DType
 
@@ -31,19 +32,19 @@ class Format(NamedTuple):
 
 
 FORMATS = [
-    Format("r8_unorm", 9, "r", dtypes.uint8),
-    Format("rg8_unorm", 16, "rg", dtypes.uint8),
-    Format("rgba8_unorm", 37, "rgba", dtypes.uint8),
-    Format("rgba8_unorm_srgb", 43, "rgba", dtypes.uint8),
-    Format("bgra8_unorm", 44, "bgra", dtypes.uint8),
-    Format("bgra8_unorm_srgb", 50, "bgra", dtypes.uint8),
-    Format("r16_float", 76, "r", dtypes.float16),
-    Format("rg16_float", 83, "rg", dtypes.float16),
-    Format("rgba16_float", 97, "rgba", dtypes.float16),
-    Format("r32_float", 100, "r", dtypes.float32),
-    Format("rg32_float", 103, "rg", dtypes.float32),
-    Format("rgba32_float", 109, "rgba", dtypes.float32),
-    Format("d32_float", 126, "r", dtypes.float32),
+    Format("r8_unorm", 9, 61, "r", dtypes.uint8),
+    Format("rg8_unorm", 16, 49, "rg", dtypes.uint8),
+    Format("rgba8_unorm", 37, 28, "rgba", dtypes.uint8),
+    Format("rgba8_unorm_srgb", 43, 29, "rgba", dtypes.uint8),
+    Format("bgra8_unorm", 44, 87, "bgra", dtypes.uint8),
+    Format("bgra8_unorm_srgb", 50, 91, "bgra", dtypes.uint8),
+    Format("r16_float", 76, 54, "r", dtypes.float16),
+    Format("rg16_float", 83, 34, "rg", dtypes.float16),
+    Format("rgba16_float", 97, 10, "rgba", dtypes.float16),
+    Format("r32_float", 100, 41, "r", dtypes.float32),
+    Format("rg32_float", 103, 16, "rg", dtypes.float32),
+    Format("rgba32_float", 109, 2, "rgba", dtypes.float32),
+    Format("d32_float", 126, 40, "r", dtypes.float32),
 ]
 
 

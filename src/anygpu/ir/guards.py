@@ -46,6 +46,7 @@ class Guards:
         self.examples: dict[Symbol, int] = dict(examples or {})
         self.conditions: dict[Condition, None] = {}
         self.preferences: dict[Condition, None] = {}  # which only speed depends on
+        self.violated: Condition | None = None  # the requirement that the examples have failed
         self._evaluated: dict[Expr, int] = {}
         self._is_general = False
 
@@ -108,6 +109,7 @@ class Guards:
     def _require(self, condition: Condition) -> None:
         difference = self.example(condition.difference)
         if difference is not None and not _RELATIONS[condition.relation](difference):
+            self.violated = condition
             values = sorted(
                 f"{symbol} = {self.examples[symbol]}"
                 for symbol in sizes.symbols_of(condition.difference)

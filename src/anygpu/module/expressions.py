@@ -42,6 +42,15 @@ def operation_named(name: str) -> Callable[[Any, Any], Any]:
     return scalar_function(name)
 
 
+def _of_distinct(name: str, *operands: Any) -> Any:
+    """A scalar function is slow, so it meets each pair of operands once."""
+    a, b = np.broadcast_arrays(*operands)
+    first, second = (np.unique(x.ravel(), return_inverse=True)[1] for x in (a, b))
+    _, some, places = np.unique(first * a.size + second, return_index=True, return_inverse=True)
+    results = map(operation_named(name), a.flat[some].tolist(), b.flat[some].tolist())
+    return np.array([*results], np.int64)[places].reshape(a.shape)
+
+
 class Expressions(Struct, array_like=True, dict=True):
     """Each step applies an operation to the values at two places, and writes a third."""
 
@@ -62,6 +71,16 @@ class Expressions(Struct, array_like=True, dict=True):
             values[result] = operation(values[a], values[b])
         return values
 
+    def evaluate_each(self, bindings: Mapping[str, Any]) -> list[Any]:
+        """The same, where symbols may stand for arrays of sizes."""
+        values: list[Any] = list(self.numbers)
+        for name, place in self.symbols.items():
+            values[place] = bindings[name]
+        for name, a, b, result in self.steps:
+            operation = _OF_ARRAYS.get(name) or functools.partial(_of_distinct, name)
+            values[result] = operation(values[a], values[b])
+        return values
+
 
 class Conditions(Struct, array_like=True):
     """What must hold of some sizes: none of the `tests` may be 0."""
@@ -74,10 +93,5 @@ class Conditions(Struct, array_like=True):
 
     def each(self, bindings: Mapping[str, Any]) -> list[Any]:
         """Whether each test holds, where symbols may stand for arrays of sizes."""
-        values: list[Any] = list(self.sizes.numbers)
-        for name, place in self.sizes.symbols.items():
-            values[place] = bindings[name]
-        for name, a, b, result in self.sizes.steps:
-            operation = _OF_ARRAYS.get(name) or np.vectorize(operation_named(name), [np.int64])
-            values[result] = operation(values[a], values[b])
+        values = self.sizes.evaluate_each(bindings)
         return [np.asarray(values[place], bool) for place in self.tests]

@@ -38,6 +38,8 @@ from anygpu.onnx.trace import OWN_DOMAIN, Dimensions, Surroundings, Tracer
 from anygpu.ops.known import LARGEST, is_foldable
 from anygpu.runtime.memory.tensor import Tensor
 
+_Watch = Callable[[Tracer], None]
+
 
 class Keys:
     """The key of each of the front end's operands, which is the same in every process."""
@@ -161,7 +163,9 @@ class BlockImporter:
         ]
         return Example(data.dtype, shape, tuple(varying))
 
-    def _traced(self, data: Mapping[Key, Any], examples: dict[Key, Example]) -> "ImportedStage":
+    def _traced(
+        self, data: Mapping[Key, Any], examples: dict[Key, Example], watch: _Watch | None = None
+    ) -> "ImportedStage":
         frontend, operands = self.frontend, self.frontend.keys.operands
         dimensions: dict[Operand, Dimensions] = {
             operands[key]: [
@@ -174,13 +178,19 @@ class BlockImporter:
         while True:
             around = replace(self.around, dimensions=dimensions)
             tracer = Tracer(given, around, frontend.opsets, frontend.obstacle, frontend.operators)
+            if watch is not None:
+                watch(tracer)
             tracer.trace(self.agenda)
             if (fixed := _with_required_sizes(tracer, dimensions)) == dimensions:
                 return ImportedStage(self, tracer, around, examples)
             dimensions = fixed
 
-    def trace(self, data: Mapping[Key, Any], earlier: Sequence[Stage]) -> "ImportedStage":
-        return self._traced(data, {key: self._example(key, x, earlier) for key, x in data.items()})
+    def trace(
+        self, data: Mapping[Key, Any], earlier: Sequence[Stage], watch: _Watch | None = None
+    ) -> "ImportedStage":
+        """`watch` gets each tracer, whose guards also tell for what sizes it has failed."""
+        examples = {key: self._example(key, x, earlier) for key, x in data.items()}
+        return self._traced(data, examples, watch)
 
     def retrace(self, stage: Stage) -> "ImportedStage":
         data = {key: _placeholder(example) for key, example in stage.examples.items()}

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _MOST_BOUND = 256
 _RUN = 8  # elements in the widest access that a kernel makes
-_SMALL_INPUT = 2.0**-6  # and so many times smaller than any before it
+SMALL_INPUT = 2.0**-6  # and so many times smaller than any before it
 _PROBES = (0, 3, 5, 2, 6, 1, 4)  # sevenths of an input
 
 
@@ -156,7 +156,7 @@ class GpuProgram(Program):
         found = {}
         for name, x in inputs.items():
             is_watched = isinstance(x, np.ndarray) and x.dtype == dtypes.float32
-            if is_watched and (size := _magnitude_below(x, smallest.get(name, 1) * _SMALL_INPUT)):
+            if is_watched and (size := _magnitude_below(x, smallest.get(name, 1) * SMALL_INPUT)):
                 found[name] = size
         if found:
             self._plans.learn(lambda x: x.learn_from_inputs(found))

@@ -30,7 +30,7 @@ from anygpu.errors import DeviceError
 # The most buffers that a kernel takes. More would only make fused kernels too large.
 _MOST_BUFFERS = 24
 
-_SHARE_OF_WAVES = 4  # to hide its waits, a SIMD needs one in so many of those that it can hold
+SHARE_OF_WAVES = 4  # to hide its waits, a SIMD needs one in so many of those that it can hold
 
 _MEMORY_BUDGET = "VK_EXT_memory_budget"
 _HOST_MEMORY = "VK_EXT_external_memory_host"
@@ -92,7 +92,7 @@ class Adapter:
         self.quirks = quirks.of(self.property("vendorID"), self.property("driverID"))
         self.has_statistics = self.has("pipelineExecutableInfo")
         self.reports_spills = self.has_statistics and bool(self.quirks.spills)
-        self.fewest_waves: int = self.property("wavefrontsPerSimd") // _SHARE_OF_WAVES
+        self.fewest_waves: int = self.property("wavefrontsPerSimd") // SHARE_OF_WAVES
         self.controls_subgroups = all(map(self.has, FULL_SUBGROUPS))
         pinnable = self.property("requiredSubgroupSizeStages") & c.SHADER_STAGE_COMPUTE_BIT
         self.pins_subgroups = self.controls_subgroups and bool(pinnable)

@@ -16,7 +16,7 @@ DOT_PRODUCT = "VK_KHR_shader_integer_dot_product"
 _STATISTICS = "VK_KHR_pipeline_executable_properties"
 
 # The structure of feature flags that each extension adds.
-_FEATURE_STRUCTURES = {
+FEATURE_STRUCTURES = {
     SIZE_CONTROL: s.PhysicalDeviceSubgroupSizeControlFeatures,
     _COOPERATIVE_MATRIX: s.PhysicalDeviceCooperativeMatrixFeaturesKHR,
     _BFLOAT16: s.PhysicalDeviceShaderBfloat16FeaturesKHR,
@@ -62,12 +62,12 @@ def feature_chain(extensions: Collection[str]) -> tuple[Any, list[Any]]:
     """The head of a chain of feature structures, and the structures that hold the flags."""
     head = s.PhysicalDeviceFeatures2()
     links = [s.PhysicalDeviceVulkan11Features(), s.PhysicalDeviceVulkan12Features()]
-    links += [kind() for name, kind in _FEATURE_STRUCTURES.items() if name in extensions]
+    links += [kind() for name, kind in FEATURE_STRUCTURES.items() if name in extensions]
     return chain(head, *links), [head.features, *links]
 
 
 def requirements(features: Collection[Feature], *more: str) -> tuple[set[str], list[str]]:
     """The flags and the extensions to enable for these features, and for `more` flags."""
     flags = {TIMELINE, *more}.union(*(FLAGS.get(feature, ()) for feature in features))
-    structures = _FEATURE_STRUCTURES.items()
+    structures = FEATURE_STRUCTURES.items()
     return flags, [name for name, kind in structures if any(hasattr(kind, x) for x in flags)]

@@ -7,13 +7,13 @@ from anygpu.backends.vulkan import constants as c
 
 _WIDTHS = (16, 32, 64)
 # The widths that must have the same mode as float16.
-_TIED = {
+TIED = {
     c.SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL: (16,),
     c.SHADER_FLOAT_CONTROLS_INDEPENDENCE_32_BIT_ONLY: (16, 64),
     c.SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE: _WIDTHS,
 }
 # Without these, a store of float16 may truncate, stop at 65,504, or lose what is below 2^-14.
-_OF_FLOAT16 = {
+OF_FLOAT16 = {
     FloatMode.RoundingModeRTE: "roundingModeIndependence",
     FloatMode.DenormPreserve: "denormBehaviorIndependence",
 }
@@ -28,8 +28,8 @@ def float_controls(
     # NVIDIA's driver, for one, would turn `a < b ? b : a` into a maximum that drops a NaN.
     special = FloatMode.SignedZeroInfNanPreserve
     controls = {width: [(special, width)] * offers(special, width) for width in _WIDTHS}
-    for mode, independence in _OF_FLOAT16.items():
-        widths = _TIED[property_of(independence)]
+    for mode, independence in OF_FLOAT16.items():
+        widths = TIED[property_of(independence)]
         is_needed = not (keeps_subnormals and mode is FloatMode.DenormPreserve)
         if is_needed and all(offers(mode, width) for width in widths):
             controls[16] += [(mode, width) for width in widths]

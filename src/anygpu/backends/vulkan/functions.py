@@ -29,7 +29,11 @@ _SIGNATURES = {
     "GetPhysicalDeviceQueueFamilyProperties": "void ptr ptr ptr",
     "GetPhysicalDeviceCooperativeMatrixPropertiesKHR": "result ptr ptr ptr",
     "GetDeviceProcAddr": "ptr ptr ptr",
+    "DestroyInstance": "void ptr ptr",
     "DestroyDevice": "void ptr ptr",
+    "QueueWaitIdle": "result ptr",
+    "ResetCommandPool": "result ptr u64 u32",
+    "ResetDescriptorPool": "result ptr u64 u32",
     "DeviceWaitIdle": "result ptr",
     "GetDeviceQueue": "void ptr u32 u32 ptr",
     "AllocateMemory": _CREATE,
@@ -72,6 +76,11 @@ _LOADERS = {
 }
 
 
+def signature_of(name: str) -> list[str]:
+    """The types of its result and its parameters."""
+    return (_SIGNATURES.get(name) or (_DESTROY if name.startswith("Destroy") else _CREATE)).split()
+
+
 def _error(name: str, result: int) -> DeviceError:
     message = f"vk{name} failed: {c.ERROR_NAMES.get(result, f'error {result}')}"
     if result in (c.ERROR_OUT_OF_HOST_MEMORY, c.ERROR_OUT_OF_DEVICE_MEMORY):
@@ -98,8 +107,7 @@ class Functions:
         return result
 
     def __getattr__(self, name: str) -> Any:
-        signature = _SIGNATURES.get(name) or (_DESTROY if name.startswith("Destroy") else _CREATE)
-        result, *parameters = signature.split()
+        result, *parameters = signature_of(name)
         address = self._look_up(f"vk{name}".encode())
         if not address:
             raise DeviceError(f"the Vulkan driver lacks vk{name}")

@@ -32,7 +32,7 @@ CPU = DeviceInfo(
 
 # The kinds of device that each policy takes, best first. A software rasteriser is slower than
 # the CPU provider, so none takes that.
-_POLICIES = {
+POLICIES = {
     "auto": ("discrete", "integrated", "virtual", "other"),
     "high-performance": ("discrete", "integrated", "virtual", "other"),
     "min-power": ("integrated", "discrete", "virtual", "other"),
@@ -110,7 +110,7 @@ def _candidates(policy: str, reasons: list[str], faults: list[str]) -> Iterator[
         except DeviceError as error:
             (faults if isinstance(error, crashes.Avoided) else reasons).append(str(error))
             continue
-        eligible = _ranked(found, _POLICIES[policy])
+        eligible = _ranked(found, POLICIES[policy])
         if not eligible:
             software = f"only a software driver, which device={api!r} would use"
             none = "no device" + " of version 1.2 or later" * (api == "vulkan")
@@ -151,7 +151,7 @@ def _by_name(name: str, wished: Wishes) -> Adapter:
         raise DeviceError(
             f"there is no device {name!r}; this machine has {have or f'no {APIS[api]} device'}"
         )
-    adapter = _ranked(named, (*_POLICIES["auto"], "software"))[0]
+    adapter = _ranked(named, (*POLICIES["auto"], "software"))[0]
     if fault := opening.fault(adapter, wished):
         raise DeviceError(fault)
     return adapter
@@ -179,13 +179,13 @@ def choose(spec: str, wished: Wishes | None = None) -> Adapter | None:
         raise DeviceError("an NPU takes only whole models: give 'npu' to a Session")
     if name == "cpu":
         return None
-    if name not in _POLICIES and not re.fullmatch(rf"({'|'.join(APIS)})(:\d+)?", name):
-        known = ", ".join([*_POLICIES, "cpu", "npu", *APIS])
+    if name not in POLICIES and not re.fullmatch(rf"({'|'.join(APIS)})(:\d+)?", name):
+        known = ", ".join([*POLICIES, "cpu", "npu", *APIS])
         raise InputError(f"unknown device {name!r}; expected one of {known}, or an API with :N")
-    if forks.has_inherited_driver and name in _POLICIES:
+    if forks.has_inherited_driver and name in POLICIES:
         raise NoGpu(forks.REASON)
     forks.check()
     try:
-        return (_by_policy if name in _POLICIES else _by_name)(name, wished or opening.wishes())
+        return (_by_policy if name in POLICIES else _by_name)(name, wished or opening.wishes())
     except MissingShader as error:
         raise NoGpu(str(error)) from None

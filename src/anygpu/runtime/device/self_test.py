@@ -5,12 +5,12 @@ Meta-commands have tests of their own, in `trust.py`.
 
 import contextlib
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
 from anygpu import activity, ops
-from anygpu.backends.base import Feature, Memory, Span
+from anygpu.backends.base import Capabilities, Feature, Memory, Span
 from anygpu.compiler.options import Options
 from anygpu.errors import CancelledError, DeviceError
 from anygpu.ir.dtypes import Array
@@ -19,8 +19,9 @@ from anygpu.runtime.compiling import compiled
 from anygpu.runtime.program import NumpyProgram
 from anygpu.runtime.queue import Queue
 
+OPTIONS = Options(metacommands=False, prefer="rows team256")  # which takes every shuffle
 _SECONDS_FOR_A_COPY, _SECONDS_FOR_KERNELS = 10, 120  # the second include compiling
-_TOLERANCES = {"float32": 1e-4, "float64": 1e-13}  # results of other types must be exact
+TOLERANCES = {"float32": 1e-4, "float64": 1e-13}  # results of other types must be exact
 # Their products round up and down, tie, overflow and are subnormal. So is the last factor.
 _HALVES = [
     (1.333, 1.667, 1 + 2**-10, 1 + 3 * 2**-10, 300, -300, 3 * 2**-12, 1024),
@@ -50,7 +51,7 @@ def _copies(queue: Queue) -> bool:
     return np.array_equal(queue.download(span), data)
 
 
-def _inputs(seed: int) -> dict[str, Array]:
+def sample_inputs(seed: int) -> dict[str, Array]:
     random = np.random.default_rng(seed)
     integers = random.integers(-(2**62), 2**62, 37)
     return {
@@ -85,11 +86,15 @@ def _of_float64(graph: Graph) -> dict[str, Value]:
     return {"squared": x * x + 1}
 
 
+def samples(device: Capabilities) -> list[Callable[[Graph], dict[str, Value]]]:
+    return [_of_any_device, *[_of_float64] * (Feature.FLOAT64 in device.features)]
+
+
 def _agree(results: Mapping[str, object], expected: Mapping[str, object]) -> bool:
     pairs = ((np.asarray(results[name]), np.asarray(x)) for name, x in expected.items())
     return all(
-        np.allclose(result, right, _TOLERANCES[right.dtype.name], 0)
-        if right.dtype.name in _TOLERANCES
+        np.allclose(result, right, TOLERANCES[right.dtype.name], 0)
+        if right.dtype.name in TOLERANCES
         else np.array_equal(result, right)
         for result, right in pairs
     )
@@ -97,14 +102,13 @@ def _agree(results: Mapping[str, object], expected: Mapping[str, object]) -> boo
 
 def _computes(queue: Queue) -> bool:
     """It runs every kernel whatever the results, which is how a planner learns of their shaders."""
-    has_float64, verdicts = Feature.FLOAT64 in queue.backend.capabilities.features, []
-    options = Options(metacommands=False, prefer="rows team256")  # which takes every shuffle
-    for build in [_of_any_device, *[_of_float64] * has_float64]:
+    verdicts = []
+    for build in samples(queue.backend.capabilities):
         outputs = build(graph := Graph())
-        program = compiled(queue, graph, outputs, options)
+        program = compiled(queue, graph, outputs, OPTIONS)
         reference = NumpyProgram(graph, outputs, {})
         for seed in range(2):  # the second run would show a stale result
-            inputs = {name: x for name, x in _inputs(seed).items() if name in graph.inputs}
+            inputs = {name: x for name, x in sample_inputs(seed).items() if name in graph.inputs}
             verdicts.append(_agree(program.run(inputs), reference.run(inputs)))
     return all(verdicts)
 

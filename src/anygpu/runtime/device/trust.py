@@ -39,12 +39,12 @@ from anygpu.runtime.gpu_program import GpuProgram
 from anygpu.runtime.program import NumpyProgram
 from anygpu.runtime.queue import Queue
 
-_TOLERANCE = 1e-2  # of the largest result; rounding in float16 stays far below it
+TOLERANCE = 1e-2  # of the largest result; rounding in float16 stays far below it
 _HEATS, _REPEATS = 3, 4  # the two take turns, so that a rising clock favours neither
 _WRONG, _SLOWER = "wrong results", "it is slower than the portable kernels"
 
 
-def _random(value: Value, generator: "np.random.Generator") -> Array:
+def random_input(value: Value, generator: "np.random.Generator") -> Array:
     shape = tuple(map(value.graph.guards.fix, value.shape))
     if value.dtype in FLOATS:
         return generator.standard_normal(shape).astype(value.dtype)
@@ -58,7 +58,7 @@ class _Sample:
         self._queue, self._metacommand, self._graph = queue, metacommand, Graph()
         self._outputs = {str(i): value for i, value in enumerate(sample(self._graph))}
         generator = np.random.default_rng(0)
-        self._inputs = {name: _random(x, generator) for name, x in self._graph.inputs.items()}
+        self._inputs = {name: random_input(x, generator) for name, x in self._graph.inputs.items()}
 
     def _program(self, options: Options) -> GpuProgram:
         trusts = functools.partial(operator.is_, self._metacommand)
@@ -66,9 +66,7 @@ class _Sample:
 
     def _agree(self, results: Mapping[str, object], expected: Mapping[str, object]) -> bool:
         pairs = ([np.asarray(x[k], np.float64) for x in (results, expected)] for k in expected)
-        return all(
-            np.abs(x - right).max() <= _TOLERANCE * np.abs(right).max() for x, right in pairs
-        )
+        return all(np.abs(x - right).max() <= TOLERANCE * np.abs(right).max() for x, right in pairs)
 
     def fault(self, variant: str | None) -> str:
         tried = self._metacommand
