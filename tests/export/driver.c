@@ -1,6 +1,7 @@
 // Makes the calls that a test sends it, so that sanitizers and Wine see the real runtime.
 //
-// Requests and replies are fields: an int64, or bytes after their count. MODELS(X) lists the models.
+// Requests and replies are fields: an int64, or bytes after their count. MODELS(X) lists the
+// models.
 
 #define _POSIX_C_SOURCE 200809L
 #include <stdio.h>

@@ -19,7 +19,13 @@ from anygpu.export import project
 HERE = Path(__file__).parent
 OBJECTS = HERE.parents[1] / ".cache" / "export-objects"
 WARNINGS = ["-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Wconversion", "-Werror"]
-SANITIZED = ["-std=c11", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", *WARNINGS]
+SANITIZED = [
+    "-std=c11",
+    "-g",
+    "-fsanitize=address,undefined",
+    "-fno-sanitize-recover=all",
+    *WARNINGS,
+]
 VALIDATED = {
     "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
     "VK_LAYER_ENABLES": "VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT",
@@ -123,7 +129,9 @@ class Driver:
         name = name or names[0]
         options = {"weights": self.folder / f"{name}.weights"} | options
         texts = map(options.get, ("weights", "cache", "without", "weights_data"))
-        failure = self.call(_OPEN, slot, names.index(name), share.slot if share else 0, device, *texts)
+        failure = self.call(
+            _OPEN, slot, names.index(name), share.slot if share else 0, device, *texts
+        )
         session = Session(self, slot, self.read().decode())
         if failure:
             raise failure

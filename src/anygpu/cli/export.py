@@ -64,6 +64,7 @@ def export(
     """Write models as a C project, which runs them on Vulkan and Direct3D 12 with no Python."""
     from anygpu.backends import slang
     from anygpu.export import build, project
+    from anygpu.export.names import name_of
     from anygpu.export.program import Settings
 
     if slang.library_path() is None:
@@ -77,7 +78,7 @@ def export(
     stated = None if images == anygpu.ImageFormat() else images
     if (stated or apart) and not pictures:
         raise InputError("the options for pictures apply only to what --picture names")
-    names = {project.name_of(model).lower(): model for model in models}
+    names = {name_of(model).lower(): model for model in models}
     if len(names) < len(set(models)):
         raise InputError("two of the models would have the same name in C; rename one")
 
@@ -131,7 +132,7 @@ def _programs(
 ) -> dict[str, "Program"]:
     """An option applies to each model that has what it names, and one of them must."""
     from anygpu.cli.samples import parse_ranges
-    from anygpu.export import project
+    from anygpu.export.names import name_of
     from anygpu.export.pictures import FORMATS
     from anygpu.export.program import Model
     from anygpu.onnx.loading import LoadedModel
@@ -140,7 +141,7 @@ def _programs(
     formats: dict[str, Any] = dict(_pair("--picture", "NAME=FORMAT", x) for x in pictures)
     if unknown := [x for x in formats.values() if x not in FORMATS]:
         raise InputError(f"--picture takes one of {', '.join(FORMATS)}, not {unknown[0]!r}")
-    loaded = {project.name_of(model): LoadedModel(model, None, None) for model in models}
+    loaded = {name_of(model): LoadedModel(model, None, None) for model in models}
     outputs = {name: [x.name for x in each.interface.outputs] for name, each in loaded.items()}
     ports = {name: [*each.interface.required, *outputs[name]] for name, each in loaded.items()}
     for name in formats.keys() - set().union(*ports.values()):

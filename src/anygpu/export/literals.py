@@ -12,7 +12,7 @@ _WIDTH = 100
 
 
 def string(text: str | None) -> str:
-    """Whatever the text is, it stays text. Spaces are escaped too, so lines can break at any."""
+    """Whatever the text is, it stays text. NULs stand for its spaces until it is `wrapped`."""
     if text is None:
         return "NULL"
     data = _PLAIN.sub(lambda x: b"\\%03o" % x[0][0], text.encode(errors="replace"))
@@ -20,9 +20,9 @@ def string(text: str | None) -> str:
 
 
 def identifier(text: str) -> str:
+    """What is fit to follow a letter in one."""
     letters = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode()
-    name = re.sub(r"[^A-Za-z0-9_]+", "_", letters).lstrip("_")
-    return name if name[:1].isalpha() else f"model_{name}".rstrip("_")
+    return re.sub(r"[^A-Za-z0-9_]+", "_", letters).lstrip("_")
 
 
 def integer(number: int) -> str:

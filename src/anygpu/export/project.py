@@ -3,13 +3,12 @@
 import contextlib
 import functools
 import hashlib
-import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
 from anygpu import files
 from anygpu.errors import InputError
-from anygpu.export import compiling, declarations, literals, printer, weights
+from anygpu.export import compiling, declarations, literals, names, printer, weights
 from anygpu.export.profiles import Profile
 from anygpu.export.program import Program
 from anygpu.export.shaders import Compiler
@@ -17,33 +16,7 @@ from anygpu.export.shaders import Compiler
 # Each file begins with it, and no other is ever replaced or removed.
 _MARK = "Written by `anygpu export`, which replaces this file."
 _CMAKE = "CMakeLists.txt"
-# A header of one of these names would hide the system's, and Windows has no files of the last.
-_TAKEN = re.compile(
-    r"anygpu(_.*)?|std(arg|atomic|bool|def|int|io|lib)|assert|complex|ctype|errno|fenv|float|"
-    r"inttypes|limits|locale|math|setjmp|signal|strings?|threads|time|uchar|wchar|wctype|alloca|"
-    r"dlfcn|endian|fcntl|features|io|malloc|memory|process|pthread|sched|unistd|windows|d3d12|dxgi|"
-    r"aux|con|nul|prn|(com|lpt)\d",
-    re.IGNORECASE,
-)
 
-_MODEL_HEADER = """\
-#ifndef ANYGPU_MODEL_{name}_H
-#define ANYGPU_MODEL_{name}_H
-
-#include "anygpu.h"
-
-#ifdef __cplusplus
-extern "C" {{
-#endif
-
-ANYGPU_API extern const anygpu_model {name}_model;
-
-#ifdef __cplusplus
-}}
-#endif
-
-#endif
-"""
 _MODEL_SOURCE = """\
 #include <math.h>
 
@@ -85,12 +58,6 @@ target_link_libraries({name}_shared PRIVATE ${{libraries}})
 """
 
 
-def name_of(model: str) -> str:
-    """What a model's files and its symbol are called."""
-    name = literals.identifier(Path(model).stem)[:100]
-    return f"model_{name}" if _TAKEN.fullmatch(name) else name
-
-
 @functools.cache
 def _runtime() -> tuple[dict[str, str], str]:
     """Its files, and a number that changes with them."""
@@ -109,17 +76,17 @@ def _is_ours(path: Path) -> bool:
     return False
 
 
-def _files_of(names: Iterable[str]) -> list[str]:
-    return [f"{name}.{suffix}" for name in names for suffix in ("h", "c", "weights")]
+def _files_of(models: Iterable[str]) -> list[str]:
+    return [f"{name}.{suffix}" for name in models for suffix in ("h", "c", "cs", "weights")]
 
 
-def check(folder: Path, names: Collection[str]) -> None:
+def check(folder: Path, models: Collection[str]) -> None:
     """Makes the folder, and refuses it before the work if it has another's file in our place."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError) as error:
         raise InputError(f"cannot write to {folder}: {files.reason(error)}") from None
-    for path in (folder / name for name in (_CMAKE, *_runtime()[0], *_files_of(names))):
+    for path in (folder / name for name in (_CMAKE, *_runtime()[0], *_files_of(models))):
         if path.exists() and not _is_ours(path):
             raise InputError(
                 f"{path} was not written by anygpu export, so it is not replaced; "
@@ -134,7 +101,7 @@ def _write(path: Path, text: str) -> None:
 
 def models_in(folder: Path) -> list[str]:
     sources = (x for x in sorted(folder.glob("*.c")) if not x.name.startswith("anygpu_"))
-    return [x.stem for x in sources if _is_ours(x) and x.stem == name_of(x.name)]
+    return [x.stem for x in sources if _is_ours(x) and x.stem == names.name_of(x.name)]
 
 
 def runtime_sources() -> list[str]:
@@ -161,7 +128,8 @@ def add(
         stored.write(file)
     texts, runtime = _runtime()
     _write(folder / f"{name}.c", _MODEL_SOURCE.format(name=name, runtime=runtime) + definitions)
-    _write(folder / f"{name}.h", _MODEL_HEADER.format(name=name))
+    _write(folder / f"{name}.h", names.header(name, program))
+    _write(folder / f"{name}.cs", names.sharp_class(name, program))
     for path in folder.glob("anygpu_*.[ch]"):
         if path.name not in texts and _is_ours(path):  # of another version
             path.unlink()

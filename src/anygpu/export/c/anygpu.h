@@ -96,7 +96,8 @@ typedef struct anygpu_resource {
     void *buffer, *texture;
     uint64_t offset; // a multiple of 16
     size_t bytes;    // from there on
-    uint32_t state;  // the VkImageLayout or D3D12_RESOURCE_STATES that the texture is in, and stays in
+    uint32_t
+        state; // the VkImageLayout or D3D12_RESOURCE_STATES that the texture is in, and stays in
     int32_t rank;
     int64_t shape[ANYGPU_MAX_RANK];
 } anygpu_resource;

@@ -56,7 +56,8 @@ static uint32_t take_number(inflater *in, uint32_t symbol, uint32_t group) {
 
 // Gives the number of literals' lengths, which those of the distances follow.
 static size_t take_lengths(inflater *in, uint8_t *lengths) {
-    static const uint8_t order[] = {16, 17, 18, 0, 8, 7, 9, 6, 10, 5, 11, 4, 12, 3, 13, 2, 14, 1, 15};
+    static const uint8_t order[] = {16, 17, 18, 0, 8,  7, 9,  6, 10, 5,
+                                    11, 4,  12, 3, 13, 2, 14, 1, 15};
     size_t literals = 257 + take_bits(in, 5), all = literals + 1 + take_bits(in, 5);
     uint8_t own[COUNT(order)] = {0};
     for (size_t i = 0, count = 4 + take_bits(in, 4); i < count; i++)
@@ -64,7 +65,9 @@ static size_t take_lengths(inflater *in, uint8_t *lengths) {
     huffman code = huffman_of(own, COUNT(own));
     for (size_t at = 0, run; at < all; at += run) {
         uint32_t symbol = take_symbol(in, &code);
-        run = symbol < 16 ? 1 : symbol < 18 ? 3 + take_bits(in, symbol - 14) : 11 + take_bits(in, 7);
+        run = symbol < 16   ? 1
+              : symbol < 18 ? 3 + take_bits(in, symbol - 14)
+                            : 11 + take_bits(in, 7);
         memset(lengths + at, symbol < 16 ? (int)symbol : symbol == 16 ? lengths[at - 1] : 0, run);
     }
     return literals;
@@ -75,7 +78,8 @@ static void take_coded_block(inflater *in, bool is_fixed) {
     UP_TO(i, is_fixed * sizeof lengths)
         lengths[i] = i < 144 ? 8 : i < 256 ? 9 : i < 280 ? 7 : i < LITERALS ? 8 : 5;
     size_t count = is_fixed ? LITERALS : take_lengths(in, lengths);
-    huffman literals = huffman_of(lengths, count), distances = huffman_of(lengths + count, DISTANCES);
+    huffman literals = huffman_of(lengths, count),
+            distances = huffman_of(lengths + count, DISTANCES);
     for (uint32_t symbol; (symbol = take_symbol(in, &literals)) != END_OF_BLOCK;) {
         if (symbol < END_OF_BLOCK) {
             *in->end++ = (uint8_t)symbol;
@@ -111,7 +115,8 @@ void agpu_checksum(uint64_t sums[2], const void *data, size_t size) {
     uint64_t plain = sums[0], weighted = sums[1];
     uint32_t word;
     UP_TO(i, size / 4) memcpy(&word, bytes + 4 * i, 4), weighted += plain += word;
-    if (size % 4) word = 0, memcpy(&word, bytes + size / 4 * 4, size % 4), weighted += plain += word;
+    if (size % 4)
+        word = 0, memcpy(&word, bytes + size / 4 * 4, size % 4), weighted += plain += word;
     sums[0] = plain, sums[1] = weighted;
 }
 

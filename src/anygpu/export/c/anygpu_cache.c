@@ -10,10 +10,9 @@ typedef struct {
 } seal;
 
 static bool path_of(const anygpu_session *session, uint64_t key, uint64_t draft, char *path) {
-    return session->cache &&
-           snprintf(path, LONGEST_PATH, "%s/%016llx-%016llx.%llx", session->cache,
-                    (agpu_large)session->device->adapter.identity, (agpu_large)key,
-                    (agpu_large)draft) < LONGEST_PATH;
+    return session->cache && snprintf(path, LONGEST_PATH, "%s/%016llx-%016llx.%llx", session->cache,
+                                      (agpu_large)session->device->adapter.identity,
+                                      (agpu_large)key, (agpu_large)draft) < LONGEST_PATH;
 }
 
 static seal seal_of(uint64_t key, const void *data, size_t size) {

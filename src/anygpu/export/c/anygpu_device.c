@@ -26,7 +26,8 @@ typedef struct {
 
 static anygpu_status parse(const char *given, wish *wished) {
     const char *preferred = getenv("ANYGPU_DEVICE");
-    if (!given || !*given || !strcmp(given, "auto")) given = preferred && *preferred ? preferred : "auto";
+    if (!given || !*given || !strcmp(given, "auto"))
+        given = preferred && *preferred ? preferred : "auto";
     char name[32] = "", *end = name;
     for (size_t i = 0; given[i] && i + 1 < sizeof name; i++)
         name[i] = (char)tolower((unsigned char)given[i]);
@@ -34,22 +35,30 @@ static anygpu_status parse(const char *given, wish *wished) {
     UP_TO(i, COUNT(policies))
         if (!strcmp(name, policies[i].name)) return wished->places = policies[i].places, ANYGPU_OK;
     char *colon = strchr(name, ':');
-    if (colon && isdigit((unsigned char)colon[1])) *colon = 0, wished->index = strtoul(colon + 1, &end, 10);
+    if (colon && isdigit((unsigned char)colon[1]))
+        *colon = 0, wished->index = strtoul(colon + 1, &end, 10);
     UP_TO(i, COUNT(backends))
         if (!strcmp(name, backends[i]->name) && !(colon && *end))
             return wished->backend = backends[i], ANYGPU_OK;
     if (!strcmp(name, "d3d12")) return FAIL(NO_GPU, "Direct3D 12 is only on Windows");
     if (!strcmp(name, "cpu")) return FAIL(NO_GPU, "an exported model runs only on a GPU");
-    return FAIL(BAD_ARGUMENT, "unknown device '%.100s'; expected auto, high-performance, min-power, or vulkan or d3d12 with an optional :N", given);
+    return FAIL(BAD_ARGUMENT,
+                "unknown device '%.100s'; expected auto, high-performance, min-power, or vulkan or "
+                "d3d12 with an optional :N",
+                given);
 }
 
 static anygpu_status mask(const char *names, uint32_t *without) {
     for (size_t length; names && *names; names += MAX(length, 1)) {
         size_t known = 0;
         length = strcspn(names, ", ");
-        while (known < COUNT(features) && (strlen(features[known]) != length || memcmp(names, features[known], length) != 0)) known++;
-        if (known < COUNT(features)) *without |= 1u << known;
-        else if (length) return FAIL(BAD_ARGUMENT, "unknown feature '%.*s'", (int)MIN(length, 100), names);
+        while (known < COUNT(features) &&
+               (strlen(features[known]) != length || memcmp(names, features[known], length) != 0))
+            known++;
+        if (known < COUNT(features))
+            *without |= 1u << known;
+        else if (length)
+            return FAIL(BAD_ARGUMENT, "unknown feature '%.*s'", (int)MIN(length, 100), names);
     }
     return ANYGPU_OK;
 }
@@ -67,7 +76,8 @@ static anygpu_status choose(agpu_device *device, wish wished, size_t *rank, agpu
     TRY(device->backend->list(device, listed, &count));
     UP_TO(i, count) {
         bool is_named = wished.index != SIZE_MAX;
-        if (is_named ? i != wished.index : !wished.backend && !wished.places[listed[i].kind]) continue;
+        if (is_named ? i != wished.index : !wished.backend && !wished.places[listed[i].kind])
+            continue;
         size_t better = 0;
         UP_TO(j, count) better += !is_named && goes_before(&listed[j], &listed[i], wished.places);
         if (better == *rank) return device->adapter = listed[i], ANYGPU_OK;
@@ -76,7 +86,8 @@ static anygpu_status choose(agpu_device *device, wish wished, size_t *rank, agpu
     *rank -= eligible;
     const char *title = device->backend->title;
     if (count && !eligible && !wished.backend)
-        return FAIL(NO_GPU, "%s offers only a software driver, which the device '%s' would use", title, device->backend->name);
+        return FAIL(NO_GPU, "%s offers only a software driver, which the device '%s' would use",
+                    title, device->backend->name);
     return FAIL(NO_GPU, "%s offers no %sdevice that is recent enough", title, count ? "such " : "");
 }
 
@@ -108,7 +119,8 @@ anygpu_status agpu_open_device(const anygpu_options *options, size_t rank, agpu_
     TRY(mask(options->without, &device->without));
     TRY(mask(getenv("ANYGPU_WITHOUT"), &device->without));
     if (options->vulkan || options->direct3d) {
-        if (!options->vulkan && COUNT(backends) < 2) return FAIL(NO_GPU, "Direct3D 12 is only on Windows");
+        if (!options->vulkan && COUNT(backends) < 2)
+            return FAIL(NO_GPU, "Direct3D 12 is only on Windows");
         device->is_adopted = true;
         device->backend = backends[options->vulkan ? 0 : COUNT(backends) - 1];
         TRY(device->backend->adopt(device, options));
@@ -128,7 +140,7 @@ void agpu_close_device(agpu_device *device) {
 }
 
 bool agpu_shares_memory(const agpu_adapter *adapter) {
- return adapter->kind == AGPU_INTEGRATED || adapter->kind == AGPU_SOFTWARE;
+    return adapter->kind == AGPU_INTEGRATED || adapter->kind == AGPU_SOFTWARE;
 }
 
 bool agpu_covers(const agpu_device *device, const agpu_profile *profile) {
@@ -136,7 +148,8 @@ bool agpu_covers(const agpu_device *device, const agpu_profile *profile) {
     EACH(i, profile->matrices) {
         bool is_offered = false;
         UP_TO(j, has->matrix_count)
-            is_offered |= !memcmp(&has->matrices[j], &profile->matrices.items[i], sizeof(agpu_matrix));
+            is_offered |=
+                !memcmp(&has->matrices[j], &profile->matrices.items[i], sizeof(agpu_matrix));
         if (!is_offered) return false;
     }
     return profile->api == device->backend->api && !(profile->features & ~has->features) &&
@@ -149,7 +162,8 @@ bool agpu_covers(const agpu_device *device, const agpu_profile *profile) {
 anygpu_status agpu_allocate(agpu_device *device, agpu_buffer **list, agpu_memory kind,
                             uint64_t size, agpu_buffer **buffer) {
     if (size > device->adapter.largest_buffer)
-        return FAIL(OUT_OF_MEMORY, "out of memory: %llu bytes are needed at once, and the device allows %llu",
+        return FAIL(OUT_OF_MEMORY,
+                    "out of memory: %llu bytes are needed at once, and the device allows %llu",
                     (agpu_large)size, (agpu_large)device->adapter.largest_buffer);
     agpu_buffer *made;
     TRY(NEW(made, 1));
@@ -165,7 +179,8 @@ anygpu_status agpu_take(agpu_run *run, agpu_memory kind, uint64_t size, agpu_spa
     agpu_device *device = run->session->device;
     agpu_buffer *best = NULL;
     for (agpu_buffer *each = *run->pool; each; each = each->next)
-        if (!each->users && each->kind == kind && each->size > size && (!best || each->size <= best->size))
+        if (!each->users && each->kind == kind && each->size > size &&
+            (!best || each->size <= best->size))
             best = each;
     if (!best && !run->may_create)
         return FAIL(NOT_PREPARED, "these sizes need more memory than anygpu_prepare has made");
@@ -174,7 +189,7 @@ anygpu_status agpu_take(agpu_run *run, agpu_memory kind, uint64_t size, agpu_spa
         while (step < size / 8) step *= 2;
         uint64_t roomy = MIN(size / step * step + step, device->adapter.largest_buffer);
         TRY(agpu_allocate(device, run->pool, kind, MAX(roomy, size), &best));
- device->has_grown |= run->pool == &device->pool;
+        device->has_grown |= run->pool == &device->pool;
     }
     best->users++;
     best->last_run = device->runs;

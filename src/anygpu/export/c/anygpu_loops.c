@@ -11,12 +11,14 @@ static size_t axis_of(const agpu_sliced *sliced, int32_t rank) {
 }
 
 // Copies between the slice of `whole` at some index along an axis, and the dense `part`.
-static anygpu_status copy_slice(agpu_run *run, const agpu_value *whole, size_t axis, int64_t index, agpu_span part, bool to_whole) {
+static anygpu_status copy_slice(agpu_run *run, const agpu_value *whole, size_t axis, int64_t index,
+                                agpu_span part, bool to_whole) {
     uint64_t rows = 1, length = (uint64_t)whole->shape[axis];
     UP_TO(outer, axis) rows *= (uint64_t)whole->shape[outer];
     UP_TO(row, part.size ? rows : 0) {
         uint64_t size = part.size / rows;
-        agpu_span a = {whole->span.buffer, whole->span.offset + (row * length + (uint64_t)index) * size, size};
+        agpu_span a = {whole->span.buffer,
+                       whole->span.offset + (row * length + (uint64_t)index) * size, size};
         agpu_span b = {part.buffer, part.offset + row * size, size};
         TRY(agpu_copy(run->stream, to_whole ? b : a, to_whole ? a : b));
     }
@@ -24,19 +26,25 @@ static anygpu_status copy_slice(agpu_run *run, const agpu_value *whole, size_t a
 }
 
 static anygpu_status take_slice(agpu_run *run, const agpu_sliced *sliced, int64_t number) {
-    agpu_value *whole = &run->session->values[sliced->whole.value], *part = &run->session->values[sliced->part];
+    agpu_value *whole = &run->session->values[sliced->whole.value],
+               *part = &run->session->values[sliced->part];
     size_t axis = axis_of(sliced, whole->rank);
     part->rank = whole->rank - 1, part->item_size = whole->item_size;
     UP_TO(i, part->rank) part->shape[i] = whole->shape[i + (i >= axis)];
     TRY(agpu_new_value(run, part));
-    return copy_slice(run, whole, axis, sliced->is_reversed ? whole->shape[axis] - 1 - number : number, part->span, false);
+    return copy_slice(run, whole, axis,
+                      sliced->is_reversed ? whole->shape[axis] - 1 - number : number, part->span,
+                      false);
 }
 
 // Until the loop ends, the whole has the shape of a part, and holds the parts one after another.
-static anygpu_status append(agpu_run *run, const agpu_step *loop, const agpu_sliced *sliced, int64_t number) {
-    agpu_value *whole = &run->session->values[sliced->whole.value], *part = &run->session->values[sliced->part];
+static anygpu_status append(agpu_run *run, const agpu_step *loop, const agpu_sliced *sliced,
+                            int64_t number) {
+    agpu_value *whole = &run->session->values[sliced->whole.value],
+               *part = &run->session->values[sliced->part];
     agpu_span held = whole->span;
-    if (number && (whole->rank != part->rank || memcmp(whole->shape, part->shape, (size_t)part->rank * sizeof(int64_t)) != 0))
+    if (number && (whole->rank != part->rank ||
+                   memcmp(whole->shape, part->shape, (size_t)part->rank * sizeof(int64_t)) != 0))
         return FAIL(BAD_SIZE, "%s cannot stack results whose shapes differ", loop->node);
     held.size = (uint64_t)number * part->span.size;
     if (!number || held.size + part->span.size >= held.buffer->size) {
@@ -82,10 +90,12 @@ static anygpu_status set_number(agpu_run *run, uint32_t index, uint32_t item_siz
     return agpu_fill(run->stream, value->span, &number);
 }
 
-static anygpu_status read_number(agpu_run *run, const agpu_step *loop, uint32_t index, int64_t *number) {
+static anygpu_status read_number(agpu_run *run, const agpu_step *loop, uint32_t index,
+                                 int64_t *number) {
     const agpu_value *value = &run->session->values[index];
     if (value->span.size != value->item_size)
-        return FAIL(BAD_SIZE, "%s: its trip count and its condition must each be one number", loop->node);
+        return FAIL(BAD_SIZE, "%s: its trip count and its condition must each be one number",
+                    loop->node);
     TRY(agpu_read(run, (agpu_indices){1, &index}));
     *number = value->elements[0];
     return ANYGPU_OK;
@@ -116,20 +126,26 @@ anygpu_status agpu_run_step(agpu_run *run, const agpu_step *loop) {
     EACH(i, loop->scanned) {
         const agpu_value *whole = &values[loop->scanned.items[i].whole.value];
         int64_t length = whole->shape[axis_of(&loop->scanned.items[i], whole->rank)];
-        if (i && length != count) return FAIL(BAD_SIZE, "%s: the inputs that it scans differ in length", loop->node);
+        if (i && length != count)
+            return FAIL(BAD_SIZE, "%s: the inputs that it scans differ in length", loop->node);
         count = length;
     }
     agpu_separate(run->stream);
-    if (loop->condition != AGPU_NONE) agpu_assign(&values[loop->going_in], &values[loop->condition]);
-    else if (loop->going_in != AGPU_NONE) TRY(set_number(run, loop->going_in, sizeof(bool), true));
-    bool is_heeded = loop->going_in != AGPU_NONE && (loop->condition != AGPU_NONE || loop->limit == AGPU_NONE);
+    if (loop->condition != AGPU_NONE)
+        agpu_assign(&values[loop->going_in], &values[loop->condition]);
+    else if (loop->going_in != AGPU_NONE)
+        TRY(set_number(run, loop->going_in, sizeof(bool), true));
+    bool is_heeded =
+        loop->going_in != AGPU_NONE && (loop->condition != AGPU_NONE || loop->limit == AGPU_NONE);
     bool is_counted = loop->is_counted || !is_heeded;
 
     for (; number < count; number++) {
         // In a counted loop, a condition that has held after an iteration always will.
-        if (is_heeded && !(is_counted && number > 1)) TRY(read_number(run, loop, loop->going_in, &going));
+        if (is_heeded && !(is_counted && number > 1))
+            TRY(read_number(run, loop, loop->going_in, &going));
         if (!going) break;
-        bool is_endless = is_counted ? number && count > AGPU_MOST_COUNTED_ITERATIONS : number >= AGPU_MOST_OPEN_ITERATIONS;
+        bool is_endless = is_counted ? number && count > AGPU_MOST_COUNTED_ITERATIONS
+                                     : number >= AGPU_MOST_OPEN_ITERATIONS;
         if (is_endless || ++run->iterations > AGPU_MOST_COUNTED_ITERATIONS)
             return FAIL(BAD_VALUE, "%s does not end within the limit of %d iterations", loop->node,
                         is_counted ? AGPU_MOST_COUNTED_ITERATIONS : AGPU_MOST_OPEN_ITERATIONS);

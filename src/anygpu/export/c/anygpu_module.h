@@ -86,8 +86,8 @@ typedef struct {
 typedef struct {
     uint32_t value, item_size;
     agpu_numbers shape;
-    uint32_t result; // which of the model's outputs it is, if it may be written in its place
-    uint32_t weight; // that holds it, if it is a constant
+    uint32_t result;       // which of the model's outputs it is, if it may be written in its place
+    uint32_t weight;       // that holds it, if it is a constant
     agpu_numbers elements; // of a small constant, or those that a stage relies on
     agpu_indices symbols;  // that each such element gives its value to, if any
 } agpu_operand;
@@ -172,7 +172,7 @@ typedef int64_t (*agpu_scalar_pointer)(int64_t, int64_t);
 struct anygpu_model {
     const char *name;
     uint64_t identity[2], file_size; // of its weights
-    float small_input; // an input that stays below this needs a wide profile
+    float small_input;               // an input that stays below this needs a wide profile
     uint32_t values, most_places, most_arguments;
     agpu_ports inputs, outputs;
     const agpu_block *block;

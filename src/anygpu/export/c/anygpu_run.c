@@ -21,8 +21,10 @@ static anygpu_status copy_share(void *context, size_t number) {
 
 static void copy_on_host(void *target, const void *source, size_t size) {
     size_t shares = MIN(size / SMALLEST_SHARE, MOST_SHARES);
-    if (shares > 1) agpu_in_parallel(shares, copy_share, &(host_copy){target, source, size, size / shares + 1});
-    else if (size) memmove(target, source, size);
+    if (shares > 1)
+        agpu_in_parallel(shares, copy_share, &(host_copy){target, source, size, size / shares + 1});
+    else if (size)
+        memmove(target, source, size);
 }
 
 // Whether its magnitudes are all below the limit, but not all 0. One look is enough for most.
@@ -38,7 +40,8 @@ static bool is_small(const uint8_t *data, size_t count, float limit) {
 }
 
 // All inputs go up in one buffer.
-static anygpu_status feed(agpu_run *run, const anygpu_tensor *inputs, size_t count, bool *has_small) {
+static anygpu_status feed(agpu_run *run, const anygpu_tensor *inputs, size_t count,
+                          bool *has_small) {
     anygpu_session *session = run->session;
     uint64_t size = 0;
     UP_TO(i, count) {
@@ -48,7 +51,8 @@ static anygpu_status feed(agpu_run *run, const anygpu_tensor *inputs, size_t cou
         TRY(agpu_take_shape(port, inputs[i].rank, inputs[i].shape, value));
         TRY(agpu_check_bytes(port, value, inputs[i].data ? inputs[i].bytes : 0));
         value->span = (agpu_span){NULL, size, agpu_bytes(value)};
-        size += ROUND_UP(MIN(value->span.size, session->device->adapter.largest_buffer), AGPU_ALIGNMENT);
+        size += ROUND_UP(MIN(value->span.size, session->device->adapter.largest_buffer),
+                         AGPU_ALIGNMENT);
     }
     agpu_span written, read;
     bool maps = session->device->adapter.features & AGPU_MAPPED_DEVICE_MEMORY;
@@ -66,7 +70,8 @@ static anygpu_status feed(agpu_run *run, const anygpu_tensor *inputs, size_t cou
         copy_on_host(written.buffer->mapped + value->span.offset, inputs[i].data, value->span.size);
         agpu_know(value, inputs[i].data);
         if (session->model->small_input > 0 && !strcmp(port->info.type, "float32"))
-            *has_small |= is_small(inputs[i].data, value->span.size / sizeof(float), session->model->small_input);
+            *has_small |= is_small(inputs[i].data, value->span.size / sizeof(float),
+                                   session->model->small_input);
     }
     read.buffer->users--;
     if (read.buffer != written.buffer) TRY(agpu_copy(run->stream, written, read));
@@ -88,12 +93,14 @@ static bool is_our_own(const anygpu_session *session, const void *data) {
     return !data;
 }
 
-static anygpu_status place_on_host(agpu_run *run, uint32_t output, bool is_read, agpu_value *value) {
+static anygpu_status place_on_host(agpu_run *run, uint32_t output, bool is_read,
+                                   agpu_value *value) {
     // Without narrow stores, kernels use atomics, which need not work across the bus.
     uint32_t narrow = AGPU_INT8 | AGPU_INT16;
     bool stores = value->item_size >= 4 || (run->profile->features & narrow) == narrow;
     uint64_t size = agpu_bytes(value);
-    bool suits = agpu_shares_memory(&run->session->device->adapter) || (stores && !is_read && size <= LARGEST_DIRECT_OUTPUT);
+    bool suits = agpu_shares_memory(&run->session->device->adapter) ||
+                 (stores && !is_read && size <= LARGEST_DIRECT_OUTPUT);
     if (!suits || run->session->model->outputs.items[output].carried != AGPU_NONE) return ANYGPU_OK;
     TRY(reserve_result(run->session, output, size));
     value->span = (agpu_span){run->session->results[output], 0, size};
@@ -111,7 +118,8 @@ static anygpu_status compute(anygpu_session *session, const agpu_profile *profil
         size_t output = session->ports[model->inputs.count + i];
         agpu_span span = session->values[model->outputs.items[output].value].span;
         TRY(reserve_result(session, output, span.size));
-        if (span.buffer != session->results[output]) TRY(agpu_copy(run.stream, span, (agpu_span){session->results[output], 0, span.size}));
+        if (span.buffer != session->results[output])
+            TRY(agpu_copy(run.stream, span, (agpu_span){session->results[output], 0, span.size}));
     }
     return agpu_flush(run.stream);
 }
@@ -124,7 +132,8 @@ static anygpu_status compute_somehow(anygpu_session *session, bool has_small, si
             TRY(agpu_flush(stream));
             TRY(agpu_choose_profile(session, true, NULL, &session->wide));
         }
-        const agpu_profile **profile = wants_wide && !session->profile->is_wide ? &session->wide : &session->profile;
+        const agpu_profile **profile =
+            wants_wide && !session->profile->is_wide ? &session->wide : &session->profile;
         anygpu_status status = compute(session, *profile, count);
         if (!status && wants_wide && !has_small) session->profile = *profile;
         if (status == ANYGPU_OVERFLOW && !(*profile)->is_wide) {
@@ -148,16 +157,21 @@ static anygpu_status deliver(anygpu_session *session, anygpu_tensor *outputs, si
         anygpu_tensor *tensor = &outputs[i];
         tensor->name = tensor->name ? tensor->name : port->info.name, tensor->rank = value->rank;
         UP_TO(axis, value->rank) tensor->shape[axis] = value->shape[axis];
-        if (is_our_own(session, tensor->data)) tensor->data = session->results[output]->mapped, tensor->bytes = value->span.size;
-        else if (agpu_check_bytes(port, value, tensor->bytes)) status = ANYGPU_SMALL_BUFFER;
-        else copy_on_host(tensor->data, session->results[output]->mapped, value->span.size);
+        if (is_our_own(session, tensor->data))
+            tensor->data = session->results[output]->mapped, tensor->bytes = value->span.size;
+        else if (agpu_check_bytes(port, value, tensor->bytes))
+            status = ANYGPU_SMALL_BUFFER;
+        else
+            copy_on_host(tensor->data, session->results[output]->mapped, value->span.size);
     }
     return status;
 }
 
-static anygpu_status run_once(anygpu_session *session, const anygpu_tensor *inputs, size_t input_count, anygpu_tensor *outputs, size_t output_count) {
+static anygpu_status run_once(anygpu_session *session, const anygpu_tensor *inputs,
+                              size_t input_count, anygpu_tensor *outputs, size_t output_count) {
     const anygpu_model *model = session->model;
-    if ((input_count && !inputs) || (output_count && !outputs)) return FAIL(BAD_ARGUMENT, "the inputs or the outputs are NULL");
+    if ((input_count && !inputs) || (output_count && !outputs))
+        return FAIL(BAD_ARGUMENT, "the inputs or the outputs are NULL");
     session->device->runs++;
     const agpu_port *port;
     UP_TO(i, output_count) TRY(agpu_find_port(session, false, outputs[i].name, i, &port));
@@ -168,12 +182,14 @@ static anygpu_status run_once(anygpu_session *session, const anygpu_tensor *inpu
     TRY(deliver(session, outputs, output_count));
     EACH(i, model->inputs) { // only now, so that a run that fails leaves the state as it was
         uint32_t output = model->inputs.items[i].carried;
-        if (output != AGPU_NONE) agpu_assign(&session->state[i], &session->values[model->outputs.items[output].value]);
+        if (output != AGPU_NONE)
+            agpu_assign(&session->state[i], &session->values[model->outputs.items[output].value]);
     }
     return ANYGPU_OK;
 }
 
-anygpu_status anygpu_run(anygpu_session *session, const anygpu_tensor *inputs, size_t input_count, anygpu_tensor *outputs, size_t output_count) {
+anygpu_status anygpu_run(anygpu_session *session, const anygpu_tensor *inputs, size_t input_count,
+                         anygpu_tensor *outputs, size_t output_count) {
     TRY(agpu_enter(session));
     return agpu_leave(session, run_once(session, inputs, input_count, outputs, output_count));
 }

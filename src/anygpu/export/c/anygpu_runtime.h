@@ -30,7 +30,7 @@ _Static_assert(sizeof(void *) == 8, "anygpu runs only in 64-bit programs");
 
 enum { AGPU_MESSAGE = 1024, AGPU_MOST_ADAPTERS = 16, AGPU_RECORDINGS = 16 };
 enum { AGPU_MOST_COMMANDS = 4096, AGPU_MOST_CHECKED = 256, AGPU_MAILBOXES = 64 }; // between waits
-typedef unsigned long long agpu_large; // for "%llu"
+typedef unsigned long long agpu_large;                                            // for "%llu"
 typedef struct agpu_device agpu_device;
 typedef struct agpu_stream agpu_stream;
 typedef struct agpu_run agpu_run;
@@ -87,7 +87,7 @@ typedef struct {
 // The API's objects for a list of commands.
 typedef struct {
     uint64_t pool, descriptors[2];
- void *commands;
+    void *commands;
     agpu_command *encoded;
     size_t count;
     double seconds, last_use;

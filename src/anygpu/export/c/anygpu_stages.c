@@ -6,8 +6,10 @@
 void agpu_assign(agpu_value *target, const agpu_value *source) {
     if (source && source->span.buffer) source->span.buffer->users++;
     if (target->span.buffer) target->span.buffer->users--;
-    if (source) *target = *source;
-    else target->span.buffer = NULL, target->is_known = false;
+    if (source)
+        *target = *source;
+    else
+        target->span.buffer = NULL, target->is_known = false;
 }
 
 void agpu_release_values(anygpu_session *session) {
@@ -40,15 +42,20 @@ anygpu_status agpu_read(agpu_run *run, agpu_indices values) {
         size_t count = 0;
         for (; next < values.count && count < AGPU_MAILBOXES; next++) {
             agpu_value *value = &run->session->values[values.items[next]];
-            if (!value->is_known && value->span.size / value->item_size <= AGPU_MOST_KNOWN) batch[count++] = value;
+            if (!value->is_known && value->span.size / value->item_size <= AGPU_MOST_KNOWN)
+                batch[count++] = value;
         }
         if (!count) break;
         if (run->stream->is_foreign)
-            return FAIL(NOT_RECORDABLE, "%s cannot be recorded: the host has to read a value that decides a size, a branch or a loop", run->session->model->name);
+            return FAIL(NOT_RECORDABLE,
+                        "%s cannot be recorded: the host has to read a value that decides a size, "
+                        "a branch or a loop",
+                        run->session->model->name);
         agpu_separate(run->stream);
         UP_TO(i, count) TRY(agpu_copy(run->stream, batch[i]->span, agpu_mailbox(run->stream, i)));
         TRY(agpu_flush(run->stream));
-        UP_TO(i, count) agpu_know(batch[i], run->stream->status->mapped + agpu_mailbox(run->stream, i).offset);
+        UP_TO(i, count)
+            agpu_know(batch[i], run->stream->status->mapped + agpu_mailbox(run->stream, i).offset);
     }
     return ANYGPU_OK;
 }
@@ -63,15 +70,19 @@ static bool bind_operands(anygpu_session *session, agpu_operands operands) {
     EACH(i, operands) {
         const agpu_operand *operand = &operands.items[i];
         const agpu_value *value = &session->values[operand->value];
-        if (value->rank != (int32_t)operand->shape.count || value->item_size != operand->item_size) return false;
+        if (value->rank != (int32_t)operand->shape.count || value->item_size != operand->item_size)
+            return false;
         EACH(axis, operand->shape) {
             int64_t size = operand->shape.items[axis], actual = value->shape[axis];
-            if (size < 0 ? !bind_symbol(&session->symbols[~size], actual) : size != actual) return false;
+            if (size < 0 ? !bind_symbol(&session->symbols[~size], actual) : size != actual)
+                return false;
         }
         EACH(at, operand->symbols) {
             uint32_t symbol = operand->symbols.items[at];
             int64_t actual = value->elements[at];
-            if (symbol == AGPU_NONE ? actual != operand->elements.items[at] : !bind_symbol(&session->symbols[symbol], actual)) return false;
+            if (symbol == AGPU_NONE ? actual != operand->elements.items[at]
+                                    : !bind_symbol(&session->symbols[symbol], actual))
+                return false;
         }
     }
     return true;
@@ -87,21 +98,25 @@ static bool binds(anygpu_session *session, const agpu_stage *stage) {
 }
 
 static anygpu_status refuse(anygpu_session *session, const agpu_block *block) {
-    const char *reason = "they disagree with each other, or lead to a branch or a size that was not exported";
+    const char *reason =
+        "they disagree with each other, or lead to a branch or a size that was not exported";
     for (size_t i = block->stages.count; i--;) {
         const agpu_stage *stage = &block->stages.items[i];
-        if (!binds(session, stage) || !agpu_evaluate(session, &stage->guards, stage->symbols)) continue;
+        if (!binds(session, stage) || !agpu_evaluate(session, &stage->guards, stage->symbols))
+            continue;
         size_t first = 0;
         while (session->places[stage->guards.tests.items[first]]) first++;
         if (stage->refusals.items[first]) reason = stage->refusals.items[first];
     }
-    return FAIL(BAD_SIZE, "%s does not take inputs of these sizes: %s", session->model->name, reason);
+    return FAIL(BAD_SIZE, "%s does not take inputs of these sizes: %s", session->model->name,
+                reason);
 }
 
 static void set_constants(agpu_run *run, agpu_operands constants) {
     EACH(i, constants) {
         const agpu_operand *given = &constants.items[i];
-        agpu_value value = {.span = run->weights->spans[given->weight], .item_size = given->item_size};
+        agpu_value value = {.span = run->weights->spans[given->weight],
+                            .item_size = given->item_size};
         value.rank = (int32_t)given->shape.count, value.is_known = given->elements.count > 0;
         EACH(axis, given->shape) value.shape[axis] = given->shape.items[axis];
         EACH(at, given->elements) value.elements[at] = given->elements.items[at];
@@ -121,13 +136,16 @@ static anygpu_status run_stage(agpu_run *run, const agpu_stage *stage) {
         value->rank = (int32_t)output->shape.count, value->item_size = output->item_size;
         EACH(axis, output->shape) value->shape[axis] = session->places[output->shape.items[axis]];
     }
-    const agpu_function *function = stage->function ? stage->function : run->profile->functions.items[stage->number];
+    const agpu_function *function =
+        stage->function ? stage->function : run->profile->functions.items[stage->number];
     const agpu_plan *plan = agpu_choose(session, function, stage->symbols);
-    if (!plan) return FAIL(BAD_SIZE, "%s has no kernels for inputs of these sizes", session->model->name);
+    if (!plan)
+        return FAIL(BAD_SIZE, "%s has no kernels for inputs of these sizes", session->model->name);
     EACH(i, stage->outputs) {
         const agpu_operand *output = &stage->outputs.items[i];
         agpu_value *value = &session->values[output->value];
-        if (output->result != AGPU_NONE) TRY(run->place(run, output->result, plan->reads_outputs, value));
+        if (output->result != AGPU_NONE)
+            TRY(run->place(run, output->result, plan->reads_outputs, value));
         if (!value->span.buffer) TRY(agpu_new_value(run, value));
         *argument++ = value->span;
     }
@@ -142,7 +160,8 @@ anygpu_status agpu_run_block(agpu_run *run, const agpu_block *block) {
         for (size_t i = 0; i < block->stages.count && !stage; i++) {
             const agpu_stage *each = &block->stages.items[i];
             set_constants(run, each->constants);
-            if (binds(session, each) && !agpu_evaluate(session, &each->guards, each->symbols)) stage = each;
+            if (binds(session, each) && !agpu_evaluate(session, &each->guards, each->symbols))
+                stage = each;
         }
         if (!stage) return refuse(session, block);
         if (stage->outputs.count) TRY(run_stage(run, stage));

@@ -85,11 +85,16 @@ static anygpu_status find_recording(agpu_stream *stream, agpu_recording **found)
 
 // It polls only around the time at which the recording ended before.
 static anygpu_status await(agpu_device *device, agpu_recording *recording) {
-    double start = agpu_now(), from = recording->seconds > MOST_POLLING ? recording->seconds - EARLY : 0;
+    double start = agpu_now(),
+           from = recording->seconds > MOST_POLLING ? recording->seconds - EARLY : 0;
     if (device->adapter.kind == AGPU_SOFTWARE) from = -MOST_POLLING;
     for (bool has_ended = false; !has_ended;) {
         double late = agpu_now() - start - from;
-        TRY(device->backend->wait(device, late < 0 ? -late : late < MOST_POLLING ? 0 : LONGEST_SLEEP, &has_ended));
+        TRY(device->backend->wait(device,
+                                  late < 0              ? -late
+                                  : late < MOST_POLLING ? 0
+                                                        : LONGEST_SLEEP,
+                                  &has_ended));
     }
     recording->last_use = agpu_now();
     recording->seconds = recording->last_use - start;
@@ -108,8 +113,10 @@ static anygpu_status submit(agpu_stream *stream) {
     anygpu_status status = await(device, recording);
     if (status) return device->is_lost = true, status; // it may still be using any buffer
     // The time includes overheads, so short work shows only the least that the device can do.
-    double seconds = MAX(recording->last_use - start, 1e-6), able = stream->cost * SUBMISSION / seconds;
-    if (able > device->budget || seconds > 2 * SUBMISSION) device->budget = MAX(able, AGPU_FIRST_BUDGET / 16);
+    double seconds = MAX(recording->last_use - start, 1e-6),
+           able = stream->cost * SUBMISSION / seconds;
+    if (able > device->budget || seconds > 2 * SUBMISSION)
+        device->budget = MAX(able, AGPU_FIRST_BUDGET / 16);
     clear_commands(stream);
     return ANYGPU_OK;
 }
@@ -117,7 +124,8 @@ static anygpu_status submit(agpu_stream *stream) {
 anygpu_status agpu_add(agpu_stream *stream, const agpu_command *command, const void *parameters,
                        size_t bytes, double cost) {
     bool is_long = !stream->is_foreign && stream->cost + cost > stream->device->budget;
-    if (is_long || stream->count == AGPU_MOST_COMMANDS || stream->parameter_bytes + bytes > PARAMETER_BYTES)
+    if (is_long || stream->count == AGPU_MOST_COMMANDS ||
+        stream->parameter_bytes + bytes > PARAMETER_BYTES)
         TRY(submit(stream));
     size_t at = stream->parameter_bytes;
     if (bytes && memcmp(stream->written + at, parameters, bytes) != 0) {
@@ -127,12 +135,15 @@ anygpu_status agpu_add(agpu_stream *stream, const agpu_command *command, const v
     stream->parameter_bytes += ROUND_UP(bytes, AGPU_ALIGNMENT);
     stream->cost += cost;
 
-    agpu_command *added = &stream->commands[stream->count++], *first = &stream->commands[stream->level_start];
+    agpu_command *added = &stream->commands[stream->count++],
+                 *first = &stream->commands[stream->level_start];
     *added = *command;
     added->barrier = stream->barrier;
     stream->barrier = AGPU_NO_BARRIER;
-    if (added->action == AGPU_DISPATCH) added->parameters = (uint32_t)at;
-    else if (bytes) added->spans[0] = (agpu_span){stream->parameters, at, bytes};
+    if (added->action == AGPU_DISPATCH)
+        added->parameters = (uint32_t)at;
+    else if (bytes)
+        added->spans[0] = (agpu_span){stream->parameters, at, bytes};
     if (added->action != AGPU_DISPATCH && first->barrier) first->barrier = AGPU_FULL_BARRIER;
     return ANYGPU_OK;
 }
@@ -140,7 +151,9 @@ anygpu_status agpu_add(agpu_stream *stream, const agpu_command *command, const v
 // As many bytes as the source has.
 anygpu_status agpu_copy(agpu_stream *stream, agpu_span source, agpu_span target) {
     agpu_command command = {.action = AGPU_COPY, .spans = {source, target}};
-    return source.size ? agpu_add(stream, &command, NULL, 0, (double)source.size * AGPU_COST_OF_A_BYTE) : ANYGPU_OK;
+    return source.size
+               ? agpu_add(stream, &command, NULL, 0, (double)source.size * AGPU_COST_OF_A_BYTE)
+               : ANYGPU_OK;
 }
 
 // For a few bytes, which travel with the parameters.
@@ -156,7 +169,8 @@ anygpu_status agpu_watch(agpu_stream *stream, const agpu_plan *plan, agpu_span *
         if (count == AGPU_MOST_CHECKED) TRY(agpu_flush(stream));
         stream->checked[stream->checked_count++] = plan;
     }
-    *status = (agpu_span){stream->status, (stream->checked_count - 1) * AGPU_TENSOR_ALIGNMENT, sizeof(uint32_t)};
+    *status = (agpu_span){stream->status, (stream->checked_count - 1) * AGPU_TENSOR_ALIGNMENT,
+                          sizeof(uint32_t)};
     return ANYGPU_OK;
 }
 

@@ -92,7 +92,8 @@ void agpu_lock(void *lock, bool takes) {
 
 static DWORD WINAPI help(void *own) { return do_share(own), 0; }
 static bool start(thread *helper, share *own) {
-    return (*helper = CreateThread(NULL, 8 << 20, help, own, STACK_SIZE_PARAM_IS_A_RESERVATION, NULL)) != NULL;
+    return (*helper = CreateThread(NULL, 8 << 20, help, own, STACK_SIZE_PARAM_IS_A_RESERVATION,
+                                   NULL)) != NULL;
 }
 static void join(thread helper) { WaitForSingleObject(helper, INFINITE), CloseHandle(helper); }
 
@@ -149,7 +150,8 @@ anygpu_status agpu_in_parallel(size_t count, anygpu_status (*work)(void *, size_
     bool has_helper[MOST_THREADS];
     size_t threads = MIN(count, MOST_THREADS);
     UP_TO(i, threads) {
-        shares[i] = (share){.work = work, .context = context, .first = i, .step = threads, .count = count};
+        shares[i] =
+            (share){.work = work, .context = context, .first = i, .step = threads, .count = count};
         has_helper[i] = i + 1 < threads && start(&helpers[i], &shares[i]);
         if (!has_helper[i]) do_share(&shares[i]);
     }

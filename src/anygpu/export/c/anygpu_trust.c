@@ -18,7 +18,8 @@ static anygpu_status compare(agpu_run *run, const agpu_expected *expected, bool 
     UP_TO(i, expected->bounds->size / (2 * sizeof(int64_t))) {
         int64_t found = agpu_element(copy.buffer->mapped, value->item_size, i * expected->stride);
         if (found < 0) found = -(found & INT64_MAX >> (64 - 8 * value->item_size));
-        *is_right &= agpu_element(bounds, 8, 2 * i) <= found && found <= agpu_element(bounds, 8, 2 * i + 1);
+        *is_right &=
+            agpu_element(bounds, 8, 2 * i) <= found && found <= agpu_element(bounds, 8, 2 * i + 1);
     }
     free(bounds);
     return ANYGPU_OK;
@@ -45,8 +46,10 @@ static anygpu_status run_tests(agpu_run *run, agpu_weights *weights, const char 
         const agpu_test *test = &run->profile->tests.items[i];
         bool passes = true;
         // The times of a software driver are those that other programs leave it.
-        if (!test->rival) TRY(agpu_run_block(run, test->block));
-        else if (run->session->device->adapter.kind != AGPU_SOFTWARE) TRY(race(run, test, &passes));
+        if (!test->rival)
+            TRY(agpu_run_block(run, test->block));
+        else if (run->session->device->adapter.kind != AGPU_SOFTWARE)
+            TRY(race(run, test, &passes));
         EACH(j, test->expected) TRY(compare(run, &test->expected.items[j], &passes));
         if (!passes) return *failed = test->name, ANYGPU_OK;
     }
@@ -74,7 +77,9 @@ static anygpu_status examine(anygpu_session *session, const agpu_profile *profil
         if (!status) agpu_store_cached(session, profile->key, failed, strlen(failed));
     }
     session->values = values;
-    if (*failed) status = FAIL(DEVICE_FAILED, "%s fails the test of %s", session->device->adapter.name, failed);
+    if (*failed)
+        status =
+            FAIL(DEVICE_FAILED, "%s fails the test of %s", session->device->adapter.name, failed);
     free(cached);
     return status;
 }
@@ -85,7 +90,8 @@ anygpu_status agpu_choose_profile(anygpu_session *session, bool is_wide,
     const anygpu_model *model = session->model;
     const agpu_device *device = session->device;
     anygpu_status status = worse_than ? ANYGPU_DEVICE_FAILED : ANYGPU_NO_GPU;
-    for (size_t i = worse_than ? (size_t)(worse_than - model->profiles.items) + 1 : 0; i < model->profiles.count; i++) {
+    for (size_t i = worse_than ? (size_t)(worse_than - model->profiles.items) + 1 : 0;
+         i < model->profiles.count; i++) {
         const agpu_profile *profile = &model->profiles.items[i];
         if (!agpu_covers(device, profile) || (is_wide && !profile->is_wide)) continue;
         agpu_run run = agpu_own_run(session, profile);
@@ -96,5 +102,6 @@ anygpu_status agpu_choose_profile(anygpu_session *session, bool is_wide,
         if (status != ANYGPU_DEVICE_FAILED || device->is_lost) return status;
     }
     if (status != ANYGPU_NO_GPU) return status;
-    return FAIL(NO_GPU, "%s was exported with no shaders for %s on %s", model->name, device->adapter.name, device->backend->title);
+    return FAIL(NO_GPU, "%s was exported with no shaders for %s on %s", model->name,
+                device->adapter.name, device->backend->title);
 }

@@ -7,23 +7,31 @@
 #include "anygpu_vulkan_api.h"
 
 #define INSTANCE_FUNCTIONS(X) \
-    X(DestroyInstance) X(EnumeratePhysicalDevices) X(EnumerateDeviceExtensionProperties) \
-    X(GetPhysicalDeviceProperties2) X(GetPhysicalDeviceFeatures2) \
-    X(GetPhysicalDeviceMemoryProperties) X(GetPhysicalDeviceQueueFamilyProperties) \
-    X(GetPhysicalDeviceCooperativeMatrixPropertiesKHR) X(CreateDevice) X(GetDeviceProcAddr)
+    X(DestroyInstance) \
+    X(EnumeratePhysicalDevices) X(EnumerateDeviceExtensionProperties) \
+        X(GetPhysicalDeviceProperties2) X(GetPhysicalDeviceFeatures2) \
+            X(GetPhysicalDeviceMemoryProperties) X(GetPhysicalDeviceQueueFamilyProperties) \
+                X(GetPhysicalDeviceCooperativeMatrixPropertiesKHR) X(CreateDevice) \
+                    X(GetDeviceProcAddr)
 #define DEVICE_FUNCTIONS(X) \
-    X(DestroyDevice) X(GetDeviceQueue) X(QueueSubmit) X(QueueWaitIdle) X(CreateSemaphore) \
-    X(DestroySemaphore) X(GetSemaphoreCounterValue) X(WaitSemaphores) X(CreateBuffer) \
-    X(DestroyBuffer) X(GetBufferMemoryRequirements) X(AllocateMemory) X(FreeMemory) \
-    X(BindBufferMemory) X(MapMemory) X(GetBufferDeviceAddress) X(CreateDescriptorSetLayout) \
-    X(DestroyDescriptorSetLayout) X(CreatePipelineLayout) X(DestroyPipelineLayout) \
-    X(CreateShaderModule) X(DestroyShaderModule) X(CreatePipelineCache) X(DestroyPipelineCache) \
-    X(GetPipelineCacheData) X(CreateComputePipelines) X(DestroyPipeline) X(CreateDescriptorPool) \
-    X(DestroyDescriptorPool) X(ResetDescriptorPool) X(AllocateDescriptorSets) \
-    X(UpdateDescriptorSets) X(CreateCommandPool) X(DestroyCommandPool) X(ResetCommandPool) \
-    X(AllocateCommandBuffers) X(BeginCommandBuffer) X(EndCommandBuffer) X(CmdBindPipeline) \
-    X(CmdBindDescriptorSets) X(CmdDispatch) X(CmdCopyBuffer) X(CmdCopyImageToBuffer) \
-    X(CmdCopyBufferToImage) X(CmdPipelineBarrier)
+    X(DestroyDevice) \
+    X(GetDeviceQueue) X(QueueSubmit) X(QueueWaitIdle) X(CreateSemaphore) X(DestroySemaphore) \
+        X(GetSemaphoreCounterValue) X(WaitSemaphores) X(CreateBuffer) X(DestroyBuffer) \
+            X(GetBufferMemoryRequirements) X(AllocateMemory) X(FreeMemory) X(BindBufferMemory) \
+                X(MapMemory) X(GetBufferDeviceAddress) X(CreateDescriptorSetLayout) X( \
+                    DestroyDescriptorSetLayout) X(CreatePipelineLayout) X(DestroyPipelineLayout) \
+                    X(CreateShaderModule) X(DestroyShaderModule) X(CreatePipelineCache) \
+                        X(DestroyPipelineCache) X(GetPipelineCacheData) X(CreateComputePipelines) \
+                            X(DestroyPipeline) X(CreateDescriptorPool) X(DestroyDescriptorPool) \
+                                X(ResetDescriptorPool) X(AllocateDescriptorSets) \
+                                    X(UpdateDescriptorSets) X(CreateCommandPool) \
+                                        X(DestroyCommandPool) X(ResetCommandPool) \
+                                            X(AllocateCommandBuffers) X(BeginCommandBuffer) \
+                                                X(EndCommandBuffer) X(CmdBindPipeline) \
+                                                    X(CmdBindDescriptorSets) X(CmdDispatch) \
+                                                        X(CmdCopyBuffer) X(CmdCopyImageToBuffer) \
+                                                            X(CmdCopyBufferToImage) \
+                                                                X(CmdPipelineBarrier)
 #define DECLARE_FUNCTION(name) PFN_vk##name name;
 
 #define TYPE(name) .sType = VK_TYPE_##name
@@ -55,6 +63,7 @@ anygpu_status agpu_vulkan_open(agpu_device *device);
 anygpu_status agpu_vulkan_adopt(agpu_device *device, const anygpu_options *options);
 void agpu_vulkan_close(agpu_device *device);
 anygpu_status agpu_vulkan_create_layouts(agpu_vulkan *vk);
-anygpu_status agpu_vulkan_create_pipeline(agpu_device *device, agpu_build *build, uint64_t *pipeline);
+anygpu_status agpu_vulkan_create_pipeline(agpu_device *device, agpu_build *build,
+                                          uint64_t *pipeline);
 
 #endif

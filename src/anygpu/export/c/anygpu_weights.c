@@ -18,29 +18,37 @@ typedef struct {
 
 static bool read_at(anygpu_session *session, uint64_t offset, void *bytes, size_t size) {
     if (session->file_data) return memcpy(bytes, session->file_data + offset, size), true;
-    return agpu_seek(session->file, (int64_t)offset, SEEK_SET) && fread(bytes, 1, size, session->file) == size;
+    return agpu_seek(session->file, (int64_t)offset, SEEK_SET) &&
+           fread(bytes, 1, size, session->file) == size;
 }
 
 anygpu_status agpu_open_weights(anygpu_session *session, const anygpu_options *options) {
     const anygpu_model *model = session->model;
     const char *name = options->weights_data ? "the weights in memory" : options->weights;
     if (!name && model->file_size == sizeof(header)) return ANYGPU_OK;
-    if (!name) return FAIL(BAD_WEIGHTS, "options.weights must be the path of %s.weights", model->name);
+    if (!name)
+        return FAIL(BAD_WEIGHTS, "options.weights must be the path of %s.weights", model->name);
     session->file_data = options->weights_data;
     if (!session->file_data && !(session->file = agpu_open_file(name, false)))
         return FAIL(BAD_WEIGHTS, "cannot open the weights %s", name);
 
     header head;
-    bool has_head = (session->file || options->weights_bytes >= sizeof head) && read_at(session, 0, &head, sizeof head);
+    bool has_head = (session->file || options->weights_bytes >= sizeof head) &&
+                    read_at(session, 0, &head, sizeof head);
     if (!has_head || memcmp(head.magic, AGPU_WEIGHTS_MAGIC, sizeof head.magic) != 0)
         return FAIL(BAD_WEIGHTS, "%s: these are not weights that anygpu export has written", name);
-    if (head.version != AGPU_WEIGHTS_VERSION || memcmp(head.identity, model->identity, sizeof head.identity) != 0)
-        return FAIL(BAD_WEIGHTS, "%s: these weights are of another model than %s, or of another export of it", name, model->name);
+    if (head.version != AGPU_WEIGHTS_VERSION ||
+        memcmp(head.identity, model->identity, sizeof head.identity) != 0)
+        return FAIL(BAD_WEIGHTS,
+                    "%s: these weights are of another model than %s, or of another export of it",
+                    name, model->name);
     char ends[2];
-    bool is_whole = session->file ? read_at(session, model->file_size - 1, ends, 1) && !fread(ends, 1, 1, session->file)
+    bool is_whole = session->file ? read_at(session, model->file_size - 1, ends, 1) &&
+                                        !fread(ends, 1, 1, session->file)
                                   : options->weights_bytes == model->file_size;
     if (!is_whole || head.size != model->file_size)
-        return FAIL(BAD_WEIGHTS, "%s: these weights are damaged; they must have %llu bytes", name, (agpu_large)model->file_size);
+        return FAIL(BAD_WEIGHTS, "%s: these weights are damaged; they must have %llu bytes", name,
+                    (agpu_large)model->file_size);
     return ANYGPU_OK;
 }
 
@@ -67,7 +75,8 @@ static anygpu_status upload(loader *load, uint32_t index, agpu_buffer *buffer, u
         size_t size = MIN(CHUNK, source->size - at);
         const uint8_t *bytes = whole ? (uint8_t *)whole + at : load->chunk;
         if (!whole && !read_at(session, source->offset + at, load->chunk, size))
-            return FAIL(BAD_WEIGHTS, "the weights of %s cannot be read to their end", session->model->name);
+            return FAIL(BAD_WEIGHTS, "the weights of %s cannot be read to their end",
+                        session->model->name);
         agpu_checksum(sums, bytes, size);
         if (buffer) status = stage(load, bytes, size, (agpu_span){buffer, offset + at, size});
     }
@@ -83,7 +92,8 @@ static anygpu_status pack(loader *load, const agpu_weight *weight, agpu_span tar
     agpu_run *run = load->run;
     const agpu_source *sources = run->session->model->sources.items;
     uint64_t size = 0;
-    EACH(i, weight->sources) size += ROUND_UP(sources[weight->sources.items[i]].size, AGPU_ALIGNMENT);
+    EACH(i, weight->sources)
+        size += ROUND_UP(sources[weight->sources.items[i]].size, AGPU_ALIGNMENT);
     agpu_span all, *arguments = run->session->arguments;
     TRY(agpu_take(run, AGPU_DEVICE, size, &all));
     agpu_separate(run->stream);
@@ -105,7 +115,8 @@ static anygpu_status load_all(loader *load, agpu_weights *weights, agpu_indices 
     const agpu_weight *all = session->model->weights.items;
     uint64_t left = 0, used = 0;
     EACH(i, wanted)
-        if (!weights->spans[wanted.items[i]].buffer) left += ROUND_UP(all[wanted.items[i]].size + 1, AGPU_ALIGNMENT);
+        if (!weights->spans[wanted.items[i]].buffer)
+            left += ROUND_UP(all[wanted.items[i]].size + 1, AGPU_ALIGNMENT);
     agpu_buffer *arena = NULL;
     EACH(i, wanted) {
         const agpu_weight *weight = &all[wanted.items[i]];
@@ -113,12 +124,14 @@ static anygpu_status load_all(loader *load, agpu_weights *weights, agpu_indices 
         if (span->buffer) continue;
         uint64_t size = ROUND_UP(weight->size + 1, AGPU_ALIGNMENT);
         if (!arena || used + size > arena->size) {
-            TRY(agpu_allocate(session->device, &weights->buffers, AGPU_DEVICE, MAX(size, MIN(left, LARGEST_ARENA)), &arena));
+            TRY(agpu_allocate(session->device, &weights->buffers, AGPU_DEVICE,
+                              MAX(size, MIN(left, LARGEST_ARENA)), &arena));
             used = 0;
         }
         *span = (agpu_span){arena, used, weight->size};
         used += size, left -= size;
-        TRY(weight->packer ? pack(load, weight, *span) : upload(load, weight->sources.items[0], arena, span->offset));
+        TRY(weight->packer ? pack(load, weight, *span)
+                           : upload(load, weight->sources.items[0], arena, span->offset));
     }
     return agpu_flush(load->run->stream);
 }
@@ -137,7 +150,8 @@ anygpu_status agpu_load_weights(agpu_run *run, agpu_weights *weights, agpu_indic
     agpu_discard(run->stream);
     for (agpu_buffer *added = weights->buffers; status && added != before; added = added->next)
         EACH(i, wanted)
-            if (weights->spans[wanted.items[i]].buffer == added) weights->spans[wanted.items[i]].buffer = NULL;
+            if (weights->spans[wanted.items[i]].buffer == added)
+                weights->spans[wanted.items[i]].buffer = NULL;
     agpu_free_unused(device, &temporary, UINT64_MAX);
     free(load.chunk);
     run->pool = pool;
@@ -150,7 +164,8 @@ anygpu_status agpu_verify_weights(anygpu_session *session) {
     loader load = {.run = &run};
     anygpu_status status = NEW(load.chunk, CHUNK);
     for (uint32_t i = 0; i < session->model->sources.count && !status; i++)
-        if (!session->is_verified[i] && !session->model->sources.items[i].blob) status = upload(&load, i, NULL, 0);
+        if (!session->is_verified[i] && !session->model->sources.items[i].blob)
+            status = upload(&load, i, NULL, 0);
     free(load.chunk);
     return status;
 }

@@ -1,0 +1,20 @@
+# Builds the examples whose models are in the folder EXPORT, which `anygpu export` has written.
+cmake_minimum_required(VERSION 3.16)
+project(anygpu_examples LANGUAGES C CXX)
+set(CMAKE_CXX_STANDARD 17)
+
+add_subdirectory(${EXPORT} export)
+find_package(Vulkan QUIET)
+
+if(TARGET resnet50_model)
+    add_executable(classify classify.cpp)
+    target_link_libraries(classify resnet50_model)
+endif()
+if(TARGET upscaler_model AND Vulkan_FOUND)
+    add_executable(frame_vulkan frame_vulkan.cpp)
+    target_link_libraries(frame_vulkan upscaler_model Vulkan::Vulkan)
+endif()
+if(TARGET upscaler_model AND WIN32)
+    add_executable(frame_d3d12 frame_d3d12.cpp)
+    target_link_libraries(frame_d3d12 upscaler_model d3d12)
+endif()
