@@ -35,6 +35,8 @@ TWO_WORKERS = ["-n", "2", "--dist", "worksteal"]
 QUICK = ["-m", "not models and not slow"]
 VALIDATED_TESTS = [
     *("tests/kernels", "tests/runtime", "tests/graphics/test_vulkan.py"),
+    *("tests/export/test_running.py", "tests/export/test_recording.py"),
+    "tests/export/test_building.py::test_cmake_builds_the_classifier_and_the_vulkan_frame",
     "--ignore=tests/kernels/test_other_gpus.py",  # emulating takes shared memory beyond the limit
     "tests/faults/test_watchdog.py::test_results_are_the_same",
     "tests/faults/test_out_of_memory.py::test_any_call_may_fail_and_nothing_is_spoilt_or_leaked",
@@ -112,6 +114,18 @@ def bring_headers() -> None:
         ort_tables.bring_headers()
 
 
+def bring_native_tools() -> None:
+    """For the tests of exported models, which are built, linted and called from C#."""
+    missing = [
+        x for x in ("cmake", "make", "clang-format-15", "clang-tidy-15") if not shutil.which(x)
+    ]
+    if missing and system.can_install():
+        system.install(missing, "CMake, and tools that check C")
+    prefix, packages = CACHE / "dotnet", ["dotnet-sdk=10"]
+    if shutil.which("micromamba"):
+        build_once(prefix, packages, lambda: conda.create(prefix, packages, ".NET"))
+
+
 def this_machines_driver() -> dict[str, str]:
     has_none = subprocess.run([PYTHON, "-c", PROBE], cwd=ROOT).returncode == HAS_NO_DEVICE
     return drivers.any_driver() if has_none else {}
@@ -163,6 +177,7 @@ def on_windows_and_oldest_runtime(arguments: list[str], driver: dict[str, str]) 
             windows_tests([*(f"--deselect={test}" for test in LONG_UNDER_WINE), *arguments]),
             direct3d.pytest(direct3d.PART, arguments),
             windows.pytest(["-m", "models", "tests/ort/test_hosts.py", *arguments]),
+            *windows.exporting(arguments),
             variables=direct3d.fetched_models(),
         )
         second = oldest.result()
@@ -244,7 +259,7 @@ def main() -> int:
     options, arguments = parser.parse_known_args()
     prepare("test")
     if options.windows:
-        return windows.python(windows_tests(arguments))
+        return windows.python(windows_tests(arguments), *windows.exporting(arguments))
     if options.direct3d:
         return on_direct3d(arguments)
     if options.other_subgroups:
@@ -261,6 +276,7 @@ def main() -> int:
     bring_emulator()
     bring_validation()
     bring_headers()
+    bring_native_tools()
     if options.all_drivers:
         return everywhere(arguments)
     return pytest(arguments, driver_for_slangpy_too())

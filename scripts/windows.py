@@ -11,7 +11,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -161,10 +161,21 @@ def pytest(arguments: list[str]) -> list[str]:
     return ["-m", "pytest", "-p", "no:cacheprovider", *arguments]
 
 
-def python(*runs: list[str], variables: dict[str, str] | None = None) -> int:
+def exporting(arguments: list[str]) -> list[list[str] | Callable[[], None]]:
+    """Only Windows has the compiler of DXIL, and only this system a compiler of C."""
+    making = ["-m", "tests.export.for_windows"]
+    return [
+        making,
+        lambda: require(PYTHON, *making),
+        pytest(["tests/export/test_windows.py", *arguments]),
+    ]
+
+
+def python(*runs: list[str] | Callable[[], None], variables: dict[str, str] | None = None) -> int:
     """Bring all that is missing, and run the Windows Python with each list of arguments.
 
-    It runs in the root of the checkout, and goes on after a failure.
+    It runs in the root of the checkout, and goes on after a failure. A function among the runs
+    is called in its turn.
     """
     if (sys.platform, platform.machine()) != ("linux", "x86_64") or not shutil.which("apt-get"):
         sys.exit("The Windows Python runs under Debian's Wine, which needs apt on x86-64 Linux.")
@@ -183,7 +194,8 @@ def python(*runs: list[str], variables: dict[str, str] | None = None) -> int:
         vkd3d.install(WINE_PREFIX)
         install_wheel(wine)
         build_host()
-        codes = [wine.run(WINDOWS_PYTHON / "python.exe", "-c", WITH_DESKTOP, *x) for x in runs]
+        start = WINDOWS_PYTHON / "python.exe", "-c", WITH_DESKTOP
+        codes = [x() if callable(x) else wine.run(*start, *x) for x in runs]
     return next(filter(None, codes), 0)
 
 

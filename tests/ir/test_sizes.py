@@ -90,3 +90,8 @@ def test_a_size_may_be_deeper_than_the_stack(depth):
     assert deep == chain(n, sizes.maximum) != chain(n + 1, sizes.maximum)
     assert (sizes.evaluate(deep, {n: 10**6}), *evaluator([deep])({n: 10**6})) == (right, right)
     assert sizes.symbols_of(deep) == {n} and len(repr(deep)) < 1000
+
+
+def test_symbols_are_found_in_equal_parts_that_are_not_one_object():
+    n, m = sizes.Symbol("n"), sizes.Symbol("m")
+    assert sizes.symbols_of(sizes.maximum(n - m, 3) * sizes.minimum(n - m, 5)) == {n, m}

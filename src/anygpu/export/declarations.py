@@ -26,6 +26,25 @@ _C_TYPES = {
     **{"char": "char", "u8": "uint8_t", "i32": "int32_t", "u32": "uint32_t", "u64": "uint64_t"},
     **{"f32": "float", "size": "size_t", "ptr": "void *", "result": "int32_t", "void": "void"},
 }
+_OBJECTS = """Semaphore Buffer DescriptorSetLayout PipelineLayout ShaderModule PipelineCache
+    DescriptorPool CommandPool"""
+_OF_AN_INSTANCE = """DestroyInstance EnumeratePhysicalDevices EnumerateDeviceExtensionProperties
+    GetPhysicalDeviceProperties2 GetPhysicalDeviceFeatures2 GetPhysicalDeviceMemoryProperties
+    GetPhysicalDeviceQueueFamilyProperties GetPhysicalDeviceCooperativeMatrixPropertiesKHR
+    CreateDevice GetDeviceProcAddr"""
+_OF_A_DEVICE = """DestroyDevice GetDeviceQueue QueueSubmit QueueWaitIdle GetSemaphoreCounterValue
+    WaitSemaphores GetBufferMemoryRequirements AllocateMemory FreeMemory BindBufferMemory MapMemory
+    GetBufferDeviceAddress GetPipelineCacheData CreateComputePipelines DestroyPipeline
+    ResetDescriptorPool AllocateDescriptorSets UpdateDescriptorSets ResetCommandPool
+    AllocateCommandBuffers BeginCommandBuffer EndCommandBuffer CmdBindPipeline CmdBindDescriptorSets
+    CmdDispatch CmdCopyBuffer CmdCopyImageToBuffer CmdCopyBufferToImage CmdPipelineBarrier"""
+_FUNCTIONS = {
+    "INSTANCE": _OF_AN_INSTANCE.split(),
+    "DEVICE": [
+        *_OF_A_DEVICE.split(),
+        *(x + y for x in ("Create", "Destroy") for y in _OBJECTS.split()),
+    ],
+}
 _KINDS = {0: "other", **constants.PHYSICAL_DEVICE_TYPES}
 _WORD = 4
 
@@ -155,9 +174,11 @@ def _vulkan() -> Iterator[str]:
     for kind in vars(structures).values():
         if isinstance(kind, type) and issubclass(kind, Structure):
             yield from _structure(kind)
-    for name in ["CreateInstance", *re.findall(r"X\((\w+)\)", fixed_files()["anygpu_vulkan.h"])]:
+    for name in ["CreateInstance", *itertools.chain(*_FUNCTIONS.values())]:
         result, *parameters = (_C_TYPES[x] for x in functions.signature_of(name))
         yield f"typedef {result} (*PFN_vk{name})({', '.join(parameters)});"
+    for owner, names in _FUNCTIONS.items():
+        yield " \\\n    ".join([f"#define {owner}_FUNCTIONS(X)", *(f"X({x})" for x in names)])
     yield f"#define AGPU_SHARE_OF_WAVES {adapter.SHARE_OF_WAVES}"
     yield from _features()
     yield macro("AGPU_QUIRKS", _quirks())

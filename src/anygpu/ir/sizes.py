@@ -237,9 +237,11 @@ def in_order(
 
 
 def symbols_of(size: Size) -> frozenset[Symbol]:
+    found: dict[Expr, frozenset[Symbol]] = {}  # only one of several equal parts is visited
     for whole in in_order([size], lambda part: hasattr(part, "_symbols")):
         own = frozenset({whole} if isinstance(whole, Symbol) else ())
-        whole._symbols = own.union(*(part._symbols for part in whole.parts))
+        parts = (x._symbols if hasattr(x, "_symbols") else found[x] for x in whole.parts)
+        whole._symbols = found[whole] = own.union(*parts)
     return frozenset() if isinstance(size, int) else size._symbols
 
 

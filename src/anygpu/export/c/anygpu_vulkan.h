@@ -6,32 +6,6 @@
 #include "anygpu_runtime.h"
 #include "anygpu_vulkan_api.h"
 
-#define INSTANCE_FUNCTIONS(X) \
-    X(DestroyInstance) \
-    X(EnumeratePhysicalDevices) X(EnumerateDeviceExtensionProperties) \
-        X(GetPhysicalDeviceProperties2) X(GetPhysicalDeviceFeatures2) \
-            X(GetPhysicalDeviceMemoryProperties) X(GetPhysicalDeviceQueueFamilyProperties) \
-                X(GetPhysicalDeviceCooperativeMatrixPropertiesKHR) X(CreateDevice) \
-                    X(GetDeviceProcAddr)
-#define DEVICE_FUNCTIONS(X) \
-    X(DestroyDevice) \
-    X(GetDeviceQueue) X(QueueSubmit) X(QueueWaitIdle) X(CreateSemaphore) X(DestroySemaphore) \
-        X(GetSemaphoreCounterValue) X(WaitSemaphores) X(CreateBuffer) X(DestroyBuffer) \
-            X(GetBufferMemoryRequirements) X(AllocateMemory) X(FreeMemory) X(BindBufferMemory) \
-                X(MapMemory) X(GetBufferDeviceAddress) X(CreateDescriptorSetLayout) X( \
-                    DestroyDescriptorSetLayout) X(CreatePipelineLayout) X(DestroyPipelineLayout) \
-                    X(CreateShaderModule) X(DestroyShaderModule) X(CreatePipelineCache) \
-                        X(DestroyPipelineCache) X(GetPipelineCacheData) X(CreateComputePipelines) \
-                            X(DestroyPipeline) X(CreateDescriptorPool) X(DestroyDescriptorPool) \
-                                X(ResetDescriptorPool) X(AllocateDescriptorSets) \
-                                    X(UpdateDescriptorSets) X(CreateCommandPool) \
-                                        X(DestroyCommandPool) X(ResetCommandPool) \
-                                            X(AllocateCommandBuffers) X(BeginCommandBuffer) \
-                                                X(EndCommandBuffer) X(CmdBindPipeline) \
-                                                    X(CmdBindDescriptorSets) X(CmdDispatch) \
-                                                        X(CmdCopyBuffer) X(CmdCopyImageToBuffer) \
-                                                            X(CmdCopyBufferToImage) \
-                                                                X(CmdPipelineBarrier)
 #define DECLARE_FUNCTION(name) PFN_vk##name name;
 
 #define TYPE(name) .sType = VK_TYPE_##name

@@ -148,7 +148,8 @@ anygpu_status agpu_load_weights(agpu_run *run, agpu_weights *weights, agpu_indic
     if (!status) status = agpu_allocate(device, &temporary, AGPU_UPLOAD, STAGING, &load.staging);
     if (!status) status = load_all(&load, weights, wanted);
     agpu_discard(run->stream);
-    for (agpu_buffer *added = weights->buffers; status && added != before; added = added->next)
+    for (agpu_buffer *added = weights->buffers; status && added && added != before;
+         added = added->next)
         EACH(i, wanted)
             if (weights->spans[wanted.items[i]].buffer == added)
                 weights->spans[wanted.items[i]].buffer = NULL;
