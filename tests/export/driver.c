@@ -105,7 +105,6 @@ int main(void) {
             reply_status(anygpu_close(sessions[slot]));
             sessions[slot] = NULL;
             free(weights[slot]), weights[slot] = NULL;
-            memset(outputs, 0, sizeof outputs);
         }
         reply_text(anygpu_profile_name(sessions[slot]));
         while (owned_count) free(owned[--owned_count]);

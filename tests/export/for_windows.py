@@ -26,7 +26,12 @@ def write():
         "--profile=d3d12-waves-32",
     )
     export(FOLDER, *models[1:], *both)
-    pictures = "--picture=image=rgba8", "--picture=upscaled=rgba8", "--size=H=30", "--size=W=45"
+    pictures = (
+        "--picture=image=rgba8",
+        "--picture=upscaled=rgba8",
+        "--size=height=30",
+        "--size=width=45",
+    )
     export(FOLDER, EXAMPLES / "upscaler.onnx", *pictures, "--profile=d3d12-floor")
 
 

@@ -2,13 +2,18 @@
 
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import anygpu
+from anygpu.backends.base import Feature
 from anygpu.export import project
+from anygpu.export.profiles import Profile
+from anygpu.export.program import Model, Settings
+from anygpu.onnx.loading import LoadedModel
 from tests.export import small
 from tests.export.driving import HERE, Driver, Failure, Status, built, export
 from tests.export.small import WEIGHTS, numbers
@@ -80,6 +85,20 @@ def test_branches_loops_and_sizes_that_depend_on_data(folder, driver, name):
             np.testing.assert_allclose(actual, expected[output], atol=1e-5, strict=True)
 
 
+def test_a_profile_with_subgroups_and_matrices(tmp_path):
+    """A software driver has other sizes of those than any GPU, so it gets a profile of its own."""
+    device = anygpu.Device("vulkan").capabilities
+    own = replace(device, features=device.features - {Feature.BFLOAT16_MATRIX, Feature.FLOAT64})
+    model = Model(LoadedModel(small.saved(tmp_path, "layer"), None, None), Settings("fp16"))
+    program = model.program({"n": (range(40, 71),)})
+    project.add(tmp_path, "layer", program, [Profile("own", own, 1)])
+    has_tests = "cooperative_product" in (tmp_path / "layer.c").read_text()
+    assert has_tests == bool(device.matrix_shapes)
+    with Driver(built(tmp_path)) as driver:
+        y = driver.open().run({"x": (x := numbers(70, 24))}, Y)["y"]
+    assert_near(y, np.maximum(x @ WEIGHTS, 0), "y", "fp16")
+
+
 def test_bad_arguments_are_named_and_the_session_goes_on(driver):
     session, x = driver.open("layer"), numbers(2, 24)
     for status, message, inputs, outputs in [
@@ -131,6 +150,7 @@ def test_fp16_gives_way_where_float16_cannot_hold_the_values(driver, scale, stay
 def test_models_share_a_device_and_close_in_any_order(driver):
     first = driver.open("lookup")
     second = driver.open("layer", device="none of these", share=first)
+    first.run({"i": np.array([0])}, Y)  # the next run gets the tensor that this has filled in
     first.close()
     assert_layer_is_right(second)
 

@@ -1,4 +1,4 @@
-"""The Windows build, on Vulkan and on Direct3D 12. `scripts/test.py --windows` makes and runs it."""
+"""The Windows build, on Vulkan and on Direct3D 12, which `scripts/test.py --windows` makes."""
 
 import subprocess
 import sys

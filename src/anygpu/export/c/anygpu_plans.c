@@ -83,7 +83,8 @@ static anygpu_status bind_slot(const agpu_device *device, agpu_command *command,
         return FAIL(BAD_SIZE, "a tensor of %llu bytes is too large: this device binds %llu at most",
                     (agpu_large)span.size, (agpu_large)reach);
     span.offset -= *parameter;
-    span.size = MIN(reach, span.buffer->size - span.offset);
+    span.size = ROUND_UP(*parameter + MAX(span.size, 1), AGPU_TENSOR_ALIGNMENT);
+    span.size = MIN(span.size, MIN(reach, span.buffer->size - span.offset));
     command->spans[command->bindings++] = span;
     return ANYGPU_OK;
 }

@@ -86,11 +86,15 @@ static anygpu_status reserve_result(anygpu_session *session, size_t output, uint
     return agpu_allocate(session->device, list, AGPU_READBACK, MAX(size, doubled), &made);
 }
 
-static bool is_our_own(const anygpu_session *session, const void *data) {
+// A caller may pass a tensor again as a run has left it, also to another session. So the last size,
+// unless it is in use, marks a pointer as ours.
+static int64_t mark_of(const void *data) { return ~(int64_t)(uintptr_t)data; }
+
+static bool is_our_own(const anygpu_session *session, const anygpu_tensor *tensor) {
     EACH(i, session->model->outputs)
         for (const agpu_buffer *each = session->results[i]; each; each = each->next)
-            if (each->mapped == data) return true;
-    return !data;
+            if (each->mapped == tensor->data) return true;
+    return !tensor->data || tensor->shape[ANYGPU_MAX_RANK - 1] == mark_of(tensor->data);
 }
 
 static anygpu_status place_on_host(agpu_run *run, uint32_t output, bool is_read,
@@ -155,14 +159,17 @@ static anygpu_status deliver(anygpu_session *session, anygpu_tensor *outputs, si
         const agpu_port *port = &model->outputs.items[output];
         const agpu_value *value = &session->values[port->value];
         anygpu_tensor *tensor = &outputs[i];
+        void *result = session->results[output]->mapped;
+        if (is_our_own(session, tensor)) {
+            tensor->data = result, tensor->bytes = value->span.size;
+            tensor->shape[ANYGPU_MAX_RANK - 1] = mark_of(result);
+        } else if (agpu_check_bytes(port, value, tensor->bytes)) {
+            status = ANYGPU_SMALL_BUFFER;
+        } else {
+            copy_on_host(tensor->data, result, value->span.size);
+        }
         tensor->name = tensor->name ? tensor->name : port->info.name, tensor->rank = value->rank;
         UP_TO(axis, value->rank) tensor->shape[axis] = value->shape[axis];
-        if (is_our_own(session, tensor->data))
-            tensor->data = session->results[output]->mapped, tensor->bytes = value->span.size;
-        else if (agpu_check_bytes(port, value, tensor->bytes))
-            status = ANYGPU_SMALL_BUFFER;
-        else
-            copy_on_host(tensor->data, session->results[output]->mapped, value->span.size);
     }
     return status;
 }

@@ -207,7 +207,7 @@ static anygpu_status encode(agpu_stream *stream, agpu_recording *recording, void
     barrier(vk, commands, is_adopted ? ANYONES : OURS, OURS);
     UP_TO(i, stream->count) {
         const agpu_command *command = &stream->commands[i];
-        // A descriptor shows more than its tensor, so an application's validation layer would take
+        // Parts of one tensor share a descriptor, so an application's validation layer would take
         // independent commands for a race.
         if (command->barrier == AGPU_FULL_BARRIER ||
             (is_adopted && i && (command->bindings || command[-1].bindings)))
