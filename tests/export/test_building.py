@@ -11,6 +11,7 @@ from PIL import Image
 
 import anygpu
 from anygpu.export import build, project
+from tests.docs import blocks_of
 from tests.export import small
 from tests.export.driving import HERE, VALIDATED, WARNINGS, export
 
@@ -84,6 +85,13 @@ def test_cmake_builds_the_classifier_and_the_vulkan_frame(tmp_path):
     assert printed.split()[-5:] == [*map(str, np.argsort(-logits[0])[:5])]
     run(tmp_path / "frame_vulkan", exported / "upscaler.weights", photo, tmp_path / "large.ppm")
     assert_is_upscaled(tmp_path)
+
+
+def test_the_guides_program_needs_no_option_and_no_library(tmp_path):
+    exported = export(tmp_path / "upscaler", EXAMPLES / "upscaler.onnx", "--profile=floor")
+    (tmp_path / "app.c").write_text(blocks_of(ROOT / "docs/export.md", "c")[0])
+    run("gcc", "app.c", *exported.glob("*.c"), "-I", exported, "-o", "app", PWD=f"{tmp_path}")
+    assert run(tmp_path / "app", PWD=f"{tmp_path}").startswith("72 rows, on ")
 
 
 def test_the_library_is_small_and_serves_the_sharp_example(tmp_path):

@@ -100,7 +100,7 @@ class Lowering:
         self.wrong: set[Variant] = set()  # that are not to be chosen
         self.variants: set[Variant] = set()  # of the meta-commands in the last levels
         self._built: dict[tuple[Group, str], list[Launch]] = {}
-        self._guards = Guards(self.bindings)
+        self._guards = self.new_guards()
         self._stored: dict[Value, Stored] = {}
         self._wholes: dict[Stored, Stored] = {}  # that the parts of concatenations lie in
         self._regions: dict[Stored, Region] = {STATUS: Region(Area.STATUS, size=4)}
@@ -112,6 +112,9 @@ class Lowering:
         self.problems = [(x, self._problem(x)) for x in self._placement.groups]
         self._structures = {group: Structure([problem]) for group, problem in self.problems}
         self._joined: dict[Hashable, tuple[Structure, Launch]] = {}
+
+    def new_guards(self) -> Guards:
+        return Guards(self.bindings)
 
     def _is_narrowed(self, value: Value, stored: DType) -> bool:
         is_guarded = self.options.guards_float16 and value not in self.optimised.unwidenable

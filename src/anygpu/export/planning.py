@@ -17,9 +17,10 @@ from anygpu.compiler.options import Options
 from anygpu.compiler.vetting import Target, Vetting
 from anygpu.errors import TooLarge, UnsupportedError
 from anygpu.export.explore import Traced
-from anygpu.export.points import evaluated
+from anygpu.export.points import Axis, Points, evaluated
 from anygpu.ir.dtypes import Array
-from anygpu.ir.sizes import Symbol
+from anygpu.ir.guards import Guards
+from anygpu.ir.sizes import Size, Symbol
 from anygpu.kernels.problem import Problem
 from anygpu.kernels.registry import Implementation, Variant
 from anygpu.module.function import Files, Function
@@ -29,6 +30,12 @@ _INFO = DeviceInfo("export", "", "export", "", "vulkan", "other", "", 0, ())
 _MOST_PLANS = 64
 _SAMPLE = 4096
 _MOST_USUAL_ELEMENTS = 2**24  # of an input whose sizes have not been declared
+# Where speed matters most: one sample, one token of it, and the largest that has been declared.
+_ANCHORS: list[Callable[[Axis], int]] = [
+    lambda axis: axis.low if axis.role == "batch" else axis.typical,
+    lambda axis: axis.low if axis.role in ("batch", "length") else axis.typical,
+    lambda axis: axis.high if axis.is_declared else axis.typical,
+]
 _NEAR_ENOUGH = 0.1  # of a plan's preferences may fail, before another is made
 
 
@@ -41,7 +48,15 @@ class Planned(NamedTuple):
     has_integer_products: bool
 
 
+class _NeverFew(Guards):
+    def is_few(self, size: Size, most: int) -> bool:
+        return isinstance(size, int) and size <= most
+
+
 class _ForAnySize(Lowering):
+    def new_guards(self) -> Guards:
+        return _NeverFew(self.bindings)
+
     def candidates(self, problem: Problem) -> Iterator[Choice]:
         return super().candidates(for_any_size(problem))
 
@@ -78,17 +93,26 @@ class _Planner:
         self.plans.append(plan)
         return plan
 
-    def tune(self, rows: Array, most: int) -> None:
-        """Each plan is for the largest of the points that those before it suit least."""
-        misses = np.full(len(rows), 2.0)
-        while len(self.plans) < most and len(rows) and misses.max() > _NEAR_ENOUGH:
-            worst = rows[misses == misses.max()]
-            row = worst[self.volume[worst].argmax()]
+    def tune(self, points: Points, is_usual: Array, most: int) -> None:
+        """Each plan is for an anchor or else a point, that those before it suit badly."""
+        if not most or not len(usual := np.flatnonzero(is_usual)):
+            return
+        points = points[usual]
+        distances = [points.distances(anchor) for anchor in _ANCHORS]
+        anchors = [int(x.argmin()) for x in distances]
+        by_volume = self.volume[usual].argsort()  # so that small sizes count as much as large ones
+        volumes = self.volume[usual][by_volume]
+        spread = volumes.searchsorted(np.linspace(volumes[0], volumes[-1], _SAMPLE))
+        sample = np.array([*anchors, *np.unique(by_volume[spread.clip(0, len(usual) - 1)])])
+        rows, distance, misses = usual[sample], distances[0][sample], np.full(len(sample), 2.0)
+        while len(self.plans) < most and misses.max() > _NEAR_ENOUGH:
+            wanting = np.flatnonzero(misses[: len(anchors)] > _NEAR_ENOUGH)
+            worst = np.flatnonzero(misses == misses.max())
+            row = rows[wanting[0] if len(wanting) else worst[distance[worst].argmin()]]
             try:
                 plan = self._add(Lowering, row)
             except TooLarge:
-                keeps = self.volume[rows] < self.volume[row] - 1
-                rows, misses = rows[keeps], misses[keeps]
+                misses[self.volume[rows] >= self.volume[row] - 1] = 0
                 continue
             serves = evaluated(plan.required, *self._at(rows)).all(axis=0)
             failed = ~evaluated(plan.preferred, *self._at(rows))
@@ -101,13 +125,13 @@ class _Planner:
         left = np.arange(self._count)
         for number in itertools.count():
             while number == len(self.plans) and len(left):
-                row = left[self.volume[left].argmin()]
+                row = left[self.volume[left].argsort()[len(left) // 4]]
                 try:
                     self._add(_ForAnySize, row)
                 except TooLarge:
-                    if not self.plans:
-                        raise
                     left = left[self.volume[left] < self.volume[row]]
+                    if not (self.plans or len(left)):
+                        raise
             if not len(left):
                 return
             if number == _MOST_PLANS:
@@ -118,8 +142,7 @@ class _Planner:
             left = left[~evaluated(self.plans[number].required, *self._at(left)).all(axis=0)]
 
 
-def _usual_rows(traced: Traced, planner: _Planner, compilation: Compilation) -> Array:
-    """A sample that has small sizes as often as large ones."""
+def _are_usual(traced: Traced, compilation: Compilation) -> Array:
     points, names = traced.points, compilation.names
     is_usual = points.are_usual()
     if not all(axis.is_declared for axis in points.axes):
@@ -128,18 +151,7 @@ def _usual_rows(traced: Traced, planner: _Planner, compilation: Compilation) -> 
             is_usual &= sum(np.log2(np.maximum(x, 1)) for x in sides) <= np.log2(
                 _MOST_USUAL_ELEMENTS
             )
-    rows = np.flatnonzero(is_usual)
-    if len(rows) <= _SAMPLE:
-        return rows
-    rows = rows[planner.volume[rows].argsort()]
-    volumes = planner.volume[rows]
-    return np.unique(
-        rows[
-            volumes.searchsorted(np.linspace(volumes[0], volumes[-1], _SAMPLE)).clip(
-                0, len(rows) - 1
-            )
-        ]
-    )
+    return is_usual
 
 
 def _note_sources(
@@ -181,7 +193,7 @@ def planned(
         if isinstance(x, Symbol) and x in columns
     }
     planner = _Planner(compilation, named, len(traced.points))
-    planner.tune(_usual_rows(traced, planner, compilation), tuned)
+    planner.tune(traced.points, _are_usual(traced, compilation), tuned)
     planner.cover()
     (function := compilation.function).plans = tuple(planner.plans)
     has_float16 = compilation.optimised.has_float16

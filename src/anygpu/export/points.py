@@ -1,9 +1,10 @@
 """Many combinations of sizes at once, on which guards are evaluated as arrays."""
 
 import functools
+import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
 
@@ -18,30 +19,37 @@ MOST_POINTS = 1 << 22  # of declared sizes, that are all listed
 _FEWEST_POINTS, _ENOUGH_POINTS, _REPEATS = 1 << 13, 1 << 20, 4  # where sizes are drawn
 _AT_ONCE = 1 << 16
 _LARGEST_DRAWN = 1 << 24
+_OFFSETS = itertools.cycle(range(16))
+
+
+Role = Literal["batch", "length", "side", "data", "truth"]
+# Stages are traced near the first value. Unless a range is declared, kernels suit up to the second.
+_EXPECTED: dict[Role, tuple[int, int]] = {
+    "batch": (3, 32),
+    "length": (128, 2048),
+    "side": (224, 2048),
+    "data": (100, 2048),
+    "truth": (1, 1),
+}
 
 
 class Axis(Symbol):
-    """A size or a number that the caller or the data decides.
+    """A size or a number that the caller or the data decides."""
 
-    Stages are traced near its `typical` value, and kernels tuned up to its `usual` one.
-    """
-
-    def __init__(self, name: str, values: range | None, typical: int, usual: int) -> None:
+    def __init__(self, name: str, role: Role, values: range | None = None, apart: int = 0) -> None:
+        """Its typical value lies `apart` from others', so that they are not equal by chance."""
         super().__init__(name)
-        self.is_declared = values is not None
-        self.low, self.high = (1, _LARGEST_DRAWN) if values is None else (values[0], values[-1])
+        self.role, self.is_declared = role, values is not None
+        self.is_data = role in ("data", "truth")
+        typical, usual = _EXPECTED[role]
+        drawn = int(not self.is_data), 1 if role == "truth" else _LARGEST_DRAWN
+        self.low, self.high = drawn if values is None else (values[0], values[-1])
         self.usual = self.high if self.is_declared else usual
-        self.typical = min(max(typical, self.low), self.high)
-        self.is_data = False
+        self.typical = min(max(typical + apart, self.low), self.high)
 
     @classmethod
     def of_data(cls, is_bool: bool = False) -> "Axis":
-        axis = cls("a size that depends on data", None, 100, 2048)
-        axis.low, axis.is_data = 0, True
-        if is_bool:
-            axis.high = axis.usual = axis.typical = 1
-        axis.typical += 0 if is_bool else axis.serial % 16  # so that two are not equal by chance
-        return axis
+        return cls("data", "truth" if is_bool else "data", apart=next(_OFFSETS))
 
     def drawn(self, count: int, others: Sequence[Array], random: np.random.Generator) -> Array:
         """Mostly the values at which guards change: the ends, round numbers, and other sizes."""
@@ -92,8 +100,11 @@ class Points:
             pairs = zip(declared, lines, strict=True)
             parts = [cls({k: x.astype(np.int64)}, len(x)) for k, x in pairs]
             parts.append(cls({}, _ENOUGH_POINTS))
-        corners: dict[Symbol, Array] = {x: np.array([x.typical, x.low, x.usual]) for x in axes}
-        return joined([cls(corners, 3), *(x.drawing(axes) for x in parts)])
+        corners: dict[Symbol, Array] = {
+            x: np.array([x.typical, x.low, x.usual, x.low if x.role == "batch" else x.typical])
+            for x in axes
+        }
+        return joined([cls(corners, 4), *(x.drawing(axes) for x in parts)])
 
     def __len__(self) -> int:
         return self._count
@@ -150,13 +161,16 @@ class Points:
             return self
         return self[np.random.default_rng(0).choice(len(self), count, replace=False)]
 
-    def most_typical(self) -> int:
-        """A row. Sizes of 0 and 1 are special to many operators, and so come last."""
+    def distances(self, target: Callable[[Axis], int]) -> Array:
         distance = np.zeros(len(self), np.float32)
         for axis in self.axes:
-            column = self.columns[axis].astype(np.float32)
-            distance += np.abs(np.log((column + 1) / (axis.typical + 1))) + 4 * (column < 2)
-        return int(distance.argmin())
+            distance += np.abs(np.log((self.columns[axis] + np.float32(1)) / (target(axis) + 1)))
+        return distance
+
+    def most_typical(self) -> int:
+        """A row. Sizes of 0 and 1 are special to many operators, and so come last."""
+        special = sum(self.columns[axis] < 2 for axis in self.axes)
+        return int((self.distances(lambda axis: axis.typical) + 4 * special).argmin())
 
     def are_usual(self) -> Array:
         within = (self.columns[axis] <= axis.usual for axis in self.axes)

@@ -41,13 +41,13 @@ ALL = [
     _vulkan("matrices-16x16x16", 24, 5),
     _vulkan("matrices-8x16x16", 16, 5),
     _vulkan("subgroups-32", 24, 5),
-    _vulkan("float16", 16, 3),
-    _vulkan("addresses", 16, 2, has_dot=False),
-    _vulkan("int64", 16, 1, has_dot=False),
-    _vulkan("floor", 16, 1, has_dot=False),
-    _direct3d("waves-32", "sm_6_6", 3, Feature.INT64, Feature.FLOAT16, Feature.SUBGROUPS),
-    _direct3d("int64", "sm_6_0", 2, Feature.INT64),
-    _direct3d("floor", "sm_6_0", 1),
+    _vulkan("float16", 16, 4),
+    _vulkan("addresses", 16, 3, has_dot=False),
+    _vulkan("int64", 16, 2, has_dot=False),
+    _vulkan("floor", 16, 2, has_dot=False),
+    _direct3d("waves-32", "sm_6_6", 4, Feature.INT64, Feature.FLOAT16, Feature.SUBGROUPS),
+    _direct3d("int64", "sm_6_0", 3, Feature.INT64),
+    _direct3d("floor", "sm_6_0", 2),
 ]
 NAMES = list(dict.fromkeys(x.name for x in ALL))
 

@@ -12,7 +12,7 @@ from anygpu.backends.base import Capabilities, Feature
 from anygpu.errors import InputError, UnsupportedError
 from anygpu.export import forms, pictures
 from anygpu.export.explore import MOST_RANK, Explorer, Traced, block_of, stages_in
-from anygpu.export.points import MOST_POINTS, Axis, Points
+from anygpu.export.points import MOST_POINTS, Axis, Points, Role
 from anygpu.graphics.formats import Format
 from anygpu.images.format import ImageFormat
 from anygpu.images.imaging import Imaging
@@ -33,7 +33,6 @@ from anygpu.session.state import State
 
 LARGEST_SIZE = 2**31 - 2
 _ANY_GPU = Capabilities(frozenset(Feature))
-_USUAL_BATCH, _USUAL_SIZE = 32, 2048
 
 
 class Port(NamedTuple):
@@ -81,15 +80,11 @@ class _Axes:
         self.named: dict[str, Size] = {}
         self.all: list[Axis] = []
 
-    def _new(
-        self, name: str, given: int | range | None, is_batch: bool, may_be_empty: bool
-    ) -> Size:
+    def _new(self, name: str, given: int | range | None, role: Role, may_be_empty: bool) -> Size:
         if isinstance(given, int) or (given is not None and len(given) == 1):
             return given if isinstance(given, int) else given[0]
-        typical = 3 if is_batch else 32 * (3 + len(self.all) % 8)  # few are equal by chance
-        self.all.append(
-            axis := Axis(name, given, typical, _USUAL_BATCH if is_batch else _USUAL_SIZE)
-        )
+        apart = sum(x.role == role for x in self.all) % 4 * (1 if role == "batch" else 32)
+        self.all.append(axis := Axis(name, role, given, apart))
         axis.low -= may_be_empty and given is None
         return axis
 
@@ -105,7 +100,9 @@ class _Axes:
         shape: list[Size] = []
         for at, size in enumerate(declared):
             given = stated[at] if stated else self._sizes.get(f"{size}", (None,))[0]
-            kind = at == 0 < len(declared) - 1 and info.kind != "image", is_carried and at > 0
+            role: Role = "side" if info.kind == "image" or len(declared) > 3 else "length"
+            is_batch = at == 0 < len(declared) - 1 and info.kind != "image"
+            kind: tuple[Role, bool] = "batch" if is_batch else role, is_carried and at > 0
             if isinstance(size, int):
                 if stated and given not in (size, range(size, size + 1)):
                     raise InputError(f"--size: axis {at} of input {info.name!r} is fixed at {size}")

@@ -78,6 +78,10 @@ class Guards:
         self._record(Condition(b - a if holds else a - b - 1, ">="))
         return holds
 
+    def is_few(self, size: Size, most: int) -> bool:
+        """Whether to take a kernel for sizes up to `most`, in place of one for any size."""
+        return self.at_most(size, most)
+
     def fix(self, size: Size) -> int:
         """Specialise on the example value of `size`."""
         value = self.example(size)

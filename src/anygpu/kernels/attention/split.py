@@ -232,7 +232,7 @@ def _build(problem: Problem, work: _Work, tiling: Tiling) -> list[Launch]:
 @kernel(attend.ATTENTION, priority=2)
 def split_attention(problem: Problem) -> Iterator[Candidate]:
     (q, k, v), guards = problem.anchor.inputs[:3], problem.guards
-    if not guards.at_most(q.shape[-2], MOST_ROWS):
+    if not guards.is_few(q.shape[-2], MOST_ROWS):
         return
     keys = guards.roughly(k.shape[-2])
     lengths: tuple[int, ...] = (keys,)

@@ -62,7 +62,7 @@ def rows_held(anchor: Value, guards: Guards) -> int | None:
     product = product_of(anchor)
     if not all(isinstance(size, int) and size > 0 for size in (product.depth, product.columns)):
         return None
-    if not guards.at_most(product.rows, MOST_ROWS):
+    if not guards.is_few(product.rows, MOST_ROWS):
         return None
     if isinstance(product.rows, int):
         return max(product.rows, 1)
