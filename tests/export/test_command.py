@@ -9,7 +9,7 @@ import pytest
 import anygpu
 from anygpu.export import names, project, shaders
 from tests.export import small
-from tests.export.driving import Driver, built, export
+from tests.export.driving import Driver, Failure, built, export
 
 FLOOR = "--profile=floor"
 
@@ -67,6 +67,22 @@ def test_sizes_that_must_add_up_are_found(tmp_path):
         x, y, z = map(small.numbers, (1234, 777, 2011))
         result = driver.open().run({"x": x, "y": y, "z": z}, {"sum": np.float32})["sum"]
     np.testing.assert_array_equal(result, np.concatenate([x, y]) + z)
+
+
+def test_sizes_that_are_declared_apart_may_be_broadcast(tmp_path):
+    model = small.saved(
+        tmp_path, "sum", "(float[a] x, float[b] y) => (float[c] z) { z = Add(x, y) }"
+    )
+    with Driver(
+        built(export(tmp_path, model, FLOOR, "--size=a=1..500", "--size=b=1..9"))
+    ) as driver:
+        session = driver.open()
+        for x, y in (map(small.numbers, sizes) for sizes in [(7, 7), (400, 1), (1, 9), (1, 1)]):
+            np.testing.assert_array_equal(
+                session.run({"x": x, "y": y}, {"z": np.float32})["z"], x + y
+            )
+        with pytest.raises(Failure, match=r"BAD_SIZE: .* do not broadcast"):
+            session.run({"x": small.numbers(3), "y": small.numbers(4)}, {"z": np.float32})
 
 
 def test_it_says_when_it_has_no_dxil(tmp_path, capsys, monkeypatch):

@@ -140,3 +140,10 @@ def test_more_workgroups_than_one_axis_holds(device):
 def test_operands_that_lie_across_each_other(any_device, dtype, shape):
     a, b = random(*shape, dtype=dtype), random(shape[0], shape[2], shape[1], dtype=dtype, seed=1)
     check(any_device, lambda a, b: ops.transpose(a, (0, 2, 1)) + b, a, b)
+
+
+def test_halves_of_float64_round_to_even(device):
+    if usable(device, "float64"):
+        check(device, ops.rint, np.arange(-20, 20) / 2)
+    else:
+        pytest.skip("the device has no float64")

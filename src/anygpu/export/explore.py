@@ -73,8 +73,15 @@ def _too_many(path: Path) -> UnsupportedError:
     )
 
 
-def _may_tie(axes: Sequence[Axis], named: Sequence[Axis]) -> bool:
-    return len(axes) > 1 and not any(x.is_data or (x.is_declared and x in named) for x in axes)
+def _is_meant(axes: Sequence[Axis], named: Sequence[Axis]) -> bool:
+    """Whether sizes that break a model's requirement on these axes are of interest.
+
+    They can only be those at which a side happens to be 1, and is broadcast.
+    """
+    declared = [x for x in axes if x.is_declared]
+    is_pair = len(axes) == 2 and (axes[0].low, axes[0].high) == (axes[1].low, axes[1].high)
+    is_unnamed_pair = is_pair and not any(x in named for x in axes)
+    return any(x.is_data for x in axes) or (bool(declared) and not is_unnamed_pair)
 
 
 class Explorer:
@@ -105,7 +112,10 @@ class Explorer:
         left = left.drawing(size for form in given.values() for size in form.shape)
         paths: list[Path] = []
         while len(left):
-            paths.append(path := self._trace(importer, given, left, row := left.most_typical()))
+            # After a refusal it tries small numbers, such as an axis has to be.
+            is_refused = paths and paths[-1].refusal and len(paths) % 2 == 0
+            row = int(left.distances(lambda _: 1).argmin()) if is_refused else left.most_typical()
+            paths.append(path := self._trace(importer, given, left, row))
             before, (left, mended) = left, path.take(left, fixed)
             if not path.taken and left.columns.keys() == before.columns.keys():
                 left = left[np.arange(len(left)) != row]
@@ -116,8 +126,7 @@ class Explorer:
                         points, more = each.take(points, fixed)
                         mended += more
                     left = joined([left, points])
-            # Unless the caller has told such sizes apart, they are not meant to be broadcast.
-            ties = [x for x, axes in path.equalities() if _may_tie(axes, self._named)]
+            ties = [x for x, axes in path.requirements() if not _is_meant(axes, self._named)]
             if ties and path.imported:
                 left = left[left.bound(path.bindings).holds(ties)]
             if sum(x.imported is not None for x in paths) > MOST_STAGES:

@@ -94,15 +94,16 @@ class Path:
             is_equality = violated.relation == "=="
             opposite = violated.difference if is_equality else -violated.difference - 1
             self._conditions.append(Condition(opposite, "!=" if is_equality else ">="))
-            self._culprits = self._conditions[-1:] * is_equality
+            self._culprits = [*self._culprits, self._conditions[-1]] * is_equality
 
     def _axes_in(self, size: Size) -> list[Axis]:
         given = (self.bindings.get(x, x) for x in sizes.symbols_of(size))
         found = {x for each in given for x in sizes.symbols_of(each) if isinstance(x, Axis)}
         return sorted(found, key=lambda axis: axis.serial)
 
-    def equalities(self) -> list[tuple[Condition, list[Axis]]]:
-        equal = (x for x in self._conditions if x.relation == "==")
+    def requirements(self) -> list[tuple[Condition, list[Axis]]]:
+        """The equalities that the model asks for, each with its axes."""
+        equal = (x for x in self._conditions if x.relation == "==" and x.message)
         return [(x, self._axes_in(x.difference)) for x in equal]
 
     def assumptions(self) -> list[str]:

@@ -166,6 +166,9 @@ def broadcast_shape(x: Value, *shapes: Sequence[Size]) -> Shape:
             elif _stretches(guards, size, known):
                 guards.require_equal(size, 1, message)
             else:
+                if guards.example(size - known):  # it fails only because neither is 1
+                    guards.equal(size, 1)
+                    guards.equal(known, 1)
                 guards.require_equal(size, known, message)
                 result[axis] = size if isinstance(size, int) else known
     return tuple(result)

@@ -26,17 +26,19 @@ REAL zero_product(REAL a, REAL b)
     return copy_sign(zero_or_nan, has_sign(a) != has_sign(b) ? REAL(-1) : REAL(1));
 }
 
-// HLSL's `round` leaves halves to the driver.
+// HLSL's `round` leaves halves to the driver, and lavapipe's RoundEven gives 1 for a double of 1.5.
 REAL op_rint(REAL x)
 {
     __target_switch
     {
-    case spirv: return spirv_asm { result:$$REAL = OpExtInst glsl450 RoundEven $x };
-    default:
-        REAL low = floor(x);
-        bool odd = low != 2 * floor(low * REAL(0.5));
-        return copy_sign(x - low > REAL(0.5) || (x - low == REAL(0.5) && odd) ? low + 1 : low, x);
+    case spirv:
+        if (sizeof(REAL) == 4) return spirv_asm { result:$$REAL = OpExtInst glsl450 RoundEven $x };
+        break;
+    default: break;
     }
+    REAL low = floor(x);
+    bool odd = low != 2 * floor(low * REAL(0.5));
+    return copy_sign(x - low > REAL(0.5) || (x - low == REAL(0.5) && odd) ? low + 1 : low, x);
 }
 
 REAL op_minimum(REAL a, REAL b) { return a < b || isnan(a) ? a : b; }
