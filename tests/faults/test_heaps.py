@@ -14,8 +14,9 @@ from anygpu.backends.vulkan import constants as c
 from anygpu.backends.vulkan import structures as s
 from anygpu.backends.vulkan.adapter import adapters
 from anygpu.backends.vulkan.backend import VulkanBackend
+from anygpu.runtime.batch import Operation
 from anygpu.runtime.device import opening
-from anygpu.runtime.stream import Operation, Stream
+from anygpu.runtime.stream import Stream
 from tests.checking import build, check, random
 from tests.faults import driver
 
@@ -142,6 +143,6 @@ def test_addresses_with_the_top_bit_set_in_every_way_to_launch():
     commands.dispatch(program, {"x0": source}, {"y0": listed})
     device.queue.submit(commands).wait()
     stream, plan = Stream(device._queue), program.bind({"x0": source}, {"y0": streamed})
-    stream.add(Operation(plan, [source, streamed]), [source._buffer, streamed._buffer], [0, 0], [])
+    stream.add(Operation(plan, [x.nbytes] * 2), [source._buffer, streamed._buffer], [0, 0], [])
     stream.wait()
     assert np.array_equal(listed.numpy(), expected) and np.array_equal(streamed.numpy(), expected)

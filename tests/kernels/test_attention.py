@@ -5,6 +5,7 @@ import pytest
 
 from anygpu import ops
 from tests.checking import assert_close, build, check, kernels, random
+from tests.kernels import training
 
 
 def heads(queries, keys, depth, value_depth, dtype, key_heads=2):
@@ -55,3 +56,22 @@ def test_heads_of_no_depth_weigh_all_keys_alike(device, keys):
     q, k, v = heads(3, keys, 0, 4, "float32")
     y = device.compile(*build(ops.attention, [q, k, v]))(x0=q, x1=k, x2=v)["y0"]
     assert_close(y, v.sum(2, keepdims=True).repeat(3, 2) / max(keys, 1))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_dropout_and_gradients(device, dtype):
+    cooperative = dtype == "float16" and "cooperative-matrix" in device.info.features
+    name = "cooperative_attention" if cooperative else "portable_attention"
+    options = {"prefer": f"{name} *", "tolerance": 4e-3 if dtype == "float16" else None}
+    dispatches = check(device, training.trained, *training.operands(dtype), **options)
+    assert kernels(dispatches).count(name) == 5
+
+
+def test_the_gradients_take_memory_in_proportion_to_the_length(device):
+    program = device.compile(*build(training.trained, training.operands("float32"), symbolic=(1,)))
+
+    def scratch(length):
+        shapes = (x.shape for x in training.operands("float32", length))
+        return program.scratch_size({f"x{i}": shape for i, shape in enumerate(shapes)})
+
+    assert scratch(8192) < 9 * scratch(1024)

@@ -16,6 +16,7 @@ from anygpu.onnx.operators.microsoft_blocks import dequantize_blocks
 from anygpu.ops.matrix import indexed_matmul
 from anygpu.runtime.device.trust import Trust
 from tests.checking import check, kernels, random
+from tests.kernels import training
 
 # An emulated multiply is slow to compile, so these have few, but take each path of the kernel.
 SMALL_TILINGS = dict.fromkeys(
@@ -128,6 +129,17 @@ def test_attention(device, tilings, monkeypatch, dtype, sizes):
     mask = np.arange(75) < np.array([70, 3])[:, None, None]
     dispatches = check(device, lambda *x: ops.attention(*x, causal=True), q * 3, k, v, mask)
     assert dispatches[-1].kernel.endswith(f"_attention {tiling}")
+
+
+def test_attention_with_dropout_and_its_gradients(device, tilings, monkeypatch):
+    def small(problem):
+        q, _, v = (-(-x.shape[-1] // 32) * 32 for x in problem.anchor.inputs[:3])
+        return [attention.Tiling(32, 32, q, v, 16, 2)]
+
+    device._gpu[1](named("fragment_attention"))
+    monkeypatch.setattr(attention, "_tilings", small)
+    dispatches = check(device, training.trained, *training.operands("float16"), tolerance=4e-3)
+    assert kernels(dispatches).count("fragment_attention") == 5
 
 
 def quantised(graph, depth, columns, bits=4, block=32, zeros=False, matrices=(), seed=0):

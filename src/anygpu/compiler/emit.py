@@ -131,8 +131,10 @@ def signature_of(
             raise InputError(f"output {name!r} {y} cannot take the place of input {source!r} {x}")
 
     def declared(size: Size) -> int | str:
-        assert isinstance(size, int | Symbol)
-        return size if isinstance(size, int) else names.of(size)
+        """Where it is a multiple of a symbol, a run has to give that symbol's value."""
+        if isinstance(size, Symbol):
+            return names.of(size)
+        return size if isinstance(size, int) else f"{size}"
 
     inputs = {k: Input(x.dtype, tuple(map(declared, x.shape))) for k, x in graph.inputs.items()}
     writer, conditions = ExpressionWriter(names), graph.guards.conditions

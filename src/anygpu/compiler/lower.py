@@ -114,7 +114,7 @@ class Lowering:
         self._joined: dict[Hashable, tuple[Structure, Launch]] = {}
 
     def new_guards(self) -> Guards:
-        return Guards(self.bindings)
+        return Guards(self.bindings, self.options.size_bits)
 
     def _is_narrowed(self, value: Value, stored: DType) -> bool:
         is_guarded = self.options.guards_float16 and value not in self.optimised.unwidenable

@@ -17,6 +17,9 @@ class Options:
     custom: tuple[Implementation, ...] = ()  # the user's meta-commands, which go before all others
     specialised: bool = True  # if not, fixed sizes are parameters, so that pipelines serve many
     hinted: bool = True  # whether example sizes may shape the graph; not for precompiled shaders
+    # Kernels are chosen for sizes rounded up to so many bits, not for the first in a wide range.
+    # Then no result depends on the sizes of earlier runs, even in its last bit.
+    size_bits: int | None = None
     # Whether a graph's own float16 is kept from overflowing, as `fp16` always is. PyTorch's loss
     # scaling relies on the infinities.
     guards_float16: bool = True

@@ -14,7 +14,7 @@ from anygpu.ir.guards import Guards, bucket
 from anygpu.ir.interpret import describe
 from anygpu.ir.sizes import Size
 from anygpu.kernels.matrix.vector import MOST_ROWS
-from anygpu.kernels.problem import PACK, Problem
+from anygpu.kernels.problem import PACK, Problem, base_of
 from anygpu.ops import attend, convolution, matrix
 from anygpu.ops.linear_attention import LINEAR_ATTENTION
 
@@ -49,7 +49,8 @@ def cost_of(group: Group, metacommand: bool) -> Size:
         operations //= _METACOMMAND_SPEED
     moved = group.root.size * (1 + len(group.reads))  # a gather takes little of a large table
     if group.anchor is not None:
-        moved += sizes.total(x.size for x in group.anchor.inputs)
+        is_attention = group.anchor.op is attend.ATTENTION  # most of whose operands are numbers
+        moved += sizes.total((base_of(x) if is_attention else x).size for x in group.anchor.inputs)
     return operations + moved * COST_OF_AN_ELEMENT
 
 

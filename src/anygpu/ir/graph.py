@@ -154,7 +154,7 @@ class Graph:
         for size in shape:
             if isinstance(size, str):
                 resolved.append(self._symbols.setdefault(size, Symbol(size)))
-            elif isinstance(size, Symbol):
+            elif isinstance(size, Expr):
                 resolved.append(size)
             elif isinstance(size, int | np.integer) and size >= 0:
                 resolved.append(int(size))

@@ -27,6 +27,13 @@ def bucket(size: int) -> tuple[int, int]:
     return low, high
 
 
+def fine_bucket(size: int, bits: int) -> tuple[int, int]:
+    """The sizes that round up to the same number with so many significant bits."""
+    step = 1 << max((size - 1).bit_length() - bits, 0)
+    high = -(-size // step) * step
+    return high - step + 1, high
+
+
 @dataclass(frozen=True)
 class Condition:
     """`difference <relation> 0`."""
@@ -42,7 +49,8 @@ class Condition:
 class Guards:
     """Answers questions about sizes from example values, and remembers the answers."""
 
-    def __init__(self, examples: Bindings | None = None) -> None:
+    def __init__(self, examples: Bindings | None = None, size_bits: int | None = None) -> None:
+        self._size_bits = size_bits
         self.examples: dict[Symbol, int] = dict(examples or {})
         self.conditions: dict[Condition, None] = {}
         self.preferences: dict[Condition, None] = {}  # which only speed depends on
@@ -96,6 +104,11 @@ class Guards:
             return _ANY_SIZE
         value = self.example(size)
         assert value is not None, "kernels are chosen only once every size has an example"
+        if self._size_bits is not None:
+            low, high = fine_bucket(value, self._size_bits)
+            self._record(Condition(size - low, ">="))
+            self._record(Condition(high - size, ">="))
+            return high
         low, high = bucket(value)
         if not isinstance(size, int) and Condition(high - size, ">=") not in self.preferences:
             self.preferences[Condition(size - low, ">=")] = None

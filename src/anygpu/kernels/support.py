@@ -21,7 +21,8 @@ def needs_decomposing(value: Value) -> bool:
     if value.op.decomposition is None:
         return False
     if value.op is attend.ATTENTION:
-        depths = (value.inputs[0].shape[-1], value.shape[-1])
+        products = 2 if value.attrs.get("factor_steps") else 1
+        depths = (value.inputs[0].shape[-1] // products, value.shape[-1])
         if not all(isinstance(depth, int) and 0 < depth <= DEEPEST_HEAD for depth in depths):
             return True
     return value.dtype == dtypes.float64 or not implementations(value.op)

@@ -1,5 +1,6 @@
 """Attention, with any element-wise change of its scores."""
 
+import enum
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from anygpu.ops import creation, elementwise, views
 from anygpu.ops._checks import common_type
 from anygpu.ops.matrix import broadcast_batch, matmul, swap_last
 from anygpu.ops.norms import softmax
-from anygpu.ops.reductions import reduce_max
+from anygpu.ops.reductions import reduce_max, reduce_sum
 
 T = TypeVar("T")
 
@@ -39,6 +40,23 @@ def run_steps(
     return scores
 
 
+class Result(enum.Enum):
+    """What attention gives for a query. Training needs the last two."""
+
+    MEAN = enum.auto()  # of the values, weighted by the softmax of the scores
+    # The greatest score, and then the logarithm of the softmax's denominator, both 0 if no score is
+    # finite. They are float32, and the values give only the number of columns.
+    STATISTICS = enum.auto()
+    SUM = enum.auto()  # of the values, weighted by the exponentials of the scores
+
+
+def _statistics(scores: Array, columns: int) -> Array:
+    peak = scores.max(-1, keepdims=True, initial=-np.inf)
+    peak = np.where(peak == -np.inf, 0, peak)
+    total = np.exp(scores - peak).sum(-1, keepdims=True)
+    return np.tile(np.concatenate([peak, np.log(np.where(total == 0, 1, total))], -1), columns // 2)
+
+
 def _attention(
     q: Array,
     k: Array,
@@ -48,11 +66,24 @@ def _attention(
     zero_masked: bool,
     zero_nan: bool,
     ranged: bool = False,
+    result: Result = Result.MEAN,
+    factor_steps: int = 0,
 ) -> Any:
-    scores = run_steps(steps, q @ k.swapaxes(-1, -2), operands, lambda op, args: op.numpy(*args))
+    def stepped(steps: Sequence[Step], part: slice, operands: Sequence[Array]) -> Array:
+        products = q[..., part] @ k[..., part].swapaxes(-1, -2)
+        return run_steps(steps, products, operands, lambda op, args: op.numpy(*args))
+
+    depth = q.shape[-1] // 2 if factor_steps else q.shape[-1]
+    skipped = sum(step.others for step in steps[:factor_steps])
+    scores = stepped(steps[factor_steps:], slice(depth), operands[skipped:])
     if ranged:
         key = np.arange(k.shape[-2])
         scores = np.where((operands[-2] <= key) & (key < operands[-1]), scores, -np.inf)
+    if result is Result.STATISTICS:
+        return _statistics(scores, v.shape[-1])
+    if result is Result.SUM:
+        factors = stepped(steps[:factor_steps], slice(depth, None), operands) if factor_steps else 1
+        return (np.exp(scores) * factors) @ v
     peak = scores.max(-1, keepdims=True, initial=-np.inf)
     weights = np.exp(scores - peak)
     weights /= weights.sum(-1, keepdims=True)
@@ -83,9 +114,25 @@ def _decompose(
     steps: tuple[Step, ...],
     zero_masked: bool,
     zero_nan: bool,
+    result: Result = Result.MEAN,
+    factor_steps: int = 0,
 ) -> Value:
-    scores = scores_of(q, k, steps, operands)
-    weights = masked_softmax(scores) if zero_masked and not zero_nan else softmax(scores)
+    factors = None
+    if factor_steps:
+        (q, second_q), (k, second_k) = (views.split(x, [q.shape[-1] // 2] * 2, -1) for x in (q, k))
+        factors = scores_of(second_q, second_k, steps[:factor_steps], operands)
+    skipped = sum(step.others for step in steps[:factor_steps])
+    scores = scores_of(q, k, steps[factor_steps:], operands[skipped:])
+    if result is Result.STATISTICS:
+        peak = reduce_max(scores, -1, keepdims=True)
+        peak = elementwise.where(elementwise.equal(peak, -math.inf), 0, peak)
+        total = reduce_sum(elementwise.exp(scores - peak), -1, keepdims=True)
+        logarithm = elementwise.log(elementwise.where(elementwise.equal(total, 0), 1, total))
+        return views.concat([peak, logarithm] * (q.graph.guards.fix(v.shape[-1]) // 2), -1)
+    if result is Result.SUM:
+        weights = elementwise.exp(scores) * (1 if factors is None else factors)
+    else:
+        weights = masked_softmax(scores) if zero_masked and not zero_nan else softmax(scores)
     if zero_nan:
         weights = elementwise.where(elementwise.is_nan(weights), 0, weights)
     return matmul(elementwise.cast(weights, v.dtype), v)
@@ -93,7 +140,11 @@ def _decompose(
 
 # Its inputs are the queries, keys and values, and then the steps' operands. If it is `ranged`, two
 # more follow: each query's first key, and the one after its last. All have the scores' shape.
+#
+# A sum may have `factor_steps`. Then only the first half of the depth gives the scores. The second
+# gives products to which so many of the first steps apply, and which multiply the weights.
 ATTENTION = Op("attention", Kind.KERNEL, _attention, _decompose)
+FACTOR_DEPTH = 32  # each such half is a multiple of this
 
 
 def attention_with_steps(
@@ -105,6 +156,7 @@ def attention_with_steps(
     *,
     zero_masked: bool,
     zero_nan: bool = False,
+    **training: Any,
 ) -> Value:
     """`softmax(steps(q @ kᵀ)) @ v`. A row with no finite score is 0 if `zero_masked`, else NaN.
 
@@ -120,7 +172,9 @@ def attention_with_steps(
     operands = [views.broadcast_to(x, (*q.shape[:-1], k.shape[-2])) for x in operands]
     shape = (*q.shape[:-1], v.shape[-1])
     attrs = {"steps": tuple(steps), "zero_masked": zero_masked, "zero_nan": zero_nan}
-    return q.graph.add(ATTENTION, [q, k, v, *operands], dtype, shape, **attrs)
+    if training.get("result") is Result.STATISTICS:
+        dtype = dtypes.widened(dtype)
+    return q.graph.add(ATTENTION, [q, k, v, *operands], dtype, shape, **attrs, **training)
 
 
 def share_heads(x: Value, heads: sizes.Size) -> Value:

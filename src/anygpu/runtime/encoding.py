@@ -1,5 +1,6 @@
 """Turns runs and copies into one list of commands, with barriers only where their ranges meet."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
@@ -53,18 +54,42 @@ class _Scheduler:
         ]
         first = max(conflicts, default=0)
         last = first + len(levels)
-        self.levels += [[] for _ in range(len(self.levels), last)]
-        for level, commands in enumerate(levels, first):
-            self.levels[level] += commands
+        _merge(self.levels, levels, first)
         for buffer, use in uses:
             self._uses[buffer][use] = max(last, self._uses[buffer].get(use, 0))
 
 
+class _GivenBarriers:
+    """Keeps the order, and does not look at memory: a later run may have other addresses."""
+
+    def __init__(self, waits: Iterable[bool]) -> None:
+        self.levels: Levels = []
+        self._waits, self._first = iter(waits), 0
+
+    def add(self, accesses: Iterable[tuple[Span, bool]], levels: Levels) -> None:
+        if next(self._waits):
+            self._first = len(self.levels)
+        _merge(self.levels, levels, self._first)
+
+
+def _merge(whole: Levels, levels: Levels, first: int) -> None:
+    whole += [[] for _ in range(len(whole), first + len(levels))]
+    for level, commands in enumerate(levels, first):
+        whole[level] += commands
+
+
 def encode(
-    works: Sequence[Work], parameters: Span, statuses: Iterable[Span]
+    works: Sequence[Work],
+    parameters: Span,
+    statuses: Iterable[Span],
+    waits: Iterable[bool] | None = None,
 ) -> tuple[Levels, Array]:
-    """The commands, and the bytes that they expect in `parameters`. Each work takes a status."""
-    words, scheduler, at = np.zeros(parameters.size // WORD, np.int32), _Scheduler(), 0
+    """The commands, and the bytes that they expect in `parameters`. Each work takes a status.
+
+    `waits` says of each work whether it must follow all before it, if the caller knows.
+    """
+    words, at = np.zeros(parameters.size // WORD, np.int32), 0
+    scheduler = _Scheduler() if waits is None else _GivenBarriers(waits)
     for work, status in zip(works, statuses, strict=False):
         if isinstance(work, Copy):
             scheduler.add(
@@ -77,7 +102,7 @@ def encode(
             arguments, scratch, status
         )
         block = Span(parameters.buffer, parameters.offset + at, loaded.parameter_bytes)
-        accesses = [(span, number in loaded.plan.written) for number, span in arguments.items()]
-        scheduler.add([*accesses, (scratch, True)], plan.encode(descriptors, block))
+        accesses = ((span, number in loaded.plan.written) for number, span in arguments.items())
+        scheduler.add(itertools.chain(accesses, [(scratch, True)]), plan.encode(descriptors, block))
         at += loaded.parameter_bytes
     return scheduler.levels, words.view(np.uint8)

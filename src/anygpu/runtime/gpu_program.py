@@ -32,18 +32,24 @@ SMALL_INPUT = 2.0**-6  # and so many times smaller than any before it
 _PROBES = (0, 3, 5, 2, 6, 1, 4)  # sevenths of an input
 
 
-def _layout(argument: int, data: Tensor, bindings: dict[str, int]) -> Layout:
+def strided_layout(
+    argument: int, stored: DType, strides: Sequence[int], offset: int, bindings: dict[str, int]
+) -> Layout:
     """It says no more about the strides than is needed to load runs of elements."""
-    if data._contiguous and not data._offset:
-        return Layout(argument, data._stored, ())
     factors = []
-    for axis, number in enumerate((*data.strides, data._offset)):
-        if number == 1 and axis < len(data.strides):
+    for axis, number in enumerate((*strides, offset)):
+        if number == 1 and axis < len(strides):
             factors.append(0)
         else:
             factors.append(factor := _RUN if number % _RUN == 0 else 1)
             bindings[stride_symbol(argument, axis)] = number // factor
-    return Layout(argument, data._stored, tuple(factors))
+    return Layout(argument, stored, tuple(factors))
+
+
+def _layout(argument: int, data: Tensor, bindings: dict[str, int]) -> Layout:
+    if data._contiguous and not data._offset:
+        return Layout(argument, data._stored, ())
+    return strided_layout(argument, data._stored, data.strides, data._offset, bindings)
 
 
 def _stage(
@@ -221,6 +227,11 @@ class GpuProgram(Program):
         plan.inputs, plan.input_bytes = _stage(arrays, self._inputs, plan.input_bytes)
         plan.outputs, plan.output_bytes = _stage(made, self._outputs, plan.output_bytes)
         return plan
+
+    def bind_sizes(self, bindings: Bindings, layouts: tuple[Layout, ...]) -> BoundPlan:
+        """For a caller that has checked its tensors, and knows the symbols' values."""
+        self._queue.backend.check()
+        return BoundPlan(self._plans.find(bindings, layouts)[0], bindings)
 
     def submit(
         self,

@@ -1,9 +1,8 @@
 """A plan on a device, and the same bound to a run's sizes. Every run of a kernel starts here."""
 
-import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -74,7 +73,13 @@ class LoadedPlan:
         self.table = np.zeros(self.first_argument + plan.arguments + 1, np.int64)
         spans = {n: Span(x, 0, x.size) for n, x in enumerate(self.weights, self.first_weight)}
         self.descriptors = locate_all(backend, spans, self.table)
+        self.serial = next(_serials)
+        self._shapes: dict[Hashable, object] = {}
         self._lay_out()
+
+    def intern(self, shape: Hashable) -> object:
+        """One object for equal shapes, which is quicker to hash and compare."""
+        return self._shapes.setdefault(shape, object())
 
     def failure(self, status: int) -> str:
         return self._explain(self.plan.checks[status - 1])
@@ -125,7 +130,7 @@ class BoundPlan:
         self, loaded: LoadedPlan, bindings: Bindings, fixed: Located | None = None
     ) -> None:
         plan = loaded.plan
-        self.loaded, self.bindings, self.serial = loaded, bindings, next(_serials)
+        self.loaded, self.bindings = loaded, bindings
         self.values = values = plan.sizes.evaluate(bindings)
         at = values.__getitem__
         if plan.counts:
@@ -145,7 +150,7 @@ class BoundPlan:
         submissions = values[plan.cost] // loaded.budget
         # Plans that agree in this, and in their descriptors, have the same commands.
         self.shape = (
-            (loaded, self._fixed, self._rounded, *map(at, plan.exact)),
+            (loaded.serial, self._fixed, self._rounded, *map(at, plan.exact)),
             submissions and with_headroom(submissions),
         )
 
@@ -155,7 +160,15 @@ class BoundPlan:
         self.inputs: dict[str, Staged] = {}  # they follow the parameters
         self.outputs: dict[str, Staged] = {}  # they follow the status word
         self.input_bytes, self.output_bytes = loaded.parameter_bytes, ALIGNMENT
-        self.variables: Sequence[str] = ()  # symbols that decide no size, so a run may set them
+
+    @property
+    def entries(self) -> Array:
+        """The parameters, and then the regions' offsets in scratch."""
+        return self._table[: self.loaded.first_weight]
+
+    @property
+    def binds_all_scratch(self) -> bool:
+        return self.scratch + ALIGNMENT <= self.loaded.reach
 
     def _wrapped(self, entry: Entry, value: int) -> int:
         word = (value + 2**31) % 2**32 - 2**31
@@ -195,7 +208,7 @@ class BoundPlan:
         spans[first + plan.arguments] = status
         buffer, start, _ = scratch
         whole: Descriptors = ()
-        if self.scratch + ALIGNMENT <= loaded.reach:
+        if self.binds_all_scratch:
             descriptor, reference = backend.locate(Span(buffer, start, self.scratch))
             table[loaded.first_region : loaded.first_weight] += reference
             whole = ((_ALL_SCRATCH, descriptor),)
@@ -228,18 +241,3 @@ class BoundPlan:
                 )
                 levels.setdefault(dispatch.level, []).append(command)
         return list(levels.values())
-
-    @functools.cached_property
-    def changing_words(self) -> tuple[Array, Array]:
-        """The words of the parameters that hold the arguments and then the variables.
-
-        Also gives the word that each copies, in a list of those as int64.
-        """
-        loaded, plan = self.loaded, self.loaded.plan
-        numbers = np.full(len(loaded.table), -1, np.intp)
-        numbers[loaded.first_argument : -1] = range(plan.arguments)
-        places = (plan.sizes.symbols.get(name) for name in self.variables)
-        variables = dict(zip(places, itertools.count(plan.arguments)))
-        numbers[: loaded.first_region] = [variables.get(place, -1) for place in plan.parameters]
-        found = numbers[loaded.sources // 2]
-        return loaded.targets[found >= 0], (2 * found + loaded.sources % 2)[found >= 0]

@@ -1,91 +1,29 @@
 """Runs operations in the order in which they come, many to a submit, and waits for none.
 
-A loop makes the same sequence of operations again and again, on other addresses. So a batch's
-recording is kept, and the next batch of the same operations only rewrites its addresses.
+A loop makes the same sequence of operations again and again, on other addresses and often on other
+sizes. So a batch's recording is kept, and the next like it only rewrites its parameters.
 """
 
 import functools
-import operator
+import itertools
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import numpy as np
-
-from anygpu.backends.base import ALIGNMENT, Backend, Buffer, Copy, Feature, Memory, Recording, Span
+from anygpu.backends.base import Buffer, Copy, Feature, Memory, Span
 from anygpu.copying import copy_into
 from anygpu.ir.dtypes import Array
 from anygpu.lru import LruCache
-from anygpu.runtime.encoding import Invocation
+from anygpu.runtime.batch import Batch, Operation, Run, addresses, barriers
 from anygpu.runtime.memory.pool import Pool
-from anygpu.runtime.memory.tensor import Tensor
-from anygpu.runtime.plan import WORD, BoundPlan
 from anygpu.runtime.queue import Queue, mapped
-from anygpu.runtime.submission import Submission
 
 # A batch ends after certain operations, and not after a count, so that every turn of a loop is cut
 # in the same places wherever the first cut fell. These are sums of the operations' weights.
 _LIGHTEST_BATCH = 24
 _HEAVIEST_BATCH = 128
-_ENDS_A_BATCH = 4  # one operation in so many
-_MOST_BATCHES = 512
+_MOST_BATCHES = 1024
 _STAGING_BYTES = 32 << 20
-_BYTES_A_DISPATCH = 16 << 20  # a GPU moves these in about the time that the host takes to add one
-
-_address = operator.attrgetter("address")
-
-
-class Operation:
-    """A bound plan as a stream takes it. A run gives each argument, and an int32 a variable."""
-
-    def __init__(self, plan: BoundPlan, tensors: Iterable[Tensor]) -> None:
-        """The tensors are the plan's arguments, and give only their sizes."""
-        self.plan, self.extents = plan, [x._span().size for x in tensors]
-        self.weight = len(plan.loaded.infos) + sum(self.extents) // _BYTES_A_DISPATCH
-        self.may_end_a_batch = plan.serial % _ENDS_A_BATCH == 0
-
-
-class _Run(NamedTuple):
-    operation: Operation
-    buffers: Sequence[Buffer]
-    offsets: Sequence[int]
-    arguments: list[int]
-    bindings: tuple[object, ...]
-
-
-class _Batch:
-    """The submissions of one sequence of operations."""
-
-    def __init__(self, operations: Sequence[Operation]) -> None:
-        self.idle: list[tuple[Submission, Recording]] = []
-        targets, sources, word, argument = [], [], 0, 0
-        for plan in (x.plan for x in operations):
-            targets.append(plan.changing_words[0] + word)
-            sources.append(plan.changing_words[1] + 2 * argument)
-            word += plan.loaded.parameter_bytes // WORD
-            argument += plan.loaded.plan.arguments + len(plan.variables)
-        self._targets, self._sources = np.concatenate(targets), np.concatenate(sources)
-
-    def load(
-        self, backend: Backend, runs: Sequence[_Run], scratch: Span
-    ) -> tuple[Submission, Recording]:
-        """All its runs share the scratch and so are in order: the next may be on other memory."""
-        if self.idle:
-            loaded = self.idle.pop()
-        else:
-            works = [
-                Invocation(x.plan, dict(enumerate(map(Span, buffers, offsets, x.extents))), scratch)
-                for x, buffers, offsets, *_ in runs
-            ]
-            loaded = Submission.of(backend, works)
-        arguments = np.array([x for run in runs for x in run.arguments], np.int64)
-        loaded[0].write(self._targets, arguments.view(np.int32)[self._sources])
-        return loaded
-
-    def retire(self, submission: Submission, recording: Recording) -> str | None:
-        failure = submission.take_failure()
-        self.idle.append((submission, recording))
-        return failure
 
 
 class Stream:
@@ -96,28 +34,28 @@ class Stream:
         self._scratch = queue.scratch()
         self._is_addressed = Feature.DEVICE_ADDRESSES in self._backend.capabilities.features
         self._lock = threading.RLock()
-        self._runs: list[_Run] = []
+        self._runs: list[Run] = []
         self._weight = 0
-        self._batches: LruCache[_Batch] = LruCache(_MOST_BATCHES)
+        self._batches: LruCache[Batch] = LruCache(_MOST_BATCHES)
         upload = functools.partial(self._backend.allocate, memory=Memory.UPLOAD)
         self._staging = Pool(upload, queue.timeline.finish)
+        self._observer: Callable[[], Callable[[list[float]], None]] | None = None
 
     def add(
         self,
         operation: Operation,
         buffers: Sequence[Buffer],
         offsets: Sequence[int],
-        variables: list[int],
+        variables: Sequence[int],
     ) -> None:
-        """A step of training passes thousands of tensors, so each costs as little as it can."""
-        bindings: tuple[object, ...] = ()
-        if self._is_addressed:
-            references: Iterable[int] = map(operator.add, map(_address, buffers), offsets)
-        else:
-            located = map(self._backend.locate, map(Span, buffers, offsets, operation.extents))
-            bindings, references = zip(*located, strict=True)
-        run = _Run(operation, buffers, offsets, [*references, *variables], bindings)
+        """A step of training adds thousands, so all that can is left to `flush`."""
+        run = operation, buffers, offsets, variables
+        if not self._is_addressed:
+            self._located(run)  # so that what the device cannot bind is refused now
         with self._lock:
+            if self._observer is not None:
+                self._submit([run], self._observer())
+                return
             if operation.weight >= _HEAVIEST_BATCH:
                 self.flush()
             self._runs.append(run)
@@ -125,22 +63,54 @@ class Stream:
             if self._weight >= (_LIGHTEST_BATCH if operation.may_end_a_batch else _HEAVIEST_BATCH):
                 self.flush()
 
+    def observe(self, observer: Callable[[], Callable[[list[float]], None]] | None) -> None:
+        """Time each dispatch. `observer` is called as an operation is added, and what it returns
+        is called with the timestamps between that operation's dispatches once they have ended."""
+        with self._lock:
+            self.flush()
+            self._observer = observer
+
+    def _located(self, run: Run) -> list[tuple[object, int]]:
+        operation, buffers, offsets, _ = run
+        return [*map(self._backend.locate, map(Span, buffers, offsets, operation.extents))]
+
+    def _bound(self, runs: Sequence[Run], scratch: Buffer) -> tuple[object, Sequence[int]]:
+        """What a recording depends on without device addresses, and the arguments' references."""
+        windows, references = zip(*(x for run in runs for x in self._located(run)), strict=True)
+        sizes = (x.scratch * x.plan.binds_all_scratch for x, *_ in runs)
+        return (windows, *(self._backend.locate(Span(scratch, 0, x)) for x in sizes)), references
+
     def flush(self) -> None:
         """Submit the operations that have been added."""
         with self._lock:
-            runs = self._runs
-            if not runs:
-                return
-            self._queue.timeline.make_room()
-            operations, *_, bindings = zip(*runs, strict=True)
-            buffer = self._scratch.at_least(max(operation.plan.scratch for operation in operations))
-            scratch = Span(buffer, 0, ALIGNMENT)
-            key = (operations, bindings, self._backend.locate(scratch))
-            batch = self._batches.get(key) or self._batches.put(key, _Batch(operations))
-            submission, recording = batch.load(self._backend, runs, scratch)
-            retire = functools.partial(batch.retire, submission, recording)
-            self._runs, self._weight = [], 0
-            self._queue.timeline.submit(recording, retire)
+            if self._runs:
+                self._submit(self._runs)
+
+    def _submit(self, runs: list[Run], timed: Callable[[list[float]], None] | None = None) -> None:
+        self._queue.timeline.make_room()
+        columns: Any = zip(*runs, strict=True)
+        operations, buffers, offsets, variables = columns
+        scratch = self._scratch.at_least(max([x.scratch for x in operations]))
+        if self._is_addressed:
+            bound: object = self._backend.locate(Span(scratch, 0, 0))
+            references: Sequence[int] = addresses(buffers, offsets)
+        else:
+            bound, references = self._bound(runs, scratch)
+        waits = barriers(runs)
+        key = (bound, not timed, bytes(waits), *[x.form for x in operations])
+        batch = self._batches.get(key) or self._batches.put(
+            key, Batch(self._backend, operations, scratch, bool(timed))
+        )
+        words = [*references, *itertools.chain.from_iterable(variables)]
+        submission, recording = batch.load(runs, waits, scratch, words)
+
+        def retire() -> str | None:
+            if timed:
+                timed(recording.timestamps())
+            return batch.retire(submission, recording)
+
+        self._runs, self._weight = [], 0
+        self._queue.timeline.submit(recording, retire)
 
     def wait(self) -> None:
         """Wait for all operations, and raise the first check that has failed."""

@@ -1,7 +1,7 @@
 """The mapped memory and the recordings of one submission, which is used again once it has ended."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,7 +75,13 @@ class Submission:
         self._plans: dict[int, LoadedPlan] = {}  # by their places in the sequence
 
     @classmethod
-    def of(cls, backend: Backend, works: Sequence[Work]) -> tuple["Submission", Recording]:
+    def of(
+        cls,
+        backend: Backend,
+        works: Sequence[Work],
+        waits: Sequence[bool] | None = None,
+        arrange: Callable[[Levels], list[Command]] = in_order,
+    ) -> tuple["Submission", Recording]:
         """It does not keep the works' buffers alive."""
         size, count = parameter_bytes(works), len(works)
         self = cls(backend, size, max(count, 1) * TENSOR_ALIGNMENT)
@@ -83,10 +89,10 @@ class Submission:
         mapped(self._readback)[:] = 0
         statuses = (Span(self._readback, n * TENSOR_ALIGNMENT, WORD) for n in range(count))
         levels, mapped(self._upload)[:size] = encode(
-            works, Span(self._parameters, 0, size), statuses
+            works, Span(self._parameters, 0, size), statuses, waits
         )
         uploaded = 0 if self._parameters is self._upload else size
-        return self, backend.record(self._commands(levels, uploaded))
+        return self, backend.record(self._commands(arrange(levels), uploaded))
 
     def take_failure(self) -> str | None:
         """The message of the first check in the sequence that has failed. It must have ended."""
@@ -107,8 +113,9 @@ class Submission:
             self._words[targets] = words
         self._written = targets, words
 
-    def _commands(self, levels: Levels, uploaded: int, downloaded: int = 0) -> list[Command]:
-        commands = in_order(levels)
+    def _commands(
+        self, commands: list[Command], uploaded: int, downloaded: int = 0
+    ) -> list[Command]:
         if uploaded:
             source, target = (Span(x, 0, uploaded) for x in (self._upload, self._inputs))
             commands = [Copy(source, target), Barrier(), *commands]
@@ -154,8 +161,8 @@ class Submission:
         upload = 0 if self._inputs is self._upload else with_headroom(plan.input_bytes)
         key = plan.shape, descriptors, upload, download - left
         if (recording := self._recordings.get(key)) is None:
-            levels = plan.encode(descriptors, Span(self._parameters, 0, 0))
-            recording = self._backend.record(self._commands(levels, upload, download - left))
+            commands = in_order(plan.encode(descriptors, Span(self._parameters, 0, 0)))
+            recording = self._backend.record(self._commands(commands, upload, download - left))
             self._recordings.put(key, recording)
         self.write(plan.loaded.targets, words)
         self._updated = _Updated(

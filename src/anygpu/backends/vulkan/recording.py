@@ -1,6 +1,7 @@
 """Encodes commands into command buffers that can be submitted again and again."""
 
 import ctypes
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, cast
@@ -64,6 +65,11 @@ _THEIRS = _Scope(
 )
 
 
+@functools.cache
+def _memory_barrier(before: _Scope, after: _Scope) -> Any:
+    return ctypes.byref(s.MemoryBarrier(srcAccessMask=before.writes, dstAccessMask=after.accesses))
+
+
 def place(span: Span) -> tuple[AnyBlock, int]:
     buffer = cast(VulkanBuffer, span.buffer)
     return buffer.block, buffer.offset + span.offset
@@ -106,7 +112,8 @@ class VulkanRecording:
         parts = [list(commands)] if paced is None else pacing.submissions(commands, paced)
         self._device, self._pipelines = device, pipelines
         self._commands = [x for part in parts for x in part]  # keeps buffers and pipelines alive
-        self._timestamps = sum(isinstance(command, Timestamp) for command in commands)
+        kinds = [*map(type, commands)]
+        self._timestamps, self._copies = kinds.count(Timestamp), kinds.count(Copy)
         self._sets = self._descriptor_sets([x for x in commands if isinstance(x, Dispatch)])
         self.handles = self._command_buffers(len(parts), secondary)
 
@@ -169,7 +176,7 @@ class VulkanRecording:
             region = s.BufferCopy(srcOffset=start, dstOffset=offset, size=command.source.size)
             vk.CmdCopyBuffer(handle, source.handle, target.handle, 1, ctypes.byref(region))
         elif isinstance(command, Barrier):
-            scope = _ANY if _near_copy(self._commands, position) else _SHADER
+            scope = _ANY if self._copies and _near_copy(self._commands, position) else _SHADER
             self._barrier(handle, scope, scope)
         else:
             stage = c.PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
@@ -182,15 +189,14 @@ class VulkanRecording:
         self._barrier(handle, _ANY, _ANY)
 
     def _barrier(self, handle: int, before: _Scope, after: _Scope) -> None:
-        memory = s.MemoryBarrier(srcAccessMask=before.writes, dstAccessMask=after.accesses)
+        memory = _memory_barrier(before, after)
         self._device.vk.CmdPipelineBarrier(
-            handle, before.stages, after.stages, 0, 1, ctypes.byref(memory), 0, None, 0, None
+            handle, before.stages, after.stages, 0, 1, memory, 0, None, 0, None
         )
 
     @staticmethod
-    def _windows(dispatch: Dispatch) -> tuple[Window, ...]:
-        parameters = Window(place(dispatch.parameters)[0], 0, PARAMETER_BYTES)
-        return (parameters, *cast(tuple[Window, ...], dispatch.bindings))
+    def _windows(dispatch: Any) -> tuple[Any, ...]:
+        return ((dispatch.parameters.buffer.block, 0, PARAMETER_BYTES), *dispatch.bindings)
 
     def _descriptor_sets(self, dispatches: Sequence[Dispatch]) -> dict[tuple[Window, ...], Any]:
         """A set for each distinct list of windows. With device addresses there is only one."""

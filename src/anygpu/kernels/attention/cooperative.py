@@ -31,6 +31,7 @@ class Tiling(Blocks):
     strips: int
     shape: MatrixShape
     subgroup: int
+    products: int  # for each query and key
 
     @property
     def team(self) -> int:
@@ -49,7 +50,10 @@ class Tiling(Blocks):
     @property
     def shared_memory(self) -> int:
         pitch_k, pitch_v = (depth // HALF_RUN + 1 for depth in (self.depth, self.value_depth))
-        queries, scores = self.queries * pitch_k, self.queries * (self.keys // 4 + 1)
+        queries, scores = (
+            self.queries * pitch_k,
+            self.queries * (self.products * self.keys // 4 + 1),
+        )
         if self.strips == 1:
             return max(self.keys * (pitch_k + pitch_v) + scores, queries) * UNIT_BYTES
         return (self.keys * max(pitch_k, pitch_v) + scores + queries) * UNIT_BYTES
@@ -98,11 +102,14 @@ def _offer(problem: Problem, dtype: DType) -> Iterator[Candidate]:
     if problem.operand_type(q, k, v) != dtype:
         return
     depth, value_depth = (problem.guards.fix(x.shape[-1]) for x in (q, v))
+    products = 2 if problem.anchor.attrs.get("factor_steps") else 1
     for shape in shapes_for(device, dtype):
         for bands, keys, strips in _SIZES:
             columns = strips * shape.n
             depths = -(-depth // shape.k) * shape.k, -(-value_depth // columns) * columns
-            tiling = Tiling(bands * shape.m, keys, *depths, strips, shape, device.subgroup)
+            tiling = Tiling(
+                bands * shape.m, keys, *depths, strips, shape, device.subgroup, products
+            )
             if tiling.fits(device):
                 yield Candidate(str(tiling), functools.partial(_build, problem, tiling))
 

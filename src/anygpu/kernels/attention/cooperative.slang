@@ -16,7 +16,8 @@ static const int STRIP_COLUMNS = VALUE_DEPTH / STRIPS;
 
 static const int PITCH_K = DEPTH / HALVES + 1;
 static const int PITCH_V = VALUE_DEPTH / HALVES + 1;
-static const int PITCH_S = BLOCK_KEYS / FLOATS + 1;
+static const int SECONDS = SECOND_DEPTH != 0 ? BLOCK_KEYS / FLOATS : 0; // they follow the scores
+static const int PITCH_S = SECONDS + BLOCK_KEYS / FLOATS + 1;
 
 // A row of scores is overwritten by its weights, and after them by its factor, repeated.
 static const int FACTORS = BLOCK_KEYS / HALVES;
@@ -55,6 +56,8 @@ MatrixA queries_of(int band, int d)
     int unit = START_Q + band * MATRIX_M * PITCH_K + d * (MATRIX_K / HALVES);
     return MatrixA.Load<BY_ROWS>(memory, unit, PITCH_K);
 }
+
+float[RUN] run_at(int unit) { return spread(asfloat(memory[unit]), asfloat(memory[unit + 1])); }
 
 // A matrix whose rows are filled with their teams' factors.
 MatrixC row_factors(float factor, int own, int row, int member)
@@ -108,11 +111,16 @@ void work(uint3 id, uint local)
             MatrixC scores = MatrixC(0.0);
             FOR_EACH_DEPTH
             {
+                if (SECOND_DEPTH != 0 && d == SECOND_DEPTH / MATRIX_K)
+                {
+                    scores.Store<BY_ROWS>(memory, own + key / FLOATS, PITCH_S);
+                    scores = MatrixC(0.0);
+                }
                 int unit = key * PITCH_K + d * (MATRIX_K / HALVES);
                 MatrixB k = MatrixB.Load<BY_COLUMNS>(memory, unit, PITCH_K);
                 scores = multiply_add(QUERIES_AT(d), k, scores);
             }
-            scores.Store<BY_ROWS>(memory, own + key / FLOATS, PITCH_S);
+            scores.Store<BY_ROWS>(memory, own + SECONDS + key / FLOATS, PITCH_S);
         }
         band_barrier();
 #if STRIPS > 1
@@ -123,10 +131,9 @@ void work(uint3 id, uint local)
         [unroll] for (int i = 0; i < SHARE; i += RUN)
         {
             int key = member * SHARE + i;
-            float4 low = asfloat(memory[row + key / FLOATS]);
-            float4 high = asfloat(memory[row + key / FLOATS + 1]);
-            float scores[RUN] = spread(low, high);
-            finish_scores(block, query - first_query, first_key, key, scores);
+            float scores[RUN] = run_at(row + key / FLOATS);
+            float seconds[RUN] = run_at(row + SECONDS + key / FLOATS);
+            finish_scores(block, query - first_query, first_key, key, scores, seconds);
             [unroll] for (int lane = 0; lane < RUN; lane++) share[i + lane] = scores[lane];
         }
         float factor = softmax.absorb(share, thread);
@@ -169,8 +176,8 @@ void work(uint3 id, uint local)
         band_barrier();
         for (int column = member * RUN; column < columns; column += TEAM * RUN)
         {
-            float4 low = NORMALISED(asfloat(memory[row + column / FLOATS]), normaliser);
-            float4 high = NORMALISED(asfloat(memory[row + column / FLOATS + 1]), normaliser);
+            float4 low = softmax.results(asfloat(memory[row + column / FLOATS]), normaliser);
+            float4 high = softmax.results(asfloat(memory[row + column / FLOATS + 1]), normaliser);
             write_run(batch, query, first + column, spread(low, high));
         }
     }

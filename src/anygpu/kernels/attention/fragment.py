@@ -66,7 +66,7 @@ def _tilings(problem: Problem) -> list[Tiling]:
     """Best first."""
     (q, _, v), guards = problem.anchor.inputs[:3], problem.guards
     depth, value_depth = (-(-guards.fix(x.shape[-1]) // _GROUP) * _GROUP for x in (q, v))
-    entries = _TILINGS[min(most for most in _TILINGS if max(depth, value_depth) <= most)]
+    entries = next((x for most, x in _TILINGS.items() if max(depth, value_depth) <= most), [])
     counts = (sizes.product(q.shape[:-2]), q.shape[-2], v.shape[-2])
     batch, queries, keys = map(guards.roughly, counts)
     ranked = sorted(entries, key=lambda x: x.time(batch, queries, keys, problem.capabilities.cores))

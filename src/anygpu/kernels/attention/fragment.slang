@@ -18,6 +18,8 @@ static const int UNITS_K = BLOCK_KEYS * DEPTH / RUN, TURNS_K = (UNITS_K + THREAD
 static const int QUADS_V = BLOCK_KEYS * GROUPS_V, TURNS_V = (QUADS_V + THREADS - 1) / THREADS;
 static const int STAGE_UNITS = UNITS_K + 4 * QUADS_V;
 
+typealias Scores = Array<Array<float, BLOCK_KEYS / 4>, ROWS>; // a thread's
+
 groupshared uint4 memory[STAGES * STAGE_UNITS];
 
 // The line of shared memory that has a key. Lane t then scores keys 8t to 8t + 7 of each 32.
@@ -117,13 +119,14 @@ struct Worker
         }
     }
 
-    void score(int start, out float scores[ROWS][BLOCK_KEYS / 4])
+    // Over the groups of the depth from FIRST up to END.
+    void score<let FIRST : int, let END : int>(int start, out Scores scores)
     {
         [unroll] for (int j = 0; j < BLOCK_KEYS / 16; j++)
         {
             Sums products[ROWS / 2];
             [unroll] for (int r = 0; r < ROWS / 2; r++) products[r] = make_sums(0, 0);
-            [unroll] for (int d = 0; d < GROUPS_K; d++)
+            [unroll] for (int d = FIRST; d < END; d++)
             {
                 int unit = start + unit_of_keys(d, lane >> 2, t) + j * 64;
                 uint4 upper = memory[unit], lower = memory[unit + 32];
@@ -139,15 +142,16 @@ struct Worker
         }
     }
 
-    void finish_scores(int first_key, inout float scores[ROWS][BLOCK_KEYS / 4])
+    void finish_scores(int first_key, inout Scores scores, Scores seconds)
     {
         int key = first_key + RUN * t; // the thread's first
         [unroll] for (int r = 0; r < ROWS; r++)
             [unroll] for (int first = 0; first < BLOCK_KEYS / 4; first += RUN)
             {
-                float run[RUN];
+                float run[RUN], others[RUN];
                 [unroll] for (int i = 0; i < RUN; i++) run[i] = scores[r][first + i];
-                queries.adjust(row + 8 * r, key + 4 * first, run);
+                [unroll] for (int i = 0; i < RUN; i++) others[i] = seconds[r][first + i];
+                queries.adjust(row + 8 * r, key + 4 * first, run, others);
                 [unroll] for (int i = 0; i < RUN; i++) scores[r][first + i] = run[i];
             }
         [branch] if (queries.has_edge(first_key))
@@ -182,7 +186,7 @@ struct Worker
             }
     }
 
-    [mutating] void weigh(float scores[ROWS][BLOCK_KEYS / 4], out float factors[ROWS])
+    [mutating] void weigh(Scores scores, out float factors[ROWS])
     {
         [unroll] for (int r = 0; r < ROWS; r++) factors[r] = softmax[r].absorb(scores[r], thread);
         [unroll] for (int r = 0; r < ROWS; r += 2)
@@ -200,11 +204,13 @@ struct Worker
 
     [mutating] void take_block(int start, int first_key)
     {
-        float scores[ROWS][BLOCK_KEYS / 4], factors[ROWS];
-        score(start, scores);
-        finish_scores(first_key, scores);
+        Scores scores, seconds;
+        float factors[ROWS];
+        score<0, GROUPS_K - SECOND_DEPTH / 32>(start, scores);
+        score<GROUPS_K - SECOND_DEPTH / 32, GROUPS_K>(start, seconds);
+        finish_scores(first_key, scores, seconds);
         weigh(scores, factors);
-        scale(factors);
+        if (GIVES == GIVES_MEAN) scale(factors);
         add_values(start);
     }
 
@@ -215,8 +221,10 @@ struct Worker
             float factor = softmax[r].normaliser(thread);
             [unroll] for (int group = 0; group < GROUPS_V; group++)
             {
-                float4 low = NORMALISED(line_of(sums[r / 2][2 * group], r % 2).xzyw, factor);
-                float4 high = NORMALISED(line_of(sums[r / 2][2 * group + 1], r % 2).xzyw, factor);
+                float4 low = line_of(sums[r / 2][2 * group], r % 2).xzyw;
+                float4 high = line_of(sums[r / 2][2 * group + 1], r % 2).xzyw;
+                low = softmax[r].results(low, factor);
+                high = softmax[r].results(high, factor);
                 int query = queries.first_query + row + 8 * r, column = (4 * group + t) * RUN;
                 write_run(queries.batch, query, column, spread(low, high));
             }

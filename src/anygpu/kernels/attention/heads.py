@@ -14,7 +14,7 @@ from anygpu.kernels.codegen.function import Term
 from anygpu.kernels.codegen.reader import Reader, scattered, widest_run
 from anygpu.kernels.codegen.tiles import Tiles
 from anygpu.ops import elementwise
-from anygpu.ops.attend import Step, run_steps
+from anygpu.ops.attend import Result, Step, run_steps
 
 # Deeper heads do not fit in shared memory, so their attention is decomposed.
 DEEPEST_HEAD = 256
@@ -35,13 +35,30 @@ class Blocks:
         return f"{self.queries}x{self.keys}"
 
 
-def _stepped(reader: Reader, steps: Sequence[Step], score: Term, index: Shape) -> Term:
+def _stepped(
+    reader: Reader, steps: Sequence[Step], score: Term, index: Shape, before: Sequence[Step] = ()
+) -> Term:
     def call(op: Op, terms: list[Term]) -> Term:
         code = scalars.pointwise(op, dtypes.float32, dtypes.float32, [term.code for term in terms])
         return reader.let("float", code, *terms)
 
-    operands = reader.problem.anchor.inputs[3:][: sum(step.others for step in steps)]
+    first = 3 + sum(step.others for step in before)
+    operands = reader.problem.anchor.inputs[first:][: sum(step.others for step in steps)]
     return run_steps(steps, score, [reader.read(x, index) for x in operands], call)
+
+
+def result_of(anchor: Value) -> Result:
+    return Result(anchor.attrs.get("result", Result.MEAN))
+
+
+def _weight(reader: Reader, index: Shape) -> Term:
+    """Of a sum. No softmax follows, so the score becomes its weight here."""
+    attrs = reader.problem.anchor.attrs
+    first, rest = attrs["steps"][: attrs["factor_steps"]], attrs["steps"][attrs["factor_steps"] :]
+    score = _stepped(reader, rest, reader.lanes("scores"), index, first)
+    factor = _stepped(reader, first, reader.lanes("seconds"), index) if first else Term("1")
+    code = f"exp2({score.code} * {math.log2(math.e)}) * {factor.code}"
+    return reader.let("float", code, score, factor)
 
 
 def adjusted(reader: Reader, score: Term, index: Shape) -> Term:
@@ -61,7 +78,7 @@ def adjusted(reader: Reader, score: Term, index: Shape) -> Term:
 def _split_scale(anchor: Value) -> tuple[Sequence[Step], float]:
     """The steps, less a last one that only scales, which the softmax does for nothing."""
     steps = anchor.attrs["steps"]
-    if steps and steps[-1].op is elementwise.multiply.op:
+    if steps and steps[-1].op is elementwise.multiply.op and result_of(anchor) is Result.MEAN:
         factor = elementwise.constant_number(anchor.inputs[2 + sum(x.others for x in steps)])
         if factor is not None and _SCALES[0] < factor < _SCALES[1]:
             return steps[:-1], factor
@@ -78,20 +95,27 @@ def _generate_scores(builder: Builder, blocks: Blocks, run: int) -> None:
 
     def generate(reader: Reader) -> None:
         key = Index("part", keys // reader.width) * reader.width + reader.lane
-        reader.write_lanes("scores", _stepped(reader, steps, reader.lanes("scores"), (*row, key)))
+        if result_of(anchor) is Result.SUM:
+            reader.write_lanes("scores", _weight(reader, (*row, key)))
+        else:
+            score = _stepped(reader, steps, reader.lanes("scores"), (*row, key))
+            reader.write_lanes("scores", score)
 
     # Where a run would be loaded lane by lane, shorter ones may not be.
     widths = [width for width in (8, 4, 2) if width <= widest_run(keys, run)]
     width = next((x for x in widths if not scattered(problem, x, generate)), max([1, *widths]))
     generate(reader := Reader(builder, width))
-    reader.finish(f"void adjust_part(int batch, int query, int part, inout float scores[{width}])")
+    arrays = f"inout float scores[{width}], float seconds[{width}]"
+    reader.finish(f"void adjust_part(int batch, int query, int part, {arrays})")
 
     if ranged := anchor.attrs.get("ranged", False):
         reader = Reader(builder, 1)
         first, end = (reader.read(x, (*row, 0)).code for x in anchor.inputs[-2:])
         reader.after.append(f"return int2({first}, {end});")
         reader.finish("int2 load_range(int batch, int query)")
-    builder.define(RANGED=ranged, SCORE_PART=width)
+    has_factors = bool(anchor.attrs.get("factor_steps"))
+    half = problem.guards.fix(anchor.inputs[0].shape[-1]) // 2 * has_factors
+    builder.define(RANGED=ranged, SCORE_PART=width, SECOND_DEPTH=half)
     builder.sizes(RAGGED_KEYS=int(not sizes.is_multiple(keys, blocks.keys)))
     define_softmax(builder, scale)
 
@@ -100,6 +124,7 @@ def define_softmax(builder: Builder, scale: float = 1) -> None:
     """What running.slang needs, for scores that are yet to be multiplied by `scale`."""
     attrs = builder.problem.anchor.attrs
     builder.define(SCORE_SCALE=builder.number(scale * math.log2(math.e), dtypes.float32))
+    builder.define(GIVES=f"GIVES_{result_of(builder.problem.anchor).name}")
     builder.define(ZERO_MASKED=attrs["zero_masked"], ZERO_NAN=attrs["zero_nan"])
 
 

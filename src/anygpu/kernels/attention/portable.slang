@@ -51,7 +51,7 @@ void work(uint3 id, uint local)
 
     for (int first_key = block.visited.x; first_key < block.visited.y; first_key += BLOCK_KEYS)
     {
-        float scores[ROWS][RUN] = {};
+        float scores[ROWS][RUN] = {}, firsts[ROWS][RUN] = {};
         for (int chunk = 0; chunk < CHUNKS; chunk++)
         {
             GroupMemoryBarrierWithGroupSync();
@@ -62,6 +62,12 @@ void work(uint3 id, uint local)
             GroupMemoryBarrierWithGroupSync();
 
             UNROLL_IF_ROOMY for (int d = 0; d < DEPTH / RUN; d++)
+            {
+                if (SECOND_DEPTH != 0 && chunk * DEPTH + d * RUN == SECOND_DEPTH)
+                {
+                    firsts = scores;
+                    scores = {};
+                }
                 [unroll] for (int i = 0; i < RUN; i++)
                 {
                     float4 k = tile[(i * TEAM + member) * PITCH_KV + d];
@@ -71,13 +77,15 @@ void work(uint3 id, uint local)
                         [unroll] for (int j = 0; j < RUN; j++) scores[r][i] += q[j] * k[j];
                     }
                 }
+            }
         }
 
         [unroll] for (int r = 0; r < ROWS; r++)
         {
             int line = r * TEAMS + team;
             float row[RUN] = scores[r];
-            finish_scores(block, line, first_key, member * RUN, row);
+            if (SECOND_DEPTH != 0) row = firsts[r];
+            finish_scores(block, line, first_key, member * RUN, row, scores[r]);
             float factor = softmax[r].absorb(row, thread);
             weights[line * (TEAM + 1) + member] = float4(row[0], row[1], row[2], row[3]);
             [unroll] for (int j = 0; j < VALUE_CHUNKS * VALUE_RUNS; j++) sums[r][j] *= factor;
@@ -111,7 +119,7 @@ void work(uint3 id, uint local)
         [unroll] for (int j = 0; j < VALUE_CHUNKS * VALUE_RUNS; j++)
         {
             int query = first_query + r * TEAMS + team, column = (j * TEAM + member) * RUN;
-            write_run(batch, query, column, spread(NORMALISED(sums[r][j], normaliser)));
+            write_run(batch, query, column, spread(softmax[r].results(sums[r][j], normaliser)));
         }
     }
 }

@@ -1,7 +1,8 @@
 // The block of queries that a workgroup takes, and the keys that it has to visit for them.
 //
 // Generated: `adjust_part` applies the steps to SCORE_PART scores. If attention is RANGED,
-// `load_range` gives a query's first key and the one after its last.
+// `load_range` gives a query's first key and the one after its last. Unless SECOND_DEPTH is 0, the
+// depth from there on gives the `seconds`, products of their own.
 
 #if RANGED
 groupshared int extremes[4];
@@ -43,15 +44,16 @@ struct QueryBlock
     int query(int i) { return min(first_query + i, QUERIES - 1); }
 
     // For N keys from `key`, which is a multiple of N.
-    void adjust<let N : int>(int i, int key, inout float scores[N])
+    void adjust<let N : int>(int i, int key, inout float scores[N], float seconds[N])
     {
         [unroll] for (int first = 0; first < N; first += SCORE_PART)
         {
-            float part[SCORE_PART];
+            float part[SCORE_PART], others[SCORE_PART];
             int number = int(uint(key + first) / SCORE_PART);
             if (RAGGED_KEYS != 0) number = min(number, KEYS / SCORE_PART - 1);
             [unroll] for (int j = 0; j < SCORE_PART; j++) part[j] = scores[first + j];
-            adjust_part(batch, query(i), number, part);
+            [unroll] for (int j = 0; j < SCORE_PART; j++) others[j] = seconds[first + j];
+            adjust_part(batch, query(i), number, part, others);
             [unroll] for (int j = 0; j < SCORE_PART; j++) scores[first + j] = part[j];
         }
     }
@@ -75,14 +77,15 @@ struct QueryBlock
 
 float hide(float score, int key, int2 range)
 {
-    return (RANGED == 0 || key >= range.x) && key < range.y ? score : -INFINITY;
+    float hidden = GIVES == GIVES_SUM ? 0.0 : -INFINITY;
+    return (RANGED == 0 || key >= range.x) && key < range.y ? score : hidden;
 }
 
 // A thread's N scores of the `i`th query, from `within` keys into the block at `first_key`.
 void finish_scores<let N : int>(
-    QueryBlock block, int i, int first_key, int within, inout float scores[N])
+    QueryBlock block, int i, int first_key, int within, inout float scores[N], float seconds[N])
 {
-    block.adjust(i, first_key + within, scores);
+    block.adjust(i, first_key + within, scores, seconds);
     if (!block.has_edge(first_key)) return;
     int2 range = block.range_of(i);
     [unroll] for (int j = 0; j < N; j++) scores[j] = hide(scores[j], first_key + within + j, range);

@@ -3,6 +3,10 @@
 
 #include "rows/team.slang"
 
+#define GIVES_MEAN 0
+#define GIVES_STATISTICS 1
+#define GIVES_SUM 2 // its scores come as weights
+
 #define NORMALISED(sum, factor) (ZERO_NAN != 0 && isnan(factor) ? 0.0 : (sum) * (factor))
 
 struct RunningSoftmax
@@ -31,6 +35,7 @@ struct RunningSoftmax
     // Turns `scores` into weights, and returns what `raise_peak` does.
     [mutating] float absorb<let N : int>(inout float scores[N], int thread)
     {
+        if (GIVES == GIVES_SUM) return 1;
         float factor = raise_peak(peak_with(scores, thread));
         [unroll] for (int i = 0; i < N; i++)
         {
@@ -43,8 +48,17 @@ struct RunningSoftmax
     // The factor that normalises the row, once it has been absorbed whole.
     float normaliser(int thread)
     {
+        if (GIVES == GIVES_SUM) return 1;
         float sum = team_sum(total, thread);
+        if (GIVES == GIVES_STATISTICS) return sum == 0 ? 0.0 : log(sum);
         if (sum == 0) return ZERO_MASKED != 0 || KEYS == 0 ? 0.0 : NOT_A_NUMBER;
         return 1 / sum;
+    }
+
+    // Four of a row's results, from a column that is even.
+    float4 results(float4 sums, float normaliser)
+    {
+        if (GIVES == GIVES_STATISTICS) return float2(shift(), normaliser).xyxy;
+        return NORMALISED(sums, normaliser);
     }
 };

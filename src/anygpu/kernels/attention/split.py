@@ -15,7 +15,7 @@ from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import Value
 from anygpu.ir.guards import bucket
 from anygpu.ir.sizes import Index, Shape, Size, next_power_of_two
-from anygpu.kernels.attention.heads import adjusted, define_softmax
+from anygpu.kernels.attention.heads import adjusted, define_softmax, result_of
 from anygpu.kernels.codegen.function import Term
 from anygpu.kernels.codegen.passes import Pass
 from anygpu.kernels.codegen.prefetch import Prefetcher
@@ -232,7 +232,9 @@ def _build(problem: Problem, work: _Work, tiling: Tiling) -> list[Launch]:
 @kernel(attend.ATTENTION, priority=2)
 def split_attention(problem: Problem) -> Iterator[Candidate]:
     (q, k, v), guards = problem.anchor.inputs[:3], problem.guards
-    if not guards.is_few(q.shape[-2], MOST_ROWS):
+    if result_of(problem.anchor) is not attend.Result.MEAN or not guards.is_few(
+        q.shape[-2], MOST_ROWS
+    ):
         return
     keys = guards.roughly(k.shape[-2])
     lengths: tuple[int, ...] = (keys,)

@@ -157,7 +157,7 @@ class Builder:
         libraries = ["targets", "access", "math", "formats"]
         if not self.has(Feature.INT64) and self._types & {"int64_t", "uint64_t"}:
             libraries.insert(libraries.index("math"), "long")
-        if any("op_threefry" in function for function in self.functions):
+        if any("op_threefry" in x or "op_dropped" in x for x in self.functions):
             libraries.append("random")
         slots = [f"{UNITS[unit]}, {name}" for (_, unit), name in self._slots.items()]
         lines = [

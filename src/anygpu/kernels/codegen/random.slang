@@ -24,3 +24,9 @@ uint op_threefry_second(uint counter, uint low, uint high)
 {
     return threefry(counter, low, high).y;
 }
+
+float op_dropped(float x, uint query, uint key, uint threshold, float fill)
+{
+    uint mixed = (query ^ key) * 0x9E3779B1u;
+    return (mixed ^ mixed >> 15) * 0x85EBCA6Bu < threshold ? fill : x;
+}

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from anygpu.backends.base import ALIGNMENT, Buffer
 from anygpu.errors import OutOfMemoryError
@@ -58,13 +58,12 @@ class Pool:
         self.most_used, self.most_held = self.used, self.held
 
     def lease(self, size: int) -> Lease:
-        return self.leases([size_class(size)])[0]
+        return self.of_class(size_class(size))
 
-    def leases(self, classes: Iterable[int]) -> list[Lease]:
-        """One for each result of `size_class`."""
+    def of_class(self, size: int) -> Lease:
+        """For a result of `size_class`."""
         with self._lock:
-            self._collect()
-            return [self._watched(Lease(self._take(size))) for size in classes]
+            return self._watched(Lease(self._take(size)))
 
     def replace(self, lease: Lease, size: int) -> None:
         """Give `lease` another buffer. Its old one leaves the pool."""
@@ -105,6 +104,8 @@ class Pool:
             self._used -= buffer.size
 
     def _take(self, size: int) -> Buffer:
+        if self._returned:
+            self._collect()
         idle = self._idle[size]
         buffer = idle.pop() if idle else self._grow(size)
         self._used += size

@@ -42,7 +42,7 @@ class _Mapping:
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return tuple([math.prod(shape[axis:]) for axis in range(1, len(shape) + 1)])
 
 
 def layout(

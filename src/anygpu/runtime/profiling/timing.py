@@ -8,7 +8,7 @@ import numpy as np
 
 from anygpu.backends.base import Barrier, Command, DeviceInfo, Memory, Span, Timestamp
 from anygpu.runtime.encoding import Invocation, encode, in_order
-from anygpu.runtime.plan import WORD
+from anygpu.runtime.plan import WORD, Levels
 from anygpu.runtime.queue import Queue
 
 _FEWEST_RUNS = 3
@@ -17,6 +17,12 @@ _FEWEST_RUNS = 3
 def warm_up_seconds(device: DeviceInfo) -> float:
     """An idle GPU lowers its clock to a fifth, as when shaders compile, and is slow to raise it."""
     return 0 if device.kind == "software" else 1
+
+
+def one_by_one(levels: Levels) -> list[Command]:
+    """With a timestamp before and after each."""
+    steps = itertools.chain.from_iterable(levels)
+    return [Timestamp(), *(x for step in steps for x in (step, Barrier(), Timestamp()))]
 
 
 class TimedRun:
@@ -61,6 +67,4 @@ class TimedRun:
 
     def each(self, seconds: float) -> list[float]:
         """The time of each step with its barrier. They run in order, so caches are as in a run."""
-        steps = itertools.chain.from_iterable(self._levels)
-        timed = [x for step in steps for x in (step, Barrier(), Timestamp())]
-        return self._intervals([Timestamp(), *timed], seconds)
+        return self._intervals(one_by_one(self._levels), seconds)

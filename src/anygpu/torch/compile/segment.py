@@ -121,7 +121,9 @@ class Segment:
         if min(known.values(), default=2) < 2:
             raise Mismatch("a symbol is 0 or 1")
         lengths = tuple(sizes.evaluate(size, known) for size in program.sizes)
-        return _SegmentPlan(Routine(program.compiled, layouts, known), lengths)
+        compiled = program.compiled
+        compiled.check(layouts, bindings := compiled.names.named(known))
+        return _SegmentPlan(Routine(compiled, layouts, bindings), lengths)
 
     def _compile(
         self, args: Sequence[Any], layouts: Sequence[Layout], assumed: object
@@ -151,7 +153,7 @@ class Segment:
             (known[x], natural[known[x]] if order is None else order)
             for x, order in self._results.items()
         ]
-        is_large = sum(math.prod(x.stored.shape) for x in layouts) >= _SMALLEST_SPECIALISED
+        is_large = sum(math.prod(x.shape) for x in layouts) >= _SMALLEST_SPECIALISED
         compiled = Compiled(trace, results, specialised=is_large)
         return _SegmentProgram(
             compiled, assumed, symbols.by_name, [known[x] for x in self._lengths]

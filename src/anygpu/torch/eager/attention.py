@@ -1,6 +1,5 @@
 """`scaled_dot_product_attention` as one operator each way, which saves no scores for backward."""
 
-import math
 from typing import Any
 
 import torch
@@ -10,9 +9,8 @@ from anygpu import ops
 from anygpu.ir import dtypes
 from anygpu.ir.graph import Value
 from anygpu.ops import attend
-from anygpu.ops.matrix import swap_last
+from anygpu.ops.attend_training import TrainedAttention
 from anygpu.torch.eager import library
-from anygpu.torch.lowerings.operands import wide
 from anygpu.torch.lowerings.registry import lowering
 from anygpu.torch.runtime import context
 
@@ -51,71 +49,29 @@ def _masks(q: Value, k: Value, mask: Value | None, causal: bool) -> list[Value]:
     return [*([] if mask is None else [mask]), *([earlier] if causal else [])]
 
 
-def _weights(q: Value, k: Value, mask: Value | None, causal: bool, scale: float) -> Value:
-    scores = wide(q @ swap_last(k)) * scale
-    for each in _masks(q, k, mask, causal):
-        is_test = each.dtype == dtypes.bool_
-        scores = ops.where(each, scores, -math.inf) if is_test else scores + wide(each)
-    weights = ops.softmax(scores)
-    if mask is not None:  # it may leave a query no key; a NaN in q or k still reaches the gradients
-        weights = ops.where(ops.is_nan(weights), 0, weights)
-    return ops.cast(weights, q.dtype)
-
-
-def _dropped(x: Value, chance: float, key: Value | None) -> Value:
-    if key is None:
-        return x
-    kept = ops.random_uniform(ops.bitcast(key, dtypes.uint32), x.shape) >= chance
-    return ops.cast(ops.where(kept, wide(x) * (1 / (1 - chance)), 0), x.dtype)
+def _trained(
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None,
+    causal: bool,
+    scale: float,
+    chance: float,
+    key: Value | None,
+) -> TrainedAttention:
+    key = None if key is None else ops.bitcast(key, dtypes.uint32)
+    return TrainedAttention(q, k, v, _masks(q, k, mask, causal), scale, chance, key)
 
 
 @lowering(_FORWARD)
-def _forward(
-    q: Value,
-    k: Value,
-    v: Value,
-    mask: Value | None,
-    causal: bool,
-    scale: float,
-    chance: float,
-    key: Value | None,
-) -> Value:
-    if key is None:
-        return ops.attention(q, k, v, *_masks(q, k, mask, causal), scale=scale)
-    k, v = (ops.attend.share_heads(x, q.shape[-3]) for x in (k, v))
-    return _dropped(_weights(q, k, mask, causal, scale), chance, key) @ v
-
-
-def _over_shared_heads(grad: Value, x: Value) -> Value:
-    if grad.shape[-3] == x.shape[-3]:
-        return grad
-    groups = (*x.shape[:-2], grad.shape[-3] // x.shape[-3], *x.shape[-2:])
-    return ops.reduce_sum(ops.reshape(wide(grad), groups), -3)
+def _forward(*args: Any) -> Value:
+    x = _trained(*args)
+    return ops.attention(x.q, x.k, x.v, *x.masks, scale=x.scale) if x.key is None else x.result()
 
 
 @lowering(_BACKWARD)
-def _backward(
-    grad: Value,
-    y: Value,
-    q: Value,
-    k: Value,
-    v: Value,
-    mask: Value | None,
-    causal: bool,
-    scale: float,
-    chance: float,
-    key: Value | None,
-) -> tuple[Value, Value, Value]:
-    keys, values = (ops.attend.share_heads(x, q.shape[-3]) for x in (k, v))
-    weights = _weights(q, keys, mask, causal, scale)
-    of_weights = wide(_dropped(grad @ swap_last(values), chance, key))
-    # The two are equal. The first cancels exactly for a lone key, and the second is far shorter.
-    terms = weights * of_weights if q.dtype == dtypes.float32 else wide(grad) * wide(y)
-    mean = ops.reduce_sum(terms, -1, keepdims=True)
-    of_scores = ops.cast(wide(weights) * (of_weights - mean) * scale, q.dtype)
-    of_v = swap_last(_dropped(weights, chance, key)) @ grad
-    of_k = swap_last(of_scores) @ q
-    return of_scores @ keys, _over_shared_heads(of_k, k), _over_shared_heads(of_v, v)
+def _backward(grad: Value, y: Value, *args: Any) -> tuple[Value, Value, Value]:
+    return _trained(*args).gradients(grad, y)
 
 
 class _Attention(torch.autograd.Function):
@@ -174,4 +130,6 @@ def scaled_dot_product_attention(
         return usual._op_dk(key, q, k, v, *settings, scale=scale, enable_gqa=enable_gqa)
     seed = torch.empty(2, dtype=torch.int32, device=q.device).random_() if dropout_p else None
     scale = attend.default_scale(int(q.shape[-1])) if scale is None else scale
-    return _Attention.apply(q, k, v, attn_mask, is_causal, scale, dropout_p, seed)  # type: ignore[no-untyped-call]
+    is_recorded = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
+    call: Any = _Attention.apply if is_recorded else _FORWARD
+    return call(q, k, v, attn_mask, is_causal, scale, dropout_p, seed)

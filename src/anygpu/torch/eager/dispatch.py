@@ -12,14 +12,14 @@ from anygpu.torch.eager.decompose import any_operator, decompositions
 from anygpu.torch.eager.fallback import on_cpu
 from anygpu.torch.eager.kernel import EagerKernel
 from anygpu.torch.lowerings.registry import COMPOSITES, LOWERINGS
-from anygpu.torch.runtime import context, memory, transfers
+from anygpu.torch.runtime import context, memory, transfers, views
 from anygpu.torch.schemas import Operator
 
 aten = torch.ops.aten
 
 _VIEWS = (
-    *(aten.as_strided.default, aten.view.default, aten._reshape_alias.default, aten.unfold.default),
-    *(aten.view_as_real.default, aten.view_as_complex.default, aten.is_set_to.default),
+    *(aten.unfold.default, aten.is_set_to.default),
+    *(aten.view_as_real.default, aten.view_as_complex.default),
     *(aten.set_.source_Storage, aten.set_.source_Storage_storage_offset, aten.set_.source_Tensor),
 )
 
@@ -71,6 +71,9 @@ def kernels() -> dict[Operator, Callable[..., Any]]:
                 found[in_place] = EagerKernel(in_place, lowering, in_place=True)
     return found | {
         **{op: memory.on_metadata(op) for op in _VIEWS},
+        aten.as_strided.default: views.as_strided,
+        aten._reshape_alias.default: views.as_strided,
+        aten.view.default: views.view,
         aten.set_.default: _set_empty,
         aten.empty.memory_format: memory.empty,
         aten.empty_strided.default: memory.empty_strided,

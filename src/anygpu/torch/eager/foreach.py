@@ -15,8 +15,9 @@ from torch import Tensor
 from anygpu.errors import InputError, UnsupportedError
 from anygpu.lru import LruCache
 from anygpu.torch import schemas
-from anygpu.torch.eager.arguments import Arguments, ArgumentTracer
-from anygpu.torch.eager.kernel import EagerKernel, Results, Strides
+from anygpu.torch.eager.arguments import Arguments, ArgumentTracer, Role
+from anygpu.torch.eager.kernel import EagerKernel
+from anygpu.torch.eager.operator import Results, strides_of
 from anygpu.torch.lowerings.registry import LOWERINGS
 from anygpu.torch.runtime import memory
 from anygpu.torch.schemas import Operator
@@ -67,10 +68,10 @@ class ListKernel:
     def __call__(self, /, *args: Any, **kwargs: Any) -> list[Tensor] | None:
         call = Arguments()
         call.key += kwargs
-        for x, varies in self._columns(args, kwargs):
+        for x, role in self._columns(args, kwargs):
             items = x if isinstance(x, list | tuple) else [x]
             call.key.append(items is x and len(x))
-            call.add_column(items, varies)
+            call.add_column(items, role)
         entry = self._entries.get(key := tuple(call.key)) or self._entries.put(key, _ListPlan())
         if entry.loops == _LOOPS_BEFORE_A_PLAN:
             entry.routine, entry.loops = self._plan(args, kwargs), entry.loops + 1
@@ -85,9 +86,9 @@ class ListKernel:
         entry.loops += 1
         return results if self._returns else None
 
-    def _columns(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[Any, bool]]:
-        named = [(x, self._single.varies.get(name, False)) for name, x in kwargs.items()]
-        return [*zip(args, self._single.varying, strict=False), *named]
+    def _columns(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[Any, Role]]:
+        named = [(x, self._single.roles.get(name, Role.SETTING)) for name, x in kwargs.items()]
+        return [*zip(args, self._single.positional, strict=False), *named]
 
     def _one(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Calling the kernel spares a tensor the dispatcher, which only unusual ones need."""
@@ -99,27 +100,24 @@ class ListKernel:
     def _plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Routine | None:
         single, tracer = self._single, ArgumentTracer(self._single.lowering)
         results: Results = []
-        strides: Strides = []
+        likes = []
         try:
             columns = [
-                [tracer.traced(item, varies) for item in x]
+                [tracer.traced(item, role) for item in x]
                 if isinstance(x, list | tuple)
-                else tracer.traced(x, varies)
-                for x, varies in self._columns(args, kwargs)
+                else tracer.traced(x, role)
+                for x, role in self._columns(args, kwargs)
             ]
             named = dict(zip(kwargs, columns[len(args) :], strict=True))
             traced = self._rows(tuple(columns[: len(args)]), named)
             for row, (values, settings) in zip(self._rows(args, kwargs), traced, strict=True):
-                if not _is_on_device(row[0]):
+                if not _is_on_device(row[0]) or (expected := single.expected(*row)) is None:
                     return None
-                _, own, steps = single.lower(
-                    tracer.trace, list(values), settings, single.expected(*row)
-                )
-                if steps is None:
-                    return None
-                results, strides = results + own, strides + steps
+                own, places, _ = single.lower(tracer.trace, list(values), settings, expected)
+                results += own
+                likes += [(expected[i].shape, strides_of(expected[i])) for i in places]
             compiled = Compiled(tracer.trace, results, specialised=False)
-            return Routine(compiled, tracer.layouts, {}, strides, refuses_overlap=True)
+            return Routine(compiled, tracer.layouts, {}, likes, refuses_overlap=True)
         except (UnsupportedError, InputError):
             return None
 

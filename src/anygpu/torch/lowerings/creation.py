@@ -71,7 +71,7 @@ def _progression(graph: Graph, dtype: DType, length: Size, start: Operand, step:
     return first + ops.iota(graph, length, kind) * gap
 
 
-@lowering(aten.arange.start_step, aten.arange.start, factory=True)
+@lowering(aten.arange.start_step, aten.arange.start, factory=True, sizes=["start", "end"])
 def arange(
     graph: Graph, dtype: DType, start: Size | float, end: Size | float, step: Size | float = 1
 ) -> Value:
@@ -87,7 +87,7 @@ def arange(
     return _progression(graph, dtype, length, start, step)
 
 
-@lowering(aten.arange.default, factory=True)
+@lowering(aten.arange.default, factory=True, sizes=["end"])
 def arange_from_zero(graph: Graph, dtype: DType, end: Size | float) -> Value:
     return arange(graph, dtype, 0, end)
 

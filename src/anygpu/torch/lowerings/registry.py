@@ -29,6 +29,8 @@ class OpLowering:
     function: Callable[..., Any]
     # The arguments whose numbers arrive as `Number`s, so that new ones need no new plan.
     varying: Collection[str] | bool = ()
+    # The arguments that may be symbolic sizes, though the schema does not call them SymInt.
+    sizes: Collection[str] = ()
     # If not, PyTorch's own kernel serves eager calls, as it does for views.
     eager: bool = True
     # It takes the graph and the result's type first, and none of the options of a factory.

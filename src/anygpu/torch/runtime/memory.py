@@ -4,6 +4,7 @@ PyTorch has no allocator for a device that is written in Python. So a storage ge
 is unique but leads nowhere, and views come from PyTorch's CPU kernels, which touch only metadata.
 """
 
+import functools
 import operator
 import threading
 from collections.abc import Callable, Sequence
@@ -22,7 +23,7 @@ aten = torch.ops.aten
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _DEVICE = torch.device("privateuseone", 0)  # the name before ours is registered
 _ADDRESS_STEP = 512
-_lease = operator.attrgetter("lease")
+_MOST_REMEMBERED = 4096
 
 
 class TensorSpec(NamedTuple):
@@ -58,15 +59,13 @@ def is_ours(x: Tensor | torch.UntypedStorage) -> bool:
 
 def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
     """The elements from the first to the last."""
-    if 0 in shape:
-        return 0
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return 0 if 0 in shape else 1 + sum(map(operator.mul, shape, strides)) - sum(strides)
 
 
 def storage_on(lease: Lease, size: int) -> torch.UntypedStorage:
     with _Addresses.lock:
         address = _Addresses.next
-        _Addresses.next += (size // _ADDRESS_STEP + 1) * _ADDRESS_STEP
+        _Addresses.next = address + (size | _ADDRESS_STEP - 1) + 1
     storage: Any = _storage_at(address, _DEVICE, size)
     storage.lease = lease
     return storage  # type: ignore[no-any-return]
@@ -79,16 +78,14 @@ def tensor_on(
     strides: Sequence[int],
     offset: int = 0,
 ) -> Tensor:
-    result = _empty_tensor((0,), dtype)
+    result = _empty_tensor((), dtype)
     _set(_CPU, result, storage, offset, shape, strides)
     return result
 
 
-def tensors_on(leases: Sequence[Lease], specs: Sequence[TensorSpec]) -> list[Tensor]:
-    return [
-        tensor_on(storage_on(lease, size), dtype, shape, strides)
-        for lease, (dtype, shape, strides, size) in zip(leases, specs, strict=True)
-    ]
+def new_tensor(lease: Lease, spec: TensorSpec) -> Tensor:
+    dtype, shape, strides, size = spec
+    return tensor_on(storage_on(lease, size), dtype, shape, strides)
 
 
 def allocate(dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
@@ -103,13 +100,6 @@ def lease_of(x: Tensor) -> Lease:
         raise DeviceError(
             f"the storage of this tensor on {x.device} was not made by anygpu, and has no memory"
         ) from None
-
-
-def leases_of(tensors: Sequence[Tensor]) -> list[Lease]:
-    try:
-        return list(map(_lease, map(Tensor.untyped_storage, tensors)))
-    except AttributeError:
-        return [lease_of(x) for x in tensors]
 
 
 def range_of(x: Tensor) -> Span:
@@ -152,18 +142,28 @@ def resize_(
     return x
 
 
+@functools.lru_cache(_MOST_REMEMBERED)
+def _spec(make: Callable[..., Tensor], *sizes: tuple[int, ...], **options: Any) -> TensorSpec:
+    """PyTorch checks the arguments."""
+    like = make(*sizes, **options, device="meta")
+    shape, strides = tuple(like.shape), like.stride()
+    return TensorSpec(like.dtype, shape, strides, reach(shape, strides) * like.itemsize)
+
+
 def empty(
     shape: Sequence[int],
     dtype: torch.dtype | None = None,
     memory_format: torch.memory_format | None = None,
     **_: object,
 ) -> Tensor:
-    like = torch.empty(shape, dtype=dtype, device="meta", memory_format=memory_format)
-    return allocate(like.dtype, like.shape, like.stride())
+    dtype = dtype or torch.get_default_dtype()
+    spec = _spec(torch.empty, tuple(shape), dtype=dtype, memory_format=memory_format)
+    return new_tensor(context.current().pool.lease(spec.size), spec)
 
 
 def empty_strided(
     shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype | None = None, **_: object
 ) -> Tensor:
-    like = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-    return allocate(like.dtype, shape, strides)
+    dtype = dtype or torch.get_default_dtype()
+    spec = _spec(torch.empty_strided, tuple(shape), tuple(strides), dtype=dtype)
+    return new_tensor(context.current().pool.lease(spec.size), spec)

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import math
-import operator
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,24 +12,28 @@ from torch import Tensor
 
 from anygpu import ops
 from anygpu.backends.base import Buffer, Span
+from anygpu.compiler.emit import SymbolNames
 from anygpu.errors import UnsupportedError
-from anygpu.ir import dtypes, sizes
+from anygpu.ir import dtypes
 from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Value
-from anygpu.ir.sizes import Bindings
 from anygpu.kernels.problem import Order
+from anygpu.module.expressions import Bindings
+from anygpu.runtime.batch import Operation
 from anygpu.runtime.device.device import options_of
+from anygpu.runtime.gpu_program import strided_layout
 from anygpu.runtime.memory.pool import Lease, size_class
-from anygpu.runtime.memory.tensor import TENSOR_ALIGNMENT
-from anygpu.runtime.stream import Operation, Stream
+from anygpu.runtime.memory.tensor import TENSOR_ALIGNMENT, dense_strides
+from anygpu.runtime.program import Mismatch, bind_symbols, checked_sizes
+from anygpu.runtime.stream import Stream
 from anygpu.torch.dtypes import THEIRS
 from anygpu.torch.runtime import context, memory
+from anygpu.torch.runtime.memory import TensorSpec
 from anygpu.torch.runtime.random import KEYS
-from anygpu.torch.tracing.trace import CallTrace, Layout, placeholder
+from anygpu.torch.tracing.trace import CallTrace, Layout
 
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the smallest number that rounds to infinity
 _ONE_WORD, _TWO_WORDS = struct.Struct("<i"), struct.Struct("<ii")
-_watch = operator.attrgetter("watch")
 
 
 def _encoder(dtype: DType) -> Callable[[Any], Sequence[int]]:
@@ -58,22 +61,52 @@ class Compiled:
     """A trace's program, for all the sizes that its symbols can take."""
 
     def __init__(
-        self, trace: CallTrace, results: Sequence[tuple[Value, Order]], *, specialised: bool
+        self,
+        trace: CallTrace,
+        results: Sequence[tuple[Value, Order]],
+        *,
+        specialised: bool,
+        size_bits: int | None = None,
     ) -> None:
         device = context.current().device
         if device._gpu is None:
             raise UnsupportedError("there is no GPU")
-        self.results = [(x.dtype, x.shape, order) for x, order in results]
-        self.variables, self.written = trace.variables, list(trace.overwritten)
+        self.results = [(THEIRS[x.dtype], x.rank, order) for x, order in results]
+        self.written = frozenset(trace.overwritten)
         outputs = {f"out{i}": ops.transpose(x, order) for i, (x, order) in enumerate(results)}
-        aliases = {f"new{i}": f"in{i}" for i in self.written}
+        aliases = {f"new{i}": f"in{i}" for i in trace.overwritten}
         for i, new in trace.overwritten.items():
             outputs[f"new{i}"] = ops.transpose(new, trace.orders[i])
         options = dataclasses.replace(
-            options_of("model", True), specialised=specialised, guards_float16=False
+            options_of("model", True),
+            specialised=specialised,
+            size_bits=size_bits,
+            guards_float16=False,
         )
-        compilation = device._compilation(trace, outputs, aliases, options)
-        self.program, self.names = device._program(compilation), compilation.names
+        self.names = SymbolNames()
+        self.names.named(trace.guards.examples)  # some are in no shape
+        compilation = device._compilation(trace, outputs, aliases, options, names=self.names)
+        self.program, self.signature = device._program(compilation), compilation.signature
+        self.words = [self.names.of(x) for words in trace.variables.values() for x in words]
+        self.encoders = [
+            (None, _encoder(dtypes.int64)) if x is None else (x[0], _encoder(x[1]))
+            for x in trace.variables
+        ]
+
+    def check(self, layouts: Sequence[Layout], known: Bindings) -> None:
+        """Raises Mismatch for tensors of other types or shapes."""
+        given: Any = {f"in{number}": x for number, x in enumerate(layouts)}
+        bind_symbols(self.signature.inputs, given, known)
+
+    def specs(self, sizes: Sequence[int]) -> Iterator[TensorSpec]:
+        """Of the results, given the values of the signature's sizes."""
+        outputs = self.signature.outputs.values()
+        for (dtype, rank, order), output in zip(self.results, outputs, strict=False):
+            shape, strides, stride = [0] * rank, [0] * rank, 1
+            for axis, place in zip(order[::-1], output.shape[::-1], strict=True):
+                shape[axis], strides[axis] = sizes[place], stride
+                stride *= sizes[place] or 1
+            yield TensorSpec(dtype, tuple(shape), tuple(strides), math.prod(shape) * dtype.itemsize)
 
 
 class Routine:
@@ -84,39 +117,32 @@ class Routine:
         compiled: Compiled,
         layouts: Sequence[Layout],
         known: Bindings,
-        strides: Sequence[tuple[int, ...]] | None = None,
+        likes: Sequence[tuple[Sequence[int], tuple[int, ...]]] | None = None,
         *,
         refuses_overlap: bool = False,
     ) -> None:
-        """`strides` are dense ones for the results, which may differ for axes of size 1."""
+        """`known` has every symbol. `likes` are the shapes and strides that PyTorch expects."""
         here = context.current()
         assert isinstance(here.stream, Stream)
         self._stream, self._pool = here.stream, here.pool
-        inputs = {f"in{i}": layout.stored for i, layout in enumerate(layouts)}
-        symbols = [symbol for words in compiled.variables.values() for symbol in words]
-        named = compiled.names.named({**known, **dict.fromkeys(symbols, 0)})
-        bindings = compiled.names.resolved(compiled.program._check(inputs, {}, named)[0])
-
-        self._specs, outputs = [], {}
-        for i, (dtype, symbolic, order) in enumerate(compiled.results):
-            shape = tuple(sizes.evaluate(size, bindings) for size in symbolic)
-            usual = sizes.dense_strides(tuple(max(size, 1) for size in shape), order)
-            steps = strides[i] if strides else tuple(sizes.evaluate(x, {}) for x in usual)
-            self._specs.append(
-                memory.TensorSpec(THEIRS[dtype], shape, steps, math.prod(shape) * dtype.itemsize)
-            )
-            outputs[f"out{i}"] = placeholder(dtype, tuple(shape[axis] for axis in order))
-
-        plan = compiled.program.bind(inputs, outputs, (), named)
-        plan.variables = [*map(compiled.names.of, symbols)]
-        self.operation = Operation(plan, [*inputs.values(), *outputs.values()])
-        self._itemsizes = [layout.stored.dtype.itemsize for layout in layouts]
-        self._classes = [size_class(spec.size) for spec in self._specs]
-        self._written, self._refuses_overlap = set(compiled.written), refuses_overlap
-        self._variables = [
-            (None, _encoder(dtypes.int64)) if x is None else (x[0], _encoder(x[1]))
-            for x in compiled.variables
-        ]
+        bindings = {**known, **dict.fromkeys(compiled.words, 0)}
+        self._specs = specs = [*compiled.specs(checked_sizes(compiled.signature, bindings))]
+        for number, (shape, strides) in enumerate(likes or ()):
+            if shape != specs[number].shape:
+                raise Mismatch(f"a result has the shape {specs[number].shape}, and not {shape}")
+            specs[number] = specs[number]._replace(strides=strides)
+        strided = tuple(
+            strided_layout(n, x.dtype, x.strides or dense_strides(x.shape), x.offset, bindings)
+            for n, x in enumerate(layouts)
+            if x.strides or x.offset
+        )
+        plan = compiled.program.bind_sizes(bindings, strided)
+        extents = [*(x.extent for x in layouts), *(x.size for x in specs)]
+        self.operation = Operation(plan, extents, compiled.words)
+        self._has_work = bool(plan.loaded.infos)
+        self._classes = [size_class(spec.size) for spec in specs]
+        self._written, self._refuses_overlap = compiled.written, refuses_overlap
+        self._encoders = compiled.encoders
 
     def __call__(
         self,
@@ -124,30 +150,33 @@ class Routine:
         numbers: Sequence[Any],
         generator: torch.Generator | None = None,
     ) -> list[Tensor]:
-        leases = memory.leases_of(tensors)
-        buffers = [lease.buffer for lease in leases]
-        offsets: list[Any] = [
-            lease.start + (x.storage_offset() * itemsize & -TENSOR_ALIGNMENT)
-            for lease, x, itemsize in zip(leases, tensors, self._itemsizes, strict=True)
-        ]
+        """Every eager call passes here, so it is written for speed."""
+        buffers, offsets, is_shared = [], [], False
+        for x in tensors:
+            lease = getattr(x.untyped_storage(), "lease", None) or memory.lease_of(x)
+            buffers.append(lease.buffer)
+            first: Any = x.storage_offset()
+            offsets.append(lease.start + (first and first * x.itemsize & -TENSOR_ALIGNMENT))
+            is_shared = is_shared or lease.watch is None
+        copies = None
         if self._written and len(set(buffers)) < len(buffers):
-            leases += self._set_apart(tensors, buffers, offsets)
+            copies = self._set_apart(tensors, buffers, offsets)
 
         results = []
-        if self._specs:
-            fresh = self._pool.leases(self._classes)
-            results = memory.tensors_on(fresh, self._specs)
-            buffers += [lease.buffer for lease in fresh]
-            offsets += [0] * len(fresh)
+        for size, spec in zip(self._classes, self._specs):  # noqa: B905
+            lease = self._pool.of_class(size)
+            results.append(memory.new_tensor(lease, spec))
+            buffers.append(lease.buffer)
+            offsets.append(0)
 
         words: list[int] = []
-        for index, encode in self._variables:
+        for index, encode in self._encoders:
             words += encode(KEYS.draw(generator) if index is None else numbers[index])
-        if self.operation.plan.loaded.infos:
+        if self._has_work:
             self._stream.add(self.operation, buffers, offsets, words)
-            # A session may use shared memory next, and knows nothing of the stream.
-            if None in map(_watch, leases):
+            if is_shared:  # a session may use that memory next, and knows nothing of the stream
                 self._stream.flush()
+        del copies  # only now may the pool hand them out again
         return results
 
     def _overlapping(self, tensors: Sequence[Tensor], buffers: list[Buffer]) -> set[int]:

@@ -1,5 +1,6 @@
 """A graph that stands for one call on PyTorch's tensors, and knows how they lie in memory."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -29,25 +30,32 @@ class Layout(NamedTuple):
     """A tensor with its axes in the order of memory, and size 1 where it is broadcast."""
 
     order: Order
-    stored: tensor.Tensor  # has no memory
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None  # None if it is dense
+    offset: int  # the elements between the boundary that a kernel is given and its first
 
     @classmethod
     def of(cls, x: Tensor) -> "Layout":
-        strides = x.stride()
-        order = tuple(range(x.dim())) if x.is_contiguous() else order_of(strides)
-        shape = tuple(x.shape[a] if strides[a] or not x.numel() else 1 for a in order)
+        dtype, given = ours(x.dtype), tuple(x.shape)
+        offset = memory.misalignment(x) // dtype.itemsize
+        if x.is_contiguous():
+            return cls(tuple(range(len(given))), dtype, given, None, offset)
+        order = order_of(strides := x.stride())
+        shape = tuple([given[axis] if strides[axis] else 1 for axis in order])
         dense = tensor.dense_strides(shape)
         steps = tuple(
-            strides[axis] if size > 1 and x.numel() else usual
+            strides[axis] if size > 1 else usual
             for axis, size, usual in zip(order, shape, dense, strict=True)
         )
-        return cls(order, placeholder(ours(x.dtype), shape, steps, memory.misalignment(x)))
+        return cls(order, dtype, shape, None if steps == dense else steps, offset)
 
-
-def placeholder(
-    dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...] | None = None, first: int = 0
-) -> tensor.Tensor:
-    return tensor.Tensor(None, tensor.HostBuffer(0), "device", dtype, shape, strides, first)
+    @property
+    def extent(self) -> int:
+        """In bytes, from that boundary."""
+        shape, strides = self.shape, self.strides
+        count = math.prod(shape) if strides is None else memory.reach(shape, strides)
+        return count and (self.offset + count) * self.dtype.itemsize
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,9 +95,9 @@ class CallTrace(Graph):
 
     def tensor(self, layout: Layout, shape: Sequence[Size]) -> Value:
         """The call's next tensor. Each size of its `shape` is a number or a symbol."""
-        pairs = zip(layout.order, layout.stored.shape, strict=True)
+        pairs = zip(layout.order, layout.shape, strict=True)
         stored = [1 if size == 1 else shape[axis] for axis, size in pairs]
-        value = self.input(f"in{len(self.orders)}", stored, layout.stored.dtype)
+        value = self.input(f"in{len(self.orders)}", stored, layout.dtype)
         value = ops.broadcast_to(ops.transpose(value, inverse(layout.order)), shape)
         self._numbers[id(value)] = len(self.orders)
         self.tensors.append(value)
