@@ -17,7 +17,8 @@ import onnx
 from PIL import Image
 
 import anygpu
-from benchmarks import prepare
+from anygpu.runtime.plans import waiting_for_the_best
+from benchmarks import prepare, timing
 from benchmarks.models import TOLERANCE, relative_error
 from benchmarks.targets import SIX
 from benchmarks.workloads import INFERENCES
@@ -49,7 +50,9 @@ def _built(workload: str, folder: Path, options: list[str]) -> Path:
 def _timed(workload: str, own: Path) -> str:
     model, inputs = prepare.model_and_inputs(workload, own.parent)
     with anygpu.Session(model, "vulkan", fallback=False) as session:
-        (expected,) = session.run(inputs).values()
+        with waiting_for_the_best():
+            (expected,) = session.run(inputs).values()
+        timing.warm_up(lambda: session.run(inputs))
         theirs = timeit.repeat(lambda: session.run(inputs), number=1, repeat=_RUNS)
     given: list[object] = []
     for number, (name, array) in enumerate(inputs.items()):

@@ -17,6 +17,7 @@ from typing import IO
 import conda
 import direct3d
 import drivers
+import newest_torch
 import oldest_runtime
 import ort_tables
 import system
@@ -240,6 +241,11 @@ def main() -> int:
         help="run the provider's quick tests in the oldest ONNX Runtime that it supports",
     )
     where.add_argument(
+        "--newest-torch",
+        action="store_true",
+        help="run the PyTorch tests on its newest release, with torchvision (several GB on Linux)",
+    )
+    where.add_argument(
         "--windows",
         action="store_true",
         help="run those, the Windows tests and a sample of DXIL on a Windows Python under Wine "
@@ -264,6 +270,9 @@ def main() -> int:
         return on_direct3d(arguments)
     if options.other_subgroups:
         return on_other_subgroups(arguments, drivers.conda_driver(loader=True))
+    if options.newest_torch:
+        tests = ["--override-ini", "testpaths=tests/pytorch", *arguments]
+        return pytest(tests, this_machines_driver() | newest_torch.variables())
     if options.oldest_runtime:
         bring_compiler()
         bring_headers()

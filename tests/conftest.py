@@ -21,6 +21,8 @@ from tests import masks, tested
 # A job in the background inherits an ignored Ctrl-C, and would hand that on to the tests' programs.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "ORT_DISABLE_TELEMETRY": "1"}
+
 _SAMPLED_ONE_IN = 16
 _tests = itertools.count()
 

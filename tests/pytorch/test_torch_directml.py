@@ -44,7 +44,7 @@ def test_a_program_runs_unchanged_without_onnx_runtime(tmp_path):
 
         import anygpu.torch
         assert not anygpu.torch.fallbacks()
-        torch.fft.fft(x), torch.fft.fft(x)
+        torch.linalg.qr(x), torch.linalg.qr(x)
     """
     options = (*EXEC, "--report", "--device", "vulkan")
     _, errors = programs.run(source, tmp_path, before=options, ANYGPU_DEVICE=None)

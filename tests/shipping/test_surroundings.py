@@ -16,8 +16,8 @@ import anygpu
 from anygpu import cli
 from anygpu.backends import cache
 from anygpu.onnx.hub import Address
-from anygpu.ort.startup import sitecustomize
 from anygpu.qualify.report import storage
+from anygpu.startup import sitecustomize
 from tests.shipping import confinement
 
 ROOT = Path(__file__).parents[2]

@@ -1,8 +1,12 @@
-"""The lowerings are found by listing their folder."""
+"""The lowerings and the integrations are imported by name."""
 
 import pkgutil
 from pathlib import Path
 
-_FOLDER = Path(__file__).parents[1] / "torch" / "lowerings"
+_FOLDER = Path(__file__).parents[1] / "torch"
 
-hiddenimports = [f"anygpu.torch.lowerings.{x.name}" for x in pkgutil.iter_modules([str(_FOLDER)])]
+hiddenimports = [
+    f"anygpu.torch.{package}.{x.name}"
+    for package in ("lowerings", "integrations")
+    for x in pkgutil.iter_modules([str(_FOLDER / package)])
+]

@@ -34,7 +34,7 @@ def execute(
     ] = None,
     module: Annotated[bool, typer.Option("-m", help="SCRIPT is the name of a module.")] = False,
     everything: Annotated[
-        bool, typer.Option("--all", help="Also take sessions that ask for the CPU or CUDA.")
+        bool, typer.Option("--all", help="Also take CPU and CUDA sessions, and PyTorch's CUDA.")
     ] = False,
     device: Annotated[
         str | None, typer.Option(help="auto, an API (vulkan), or one that 'anygpu devices' lists.")
@@ -48,8 +48,8 @@ def execute(
 ) -> None:
     """Run a Python program, serving its DmlExecutionProvider sessions and torch_directml."""
     from anygpu.ort.interception import InterceptSettings
-    from anygpu.ort.startup.sitecustomize import TORCH_VARIABLE
     from anygpu.ort.tally import total
+    from anygpu.startup.sitecustomize import CUDA_VARIABLE, TORCH_VARIABLE
 
     if getattr(sys, "frozen", False):
         raise UnsupportedError("exec needs a Python interpreter, and this is a frozen application")
@@ -59,7 +59,7 @@ def execute(
     command += arguments or []
     defaults = {"device": device, "precision": precision.value if precision else None}
     settings = InterceptSettings(everything, {name: x for name, x in defaults.items() if x})
-    environment = os.environ | {TORCH_VARIABLE: "1"}
+    environment = os.environ | {TORCH_VARIABLE: "1"} | ({CUDA_VARIABLE: "1"} if everything else {})
     if not report:
         launch.become(command, environment | settings.variables())
 

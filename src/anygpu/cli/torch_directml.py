@@ -6,6 +6,14 @@ import os
 import torch
 
 from anygpu.backends.base import Feature
+from anygpu.cli.torch_directml_layers import (
+    apply_rotary_position_emb,
+    mlp_llama,
+    mlp_phi2,
+    mlp_phi3,
+    multi_head_attention,
+    rmsnorm,
+)
 from anygpu.errors import DeviceError
 from anygpu.ort import adapters
 from anygpu.ort.interception import InterceptSettings
@@ -14,6 +22,7 @@ from anygpu.torch.runtime import context, module
 
 __all__ = [
     "PrivateUse1Module",
+    "apply_rotary_position_emb",
     "default_device",
     "device",
     "device_count",
@@ -22,6 +31,11 @@ __all__ = [
     "gpu_memory",
     "has_float64_support",
     "is_available",
+    "mlp_llama",
+    "mlp_phi2",
+    "mlp_phi3",
+    "multi_head_attention",
+    "rmsnorm",
     "torch",
 ]
 

@@ -6,7 +6,7 @@ A sample's place is indexed by (box, row, sample in the row, column, sample in t
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -88,6 +88,21 @@ class Line:
         at, share = start + divide_exact(steps * length, gaps), steps / gaps
         others = (1, 2) if axis else (3, 4)
         return cls(*(views.expand_dims(each, others) for each in (at, share, used, count)))
+
+
+def lines_through(
+    corners: Value, size: Sequence[int], samples: Callable[[Value, int], Samples], aligned: bool
+) -> list[Line]:
+    """As in Detectron, where a box that is not `aligned` is at least a pixel across.
+
+    `samples` takes the boxes' lengths along an axis, and the number of bins.
+    """
+    lines = []
+    for axis, bins in enumerate(size):
+        start = corners[:, 1 - axis]
+        length = clip(corners[:, 3 - axis] - start, None if aligned else 1)
+        lines.append(Line.through(axis, start, length, bins, samples(length, bins)))
+    return lines
 
 
 class Grid:

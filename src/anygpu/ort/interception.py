@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 
-from anygpu.ort.startup.sitecustomize import FOLDER, VARIABLE, watch
+from anygpu.startup.sitecustomize import FOLDER, VARIABLE, watch
 
 
 @dataclasses.dataclass(frozen=True)

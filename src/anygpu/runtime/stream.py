@@ -6,9 +6,10 @@ sizes. So a batch's recording is kept, and the next like it only rewrites its pa
 
 import functools
 import itertools
+import operator
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from anygpu.backends.base import Buffer, Copy, Feature, Memory, Span
 from anygpu.copying import copy_into
@@ -16,6 +17,7 @@ from anygpu.ir.dtypes import Array
 from anygpu.lru import LruCache
 from anygpu.runtime.batch import Batch, Operation, Run, addresses, barriers
 from anygpu.runtime.memory.pool import Pool
+from anygpu.runtime.plan import BoundPlan
 from anygpu.runtime.queue import Queue, mapped
 
 # A batch ends after certain operations, and not after a count, so that every turn of a loop is cut
@@ -24,6 +26,14 @@ _LIGHTEST_BATCH = 24
 _HEAVIEST_BATCH = 128
 _MOST_BATCHES = 1024
 _STAGING_BYTES = 32 << 20
+
+Timed: TypeAlias = Callable[[Sequence[tuple[str, float]]], None]  # takes kernels and their seconds
+
+
+def _durations(plan: BoundPlan, timestamps: Sequence[float]) -> list[tuple[str, float]]:
+    pairs = zip(plan.loaded.blocks, plan.grids(), strict=True)
+    kernels = [dispatch.info.kernel for (dispatch, _, _), grid in pairs if grid[0]]
+    return [*zip(kernels, map(operator.sub, timestamps[1:], timestamps), strict=True)]
 
 
 class Stream:
@@ -39,7 +49,7 @@ class Stream:
         self._batches: LruCache[Batch] = LruCache(_MOST_BATCHES)
         upload = functools.partial(self._backend.allocate, memory=Memory.UPLOAD)
         self._staging = Pool(upload, queue.timeline.finish)
-        self._observer: Callable[[], Callable[[list[float]], None]] | None = None
+        self._observer: Callable[[], Timed] | None = None
 
     def add(
         self,
@@ -50,8 +60,11 @@ class Stream:
     ) -> None:
         """A step of training adds thousands, so all that can is left to `flush`."""
         run = operation, buffers, offsets, variables
+        # What the device cannot bind or hold is refused now, and does not hold up the others.
         if not self._is_addressed:
-            self._located(run)  # so that what the device cannot bind is refused now
+            self._located(run)
+        if operation.scratch:
+            self._scratch.at_least(operation.scratch)
         with self._lock:
             if self._observer is not None:
                 self._submit([run], self._observer())
@@ -63,9 +76,8 @@ class Stream:
             if self._weight >= (_LIGHTEST_BATCH if operation.may_end_a_batch else _HEAVIEST_BATCH):
                 self.flush()
 
-    def observe(self, observer: Callable[[], Callable[[list[float]], None]] | None) -> None:
-        """Time each dispatch. `observer` is called as an operation is added, and what it returns
-        is called with the timestamps between that operation's dispatches once they have ended."""
+    def observe(self, observer: Callable[[], Timed] | None) -> None:
+        """It is called as each operation is added, and what it returns once that has ended."""
         with self._lock:
             self.flush()
             self._observer = observer
@@ -86,7 +98,7 @@ class Stream:
             if self._runs:
                 self._submit(self._runs)
 
-    def _submit(self, runs: list[Run], timed: Callable[[list[float]], None] | None = None) -> None:
+    def _submit(self, runs: list[Run], timed: Timed | None = None) -> None:
         self._queue.timeline.make_room()
         columns: Any = zip(*runs, strict=True)
         operations, buffers, offsets, variables = columns
@@ -106,7 +118,7 @@ class Stream:
 
         def retire() -> str | None:
             if timed:
-                timed(recording.timestamps())
+                timed(_durations(operations[0].plan, recording.timestamps()))
             return batch.retire(submission, recording)
 
         self._runs, self._weight = [], 0

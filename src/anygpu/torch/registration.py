@@ -8,10 +8,28 @@ from torch import Tensor
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from anygpu.errors import UnsupportedError
-from anygpu.torch import generators
-from anygpu.torch.eager import attention, autocast, dispatch, foreach, library, optimisers
+from anygpu.torch import integrations
+from anygpu.torch.eager import (
+    attention,
+    autocast,
+    dispatch,
+    foreach,
+    library,
+    optimisers,
+    transformer,
+)
+from anygpu.torch.eager import fourier as fourier  # which add operators
+from anygpu.torch.eager import vision as vision
 from anygpu.torch.eager.decompose import any_operator
-from anygpu.torch.patches import accelerator, guard, storages
+from anygpu.torch.patches import (
+    accelerator,
+    classes,
+    data_parallel,
+    guard,
+    pinning,
+    profiler,
+    storages,
+)
 from anygpu.torch.runtime import context, module
 from anygpu.torch.schemas import Operator
 
@@ -22,7 +40,7 @@ _libraries: list[torch.library.Library] = []  # whose kernels last only as long 
 def _can_share_a_parameter(a: Tensor, b: Tensor) -> bool:
     """Unless `.data` can cross to the CPU, `Module.to` makes new parameters and unties weights."""
     return all(
-        type(x) in (Tensor, torch.nn.Parameter)
+        type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
         and x.layout == torch.strided
         and not x.is_quantized
         and x.device.type in ("cpu", context.NAME)
@@ -73,13 +91,16 @@ def register() -> None:
     # These would resolve a lazy sign by a copy, which is the very operator.
     for key in ("Conjugate", "Negative"):
         ops.impl("_copy_from", torch.library.fallthrough_kernel, key)
-    # Uploads go through staging memory anyway, and there is no allocator for pinned memory.
-    ops.impl("_pin_memory", lambda x, device=None: x.clone(), "CPU")
+    ops.impl("_nested_tensor_from_mask", transformer.nested_from_mask, "PrivateUse1")
+    pinning.install(ops)
     # With one stream, memory is never reused ahead of the work that reads it.
     ops.impl("record_stream", lambda x, stream: None, "PrivateUse1")
     guard.install()
     storages.install()
-    generators.install()
+    classes.install()
     accelerator.install()
+    data_parallel.install()
+    profiler.install()
     if torch.distributed.is_available():
         _register_collectives()
+    integrations.install()

@@ -109,12 +109,16 @@ class _Trial:
         seeded, unit = torch.Generator().manual_seed(0), torch.finfo(self._narrow()).eps
 
         def widened(size, x):
+            if x.is_complex() and x.layout == torch.strided:
+                return torch.complex(widened(size, x.real), widened(size, x.imag))
             if not x.is_floating_point() or x.layout != torch.strided:
                 return x
             noise = torch.rand(x.shape, generator=seeded, dtype=torch.float64) * 2 - 1
             return x.double() * (1 + size * noise)
 
         def retype(dtype):
+            if dtype.is_complex:
+                return torch.complex128
             return torch.float64 if dtype.is_floating_point else dtype
 
         found = []

@@ -8,11 +8,11 @@ from anygpu.ir.graph import Value
 from anygpu.onnx import host
 from anygpu.onnx.operators.convolution import Ints, explicit_padding, with_kernel
 from anygpu.onnx.registry import Context, choose, operator
-from anygpu.ops import creation, regions, views
+from anygpu.ops import creation, regions
 from anygpu.ops.convolution import per_axis
+from anygpu.ops.deformable import DeformableConv
 from anygpu.ops.elementwise import divide_exact
 from anygpu.ops.norms import per_channel
-from anygpu.ops.sampling import weighted_pixels
 
 
 @operator("GridSample")
@@ -67,15 +67,14 @@ def roi_align(
         "coordinate_transformation_mode", coordinate_transformation_mode or default, shifts
     )
     corners = ops.cast(rois, dtypes.widened(rois.dtype)) * spatial_scale - shift
-    lines = []
-    for axis, bins in enumerate((output_height, output_width)):
-        start = corners[:, 1 - axis]
-        length = ops.clip(corners[:, 3 - axis] - start, None if shift else 1)
-        samples: regions.Samples = sampling_ratio
-        if sampling_ratio <= 0:
-            most = ops.maximum(ops.reduce_max(ops.ceil(divide_exact(length, bins))), 1)
-            samples = 0, host.size_of(ops.cast(most, dtypes.int32))
-        lines.append(regions.Line.through(axis, start, length, bins, samples))
+
+    def samples(length: Value, bins: int) -> regions.Samples:
+        if sampling_ratio > 0:
+            return sampling_ratio
+        most = ops.maximum(ops.reduce_max(ops.ceil(divide_exact(length, bins))), 1)
+        return 0, host.size_of(ops.cast(most, dtypes.int32))
+
+    lines = regions.lines_through(corners, (output_height, output_width), samples, bool(shift))
     grid = regions.Grid(x, images, lines)
     if choose("mode", mode, {"avg": True, "max": False}):
         return grid.pool(grid.values(), "mean")
@@ -104,30 +103,8 @@ def deform_conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    w, n, wide = with_kernel(w, kernel_shape), x.rank - 2, dtypes.widened(x.dtype)
+    w, n = with_kernel(w, kernel_shape), x.rank - 2
     gaps, steps = per_axis("dilations", dilations or 1, n), per_axis("strides", strides or 1, n)
-    padding = explicit_padding(pads, n)
-    batch, channels, kernel = x.shape[0], x.shape[1], w.shape[2:]
-    spatial = views.windows(ops.pad(x, padding), kernel, steps, gaps).shape[2 : 2 + n]
-
-    # The points are (image and offset group, *tap, *position).
-    images = batch * offset_group
-    offset = ops.reshape(ops.cast(offset, wide), (images, *kernel, n, *spatial))
-    places = []
-    for i in range(n):
-        moved = offset[(slice(None),) * (1 + n) + (i,)]
-        tap, position = creation.positions(moved, 1 + i), creation.positions(moved, 1 + n + i)
-        places.append(moved + ops.cast(position * steps[i] + tap * gaps[i] - padding[i][0], wide))
-    grouped = ops.reshape(x, (images, channels // offset_group, *x.shape[2:]))
-    terms = weighted_pixels(grouped, creation.positions(places[0], 0), places)
-    patches = ops.cast(functools.reduce(ops.add, terms), x.dtype)
-    if mask is not None:
-        patches = patches * ops.reshape(mask, (*places[0].shape, 1))
-
-    depth = sizes.product(w.shape[1:])
-    columns = ops.reshape(
-        ops.move_axis(patches, -1, 1), (batch, group, depth, sizes.product(spatial))
-    )
-    y = ops.reshape(w, (group, w.shape[0] // group, depth)) @ columns
-    y = ops.reshape(y, (batch, w.shape[0], *spatial))
+    settings = steps, explicit_padding(pads, n), gaps, group, offset_group
+    y = DeformableConv(x, w, offset, mask, *settings).result()
     return y if bias is None else y + per_channel(bias, y)

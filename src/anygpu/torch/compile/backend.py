@@ -10,6 +10,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
 
 from anygpu.errors import UnsupportedError
 from anygpu.kernels.problem import Order
@@ -17,6 +18,7 @@ from anygpu.torch.compile import nodes, skip_frames
 from anygpu.torch.compile.partition import partitioned, traced_order
 from anygpu.torch.eager.decompose import decompositions
 from anygpu.torch.lowerings.registry import LOWERINGS
+from anygpu.torch.patches.wrapping import around
 from anygpu.torch.runtime import context
 
 
@@ -84,6 +86,16 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any], **options: Any) ->
     )(module, inputs)
 
 
+def _by_default(inductor: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    """Inductor, which `torch.compile` takes unless told otherwise, knows nothing of the device."""
+    _, module, inputs = args
+    likes = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
+    if any(map(nodes.is_on_device, (*inputs, *likes))):
+        return compile_graph(module, inputs)
+    return inductor(*args, **options)
+
+
 def register() -> None:
+    around(torch._TorchCompileInductorWrapper, "__call__", _by_default)
     skip_frames.skip_package("anygpu.torch")
     torch._dynamo.register_backend(compile_graph, name="anygpu")

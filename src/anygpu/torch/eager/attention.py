@@ -20,12 +20,6 @@ _SETTINGS = "Tensor? mask, bool causal, float scale, float dropout, Tensor? key"
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
-def _on_cpu(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, *dropout: Any
-) -> Tensor:
-    raise NotImplementedError("this attention is only for the anygpu device")
-
-
 def _like_output(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
     """As the queries, whose heads usually lie side by side, as the next layer wants them."""
     is_alike = q.shape[-1] == v.shape[-1]
@@ -33,12 +27,11 @@ def _like_output(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
 
 
 _FORWARD = library.define(
-    f"attention(Tensor q, Tensor k, Tensor v, {_SETTINGS}) -> Tensor", _on_cpu, _like_output
+    f"attention(Tensor q, Tensor k, Tensor v, {_SETTINGS}) -> Tensor", _like_output
 )
 _BACKWARD = library.define(
     f"attention_backward(Tensor grad, Tensor y, Tensor q, Tensor k, Tensor v, {_SETTINGS})"
     " -> (Tensor, Tensor, Tensor)",
-    _on_cpu,
     lambda grad, y, q, k, v, *_: tuple(map(torch.empty_like, (q, k, v))),
 )
 

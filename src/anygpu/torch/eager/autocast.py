@@ -25,7 +25,9 @@ _FLOAT32 = """
     poisson_nll_loss cosine_embedding_loss nll_loss nll_loss2d hinge_embedding_loss kl_div l1_loss
     smooth_l1_loss huber_loss mse_loss margin_ranking_loss multilabel_margin_loss soft_margin_loss
     triplet_margin_loss multi_margin_loss binary_cross_entropy binary_cross_entropy_with_logits
-    cross_entropy_loss dist pdist cdist renorm logsumexp norm
+    cross_entropy_loss dist pdist cdist renorm logsumexp norm stft fft_fft fft_ifft fft_rfft
+    fft_irfft fft_hfft fft_ihfft fft_fft2 fft_ifft2 fft_rfft2 fft_irfft2 fft_hfft2 fft_ihfft2
+    fft_fftn fft_ifftn fft_rfftn fft_irfftn fft_hfftn fft_ihfftn
 """
 # These stay as they are where the caller has named the result's type.
 _ACCUMULATING = """
@@ -72,6 +74,10 @@ def _call(op: Operator, policy: Callable[..., Any], /, *args: Any, **kwargs: Any
             args = tuple(_cast(x, dtype) for x in args)
             kwargs = {name: _cast(x, dtype) for name, x in kwargs.items()}
         return op(*args, **kwargs)
+
+
+def in_float32(op: Operator, /, *args: Any) -> Any:
+    return _call(op, _float32, *args)
 
 
 def kernels() -> Iterator[tuple[Operator, Callable[..., Any]]]:

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from anygpu.torch import schemas
 from anygpu.torch.dtypes import OURS
-from anygpu.torch.eager import autocast
+from anygpu.torch.eager import autocast, foreign
 from anygpu.torch.eager.fallback import check_devices, on_cpu
 from anygpu.torch.lowerings.registry import COMPOSITES, DISTRUSTED, LOWERINGS
 from anygpu.torch.runtime import context, memory
@@ -23,7 +23,7 @@ from anygpu.torch.schemas import Operator
 
 
 class _Active(threading.local):
-    """The operators that are being decomposed. PyTorch's primitives lead back to them."""
+    """The operators that are being decomposed, on real types or not. Primitives lead back."""
 
     def __init__(self) -> None:
         self.ops: set[object] = set()
@@ -47,8 +47,10 @@ def decompositions() -> dict[Operator, Callable[..., Any]]:
     }
 
 
-def _spelling(op: Operator) -> Callable[..., Any] | None:
-    return COMPOSITES.get(op) or (None if op.is_view else decompositions().get(op))
+def _spelling(op: Operator, *, is_complex: bool = False) -> Callable[..., Any] | None:
+    """Ours are for real numbers, but for those of the Fourier transform."""
+    ours = None if is_complex and "fft" not in op.name() else COMPOSITES.get(op)
+    return ours or (None if op.is_view else decompositions().get(op))
 
 
 def _stored(op: Operator, functional: Operator, /, *args: Any, **kwargs: Any) -> Any:
@@ -83,37 +85,60 @@ def _fresh(results: Any, tensors: list[Tensor]) -> Any:
             return x
         if not memory.is_ours(x):
             return x.to(context.torch_device())
-        is_own = id(memory.lease_of(x)) not in taken and not x._is_view() and memory.is_dense(x)
-        x = x if is_own else x.clone()
+        is_whole = x.nbytes == x.untyped_storage().nbytes() and not (x.is_conj() or x.is_neg())
+        is_own = id(memory.lease_of(x)) not in taken and is_whole and memory.is_dense(x)
+        if not is_own:
+            x = x.clone()
+        elif x._is_view():
+            x = memory.tensor_on(x.untyped_storage(), x.dtype, x.shape, x.stride())
         taken.add(id(memory.lease_of(x)))
         return x
 
     return tree_map(fresh, results)
 
 
+def _foreign_type(arguments: list[Any]) -> torch.dtype | None:
+    for x in arguments:
+        dtype = torch.complex64 if isinstance(x, complex) else getattr(x, "dtype", x)
+        if isinstance(dtype, torch.dtype) and dtype not in OURS:
+            return dtype
+    return None
+
+
+def _spelled(op: Operator, foreign_type: torch.dtype | None, /, *args: Any, **kwargs: Any) -> Any:
+    if foreign_type is not None:
+        results = foreign.spelled(op, foreign_type, args, kwargs)
+        if results is not NotImplemented:
+            return results
+    is_known = foreign_type is None or foreign_type.is_complex
+    if is_known and (spelling := _spelling(op, is_complex=foreign_type is not None)):
+        return spelling(*args, **kwargs)
+    functional = schemas.functional_of(op)
+    if functional is None or (functional, foreign_type is None) in _active.ops:
+        return NotImplemented
+    if functional in LOWERINGS or _spelling(functional) or foreign_type is not None:
+        return _stored(op, functional, *args, **kwargs)
+    return NotImplemented
+
+
 def without_kernel(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], why: str) -> Any:
-    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-    foreign = next((x.dtype for x in tensors if x.dtype not in OURS), None)
-    if foreign is not None:
-        return on_cpu(op, args, kwargs, f"kernels have no {foreign}")
-    spelling = _spelling(op)
-    functional = None if spelling else schemas.functional_of(op)
-    is_free = functional is not None and functional not in _active.ops
-    if functional and is_free and (functional in LOWERINGS or _spelling(functional)):
-        spelling = functools.partial(_stored, op, functional)
-    if spelling is None or op in _active.ops or context.current().queue is None:
+    arguments = tree_leaves((args, kwargs))
+    if (foreign_type := _foreign_type(arguments)) is not None:
+        why = f"kernels have no {foreign_type}"
+    if (call := (op, foreign_type is None)) in _active.ops or context.current().queue is None:
         return on_cpu(op, args, kwargs, why)
 
     check_devices(op, (args, kwargs))
-    _active.ops.add(op)
+    _active.ops.add(call)
     try:
         with torch._C._ExcludeDispatchKeyGuard(autocast.KEY), torch.no_grad():
-            results = spelling(*args, **kwargs)
-        if results is NotImplemented:
-            return on_cpu(op, args, kwargs, why)
-        return results if op._schema.is_mutable else _fresh(results, tensors)
+            results = _spelled(op, foreign_type, *args, **kwargs)
     finally:
-        _active.ops.discard(op)
+        _active.ops.discard(call)
+    if results is NotImplemented:
+        return on_cpu(op, args, kwargs, why)
+    tensors = [x for x in arguments if isinstance(x, Tensor)]
+    return results if op._schema.is_mutable else _fresh(results, tensors)
 
 
 def any_operator(op: Operator, /, *args: Any, **kwargs: Any) -> Any:

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from anygpu.torch import schemas
+from anygpu.torch.dtypes import OURS
 from anygpu.torch.eager.decompose import any_operator, decompositions
 from anygpu.torch.eager.fallback import on_cpu
+from anygpu.torch.eager.foreign import complex_numbers, float8
 from anygpu.torch.eager.kernel import EagerKernel
 from anygpu.torch.lowerings.registry import COMPOSITES, LOWERINGS
 from anygpu.torch.runtime import context, memory, transfers, views
@@ -23,9 +25,31 @@ _VIEWS = (
     *(aten.set_.source_Storage, aten.set_.source_Storage_storage_offset, aten.set_.source_Tensor),
 )
 
+_COPIED = {*OURS, *float8.FORMATS, torch.complex32, torch.complex64, torch.complex128}
+_AS_USUAL = {None, False, torch.strided, torch.preserve_format}
+
 _copy_kernel = EagerKernel(aten.copy_.default, LOWERINGS[aten.copy.default], in_place=True)
 _cast_kernel = EagerKernel(aten._to_copy.default, LOWERINGS[aten._to_copy.default])
+_clone_kernel = EagerKernel(aten.clone.default, LOWERINGS[aten.clone.default])
 _generic_to_copy = memory.on_metadata(aten._to_copy.default)  # which allocates, and calls `copy_`
+
+
+def _copy_within(target: Tensor, source: Tensor) -> None:
+    types = {target.dtype, source.dtype}
+    if context.current().queue is None or not types <= _COPIED:
+        if not transfers.copy_bytes(target, source):
+            on_cpu(aten.copy_.default, (target, source), {}, f"kernels have no {source.dtype}")
+    elif target.is_neg() or source.is_neg():
+        plain = [torch._neg_view(x) if x.is_neg() else x for x in (target, source)]
+        if target.is_neg() and not source.is_neg():
+            plain[1] = source.to(target.dtype)
+        _copy_within(plain[0], plain[1] if target.is_neg() == source.is_neg() else -plain[1])
+    elif target.is_complex() or source.is_complex():
+        complex_numbers.copy_(target, source)
+    elif types & float8.FORMATS:
+        float8.copy_(target, source)
+    else:
+        _copy_kernel(target, source)
 
 
 def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
@@ -37,19 +61,29 @@ def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         transfers.upload(target, source.cpu())
     elif transfers.is_plain(source) and transfers.is_plain(target):
         _copy_kernel(target, source)
-    elif transfers.is_plain(target) and source.dtype == target.dtype:  # it is a negated view
-        _copy_kernel(target, torch._neg_view(source).neg())
-    elif not transfers.copy_bytes(target, source):
-        on_cpu(aten.copy_.default, (target, source), {}, f"kernels have no {source.dtype}")
+    else:
+        _copy_within(target, source)
     return target
 
 
 def _to_copy(x: Tensor, **options: Any) -> Any:
-    device = options.get("device") or x.device
-    options["non_blocking"] = False  # for which PyTorch would want pinned memory
-    if memory.is_ours(x) and device.type == context.NAME and transfers.is_plain(x):
-        return _cast_kernel(x, **options)
-    return _generic_to_copy(x, **options)
+    """Autocast calls this for most operands."""
+    device, dtype = options.get("device"), options.get("dtype") or x.dtype
+    is_within = not (x.is_cpu or x.is_meta) and (device is None or device.type == context.NAME)
+    if is_within and dtype in OURS:
+        unusual = {k: v for k, v in options.items() if v not in _AS_USUAL and k != "device"}
+        if transfers.is_plain(x):
+            return _cast_kernel(x, **unusual)
+        if x.dtype in float8.FORMATS and len(unusual) == 1 and context.has_gpu():
+            return float8.converted(x, dtype)
+    return _generic_to_copy(x, **options | {"non_blocking": False})  # which would pin memory
+
+
+def _clone(x: Tensor, **options: Any) -> Any:
+    """PyTorch resolves a lazy sign by this operator, so it is the only one that meets them."""
+    if transfers.is_plain(x):
+        return _clone_kernel(x, **options)
+    return copy_(torch.empty_like(x, **options), x)
 
 
 def _set_empty(x: Tensor) -> Tensor:
@@ -61,7 +95,7 @@ def kernels() -> dict[Operator, Callable[..., Any]]:
     found: dict[Operator, Callable[..., Any]] = {}
     # PyTorch would otherwise allocate the result and call the `out=` form, at the cost of a copy.
     spelled = [op for op in decompositions() if schemas.has_kernel(op, "CPU") and not op.is_view]
-    for op in (*spelled, *COMPOSITES):
+    for op in (*spelled, *COMPOSITES, aten.conj_physical_.default):
         found[op] = functools.partial(any_operator, op)
     for op, lowering in LOWERINGS.items():
         if lowering.eager and op.namespace != "prims":
@@ -82,5 +116,6 @@ def kernels() -> dict[Operator, Callable[..., Any]]:
         aten.copy_.default: copy_,
         aten._copy_from.default: lambda source, target, _=False: copy_(target, source),
         aten._to_copy.default: _to_copy,
+        aten.clone.default: _clone,
         aten._local_scalar_dense.default: transfers.item,
     }

@@ -93,6 +93,8 @@ def _seeded_by_device(op: Any) -> Iterator[None]:
 def on_cpu(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> Any:
     if op.is_view:
         raise UnsupportedError(f"the view {op} is not supported on the anygpu device")
+    if op.namespace == "anygpu" and not schemas.has_kernel(op, "CPU"):
+        raise UnsupportedError(f"{op} cannot run on the GPU: {reason}")
     check_devices(op, (args, kwargs))
     hosts: dict[int, Tensor] = {}
     originals: dict[int, Tensor] = {}

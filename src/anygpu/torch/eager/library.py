@@ -10,9 +10,12 @@ from anygpu.torch.schemas import Operator
 LIBRARY = torch.library.Library("anygpu", "DEF")
 
 
-def define(schema: str, on_cpu: Callable[..., Any], results: Callable[..., Any]) -> Operator:
+def define(
+    schema: str, results: Callable[..., Any], on_cpu: Callable[..., Any] | None = None
+) -> Operator:
     """`results` makes empty tensors like those that the operator returns."""
     name = LIBRARY.define(schema)
-    LIBRARY.impl(name, on_cpu, "CPU")
+    if on_cpu is not None:
+        LIBRARY.impl(name, on_cpu, "CPU")
     torch.library.register_fake(f"anygpu::{name}", results, lib=LIBRARY)
     return getattr(torch.ops.anygpu, name).default  # type: ignore[no-any-return]

@@ -46,20 +46,20 @@ _ADAM = library.define(
     "adam_(Tensor(a!) x, Tensor(b!) grad, Tensor(c!) mean, Tensor(d!) squares, Tensor(e!)? peak, "
     "Tensor step, *, Any lr, float beta1, float beta2, float weight_decay, float eps, "
     f"bool maximize, bool decoupled, {_SCALING}) -> ()",
-    _adam_on_cpu,
     _nothing,
+    _adam_on_cpu,
 )
 _SGD = library.define(
     "sgd_(Tensor(a!) x, Tensor(b!) grad, Tensor(c!)? velocity, *, float weight_decay, "
     "float momentum, Any lr, float dampening, bool nesterov, bool maximize, "
     f"bool is_first_step, {_SCALING}) -> ()",
-    _sgd_on_cpu,
     _nothing,
+    _sgd_on_cpu,
 )
 _UNSCALE = library.define(
     "unscale_(Tensor(a!) grad, Tensor(b!) found_inf, Tensor factor) -> ()",
-    _unscale_on_cpu,
     _nothing,
+    _unscale_on_cpu,
 )
 
 

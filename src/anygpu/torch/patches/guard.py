@@ -6,11 +6,12 @@ it, in a destructor, and abort the process. So the guard takes it, and the pass 
 
 import collections
 import ctypes
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+
+from anygpu.torch.patches.wrapping import around
 
 _TYPE = torch._C._autograd.DeviceType.PrivateUse1
 _raise_pending = ctypes.pythonapi.PyErr_Occurred  # as every call through `pythonapi` does
@@ -28,19 +29,14 @@ class Guard(torch._C._acc.DeviceGuard):
         return _TYPE
 
 
-def _raising_taken(run_backward: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(run_backward)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return run_backward(*args, **kwargs)
-        except SystemError:  # the engine has failed, and found no exception
-            if not _taken:
-                raise
-        raise _taken.pop()
-
-    return wrapper
+def _raising_taken(run_backward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return run_backward(*args, **kwargs)
+    except SystemError:  # the engine has failed, and found no exception
+        if not _taken:
+            raise
+    raise _taken.pop()
 
 
 def install() -> None:
-    names = vars(torch.autograd)
-    names["_engine_run_backward"] = _raising_taken(names["_engine_run_backward"])
+    around(torch.autograd, "_engine_run_backward", _raising_taken)

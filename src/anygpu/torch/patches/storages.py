@@ -24,7 +24,7 @@ def _tag(storage: Any) -> str | None:
 
 
 def _restore(storage: Any, location: str) -> UntypedStorage | None:
-    if location.partition(":")[0] not in _LOCATIONS:
+    if location.partition(":")[0] not in _LOCATIONS and not context.is_meant(location):
         return None
     return _bytes(storage).to(context.torch_device()).untyped_storage()
 

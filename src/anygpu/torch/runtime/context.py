@@ -9,7 +9,8 @@ from typing import NoReturn
 
 import torch
 
-from anygpu.backends.base import DeviceInfo, Span
+from anygpu import errors
+from anygpu.backends.base import Buffer, DeviceInfo, Span
 from anygpu.errors import DeviceError, InputError
 from anygpu.ir.dtypes import Array
 from anygpu.runtime.device import choice
@@ -22,6 +23,13 @@ from anygpu.runtime.stream import Stream
 # A device type has one name for good. A program that `anygpu exec` has given its `torch_directml`
 # expects PyTorch's default.
 NAME = "privateuseone" if sys.modules.get("torch_directml") else "anygpu"
+
+
+class OutOfMemoryError(errors.OutOfMemoryError, torch.OutOfMemoryError):
+    @classmethod
+    def of(cls, error: errors.OutOfMemoryError) -> "OutOfMemoryError":
+        """Libraries that try a smaller batch look for these words."""
+        return cls(f"The device is out of memory. ({error})")
 
 
 class HostStream:
@@ -46,8 +54,13 @@ class DeviceContext:
     def __init__(self, device: Device) -> None:
         self.device, self.queue = device, device._queue
         self.stream = HostStream() if self.queue is None else Stream(self.queue)
-        allocate = functools.partial(tensor.allocate, self.queue, memory="device")
-        self.pool = Pool(allocate, self.stream.wait)
+        self.pool = Pool(self._allocate, self.stream.wait)
+
+    def _allocate(self, size: int) -> Buffer:
+        try:
+            return tensor.allocate(self.queue, size, "device")
+        except errors.OutOfMemoryError as error:
+            raise OutOfMemoryError.of(error) from None
 
 
 def _no_such_index(index: int) -> None:
@@ -61,6 +74,7 @@ class _ProcessState:
     context: DeviceContext | None = None
     spec: str | Device = "auto"
     select: Callable[[int], object] = _no_such_index
+    names = frozenset({NAME})
     has_driver = False  # whose threads a forked child lacks
     forked = False
     lock = threading.Lock()
@@ -149,6 +163,17 @@ def check_index(index: int | None) -> None:
 def on_other_index(select: Callable[[int], object]) -> None:
     """Have a device's index above 0 go to `select`, which chooses a GPU by it or raises."""
     _ProcessState.select = select
+
+
+def is_meant(device: object) -> bool:
+    """Whether something that PyTorch takes as a device names ours. An index alone does."""
+    if isinstance(device, str | torch.device):
+        return str(device).partition(":")[0] in _ProcessState.names
+    return type(device) is int and device >= 0
+
+
+def answer_to(name: str) -> None:
+    _ProcessState.names |= {name}
 
 
 def torch_device() -> torch.device:

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from anygpu.backends.base import Feature
 from anygpu.errors import InputError, UnsupportedError
 from anygpu.torch.runtime import context
 from anygpu.torch.runtime.random import KEYS
@@ -21,7 +22,7 @@ _initialized = True  # or a checkpoint would not restore the random state
 def _check(which: Which) -> None:
     if which is not None and not isinstance(which, int):
         which = torch.device(which)
-        if which.type != context.NAME:
+        if not context.is_meant(which):
             raise InputError(f"expected a device of the type {context.NAME}, but got {which}")
         which = which.index
     context.check_index(which)
@@ -66,16 +67,21 @@ def get_device_name(device: Which = None) -> str:
 class _Properties(NamedTuple):
     name: str
     total_memory: int
+    multi_processor_count: int
+    major: int = 8  # as on the first of CUDA's cards with bfloat16, which libraries tell by this
+    minor: int = 0
 
 
 def get_device_properties(device: Which = None) -> _Properties:
     _check(device)
-    return _Properties(context.info().name, context.info().memory)
+    capabilities = context.current().device.capabilities
+    cores = 1 if capabilities is None else capabilities.cores
+    return _Properties(context.info().name, context.info().memory, cores)
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:
-    """Kernels store bfloat16, and compute with it in float32."""
-    return including_emulation
+    """Without matrix units for it, kernels store bfloat16, and compute with it in float32."""
+    return including_emulation or Feature.BFLOAT16_MATRIX in context.info().features
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from anygpu import ops
 from anygpu.backends.base import Buffer, Span
 from anygpu.compiler.emit import SymbolNames
-from anygpu.errors import UnsupportedError
+from anygpu.errors import OutOfMemoryError, UnsupportedError
 from anygpu.ir import dtypes
 from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Value
@@ -173,7 +173,10 @@ class Routine:
         for index, encode in self._encoders:
             words += encode(KEYS.draw(generator) if index is None else numbers[index])
         if self._has_work:
-            self._stream.add(self.operation, buffers, offsets, words)
+            try:
+                self._stream.add(self.operation, buffers, offsets, words)
+            except OutOfMemoryError as error:  # for scratch
+                raise context.OutOfMemoryError.of(error) from None
             if is_shared:  # a session may use that memory next, and knows nothing of the stream
                 self._stream.flush()
         del copies  # only now may the pool hand them out again

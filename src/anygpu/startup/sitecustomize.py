@@ -17,10 +17,13 @@ if TYPE_CHECKING:
 FOLDER = os.path.dirname(os.path.abspath(__file__))
 VARIABLE = "ANYGPU_EXEC"
 TORCH_VARIABLE = "ANYGPU_EXEC_TORCH"  # which only the command sets, and `intercept` does not
+CUDA_VARIABLE = "ANYGPU_EXEC_CUDA"  # likewise, with --all
 
 # For each package that we serve, the module whose `serve(settings)` is called once it is imported.
 _SERVERS = {"onnxruntime": "anygpu.ort.standin", "onnxruntime_genai": "anygpu.ort.standin.genai"}
 _TORCH_SERVER = "anygpu.cli.exec_torch"
+_CUDA_SERVER = "anygpu.cli.exec_cuda"
+_DISTRIBUTIONS = "anygpu.ort.distributions"
 _TORCH_DIRECTML = "anygpu.cli.torch_directml"
 
 
@@ -47,8 +50,8 @@ class _Loader:
 class _Watcher:
     """A finder that finds what the others do. Finding a package does not import it."""
 
-    def __init__(self, package: str, server: str, settings: str) -> None:
-        self._package, self._server, self._settings = package, server, settings
+    def __init__(self, package: str, action: "Callable[[], None]") -> None:
+        self._package, self._action = package, action
         self._searching = False  # another watcher would ask this one in turn
 
     def find_spec(
@@ -63,17 +66,28 @@ class _Watcher:
         finally:
             self._searching = False
         if spec is not None and spec.origin is not None:
-            spec.loader = _Loader(spec.loader, self.serve)  # type: ignore[assignment]
+            spec.loader = _Loader(spec.loader, self._action)  # type: ignore[assignment]
         return spec
 
-    def serve(self) -> None:
+
+def when_imported(package: str, action: "Callable[[], None]") -> None:
+    """Call `action` now if the package has been imported, and otherwise once it is."""
+    if sys.modules.get(package) is not None:
+        action()
+    else:
+        sys.meta_path.insert(0, _Watcher(package, action))
+
+
+def _serve_when_imported(package: str, server: str, settings: str) -> None:
+    def serve() -> None:
         try:
-            server = __import__(self._server, fromlist=["serve"])
+            module = __import__(server, fromlist=["serve"])
         except Exception as error:  # an older Python can fail in other ways than ImportError
-            problem = f"anygpu cannot serve {self._package} in {sys.executable}: {error}"
-            _warn(problem)
+            _warn(f"anygpu cannot serve {package} in {sys.executable}: {error}")
         else:
-            server.serve(self._settings)
+            module.serve(settings)
+
+    when_imported(package, serve)
 
 
 class _TorchDirectml:
@@ -114,10 +128,11 @@ class _Distributions:
         if "path" in vars(context or self):  # pip asks what a folder really has
             return iter(())
         try:
-            from anygpu.ort.distributions import find
+            find = __import__(_DISTRIBUTIONS, fromlist=["find"]).find
         except Exception:  # as in a Python that lacks anygpu
             return iter(())
-        return find(getattr(context, "name", None), TORCH_VARIABLE in os.environ)
+        found: list[Any] = find(getattr(context, "name", None), TORCH_VARIABLE in os.environ)
+        return iter(found)
 
 
 def watch(settings: str) -> None:
@@ -125,11 +140,7 @@ def watch(settings: str) -> None:
     if not any(type(x).__name__ == _Distributions.__name__ for x in sys.meta_path):
         sys.meta_path.append(_Distributions())
     for package, server in _SERVERS.items():
-        watcher = _Watcher(package, server, settings)
-        if sys.modules.get(package) is not None:
-            watcher.serve()
-        else:
-            sys.meta_path.insert(0, watcher)
+        _serve_when_imported(package, server, settings)
 
 
 def _start() -> None:
@@ -137,8 +148,10 @@ def _start() -> None:
     if VARIABLE in os.environ:
         watch(os.environ[VARIABLE])
         if TORCH_VARIABLE in os.environ:
-            watcher = _Watcher("anygpu.torch", _TORCH_SERVER, os.environ[VARIABLE])
-            sys.meta_path[:0] = [watcher, _TorchDirectml()]
+            _serve_when_imported("anygpu.torch", _TORCH_SERVER, os.environ[VARIABLE])
+            sys.meta_path.insert(0, _TorchDirectml())
+        if CUDA_VARIABLE in os.environ:
+            _serve_when_imported("torch", _CUDA_SERVER, os.environ[VARIABLE])
     # This file hid the installation's own. If there is none, `site` expects the ImportError.
     del sys.modules["sitecustomize"]
     __import__("sitecustomize")

@@ -1,0 +1,1 @@
+"""Everyday PyTorch programs, on anygpu's device and on CUDA."""

@@ -1,0 +1,80 @@
+"""Programs that were written for CUDA, under `anygpu exec --all`."""
+
+from tests.pytorch import programs
+
+EXEC = ("-m", "anygpu", "exec", "--all", "--report")
+
+
+def test_a_training_script_runs_unchanged(tmp_path):
+    source = """
+        import io, sys
+        import pytest, torch
+        from torch import nn
+
+        assert torch.cuda.is_available() and torch.cuda.device_count() == 1
+        device = torch.device("cuda:0")
+        torch.cuda.set_device(device)
+        torch.cuda.manual_seed_all(0)
+        torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
+        assert torch.cuda.get_device_name(0) and torch.cuda.get_device_capability() >= (7, 0)
+
+        model = nn.DataParallel(nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 1))).cuda()
+        optimiser = torch.optim.AdamW(model.parameters(), 0.05, fused=True)
+        scaler, losses = torch.amp.GradScaler("cuda", 128), []
+        batches = torch.utils.data.DataLoader(torch.randn(16, 8), 8, pin_memory=True)
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        for x in [*batches] * 4:
+            x = x.to(device, non_blocking=True)
+            assert x.is_cuda and x.to("cuda") is x and x.cuda() is x and not x.cpu().is_cuda
+            optimiser.zero_grad()
+            with torch.autocast(device.type), torch.cuda.nvtx.range("forward"):
+                assert torch.is_autocast_enabled() and (y := model(x)).dtype == torch.float16
+                loss = nn.functional.mse_loss(y, torch.ones(8, 1, device="cuda"))
+            scaler.scale(loss).backward()
+            scaler.step(optimiser)
+            scaler.update()
+            losses.append(loss.item())
+        end.record()
+        torch.cuda.synchronize()
+        assert losses[-1] < losses[0] and scaler.get_scale() == 128
+        assert start.elapsed_time(end) > 0 < torch.cuda.max_memory_allocated(device)
+
+        with torch.cuda.amp.autocast(dtype=torch.bfloat16):
+            assert model(x.cpu()).dtype == torch.bfloat16
+        assert torch.cuda.amp.GradScaler().is_enabled()
+        seeded = torch.Generator("cuda").manual_seed(0)
+        made = [
+            *(torch.randn(2, device=device, generator=seeded), torch.arange(2.0, device="cuda")),
+            torch.tensor([1.0, 2], device="cuda"),
+            torch.zeros_like(x[0, :2].cpu(), device=device),
+            *(torch.cuda.FloatTensor([1, 2]), torch.arange(2).type(torch.cuda.FloatTensor)),
+            nn.Linear(2, 2, device="cuda").bias,
+        ]
+        with torch.device("cuda"):
+            made.append(torch.ones(2))
+        assert torch.stack(made).device == x.device
+
+        torch.save(model.state_dict(), file := io.BytesIO())
+        loaded = torch.load(io.BytesIO(file.getvalue()), map_location="cuda")
+        torch.testing.assert_close(loaded, model.state_dict())
+        with torch.cuda.stream(torch.cuda.Stream()):
+            assert torch.compile(lambda x: x * 2 + torch.ones(8, device="cuda"))(x).is_cuda
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            x + x
+        assert sum(event.self_device_time_total for event in profile.key_averages()) > 0
+
+        with pytest.raises(Exception, match="needs real CUDA"):
+            torch.cuda.CUDAGraph()
+        with pytest.raises(Exception, match="no device anygpu:1"):
+            torch.zeros(1, device="cuda:1")
+        torch.distributed.init_process_group("nccl", f"file://{sys.argv[1]}", rank=0, world_size=1)
+        nn.parallel.DistributedDataParallel(model.module, device_ids=[0])(x).sum().backward()
+    """
+    _, errors = programs.run(source, tmp_path, before=EXEC, arguments=[tmp_path / "store"])
+    assert "vulkan:0" in errors and "on the CPU" not in errors
+
+
+def test_without_a_gpu_there_is_still_no_cuda(tmp_path):
+    source = "import torch; assert not torch.cuda.is_available() and torch.ones(1).pin_memory()"
+    programs.run(source, tmp_path, before=EXEC, ANYGPU_DEVICE="cpu")
