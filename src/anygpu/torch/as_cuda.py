@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
 from anygpu.errors import UnsupportedError
 from anygpu.torch.patches.wrapping import around
@@ -93,6 +94,7 @@ def _install_tensors() -> None:
     around(Tensor, "type", _type)
     for name in ("tensor", "as_tensor", "set_default_device", "get_device_module"):
         around(torch, name, _renaming)
+    around(FakeTensor, "__new__", _renaming)  # which stand for tensors while compilers trace
     changes: Any = Tensor
     changes.cuda, changes.is_cuda = _cuda, property(memory.is_ours)
 

@@ -21,7 +21,7 @@ from benchmarks.pytorch.jobs import JOBS, NEW_LENGTHS, UNCOMPARED, Setting, Step
 from benchmarks.timing import timed
 
 _SIDES = ("cuda", "eager", "compiled")
-_WARM_UP, _FEWEST, _MOST, _SECONDS = 4, 5, 30, 1.0
+_WARM_UP, _FEWEST, _MOST, _SECONDS = 3, 5, 15, 0.5
 
 
 class Figures(NamedTuple):
@@ -40,7 +40,12 @@ def _profile(step: Step, device: str) -> str:
     ) as profile:
         step()
     events = profile.key_averages(group_by_input_shape=True)
-    return str(events.table("self_device_time_total", 60, max_shapes_column_width=60))
+    lines = (
+        f"{x.self_device_time_total:9.0f} {x.self_cpu_time_total:9.0f} {x.count:5} {x.key[:70]} "
+        + f"{x.input_shapes or ''}"[:120]
+        for x in sorted(events, key=lambda x: -x.self_device_time_total)
+    )
+    return "\n".join(["device µs   host µs calls", *lines])
 
 
 def _measure(name: str, side: str, options: argparse.Namespace, pipe: Any) -> Figures:
@@ -58,13 +63,18 @@ def _measure(name: str, side: str, options: argparse.Namespace, pipe: Any) -> Fi
     first, result = timed(step)
     for _ in range(_WARM_UP):
         step()
+    (torch.cuda if device == "cuda" else anygpu.torch).empty_cache()  # for the others
     pipe.send("ready")
     pipe.recv()
-    step()  # which raises the GPU's clock
+    for _ in range(2):  # these take the memory again, and raise the GPU's clock
+        step()
     times, end = list[float](), time.perf_counter() + _SECONDS
     while len(times) < _FEWEST or (len(times) < _MOST and time.perf_counter() < end):
         times.append(timed(step)[0])
-    memory = torch.get_device_module(device).max_memory_reserved()
+    if device == "cuda":
+        memory = torch.cuda.max_memory_reserved()
+    else:  # with the kernels' scratch memory, and nothing has been given back
+        memory = anygpu.torch.device().memory_used
     profile = _profile(step, device) if options.profile else ""
     return Figures(result.float().numpy(), first, times, memory, profile)
 
@@ -92,7 +102,7 @@ def _measured(options: argparse.Namespace) -> Iterator[tuple[str, str, Figures]]
             else:
                 process.kill()
     for job, (_, pipe) in children.items():
-        if (reply := replies.get(job, "it has not loaded in time")) == "ready":
+        if (reply := replies.get(job, "it has ended, or not loaded in time")) == "ready":
             pipe.send("go")
             reply = pipe.recv()
         if isinstance(reply, Figures):
@@ -134,7 +144,3 @@ def main() -> None:
             ratios.setdefault(side, []).append(np.median(own.times) / np.median(cuda.times))
     for side, found in ratios.items():
         print(f"\nGeometric mean, {side}: {statistics.geometric_mean(found):.2f}")
-
-
-if __name__ == "__main__":
-    main()
