@@ -21,7 +21,8 @@ from benchmarks.pytorch.jobs import JOBS, NEW_LENGTHS, UNCOMPARED, Setting, Step
 from benchmarks.timing import timed
 
 _SIDES = ("cuda", "eager", "compiled")
-_WARM_UP, _FEWEST, _MOST, _SECONDS = 3, 5, 15, 0.5
+_WARM_UP, _WARM_UP_OF_NEW_LENGTHS = 3, 20
+_FEWEST, _MOST, _SECONDS = 5, 15, 1.0
 
 
 class Figures(NamedTuple):
@@ -61,7 +62,7 @@ def _measure(name: str, side: str, options: argparse.Namespace, pipe: Any) -> Fi
     compiled = torch.compile(backend="anygpu") if side == "compiled" else lambda x: x
     step = JOBS[name](Setting(device, compiled, options.tiny))
     first, result = timed(step)
-    for _ in range(_WARM_UP):
+    for _ in range(_WARM_UP_OF_NEW_LENGTHS if name in NEW_LENGTHS else _WARM_UP):
         step()
     (torch.cuda if device == "cuda" else anygpu.torch).empty_cache()  # for the others
     pipe.send("ready")

@@ -1,7 +1,8 @@
 """Each job builds a model from its library, with seeded weights, and gives one step of its work."""
 
 import itertools
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -48,6 +49,10 @@ class Setting:
         return step
 
 
+def _shuffled(lengths: range) -> Iterator[int]:
+    return itertools.cycle(random.Random(0).sample(lengths, len(lengths)))
+
+
 def _llama(on: Setting, dtype: torch.dtype) -> Any:
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -73,7 +78,8 @@ def lora(dtype: torch.dtype, batch: int, length: int, on: Setting) -> Step:
 
 def generate(dtype: torch.dtype, on: Setting) -> Step:
     """Each call reaches lengths that no call before it did."""
-    model, lengths, count = _llama(on, dtype).eval(), itertools.count(40, 16), on.size(16, 2)
+    model, count = _llama(on, dtype).eval(), on.size(16, 2)
+    lengths = _shuffled(range(40, 720, 17))
     model.forward = on.compiled(model.forward)
     options = {"min_new_tokens": count, "max_new_tokens": count, "pad_token_id": 0}
 
@@ -95,8 +101,8 @@ def unet(on: Setting) -> Step:
     return torch.no_grad()(lambda: model(x, 500, text).sample.cpu())
 
 
-def bert(step: int, on: Setting) -> Step:
-    """Each batch is longer by `step`, as padding to the longest text makes lengths change."""
+def bert(choices: range, on: Setting) -> Step:
+    """Padding to a batch's longest text makes the lengths change."""
     from transformers import AutoConfig, BertForSequenceClassification
 
     width = on.size(768, 48)
@@ -107,7 +113,7 @@ def bert(step: int, on: Setting) -> Step:
     }
     config = AutoConfig.for_model("bert", num_hidden_layers=on.size(12, 1), **sizes)
     model = on.built(partial(BertForSequenceClassification, config))
-    lengths, forward = itertools.count(70 if step else 127, step), on.compiled(model)
+    lengths, forward = _shuffled(choices), on.compiled(model)
     labels = torch.zeros(16, dtype=torch.long, device=on.device)
     return on.training(
         model,
@@ -203,8 +209,8 @@ JOBS: dict[str, Callable[[Setting], Step]] = {
     "generate-bfloat16": partial(generate, torch.bfloat16),
     "generate-float16": partial(generate, torch.float16),
     "unet": unet,
-    "bert-new-lengths": partial(bert, 3),
-    "bert-one-length": partial(bert, 0),
+    "bert-new-lengths": partial(bert, range(96, 160)),
+    "bert-one-length": partial(bert, range(127, 128)),
     "convnext": convnext,
     "detector": detector,
     "speech": speech,

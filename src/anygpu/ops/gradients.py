@@ -73,6 +73,11 @@ def conv_weights_grad(
     patches = views.windows(views.pad(x, pad_widths(padding, n)), kernel, steps, gaps)
     samples = batch * sizes.product(y.shape[2:])
 
+    if inputs == 1 and outputs == groups:  # as a product, each channel would have just one row
+        grad = views.expand_dims(check_gradient(grad, y), range(-n, 0))
+        products = cast(patches, wide := dtypes.widened(x.dtype)) * cast(grad, wide)
+        return views.expand_dims(cast(reduce_sum(products, (0, *range(2, 2 + n))), x.dtype), 1)
+
     # The channels come innermost on both sides, as they lie in memory after a convolution.
     patches = views.reshape(patches, (batch, groups, inputs, *patches.shape[2:]))
     patches = views.transpose(patches, (1, 0, *range(3, 3 + 2 * n), 2))

@@ -20,6 +20,7 @@ from anygpu.runtime.submission import Submission
 
 _BYTES_A_DISPATCH = 16 << 20  # a GPU moves these in about the time that the host takes to add one
 _SHARES = 128  # of a submission's budget, of which a cheaper operation takes less than one
+_MOST_SPARE = 2  # times the workgroups that are needed, the others of which leave at once
 _ENDS_A_BATCH = 4  # one plan in so many
 
 _chain = itertools.chain.from_iterable
@@ -37,9 +38,10 @@ class Operation:
         self.plan, self.extents, self.variables = plan, extents, variables
         self.entries, self.scratch = plan.entries.tobytes(), plan.scratch
         self.written = tuple(loaded.plan.written)
-        # Operations of one form have the same commands, and need the same pauses for the watchdog.
+        # Operations of one form differ only in their grids, and need the same pauses.
         cost = (plan.values[loaded.plan.cost] * _SHARES // loaded.budget).bit_length()
-        self.form = loaded.intern((plan.shape, cost)) if plan.binds_all_scratch else plan
+        self.form = loaded.intern((plan.form, cost)) if plan.binds_all_scratch else plan
+        self.groups = plan.rounded
         self.weight = len(loaded.infos) + sum(extents) // _BYTES_A_DISPATCH
         self.may_end_a_batch = loaded.serial % _ENDS_A_BATCH == 0
 
@@ -72,6 +74,10 @@ def addresses(buffers: Iterable[Sequence[Buffer]], offsets: Iterable[Sequence[in
     return [*map(operator.add, map(_address, _chain(buffers)), _chain(offsets))]
 
 
+def workgroups(operations: Iterable[Operation]) -> list[int]:
+    return [*_chain([x.groups for x in operations])]
+
+
 class _Places(NamedTuple):
     """Where an operation's parts of the table start."""
 
@@ -94,12 +100,19 @@ def _sources(operation: Operation, places: _Places) -> Array:
 
 
 class Batch:
-    """The submissions of one sequence of forms and barriers."""
+    """The submissions of one sequence of forms. `waits` are its barriers."""
 
     def __init__(
-        self, backend: Backend, operations: Sequence[Operation], scratch: Buffer, is_timed: bool
+        self,
+        backend: Backend,
+        operations: Sequence[Operation],
+        waits: list[bool],
+        scratch: Buffer,
+        is_timed: bool,
     ) -> None:
+        self.waits = waits
         self._backend, self._arrange = backend, one_by_one if is_timed else in_order
+        self._plans, self._groups = [x.plan for x in operations], workgroups(operations)
         self._idle: list[tuple[Submission, Recording]] = []
         plans = [x.plan.loaded for x in operations]
         entries = sum(x.first_weight for x in plans)
@@ -118,8 +131,15 @@ class Batch:
         changes = (source := np.concatenate(sources)) >= 0
         self._targets, self._sources = np.concatenate(targets)[changes], source[changes]
 
+    def covers(self, groups: list[int], waits: list[bool]) -> bool:
+        """Whether its commands also serve operations of the same forms that need these."""
+        if waits != self.waits and any(map(operator.gt, waits, self.waits)):
+            return False
+        pairs = zip(groups, self._groups, strict=True)
+        return groups == self._groups or all(n <= own <= _MOST_SPARE * n for n, own in pairs)
+
     def load(
-        self, runs: Sequence[Run], waits: Sequence[bool], scratch: Buffer, words: list[int]
+        self, runs: Sequence[Run], scratch: Buffer, words: list[int]
     ) -> tuple[Submission, Recording]:
         """`words` are the references to all the arguments, and then all the variables."""
         if self._idle:
@@ -127,13 +147,13 @@ class Batch:
         else:
             works = [
                 Invocation(
-                    x.plan,
+                    plan,
                     dict(enumerate(map(Span, buffers, offsets, x.extents))),
                     Span(scratch, 0, x.scratch),
                 )
-                for x, buffers, offsets, _ in runs
+                for plan, (x, buffers, offsets, _) in zip(self._plans, runs, strict=True)
             ]
-            loaded = Submission.of(self._backend, works, waits, self._arrange)
+            loaded = Submission.of(self._backend, works, self.waits, self._arrange)
         entries = b"".join([run[0].entries for run in runs])
         table = np.frombuffer(entries + np.array(words, np.int64).tobytes(), np.int64) + self._added
         loaded[0].write(self._targets, table.view(np.int32)[self._sources])

@@ -146,13 +146,12 @@ class BoundPlan:
             table[loaded.first_argument :], self._fixed = fixed
 
         self.scratch = values[plan.scratch]  # bytes
-        self._rounded = tuple(map(self._launched, map(at, plan.rounded)))
+        self.rounded = tuple(map(self._launched, map(at, plan.rounded)))
         submissions = values[plan.cost] // loaded.budget
+        exact = map(at, plan.exact)
+        self.form = (loaded.serial, self._fixed, submissions and with_headroom(submissions), *exact)
         # Plans that agree in this, and in their descriptors, have the same commands.
-        self.shape = (
-            (loaded.serial, self._fixed, self._rounded, *map(at, plan.exact)),
-            submissions and with_headroom(submissions),
-        )
+        self.shape = self.form, self.rounded
 
         # The program fills these in, for the arguments that it was given.
         self.is_best = True  # if not, a better plan is on its way
@@ -185,7 +184,7 @@ class BoundPlan:
     def grids(self) -> list[tuple[int, int, int]]:
         """For each of the loaded plan's blocks. One that starts with 0 has no work to do."""
         values, grids = self.values, []
-        rounded = dict(zip(self.loaded.plan.rounded, self._rounded, strict=True))
+        rounded = dict(zip(self.loaded.plan.rounded, self.rounded, strict=True))
         for dispatch, _, _ in self.loaded.blocks:
             if len(places := dispatch.groups) == 1:
                 count = rounded.get(places[0], values[places[0]])

@@ -15,16 +15,16 @@ from anygpu.backends.base import Buffer, Copy, Feature, Memory, Span
 from anygpu.copying import copy_into
 from anygpu.ir.dtypes import Array
 from anygpu.lru import LruCache
-from anygpu.runtime.batch import Batch, Operation, Run, addresses, barriers
+from anygpu.runtime.batch import Batch, Operation, Run, addresses, barriers, workgroups
 from anygpu.runtime.memory.pool import Pool
 from anygpu.runtime.plan import BoundPlan
 from anygpu.runtime.queue import Queue, mapped
 
 # A batch ends after certain operations, and not after a count, so that every turn of a loop is cut
 # in the same places wherever the first cut fell. These are sums of the operations' weights.
-_LIGHTEST_BATCH = 24
-_HEAVIEST_BATCH = 128
-_MOST_BATCHES = 1024
+_LIGHTEST_BATCH = 64
+_HEAVIEST_BATCH = 160
+_MOST_BATCHES, _MOST_SIZES_OF_A_BATCH = 512, 8
 _STAGING_BYTES = 32 << 20
 
 Timed: TypeAlias = Callable[[Sequence[tuple[str, float]]], None]  # takes kernels and their seconds
@@ -46,7 +46,7 @@ class Stream:
         self._lock = threading.RLock()
         self._runs: list[Run] = []
         self._weight = 0
-        self._batches: LruCache[Batch] = LruCache(_MOST_BATCHES)
+        self._batches: LruCache[list[Batch]] = LruCache(_MOST_BATCHES)
         upload = functools.partial(self._backend.allocate, memory=Memory.UPLOAD)
         self._staging = Pool(upload, queue.timeline.finish)
         self._observer: Callable[[], Timed] | None = None
@@ -108,13 +108,15 @@ class Stream:
             references: Sequence[int] = addresses(buffers, offsets)
         else:
             bound, references = self._bound(runs, scratch)
-        waits = barriers(runs)
-        key = (bound, not timed, bytes(waits), *[x.form for x in operations])
-        batch = self._batches.get(key) or self._batches.put(
-            key, Batch(self._backend, operations, scratch, bool(timed))
-        )
+        key = (bound, not timed, *[x.form for x in operations])
+        known, needs = self._batches.get(key) or [], (workgroups(operations), barriers(runs))
+        if (batch := next((x for x in known if x.covers(*needs)), None)) is None:
+            # Which operations share memory changes with the pool's state, so barriers add up.
+            waits = [*map(operator.or_, needs[1], known[0].waits)] if known else needs[1]
+            batch = Batch(self._backend, operations, waits, scratch, bool(timed))
+            self._batches.put(key, [batch, *known][:_MOST_SIZES_OF_A_BATCH])
         words = [*references, *itertools.chain.from_iterable(variables)]
-        submission, recording = batch.load(runs, waits, scratch, words)
+        submission, recording = batch.load(runs, scratch, words)
 
         def retire() -> str | None:
             if timed:

@@ -90,6 +90,15 @@ ROWS = {
         ops.conv_input_grad, 0, VOLUME, normal(3, 2, 2, 1, 3), stride=3
     ),
     "conv_weights_grad": convolution(ops.conv_weights_grad, 1, IMAGE, WEIGHTS, gpu=True, **CONV),
+    "conv_weights_grad depthwise": convolution(
+        ops.conv_weights_grad,
+        1,
+        normal(2, 8, 7, 6),
+        normal(8, 1, 3, 2),
+        gpu=True,
+        groups=8,
+        stride=2,
+    ),
     "conv_weights_grad with a rest": convolution(
         ops.conv_weights_grad, 1, VOLUME, normal(3, 2, 2, 1, 3), stride=3
     ),

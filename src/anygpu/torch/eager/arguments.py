@@ -50,7 +50,8 @@ class TensorKey(NamedTuple):
 def role_of(argument: torch.Argument, lowering: OpLowering) -> Role:
     if lowering.varies(argument.name):
         return _OPERAND
-    is_size = "SymInt" in str(argument.real_type) or argument.name in lowering.sizes
+    kind: Any = argument.real_type  # which prints as Python's own type
+    is_size = "SymInt" in kind.str() or argument.name in lowering.sizes
     return _SIZE if is_size else _SETTING
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from anygpu.torch import schemas
-from anygpu.torch.runtime import context
+from anygpu.torch.runtime import context, memory
 from anygpu.torch.schemas import Operator
 
 KEY = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("AutocastPrivateUse1"))
@@ -41,7 +41,7 @@ _WIDEST = """
 def _is_eligible(x: object) -> bool:
     if not isinstance(x, Tensor):
         return False
-    return x.is_floating_point() and x.dtype != torch.float64 and x.device.type == context.NAME
+    return x.is_floating_point() and x.dtype != torch.float64 and memory.is_ours(x)
 
 
 def _cast(x: Any, dtype: torch.dtype) -> Any:

@@ -66,17 +66,21 @@ def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     return target
 
 
-def _to_copy(x: Tensor, **options: Any) -> Any:
+def _to_copy(
+    x: Tensor, dtype: torch.dtype | None = None, device: torch.device | None = None, **options: Any
+) -> Any:
     """Autocast calls this for most operands."""
-    device, dtype = options.get("device"), options.get("dtype") or x.dtype
-    is_within = not (x.is_cpu or x.is_meta) and (device is None or device.type == context.NAME)
-    if is_within and dtype in OURS:
-        unusual = {k: v for k, v in options.items() if v not in _AS_USUAL and k != "device"}
-        if transfers.is_plain(x):
-            return _cast_kernel(x, **unusual)
-        if x.dtype in float8.FORMATS and len(unusual) == 1 and context.has_gpu():
+    is_within = memory.is_ours(x) and (device is None or device in memory.DEVICES)
+    if is_within and options.get("layout") in _AS_USUAL:
+        is_usual, dtype = _AS_USUAL.issuperset(options.values()), dtype or x.dtype
+        if dtype in OURS and transfers.is_plain(x):
+            if is_usual:
+                return _cast_kernel(x, dtype=dtype)
+            return _cast_kernel(x, dtype=dtype, memory_format=options.get("memory_format"))
+        if dtype in OURS and x.dtype in float8.FORMATS and is_usual and context.has_gpu():
             return float8.converted(x, dtype)
-    return _generic_to_copy(x, **options | {"non_blocking": False})  # which would pin memory
+    options["non_blocking"] = False  # or it would pin memory
+    return _generic_to_copy(x, dtype=dtype, device=device, **options)
 
 
 def _clone(x: Tensor, **options: Any) -> Any:

@@ -57,7 +57,12 @@ def _through_normal(grad: Value, normal: Value, inverse: Value, over: Sequence[i
     return (grad - mean - normal * slope) * inverse
 
 
-@lowering(aten.native_layer_norm)
+def _in_rows(x: Tensor, *rest: Any) -> tuple[Any, ...]:
+    """The result always lies in rows, and only a copy transposes at the pace of memory."""
+    return x.contiguous(), *rest
+
+
+@lowering(aten.native_layer_norm, prepare=_in_rows)
 def layer_norm(
     x: Value, shape: Sequence[Size], scale: Value | None, bias: Value | None, epsilon: float
 ) -> tuple[Value, Value, Value]:

@@ -22,6 +22,7 @@ from anygpu.torch.runtime import context
 aten = torch.ops.aten
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _DEVICE = torch.device("privateuseone", 0)  # the name before ours is registered
+DEVICES = frozenset({_DEVICE, torch.device(_DEVICE.type)})  # quicker than asking for the type
 _ADDRESS_STEP = 512
 _MOST_REMEMBERED = 4096
 
@@ -54,7 +55,7 @@ _storage_at = torch._C._construct_storage_from_data_pointer
 
 
 def is_ours(x: Tensor | torch.UntypedStorage) -> bool:
-    return x.device.type == context.NAME
+    return x.device in DEVICES
 
 
 def reach(shape: Sequence[int], strides: Sequence[int]) -> int:

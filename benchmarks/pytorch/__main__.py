@@ -1,0 +1,3 @@
+from benchmarks.pytorch.comparison import main
+
+main()
