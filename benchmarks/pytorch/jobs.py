@@ -135,12 +135,13 @@ def convnext(on: Setting) -> Step:
 
 
 def detector(on: Setting) -> Step:
-    """Faster R-CNN, whose sizes depend on what it finds."""
+    """Faster R-CNN, whose sizes depend on what it finds. So only its backbone is compiled."""
     from torchvision.models.detection import fasterrcnn_resnet50_fpn
 
     side = on.size(800, 64)
     make = partial(fasterrcnn_resnet50_fpn, weights_backbone=None, min_size=side)
-    model, x = on.compiled(on.built(make).eval()), on.noise(2, 3, side, side).sigmoid()
+    model, x = on.built(make).eval(), on.noise(2, 3, side, side).sigmoid()
+    model.backbone = on.compiled(model.backbone)
 
     @torch.no_grad()
     def step() -> Tensor:

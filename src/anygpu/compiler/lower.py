@@ -41,6 +41,7 @@ Choice = tuple[Implementation, str, Candidate]  # with its full name
 
 _FUSING = ("fragment_vector_product", "vector_product")  # they take what `few_rows` has fused
 _MOST_MISFITS = 12  # of one problem, after which the least bad of them is taken
+_SMALLEST_DELAYED = 1 << 19  # elements; smaller results gain more from sharing a dispatch
 
 
 def _variant_of(choice: Choice) -> Variant:
@@ -72,6 +73,10 @@ def for_any_size(problem: Problem) -> Problem:
 def _refused(problem: Problem) -> UnsupportedError:
     what = describe(problem.anchor)
     return UnsupportedError(f"the driver has failed to build each kernel for {what}")
+
+
+def _is_large(group: Group) -> bool:
+    return isinstance(size := group.root.size, int) and size >= _SMALLEST_DELAYED
 
 
 def _nodes_of(group: Group) -> tuple[str, ...]:
@@ -307,6 +312,12 @@ class Lowering:
         for group in graphlib.TopologicalSorter(after).static_order():
             starts[group] = max((ends[earlier] for earlier in after[group]), default=0)
             ends[group] = starts[group] + (len(launches[group]) if group in launches else 1)
+        # Weights that are inputs are packed in each run, and would all take scratch at once.
+        needed: dict[Group, int] = {}
+        for group, start in starts.items():
+            for earlier in filter(lambda x: not after[x] and _is_large(x), after[group]):
+                needed[earlier] = min(needed.get(earlier, start), start)
+        starts |= {group: level - ends[group] for group, level in needed.items()}
 
         levels: dict[int, list[_Scheduled]] = defaultdict(list)
         sharing: dict[int, list[tuple[int, DispatchInfo]]] = defaultdict(list)

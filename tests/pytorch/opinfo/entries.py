@@ -66,7 +66,7 @@ def tolerances(entry, dtype):
 
 
 def has_backward(entry, dtype):
-    differentiable = entry.supports_autograd and dtype.is_floating_point
+    differentiable = entry.supports_autograd and (dtype.is_floating_point or dtype.is_complex)
     return differentiable and dtype in entry.supported_backward_dtypes("cpu")
 
 

@@ -11,6 +11,7 @@ from anygpu.errors import OutOfMemoryError
 
 # Sizes that never return would pile up, so the pool keeps at most twice its peak, and this.
 _SLACK_BYTES = 64 << 20
+_SMALLEST_SHARED, _NEAR = 1 << 20, 1.5
 
 
 class Lease:
@@ -107,12 +108,26 @@ class Pool:
         if self._returned:
             self._collect()
         idle = self._idle[size]
-        buffer = idle.pop() if idle else self._grow(size)
-        self._used += size
+        buffer = idle.pop() if idle else self._similar(size) or self._grow(size)
+        self._used += buffer.size
         if self._used > self.most_used:
             self.most_used = self._used
             self._most_ever_used = max(self._most_ever_used, self._used)
         return buffer
+
+    def _similar(self, size: int) -> Buffer | None:
+        """A slightly larger buffer. Without one, a slightly smaller one makes way for the new.
+
+        So tensors whose lengths keep changing end up sharing the buffers of the longest.
+        """
+        if size < _SMALLEST_SHARED:
+            return None
+        near = sorted(n for n, x in self._idle.items() if x and size / _NEAR < n < size * _NEAR)
+        if larger := [n for n in near if n > size]:
+            return self._idle[larger[0]].pop()
+        if near:
+            self._held -= self._idle[near[0]].pop().size
+        return None
 
     def _grow(self, size: int) -> Buffer:
         if self._held > 2 * self._most_ever_used + _SLACK_BYTES:
