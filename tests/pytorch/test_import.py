@@ -10,6 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import anygpu.torch
+from tests.pytorch import programs
 
 DEVICE = "anygpu"
 
@@ -99,3 +100,26 @@ def test_the_profiler_shows_the_devices_time(tmp_path):
     assert sum(x["dur"] for x in events if x.get("cat") == "kernel") == pytest.approx(
         times["aten::mm"] + times["aten::relu"], abs=0.6
     )
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ("pass", None),
+        ("del torch._C._construct_storage_from_data_pointer", "_construct_storage"),
+        ("vars(torch._C._dynamo.guards)['_reinterpret_tensor'] = lambda x, *_: x", "PyTorch 9"),
+    ],
+)
+def test_an_untested_release_is_checked_without_a_gpu(change, cause, tmp_path):
+    source = f"""
+        import anygpu, torch, torch._dynamo
+        torch.__version__ = "9.0.0"
+        {change}
+        try:
+            import anygpu.torch
+            assert not torch.anygpu.is_initialized()
+        except anygpu.UnsupportedError as error:
+            print(error)
+    """
+    printed, _ = programs.run(source, tmp_path)
+    assert cause in printed if cause else not printed

@@ -109,3 +109,27 @@ def test_the_users_choice_goes_before_the_programs(two_gpus, monkeypatch):
     assert torch_directml.device_count() == 1
     assert torch_directml.device(0) == torch_directml.device(1)
     assert two_gpus.id == "vulkan:0"
+
+
+def test_the_fused_layers_are_those_of_transformers():
+    from transformers.models.llama import modeling_llama as llama
+
+    from tests.pytorch import tiny
+
+    model, x = tiny.llama().model.to("anygpu"), torch.randn(1, 5, 64).to("anygpu")
+    mlp, norm, attention = model.layers[0].mlp, model.norm, model.layers[0].self_attn
+    weights = (each.weight for each in (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
+    torch.testing.assert_close(torch_directml.mlp_llama(x, *weights), mlp(x))
+    torch.testing.assert_close(torch_directml.rmsnorm(x, norm.weight, 1e-6), norm(x))
+
+    heads = x.unflatten(-1, (-1, attention.head_dim)).transpose(1, 2)
+    cos, sin = model.rotary_emb(x, torch.arange(9, device="anygpu")[None])
+    torch.testing.assert_close(
+        torch_directml.apply_rotary_position_emb(heads, -heads, cos, sin, 3, 5, 32),
+        llama.apply_rotary_pos_emb(heads, -heads, cos[:, 3:8], sin[:, 3:8]),
+    )
+
+    whole, keys, values = torch_directml.multi_head_attention(x, x, x, 64, 2, None, None)
+    last, past = x[:, 4:], (keys[:, :, :4], values[:, :, :4])
+    found = torch_directml.multi_head_attention(last, last, last, 64, 2, *past)
+    torch.testing.assert_close(found, (whole[:, 4:], keys, values))
