@@ -1,6 +1,7 @@
-"""Set anygpu up in .venv, bring the driver and the programs that are absent, and run the tests.
+"""Set anygpu up in .venv, install what is missing, and run the tests.
 
-Arguments other than those below go to pytest, which runs in the root of the checkout.
+With no arguments it runs the quick suite, which needs only a Vulkan driver. Arguments other than
+those below go to pytest, and select from the full suite.
 """
 
 import argparse
@@ -225,6 +226,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     where = parser.add_mutually_exclusive_group()
     where.add_argument(
+        "--all",
+        action="store_true",
+        help="run the full suite, and first install the tools that it needs, such as Chromium",
+    )
+    where.add_argument(
         "--all-drivers",
         action="store_true",
         help="test on Debian's and conda-forge's software drivers, and then as with each of the "
@@ -263,6 +269,9 @@ def main() -> int:
         help="compile all the tests' shaders to Metal, PTX and DXIL (needs the same)",
     )
     options, arguments = parser.parse_known_args()
+    if not sys.argv[1:]:
+        prepare("test-quick")
+        return pytest([*TWO_WORKERS, *QUICK, "@tests/quick.txt"], this_machines_driver())
     prepare("test")
     if options.windows:
         return windows.python(windows_tests(arguments), *windows.exporting(arguments))
@@ -280,6 +289,8 @@ def main() -> int:
     bring_compiler()
     if options.all_targets:
         return for_all_targets(arguments)
+    if not (options.all or options.all_drivers):
+        return pytest(arguments, driver_for_slangpy_too())
     bring_browser()
     bring_desktop()
     bring_emulator()
@@ -288,7 +299,7 @@ def main() -> int:
     bring_native_tools()
     if options.all_drivers:
         return everywhere(arguments)
-    return pytest(arguments, driver_for_slangpy_too())
+    return pytest([*TWO_WORKERS, *arguments], driver_for_slangpy_too())
 
 
 if __name__ == "__main__":

@@ -11,17 +11,9 @@ def blocks_of(page, *languages):
     return re.findall(rf"^```(?:{'|'.join(languages)})\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 
 
-def run_page(page, stand_ins=None, **given):
-    """All its blocks, as one program that starts with the names `given`.
-
-    `stand_ins` maps a phrase to further names, for the blocks from the one that has it.
-    """
-    blocks = blocks_of(page, "python")
+def run_page(page):
+    """All its blocks, as one program."""
+    blocks, names = blocks_of(page, "python"), {"__name__": "__main__"}
     assert blocks
-    names = {"__name__": "__main__", **given}
     for block in blocks:
-        for phrase, further in (stand_ins or {}).items():
-            if phrase in block:
-                names |= further
         exec(block, names)
-    return names

@@ -6,23 +6,17 @@ A block that is fenced as `py`, and not as `python`, is only shown.
 import re
 import shlex
 import shutil
-import threading
-from pathlib import Path
 
-import numpy as np
-import onnx
 import pytest
 import typer
 from markdown_it import MarkdownIt
-from PIL import Image
 
-import anygpu
 from anygpu.cli import app
 from tests import tested
 from tests.docs import ROOT, blocks_of, run_page
 from tests.language import folders
 
-DOCS = sorted((ROOT / "docs").glob("*.md"))
+DOCS = sorted((ROOT / "docs").rglob("*.md"))
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "examples/README.md", *DOCS]
 RUN_ELSEWHERE = {
     *("adding-a-kernel.md", "adding-an-operator.md", "custom-kernels.md", "graphics.md"),
@@ -65,115 +59,20 @@ def test_commands_have_the_options_that_are_shown(page):
             commands[words[0]].make_context(words[0], words[1:])
 
 
-def parsed(graph):
-    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 18]> model {graph}')
-
-
-def unary(x, y, shape="n"):
-    return parsed(f"(float[{shape}] {x}) => (float[{shape}] {y}) {{ {y} = Neg({x}) }}")
-
-
-ROW = np.ones(4, np.float32)
-
-
-def for_sessions():
-    stylise = """(float[4] style, float[4] content) => (float[4] stylised) {
-        stylised = Add(style, content) }"""
-    decode = """(float16[1, 3, n, 64] input_ids, float16[1, 3, m, 64] "past.0.key",
-        float16[1, 3, m, 64] "past.0.value")
-        => (float16[1, 3, k, 64] "present.0.key", float16[1, 3, k, 64] "present.0.value") {
-        "present.0.key" = Concat<axis = 2>("past.0.key", input_ids)
-        "present.0.value" = Concat<axis = 2>("past.0.value", input_ids) }"""
-    styliser, tokens = anygpu.Session(parsed(stylise)), np.ones((1, 3, 5, 64), np.float16)
-    return {
-        "Session(model": {"model": unary("pixel_values", "logits"), "array": ROW},
-        "first.run": {
-            "first": anygpu.Session(unary("image", "features")),
-            "second": anygpu.Session(unary("features", "logits")),
-            "photo": ROW,
-        },
-        "session.bind": {
-            "session": styliser,
-            "style": ROW,
-            "frames": [ROW, ROW],
-            "target": styliser.device.empty((4,)),
-        },
-        "anygpu.State": {
-            "session": anygpu.Session(parsed(decode)),
-            "prompt": tokens,
-            "token": tokens[:, :, :1],
-        },
-    }
-
-
-def for_images():
-    detect = """(float[1, 3, 32, 32] images) => (float[1, 4] boxes) {
-        boxes = Constant<value = float[1, 4] {4, 8, 12, 16}>() }"""
-    onnx.save(parsed(detect), "detector.onnx")
-    for name in ("street.jpg", "small.png"):
-        Image.new("RGB", (24, 16)).save(name)
-    return {
-        "small.png": {"session": anygpu.Session("examples/upscaler.onnx")},
-        "VideoFrame": {"buffer": bytes(2048 * 1620)},
-    }
-
-
-def for_onnxruntime():
-    import onnxruntime
-
-    decode = """(float[1] token, float[n] past) => (float[1] logits, float[m] present) {
-        logits = Neg(token) present = Concat<axis = 0>(past, token) }"""
-    onnx.save(parsed(decode), "model.onnx")
-    return {"io_binding": {"token": ROW[:1], "past": onnxruntime.OrtValue.ortvalue_from_numpy(ROW)}}
-
-
-def for_classical_models():
-    import skl2onnx
-    from sklearn import datasets, ensemble
-
-    iris = datasets.load_iris()
-    rows, labels = iris.data.astype(np.float32), iris.target_names[iris.target]
-    forest = ensemble.RandomForestClassifier(5, random_state=0).fit(rows, labels)
-    return {"to_onnx": {"skl2onnx": skl2onnx, "forest": forest, "rows": rows}}
-
-
-def for_language_models():
-    shutil.copytree(folders.tiny("llama"), "smollm2")
-    return {}
-
-
-def for_operators():
-    return {"backend.prepare": {"model": unary("x", "y"), "array": ROW}}
-
-
-def for_shipping():
-    upscaler, photo = anygpu.Session("examples/upscaler.onnx"), Image.new("RGB", (24, 16))
-    names = {"session": upscaler, "photo": photo, "show": print, "threading": threading}
-    return {"prepare_async": names}
-
-
-def for_tuning():
-    return {"profile": {"session": anygpu.Session(unary("x", "y")), "inputs": {"x": ROW}}}
-
-
-# What a page's fragments take for granted, by a phrase in the first block that needs it.
-STAND_INS = {
-    "classical-models.md": for_classical_models,
-    "images.md": for_images,
-    "language-models.md": for_language_models,
-    "onnxruntime.md": for_onnxruntime,
-    "operators.md": for_operators,
-    "sessions.md": for_sessions,
-    "shipping.md": for_shipping,
-    "tuning.md": for_tuning,
-}
+def test_the_guides_stay_short():
+    words = (len(x.read_text(encoding="utf-8").split()) for x in (ROOT / "docs").glob("*.md"))
+    assert sum(words) < 18_000
 
 
 @pytest.mark.parametrize(
-    "page", [x.name for x in DOCS if x.name not in RUN_ELSEWHERE and blocks_of(x, "python")]
+    "page",
+    [x for x in DOCS if x.name not in RUN_ELSEWHERE and blocks_of(x, "python")],
+    ids=lambda x: x.name,
 )
 def test_the_code(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ANYGPU_DEVICE", tested.name())
-    shutil.copytree(ROOT / "examples", Path("examples"))
-    run_page(page, STAND_INS.get(page, dict)(), anygpu=anygpu, np=np)
+    shutil.copytree(ROOT / "examples", "examples")
+    if page.name == "language-models.md":
+        shutil.copytree(folders.tiny("llama"), "smollm2")
+    run_page(page)

@@ -45,7 +45,7 @@ def follow(guide, checkout):
 
 def test_adding_an_operator(checkout):
     assert re.search(r"\b15 passed", follow("adding-an-operator.md", checkout))
-    assert "`sinc(x)`" in (checkout / "docs/ops.md").read_text(encoding="utf-8")
+    assert "`sinc(x)`" in (checkout / "docs/reference/ops.md").read_text(encoding="utf-8")
 
 
 def test_adding_a_kernel(checkout):

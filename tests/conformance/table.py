@@ -1,4 +1,4 @@
-"""Writes docs/operators.md: `python -m tests.conformance.table`.
+"""Writes docs/reference/operators.md: `python -m tests.conformance.table`.
 
 It runs nothing, since the tests hold the suite's results to the list of remaining cases.
 """
@@ -14,7 +14,7 @@ from anygpu.onnx.registry import OPERATORS
 from anygpu.onnx.support import LOOPS
 from tests.conformance.suite import ROOT, VERSION, cases, remaining
 
-PATH = ROOT / "docs" / "operators.md"
+PATH = ROOT / "docs/reference/operators.md"
 WITH_VERSION = "With onnx {}.{},".format(*VERSION)
 OLDEST_OPSET = 7
 MARKER = "<!-- The rest is written by `python -m tests.conformance.table`. -->"
@@ -73,7 +73,7 @@ def generated():
     lines += ["## Operators that only format", ""]
     lines += _paragraph(
         f"{_names(sorted(name for _, name in formatting.ALWAYS))} look up strings and maps on the "
-        "host, which is [no fallback](classical-models.md#strings-and-maps)."
+        "host, which is [no fallback](../classical-models.md#strings-and-maps)."
     )
 
     lines += ["## Operators that need the CPU", ""]

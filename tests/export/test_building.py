@@ -87,10 +87,13 @@ def test_cmake_builds_the_classifier_and_the_vulkan_frame(tmp_path):
     assert_is_upscaled(tmp_path)
 
 
-def test_the_guides_program_needs_no_option_and_no_library(tmp_path):
+@pytest.mark.parametrize(
+    "cc", [["gcc"], [sys.executable, "-m", "ziglang", "cc"]], ids=["gcc", "zig"]
+)
+def test_the_guides_program_needs_no_option_and_no_library(tmp_path, cc):
     exported = export(tmp_path / "upscaler", EXAMPLES / "upscaler.onnx", "--profile=floor")
     (tmp_path / "app.c").write_text(blocks_of(ROOT / "docs/export.md", "c")[0])
-    run("gcc", "app.c", *exported.glob("*.c"), "-I", exported, "-o", "app", PWD=f"{tmp_path}")
+    run(*cc, "app.c", *exported.glob("*.c"), "-I", exported, "-o", "app", PWD=f"{tmp_path}")
     assert run(tmp_path / "app", PWD=f"{tmp_path}").startswith("72 rows, on ")
 
 

@@ -1,17 +1,17 @@
-"""docs/ops.md and docs/directml.md agree with the code."""
+"""The generated pages of docs/reference agree with the code."""
 
 import inspect
 import re
 
 from anygpu import ops
-from scripts import directml, ops_docs
+from scripts import directml, reference_pages
 
 ENTRIES = [entry for table in directml.TABLES.values() for entry in table]
 
 
 def test_the_tables_are_fresh():
-    for path, text in ops_docs.pages().items():
-        assert path.read_text(encoding="utf-8") == text, "run `python -m scripts.ops_docs`"
+    for path, text in reference_pages.pages().items():
+        assert path.read_text(encoding="utf-8") == text, "run `python -m scripts.reference_pages`"
 
 
 def test_each_directml_operator_is_listed_once():

@@ -82,7 +82,7 @@ def test_rapidocr_reads_a_page(desk, read_by_cpu, command):
 
 
 def test_magika_identifies_files(desk):
-    files = [ROOT / "pyproject.toml", ROOT / "docs/cli.md", __file__, desk / "page.png"]
+    files = [ROOT / "pyproject.toml", ROOT / "docs/reference/cli.md", __file__, desk / "page.png"]
     expected = answer(python("identify.py", *files, cwd=desk))
     result = python(*EXEC, "--all", "--report", "identify.py", *files, cwd=desk)
     found = answer(result)

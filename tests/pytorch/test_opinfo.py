@@ -17,17 +17,27 @@ ALWAYS = [
 SAMPLE = sorted({*ALWAYS, *random.Random(0).sample(sorted(ENTRIES), 70)})
 
 
-@pytest.mark.parametrize("name", SAMPLE)
-def test_an_entry(name):
+def sample_of(dtype):
+    names = sorted(entries.entries(dtype).keys() - entries.known_failures(dtype).keys())
+    return [(name, dtype) for name in random.Random(str(dtype)).sample(names, 12)]
+
+
+CASES = [(name, torch.float32) for name in SAMPLE]
+CASES += [x for each in (torch.float16, torch.bfloat16, torch.complex64) for x in sample_of(each)]
+
+
+@pytest.mark.parametrize(("name", "dtype"), CASES, ids=str)
+def test_an_entry(name, dtype):
     allowed = {"absent", "passed"}
-    if name in entries.excluded() or name in entries.known_failures():
+    if name in entries.excluded() or name in entries.known_failures(dtype):
         allowed |= {"fallback", "refused"}
-    outcomes = checks.check(ENTRIES[name], torch.float32, most=2)
+    outcomes = checks.check(entries.entries(dtype)[name], dtype, most=2)
     assert all(outcome.state in allowed for outcome in outcomes.values()), outcomes
 
 
 def test_the_lists_name_real_entries():
-    assert entries.excluded() | entries.known_failures().keys() <= ENTRIES.keys()
+    known = entries.known_failures(torch.float16) | entries.known_failures(torch.complex64)
+    assert entries.excluded() | known.keys() <= ENTRIES.keys()
 
 
 def test_a_small_error_is_wrong_and_a_long_sums_rounding_is_not():

@@ -61,7 +61,7 @@ class MatrixShape:
 
 @dataclass(frozen=True)
 class Capabilities:
-    """What kernels may use. The defaults are the floor, which every portable kernel fits."""
+    """What kernels may use. The defaults are the minimum, which every portable kernel fits."""
 
     features: frozenset[Feature] = frozenset()
     threads: int = 256

@@ -46,7 +46,7 @@ def execute(
         bool, typer.Option("--report", help="At the end, say what ran on the GPU.")
     ] = False,
 ) -> None:
-    """Run a Python program, serving its DmlExecutionProvider sessions and torch_directml."""
+    """Run a Python program, with anygpu in place of DirectML, or with --all of CUDA too."""
     from anygpu.ort.interception import InterceptSettings
     from anygpu.ort.tally import total
     from anygpu.startup.sitecustomize import CUDA_VARIABLE, TORCH_VARIABLE

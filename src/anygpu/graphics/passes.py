@@ -124,7 +124,7 @@ class Pass:
             raise FailedCheck(self._failure(status))
 
     def close(self) -> None:
-        """Wait for the queue, and free its memory. What it is in cannot be submitted again."""
+        """Wait for the queue, and free the pass. Do not resubmit commands that contain it."""
         if self in _recorded:
             wait_until_idle(self._queue)
         self._release()

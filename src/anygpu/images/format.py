@@ -17,15 +17,25 @@ Filter = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 
 @dataclass(frozen=True, kw_only=True)
 class ImageFormat:
-    """How a model's tensor holds a picture. What is left out comes from the model.
+    """Describes how a model's tensor holds a picture.
 
-    A level of 0 to 255 is scaled to `range`, and then `mean` is taken off and the rest divided by
-    `std`. These two are one number, or one for each channel in the model's order.
-
-    `size` is (width, height), for a model that leaves them open. Without it the picture keeps its
-    own, brought to a `multiple`. `fit` says what happens to a picture of other proportions. `crop`
-    keeps the share `centre` of the largest part that fits; `letterbox` adds bars of the colour
-    `fill`; `tile` runs the model on pieces that reach `overlap` pixels into their neighbours.
+    Args:
+        range: The values of black and white. By default the model's `Image.NominalPixelRange`, or
+            else (0, 1), or (0, 255) for uint8.
+        mean: Subtracted after scaling to `range`. One number, or one for each channel of the model.
+        std: The divisor after that, in the same form.
+        channels: By default the model's `Image.BitmapPixelFormat`, or else by their number.
+        layout: By default, the axis of size 1, 3 or 4 has the channels. The batch axis is optional.
+        gamma: `"linear"` undoes sRGB's curve, after resizing. By default the model's
+            `Image.ColorSpaceGamma`, or else `"srgb"`.
+        size: (width, height). By default the model's, or else the picture's. If the model fixes one
+            side, the other keeps the proportions.
+        multiple: Open sides are rounded to a multiple of this.
+        fit: What happens to a picture with other proportions.
+        filter: The resampling filter.
+        centre: The share of each side that `"crop"` keeps, such as ImageNet's 0.875.
+        fill: The grey level, or the RGB, of a letterbox's bars.
+        overlap: How many pixels a tile reaches into its neighbours.
     """
 
     range: tuple[float, float] | None = None

@@ -49,12 +49,17 @@ def _plane(data: Array, start: int, shape: tuple[int, int, int], pitch: int) -> 
 
 
 class VideoFrame:
-    """A view of a frame in `data`, which is anything with Python's buffer interface.
+    """A video frame in memory that you own. It is not copied.
 
-    `pitch` is the bytes from one row to the next. In `bgrx` and `rgbx` the fourth byte is unused.
-    The chroma of `nv12` starts at `chroma_offset`, which by default is right after the luma. Its
-    `matrix` by default is `bt601` up to 576 rows and `bt709` above, and its luma is 16 to 235
-    unless `full_range`.
+    Args:
+        data: Any object with Python's buffer interface.
+        width: In pixels.
+        height: In pixels.
+        format: In `bgrx` and `rgbx`, the fourth byte is unused.
+        pitch: The bytes from one row to the next. By default, rows are packed.
+        chroma_offset: Where NV12's chroma starts. By default `height * pitch`.
+        matrix: NV12's colour matrix. By default `bt601` up to 576 rows, and `bt709` above.
+        full_range: Whether luma runs from 0 to 255, instead of 16 to 235.
     """
 
     def __init__(

@@ -194,7 +194,7 @@ class LanguageModel:
             self._idle[:] = [cache]
 
     def prepare(self, **settings: Unpack[Settings]) -> None:
-        """Compile and upload now what prompts and steps with these settings first need."""
+        """Compile and upload now, so that the first reply with these settings is fast."""
         settings = {**settings, "max_tokens": 3, "stop": None}
         request, cache = self._request(settings), KeyValueCache(self._decoder)
         for length in (x for x in _PREPARED if x + request.most < self.context_length):
@@ -241,7 +241,7 @@ class Chat:
             self.messages.append(_message("system", system))
 
     def send(self, text: str, **settings: Unpack[Settings]) -> Iterator[str]:
-        """The reply, in pieces. If that is cut short, the chat keeps as much as was given out."""
+        """Stream the reply. If it is interrupted, the chat keeps the text yielded so far."""
         if self._turn is not None:
             self._turn.close()
         request, question = self._model._request(self.settings | settings), _message("user", text)

@@ -25,13 +25,20 @@ class ModelInfo:
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """An input or output. A size is a number, a name, or None if the model does not say."""
+    """An input or output of a model.
+
+    Attributes:
+        dtype: None if it is not a tensor.
+        shape: Each size is a number, a name, or None if the model does not say.
+        kind: `tensor`, `image`, `sequence` (a list), `map` (a dict) or `optional`.
+        type: As ONNX writes it, such as `seq(map(int64,tensor(float)))`.
+    """
 
     name: str
-    dtype: DType | None  # None if it is not a tensor
+    dtype: DType | None
     shape: tuple[int | str | None, ...] | None
     kind: Kind = "tensor"
-    type: str = ""  # as ONNX writes it, such as `seq(map(int64,tensor(float)))`
+    type: str = ""
     description: str = ""
 
 

@@ -143,10 +143,15 @@ class TrainedAttention:
         if guards.equal(k.shape[-2], 1):  # the terms would not cancel exactly
             return _wide(q) * 0, _wide(k) * 0, self._over_shared_heads(of_v, kept)
 
-        mean = reduce_sum(_wide(grad) * _wide(result), -1, keepdims=True)
-        factors = self._drop(0).then([_ADD], [mean * (-1 / kept)])
         depth = -(-max(guards.fix(x.shape[-1]) for x in (q, v)) // FACTOR_DEPTH) * FACTOR_DEPTH
         both = _side_by_side(q, grad, depth), self._shared(_side_by_side(k, v, depth))
+        if q.dtype.itemsize == 2:
+            mean = reduce_sum(_wide(grad) * _wide(result), -1, keepdims=True) / kept
+        else:  # a further pass rounds as the others do, so that a weight of 1 cancels exactly
+            ones = creation.full(q.graph, (*keys.shape[:-1], _FEWEST_COLUMNS), 1, q.dtype)
+            unchanged = self._drop(0).then([_ADD], [self._number(0)])
+            mean = self._sum((*both, ones), factors=unchanged, of_keys=False)[..., :1]
+        factors = self._drop(0).then([_ADD], [-mean])
         of_q = self._sum((*both, keys), factors=factors, of_keys=False)
         of_k = self._sum((*both, q), factors=factors, of_keys=True)
         return (

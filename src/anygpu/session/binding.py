@@ -70,7 +70,7 @@ class Binding:
         progress: Callback | None = None,
         cancel: threading.Event | None = None,
     ) -> Outputs:
-        """`inputs` are for this run alone, and go before the bound ones."""
+        """Run the model. `inputs` apply to this run alone, and override the bound ones."""
         return self._session.run(
             self._with(inputs), self._state, outputs=self._outputs, progress=progress, cancel=cancel
         )

@@ -34,12 +34,19 @@ class Fallback:
 
 @dataclass(frozen=True)
 class Report:
-    """Describes a session's last run."""
+    """Describes a session's last run.
+
+    Attributes:
+        device: Such as `vulkan:0`, `cpu` or `npu`.
+        fallbacks: The nodes that ran on the CPU, each with `node`, `op` and `reason`.
+        dispatches: Each with its `kernel`, `metacommand`, and the model's `nodes` that it computed.
+        compilations: How many shaders the session has compiled or loaded so far.
+    """
 
     device: str
     fallbacks: list[Fallback]
     dispatches: list[DispatchInfo]
-    compilations: int  # shaders that the session has had to compile or load so far
+    compilations: int
 
 
 @dataclass

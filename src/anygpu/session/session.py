@@ -60,23 +60,28 @@ def cancelled_by(cancel: threading.Event) -> contextlib.AbstractContextManager[N
 
 
 class Session:
-    """Runs an ONNX model. Any number of threads may call `run` at once.
+    """Runs an ONNX model. It is thread-safe, can be pickled, and is a context manager.
 
-    `model` is a path, bytes or an `onnx.ModelProto`, and `device` a `Device` or its name. With
-    `precision="fp16"`, a float32 model is stored and multiplied in float16 where that is safe.
-    What the device cannot take runs on the CPU with one warning, or raises `UnsupportedError` if
-    `fallback` is false. `metacommands=False` allows only the portable kernels, and a list adds the
-    caller's own.
+    Args:
+        model: A path, an `hf://` address, bytes or an `onnx.ModelProto`.
+        device: A `Device`, a name that `Device` takes, or `"npu"`.
+        precision: `"model"`, or `"fp16"` to run a float32 model in float16 where that is safe.
+        fallback: Whether to use the CPU, with a warning, for what the device cannot run, and when
+            the device is lost or out of memory. If false, those raise errors.
+        metacommands: False allows only the portable kernels. A list adds your own.
+        operators: Functions that implement ONNX operators, by names like `com.example::Scale`.
+            Each takes a node's inputs as values, and its attributes as keyword-only parameters.
+        images: One `ImageFormat` for all pictures, or one for each input or output name.
+        output_images: An `ImageFormat` for the outputs alone.
+        sizes: Fixed values for named dimensions, such as `{"height": 640}`.
+        batch: A fixed size for the open batch axes: those marked `DATA_BATCH`, or else the first.
+        shaders: A folder from `anygpu precompile`.
 
-    `operators` implements ONNX operators for this session, by names like `com.example::Scale`. Each
-    function takes the node's inputs as values and its attributes as keyword-only parameters.
-
-    `images` says how the model's tensors hold pictures: one `ImageFormat`, or one for each name.
-    `output_images` is one for the outputs alone. `sizes` fixes named dimensions of the inputs, and
-    `batch` their first. `shaders` is a folder from `anygpu precompile`.
-
-    With `fallback`, a run also survives a device that is lost or out of memory. A session can be
-    pickled, and is a context manager that closes it.
+    Attributes:
+        info: The model's `ModelInfo`.
+        inputs: A `TensorInfo` for each required input.
+        outputs: A `TensorInfo` for each output.
+        metadata: The model's own keys and values.
     """
 
     _is_strict = False
@@ -160,7 +165,7 @@ class Session:
 
     @property
     def device(self) -> Device:
-        """After a loss, the one that has taken its place."""
+        """The device in use. It changes after a device is lost."""
         return self._supervisor.device()
 
     def close(self) -> None:
@@ -187,17 +192,15 @@ class Session:
         progress: Callback | None = None,
         cancel: threading.Event | None = None,
     ) -> dict[str, Any]:
-        """The outputs by name, in the model's order. The first run, and only it, compiles.
+        """Run the model, and return its outputs by name, in the model's order.
 
-        An input is an array, a `Tensor`, or a picture or a list of them. `state` keeps the outputs
-        that it carries, and supplies the inputs that they become.
-
-        `outputs` names those that should not come as arrays. "tensor" leaves one on the device,
-        and "image" and "pixels" make it a Pillow image or a uint8 array. It can also be written to
-        a `Tensor`, a `VideoFrame` or a path.
-
-        `progress` is given the tiles or pictures that are done, and their number. Once `cancel` is
-        set, the run soon raises CancelledError.
+        Args:
+            inputs: An array, a `Tensor`, a picture or a list of pictures for each input.
+            state: Supplies the inputs that it carries, and keeps the matching outputs.
+            outputs: Destinations for outputs that should not be arrays: `"tensor"` (it stays on the
+                device), `"image"` (Pillow), `"pixels"` (uint8), a `Tensor`, `VideoFrame` or path.
+            progress: Called with the number of finished tiles or pictures, and their total.
+            cancel: Once this event is set, the run raises `CancelledError`.
         """
         if cancel is not None:
             with cancelled_by(cancel):
@@ -263,12 +266,14 @@ class Session:
         progress: Callback | None = None,
         cancel: threading.Event | None = None,
     ) -> None:
-        """Do now what the first run with such sizes would: import, compile and upload.
+        """Import, compile and upload now, so that the first run at these sizes is fast.
 
-        `sizes` gives the sizes that the model leaves open, or is a list of such. A dimension's
-        name takes a number, and an input's its shape or, for pictures, (width, height). A `range`
-        in place of a number prepares each of its sizes. `outputs` has the words that `run` will
-        get. `progress` is given the steps done and those known of.
+        Args:
+            sizes: A number for each open dimension, or a shape for an input, or (width, height) for
+                a picture. A `range` in place of a number prepares each size in it. Can be a list.
+            outputs: The kinds of destination that `run` will get, such as `"image"`.
+            progress: Called with the number of finished steps, and the total known so far.
+            cancel: Once this event is set, the call raises `CancelledError`.
         """
         rounds = samples.rounds_of(sizes, self.inputs)
         wanted, counter = samples.destinations(outputs, self._names), _counter(progress)

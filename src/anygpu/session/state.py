@@ -159,7 +159,7 @@ class State:
             return copied(values[source])
 
     def fork(self) -> Self:
-        """A state with the same values, which goes its own way. They are copied on the device."""
+        """Return an independent state with the same values, which are copied on the device."""
         with self._lock:
             device, values = self._held.device, self._held.values()
             if device is not None:

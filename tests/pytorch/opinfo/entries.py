@@ -40,9 +40,10 @@ def excluded():
     return {name for group in _listed("excluded.toml").values() for name in group}
 
 
-def known_failures():
+def known_failures(dtype):
     """The cause, for each counted entry that does not pass."""
-    return _listed("known.toml")
+    known, kind = _listed("known.toml"), "complex" if dtype.is_complex else "half"
+    return known["any"] | ({} if dtype == torch.float32 else known[kind])
 
 
 @functools.cache

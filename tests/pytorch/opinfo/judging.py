@@ -122,15 +122,24 @@ def with_our_ties(entry, sample, indices):
     return lambda x, *_, **__: (torch.atleast_1d(x).gather(dim, along).view(indices.shape), indices)
 
 
-def as_on_gpus(entry, function):
-    """Outside training, a batch norm gives the statistics that it used, but none on the CPU."""
+_BATCH_NORMS = ("native_batch_norm", "_native_batch_norm_legit")
 
-    def batch_norm(x, *args):
+
+def as_on_gpus(entry, function):
+    """Unlike on the CPU, a norm's statistics are float32 at least, and given outside training."""
+
+    def widened(x):
+        is_narrow = isinstance(x, torch.Tensor) and x.dtype in (torch.float16, torch.bfloat16)
+        return x.detach().float() if is_narrow else x
+
+    def norm(x, *args):
+        wide = [*map(widened, (x, *args))]
+        precise = None if wide[0] is x else function(*wide)
         y, *saved = function(x, *args)
-        if len(args) == 7 and not args[4]:
-            saved = args[2].clone(), (args[3] + args[6]).rsqrt()
+        saved = saved if precise is None else precise[1:]
+        if entry.name in _BATCH_NORMS and len(args) == 7 and not args[4]:
+            saved = wide[3].clone(), (wide[4] + args[6]).rsqrt()
         return y, *saved
 
-    return (
-        batch_norm if entry.name in ("native_batch_norm", "_native_batch_norm_legit") else function
-    )
+    is_norm = entry.name in (*_BATCH_NORMS, "_batch_norm_with_update", "native_layer_norm")
+    return norm if is_norm else function

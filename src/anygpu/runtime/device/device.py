@@ -50,20 +50,23 @@ def options_of(
 
 
 class Device:
-    """A GPU, or the CPU.
+    """A GPU, or the CPU. Devices opened with the same arguments share their memory.
 
-    `spec` is a policy (`auto`, `high-performance`, `min-power`), `cpu`, or an API with an optional
-    index (`vulkan`, `vulkan:1`, `d3d12`, `metal`, `cuda`, `slangpy-vulkan`). A policy that finds no
-    GPU gives the CPU, with a warning.
-    `without` names features of `info.features` to leave unused. `shaders` is a folder from
-    `anygpu precompile`. `capabilities` has the limits that custom kernels must keep to, and is None
-    for the CPU.
+    Args:
+        spec: `"auto"`, `"high-performance"` or `"min-power"`, which give the CPU and a warning if
+            there is no GPU; `"cpu"`; or an API with an optional index: `"vulkan"`, `"vulkan:1"`,
+            `"d3d12"`, `"metal"`, `"cuda"`, `"slangpy-vulkan"`.
+        without: Names from `info.features` to leave unused.
+        shaders: A folder from `anygpu precompile`.
+        priority: `"low"` asks the driver to put other programs first, and stops waits from polling.
+            By default `ANYGPU_PRIORITY`.
+        memory_limit: A cap on `memory_used`, in bytes or like `"2G"`. By default
+            `ANYGPU_MEMORY_LIMIT`.
 
-    With `priority="low"`, or ANYGPU_PRIORITY in its absence, waits never poll, and the driver is
-    asked to put other programs' work first. `has_low_priority` says whether it has agreed.
-
-    `memory_limit`, or ANYGPU_MEMORY_LIMIT, caps `memory_used`: a number of bytes, or like "2G".
-    Devices that are opened with the same arguments are one, and share their memory and its limit.
+    Attributes:
+        info: Its `DeviceInfo`.
+        capabilities: The limits that custom kernels must keep to, or None for the CPU.
+        queue: Its `CommandQueue`.
     """
 
     # What opens it again, here or in another process. An application's device has none.
@@ -112,13 +115,13 @@ class Device:
 
     @property
     def has_low_priority(self) -> bool:
-        """Only a Vulkan driver with global priorities can give that, to a device that we create."""
+        """Whether the driver granted low priority. Only Vulkan drivers can."""
         backend = self._queue and self._queue.backend
         return isinstance(backend, VulkanBackend) and backend.device.has_low_priority
 
     @property
     def is_lost(self) -> bool:
-        """Whether its driver has said so. A new `Device` of the same name opens the GPU anew."""
+        """Whether the driver has reset the device. A new `Device` reopens the GPU."""
         return self._queue is not None and self._queue.backend.is_lost
 
     @property
@@ -168,11 +171,14 @@ class Device:
         metacommands: bool | Sequence[Metacommand] = True,
         prefer: str | None = None,
     ) -> Program:
-        """Optimise a graph and upload its constants.
+        """Optimise a graph, and upload its constants.
 
-        `aliases` maps an output's name to that of an input which it overwrites. `metacommands`
-        is False for only the portable kernels, or a list of the caller's own, which go before the
-        built-in ones. `prefer` is a pattern for the names of kernels to use wherever they apply.
+        Args:
+            outputs: The values to compute, by name.
+            aliases: Maps an output's name to that of an input which it overwrites.
+            precision: `"model"`, or `"fp16"` to use float16 where that is safe.
+            metacommands: False allows only the portable kernels. A list adds your own.
+            prefer: A pattern for the names of kernels to use wherever they apply.
         """
         options = options_of(precision, metacommands, prefer)
         if self._gpu is None:

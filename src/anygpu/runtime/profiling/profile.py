@@ -13,16 +13,28 @@ _SECONDS = 0.2
 
 @dataclass(frozen=True)
 class DispatchTime:
-    """One dispatch, as a profile shows it. The passes of one kernel share its work equally."""
+    """One dispatch in a profile. A kernel with several passes splits its work equally among them.
+
+    Attributes:
+        kernel: The implementation and its variant, such as its tile size.
+        metacommand: Whether it uses optional hardware, such as matrix units.
+        nodes: The model's nodes that it computes.
+        seconds: The median GPU time, including the barrier and the timestamp after it.
+        flops: A multiply-add counts as two, and any element-wise function as one.
+        bytes: Its operands and result, each counted once.
+        operands: The type that it multiplies on matrix units, or float32.
+        statistics: The driver's own figures, such as registers and shared memory. Empty without
+            `VK_KHR_pipeline_executable_properties`.
+    """
 
     kernel: str
     metacommand: bool
     nodes: tuple[str, ...]
-    seconds: float  # with the barrier after it, and with nothing running beside it
+    seconds: float
     flops: int
-    bytes: int  # if each were read or written once
-    operands: str  # the type that it multiplies as matrices, or float32
-    statistics: Mapping[str, float]  # the driver's own, such as registers and shared memory
+    bytes: int
+    operands: str
+    statistics: Mapping[str, float]
 
 
 def profile(capture: Capture) -> list[DispatchTime]:

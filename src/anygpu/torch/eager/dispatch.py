@@ -99,7 +99,7 @@ def kernels() -> dict[Operator, Callable[..., Any]]:
     found: dict[Operator, Callable[..., Any]] = {}
     # PyTorch would otherwise allocate the result and call the `out=` form, at the cost of a copy.
     spelled = [op for op in decompositions() if schemas.has_kernel(op, "CPU") and not op.is_view]
-    for op in (*spelled, *COMPOSITES, aten.conj_physical_.default):
+    for op in (*spelled, *COMPOSITES):
         found[op] = functools.partial(any_operator, op)
     for op, lowering in LOWERINGS.items():
         if lowering.eager and op.namespace != "prims":
@@ -121,5 +121,6 @@ def kernels() -> dict[Operator, Callable[..., Any]]:
         aten._copy_from.default: lambda source, target, _=False: copy_(target, source),
         aten._to_copy.default: _to_copy,
         aten.clone.default: _clone,
+        aten.conj_physical_.default: lambda x: x.copy_(x.conj_physical()) if x.is_complex() else x,
         aten._local_scalar_dense.default: transfers.item,
     }

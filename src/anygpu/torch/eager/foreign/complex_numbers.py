@@ -163,7 +163,6 @@ _SPELLINGS: dict[Operator, Callable[..., Any]] = {
         for op in schemas.functional_overloads(packet)
     },
     **{x: functools.partial(_from_real, x) for x in (aten.eye.default, aten.eye.m)},
-    aten.conj_physical_.default: lambda z: z.copy_(applied("conj_physical", z)),
     aten.conj_physical.out: lambda z, out: out.copy_(applied("conj_physical", z)),
     aten.vdot.default: lambda a, b: torch.dot(a.conj(), b),
     aten.addmm.default: _added(torch.mm),

@@ -1,14 +1,19 @@
-"""Regenerate the tables of docs/ops.md and docs/directml.md: `python -m scripts.ops_docs`."""
+"""Regenerate the tables in docs/reference: `python -m scripts.reference_pages`."""
 
+import enum
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
+
+import typer
 
 from anygpu import ops
+from anygpu.cli import app
 from scripts import directml
 
-DOCS = Path(__file__).parents[1] / "docs"
-MARK = "<!-- `python -m scripts.ops_docs` generates all that follows. -->\n"
+DOCS = Path(__file__).parents[1] / "docs/reference"
+MARK = "<!-- `python -m scripts.reference_pages` generates all that follows. -->\n"
 
 # The modules of `ops` in each family.
 FAMILIES = {
@@ -72,10 +77,31 @@ def translation() -> Iterator[str]:
         yield table(["`DML_OPERATOR_`", "`anygpu.ops`", "Notes"], rows)
 
 
+def default_of(option: Any) -> str:
+    default = option.default.value if isinstance(option.default, enum.Enum) else option.default
+    return "" if default is None or isinstance(default, bool) else f"`{default}`"
+
+
+def spelling_of(option: Any) -> str:
+    if option.param_type_name == "argument":
+        return code([option.metavar])
+    *others, last = *option.opts, *option.secondary_opts
+    return code([*others, f"{last} {option.metavar or ''}".strip()])
+
+
+def commands() -> Iterator[str]:
+    everything: Any = typer.main.get_command(app)
+    for name, command in everything.commands.items():
+        yield f"## `anygpu {name}`\n\n{command.help}\n"
+        if rows := [[spelling_of(x), default_of(x), x.help] for x in command.params]:
+            yield table(["Argument", "Default", "Meaning"], rows)
+
+
 def pages() -> dict[Path, str]:
     """What each page should hold: its own introduction, and fresh tables."""
     texts = {}
-    for path, parts in ((DOCS / "ops.md", reference()), (DOCS / "directml.md", translation())):
+    for name, parts in {"ops": reference(), "directml": translation(), "cli": commands()}.items():
+        path = DOCS / f"{name}.md"
         introduction = path.read_text(encoding="utf-8").partition(MARK)[0]
         texts[path] = "\n".join([introduction + MARK, *parts])
     return texts
