@@ -35,6 +35,12 @@ def test_an_entry(name, dtype):
     assert all(outcome.state in allowed for outcome in outcomes.values()), outcomes
 
 
+def test_attentions_gradients_cancel_where_one_key_has_all_the_weight():
+    entry = ENTRIES["nn.functional.scaled_dot_product_attention"]
+    outcomes = checks.check(entry, torch.float32, share=slice(4))
+    assert outcomes["backward"].state == "passed", outcomes
+
+
 def test_the_lists_name_real_entries():
     known = entries.known_failures(torch.float16) | entries.known_failures(torch.complex64)
     assert entries.excluded() | known.keys() <= ENTRIES.keys()

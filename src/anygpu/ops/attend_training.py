@@ -145,12 +145,11 @@ class TrainedAttention:
 
         depth = -(-max(guards.fix(x.shape[-1]) for x in (q, v)) // FACTOR_DEPTH) * FACTOR_DEPTH
         both = _side_by_side(q, grad, depth), self._shared(_side_by_side(k, v, depth))
-        if q.dtype.itemsize == 2:
-            mean = reduce_sum(_wide(grad) * _wide(result), -1, keepdims=True) / kept
-        else:  # a further pass rounds as the others do, so that a weight of 1 cancels exactly
+        mean = reduce_sum(_wide(grad) * _wide(result), -1, keepdims=True) / kept
+        if q.dtype.itemsize > 2:  # what is left over is added, so a weight of 1 cancels exactly
             ones = creation.full(q.graph, (*keys.shape[:-1], _FEWEST_COLUMNS), 1, q.dtype)
-            unchanged = self._drop(0).then([_ADD], [self._number(0)])
-            mean = self._sum((*both, ones), factors=unchanged, of_keys=False)[..., :1]
+            rests = self._drop(0).then([_ADD], [-mean])
+            mean += self._sum((*both, ones), factors=rests, of_keys=False)[..., :1]
         factors = self._drop(0).then([_ADD], [-mean])
         of_q = self._sum((*both, keys), factors=factors, of_keys=False)
         of_k = self._sum((*both, q), factors=factors, of_keys=True)
