@@ -192,21 +192,21 @@ def test_an_index_out_of_range_raises_at_the_next_wait(wait):
 
 
 def test_a_fallback_warns_once_and_is_counted():
-    x = torch.randn(4)
+    x = torch.randn(4, 4)
     with warnings.catch_warnings(record=True, action="always") as caught:
-        results = [torch.fft.rfft(x.to(DEVICE)) for _ in range(3)]
+        results = [torch.linalg.svdvals(x.to(DEVICE)) for _ in range(3)]
     assert [each.category for each in caught] == [anygpu.FallbackWarning]
-    assert "aten::_fft_r2c" in str(caught[0].message)
-    assert anygpu.torch.fallbacks(reset=True) == {"aten::_fft_r2c": 3}
+    assert "aten::_linalg_svd" in str(caught[0].message)
+    assert anygpu.torch.fallbacks(reset=True) == {"aten::_linalg_svd": 3}
     assert not anygpu.torch.fallbacks() and results[0].device == DEVICE
-    torch.testing.assert_close(results[0].cpu(), torch.fft.rfft(x))
+    torch.testing.assert_close(results[0].cpu(), torch.linalg.svdvals(x))
 
 
 def test_a_fallback_can_be_forbidden():
     anygpu.torch.allow_fallback(False)
     try:
-        with pytest.raises(anygpu.UnsupportedError, match="_fft_r2c"):
-            torch.fft.rfft(torch.ones(4).to(DEVICE))
+        with pytest.raises(anygpu.UnsupportedError, match="_linalg_svd"):
+            torch.linalg.svdvals(torch.ones(4, 4).to(DEVICE))
     finally:
         anygpu.torch.allow_fallback(True)
 

@@ -43,7 +43,7 @@ def test_a_masked_device_trains_refuses_fallbacks_and_exits_with_work_pending(tm
     source = f"""{TRAIN}
 x = torch.ones(5, 4).to("anygpu").requires_grad_()
 try:
-    torch.fft.fft(x)
+    torch.linalg.qr(x)
 except anygpu.UnsupportedError as error:
     print(error)
 for _ in range(200):
@@ -97,7 +97,8 @@ def test_code_for_the_cpu_works_as_before_and_opens_no_device(tmp_path):
             y = torch.compile(lambda x: linear(x).sin(), backend=backend, fullgraph=True)(x)
             y.sum().backward()
             assert torch.equal(y, linear(x).sin())
-        assert torch.equal(torch.jit.script(linear)(x), linear(x))
+        if hasattr(torch.jit, "script"):
+            assert torch.equal(torch.jit.script(linear)(x), linear(x))
         assert torch.onnx.export(linear, (x,), verbose=False).model_proto.graph.node
         batches = torch.utils.data.DataLoader(x, 4, shuffle=True, pin_memory=True)
         assert sorted(next(iter(batches)).tolist()) == sorted(x.pin_memory().tolist())

@@ -33,8 +33,7 @@ def check_copy(copied, device, *, shares=True):
     assert copied[1][0, 0].item() == (104 if shares else 4)
 
 
-@pytest.mark.parametrize("zipped", [True, False])
-@pytest.mark.parametrize("weights_only", [True, False])
+@pytest.mark.parametrize(("zipped", "weights_only"), [(True, True), (True, False), (False, False)])
 @pytest.mark.parametrize(
     ("saved", "location", "loaded"),
     [

@@ -21,8 +21,9 @@ def padded(x):
 
 def test_factories_are_still_known_to_pytorchs_own_tools():
     x, expected = torch.ones(1), padded(torch.ones(1))
-    with warnings.catch_warnings(action="ignore"):
-        assert_close(torch.jit.script(padded)(x), expected)
+    if hasattr(torch.jit, "script"):
+        with warnings.catch_warnings(action="ignore"):
+            assert_close(torch.jit.script(padded)(x), expected)
     assert_close(torch.compile(padded, backend="aot_eager", fullgraph=True)(x), expected)
     assert_close(torch.fx.symbolic_trace(padded)(x), expected)
     assert pickle.loads(pickle.dumps(torch.zeros)) is torch.zeros

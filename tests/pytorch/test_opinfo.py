@@ -43,7 +43,8 @@ def test_attentions_gradients_cancel_where_one_key_has_all_the_weight():
 
 def test_the_lists_name_real_entries():
     known = entries.known_failures(torch.float16) | entries.known_failures(torch.complex64)
-    assert entries.excluded() | known.keys() <= ENTRIES.keys()
+    absent = (entries.excluded() | known.keys()) - ENTRIES.keys()
+    assert absent <= {*entries.listed("excluded.toml")["in_some_releases"]}
 
 
 def test_a_small_error_is_wrong_and_a_long_sums_rounding_is_not():

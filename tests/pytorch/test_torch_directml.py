@@ -49,7 +49,7 @@ def test_a_program_runs_unchanged_without_onnx_runtime(tmp_path):
     options = (*EXEC, "--report", "--device", "vulkan")
     _, errors = programs.run(source, tmp_path, before=options, ANYGPU_DEVICE=None)
     assert "anygpu ran PyTorch on vulkan:0" in errors and "2 fallbacks" in errors
-    assert "aten::_fft_r2c (2)" in errors and "no session" not in errors
+    assert "aten::linalg_qr (2)" in errors and "no session" not in errors
 
 
 def test_a_program_written_for_anygpu_keeps_the_name(tmp_path):

@@ -31,18 +31,18 @@ torch._lowrank.get_approximate_basis = _fixed_sketch
 _INDICES_ON_THE_CPU = {"tensor_split"}  # as PyTorch demands of every device
 
 
-def _listed(name):
+def listed(name):
     return tomllib.loads(Path(__file__).with_name(name).read_text(encoding="utf-8"))
 
 
 @functools.cache
 def excluded():
-    return {name for group in _listed("excluded.toml").values() for name in group}
+    return {name for group in listed("excluded.toml").values() for name in group}
 
 
 def known_failures(dtype):
     """The cause, for each counted entry that does not pass."""
-    known, kind = _listed("known.toml"), "complex" if dtype.is_complex else "half"
+    known, kind = listed("known.toml"), "complex" if dtype.is_complex else "half"
     return known["any"] | ({} if dtype == torch.float32 else known[kind])
 
 

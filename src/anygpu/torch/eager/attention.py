@@ -11,7 +11,7 @@ from anygpu.ir.graph import Value
 from anygpu.ops import attend
 from anygpu.ops.attend_training import TrainedAttention
 from anygpu.torch.eager import library
-from anygpu.torch.lowerings.registry import lowering
+from anygpu.torch.lowerings.registry import DISTRUSTED, lowering
 from anygpu.torch.runtime import context
 
 aten = torch.ops.aten
@@ -25,6 +25,9 @@ def _like_output(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
     is_alike = q.shape[-1] == v.shape[-1]
     return torch.empty_like(q) if is_alike else q.new_empty(*q.shape[:-1], v.shape[-1])
 
+
+# Its second result would be the weights, in place of their logarithmic sums.
+DISTRUSTED.add(aten._scaled_dot_product_flash_attention_for_cpu)
 
 _FORWARD = library.define(
     f"attention(Tensor q, Tensor k, Tensor v, {_SETTINGS}) -> Tensor", _like_output
