@@ -60,7 +60,9 @@ def _bind(
     state._check(runner.settings.model.interface)
     for name in carried:
         if name in wanted.tensors or name in wanted.pictures:
-            raise InputError(f"the state carries output {name!r}, so it can go nowhere else")
+            raise InputError(
+                f"the state carries output {name!r}, so it cannot have another destination"
+            )
     data = feeds(state._completed(inputs, runner.device))
     runner, (outputs, log) = supervisor.run(Request(data, carried, wanted))
 
