@@ -44,12 +44,12 @@ GPUS = [f"{name}:{model}" for name, vendor in VENDORS.items() for model in vendo
 
 # What Mesa's build system would find on Linux, and the files that Intel's shim needs.
 _HAVE = """LIBDRM PTHREAD STRUCT_TIMESPEC ENDIAN_H MEMFD_CREATE LINUX_FUTEX_H SECURE_GETENV SYSCONF
-    FUNC_ATTRIBUTE_VISIBILITY FUNC_ATTRIBUTE_PACKED PROGRAM_INVOCATION_NAME"""
+    SC_PHYS_PAGES FUNC_ATTRIBUTE_VISIBILITY FUNC_ATTRIBUTE_PACKED PROGRAM_INVOCATION_NAME"""
 _SETTINGS = """_GNU_SOURCE NDEBUG MESA_DEBUG=0 USE_GCC_ATOMIC_BUILTINS _FILE_OFFSET_BITS=64
     _FORTIFY_SOURCE=2"""
 _SHIM_SOURCES = {
     "intel/tools": "intel_noop_drm_shim",
-    "intel/dev": "intel_device_info intel_debug intel_wa i915/intel_device_info",
+    "intel/dev": "intel_device_info intel_wa i915/intel_device_info",
     "drm-shim": "device drm_shim",
     "c11/impl": "threads_posix",
     "util": """anon_file futex hash_table log os_file os_misc ralloc set simple_mtx u_call_once
@@ -59,8 +59,10 @@ _GENERATORS = (
     "gen_wa_helpers.py mesa_defs.json intel_wa.h intel_wa.c",
     "intel_device_info_gen_h.py intel_device_info_gen.h",
 )
-# The real one would need a JSON library, to describe a GPU that is not in Mesa's own table.
-_NO_JSON = "int intel_device_info_from_json(void) { return 0; }"
+# The real ones would need libraries for JSON and XML, to describe a GPU that is not in Mesa's own
+# table and to read the user's settings.
+_STUBS = """intel_device_info_from_json driParseOptionInfo driParseConfigFiles driCheckOption
+    driQueryOptionstr driDestroyOptionCache driDestroyOptionInfo"""
 
 
 def _shim(name: str) -> Path:
@@ -76,7 +78,7 @@ def _build_intels_shim(folder: Path) -> None:
     source, variables = folder / "mesa" / "src", os.environ | {"PYTHONPATH": f"{folder}/python"}
     for command in map(str.split, _GENERATORS):
         subprocess.run([python, *command], cwd=source / "intel/dev", env=variables, check=True)
-    (folder / "no_json.c").write_text(_NO_JSON)
+    (folder / "stubs.c").write_text("".join(f"long {x}() {{ return 0; }}" for x in _STUBS.split()))
 
     includes = [source / x for x in ("../include", ".", "intel", "intel/dev")]
     files = [f"{part}/{x}.c" for part, names in _SHIM_SOURCES.items() for x in names.split()]
@@ -87,7 +89,7 @@ def _build_intels_shim(folder: Path) -> None:
         *(f"-D{setting}" for setting in _SETTINGS.split()),
         *(f"-I{path}" for path in (*includes, HOME / "usr/include/libdrm")),
         *("-idirafter", HOME / "usr/include", "-o", _shim("intel")),
-        *(folder / "no_json.c", *(source / x for x in files), "-lm", LIBRARIES / "libdrm.so.2"),
+        *(folder / "stubs.c", *(source / x for x in files), "-lm", LIBRARIES / "libdrm.so.2"),
     )
 
 

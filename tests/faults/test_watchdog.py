@@ -45,7 +45,7 @@ def test_a_small_integrated_gpu_takes_seconds_over_no_submission(device):
     graph = anygpu.Graph()
     x = graph.input("x", ["n", "n"], "float32")
     program = device.compile(graph, {"y": x @ x})
-    _, submissions = program.bind({"x": np.empty((4096, 4096), np.float32)}, {}).shape
+    _, submissions = program.bind({"x": np.empty((4096, 4096), np.float32)}, {}).form
     budget = pacing.budget(device.capabilities)
     assert (submissions + 1) * budget > 2 * 4096**3
 

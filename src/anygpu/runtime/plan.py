@@ -148,8 +148,8 @@ class BoundPlan:
         self.scratch = values[plan.scratch]  # bytes
         self.rounded = tuple(map(self._launched, map(at, plan.rounded)))
         submissions = values[plan.cost] // loaded.budget
-        exact = map(at, plan.exact)
-        self.form = (loaded.serial, self._fixed, submissions and with_headroom(submissions), *exact)
+        commands = (loaded.serial, self._fixed, *map(at, plan.exact))
+        self.form = commands, submissions and with_headroom(submissions)
         # Plans that agree in this, and in their descriptors, have the same commands.
         self.shape = self.form, self.rounded
 
