@@ -35,6 +35,9 @@ SLANGPY_TESTS = [
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 TWO_WORKERS = ["-n", "2", "--dist", "worksteal"]
 QUICK = ["-m", "not models and not slow"]
+# The first driver runs every mask. The floor also has bound buffers in place of addresses.
+TWO_MASKS = ["-k", "not (bound and buffers)"]
+UNMASKED = ["-k", "not floor and not (bound and buffers)"]
 VALIDATED_TESTS = [
     *("tests/kernels", "tests/runtime", "tests/graphics/test_vulkan.py"),
     *("tests/export/test_running.py", "tests/export/test_recording.py"),
@@ -200,11 +203,11 @@ def on_other_subgroups(arguments: list[str], lavapipe: dict[str, str]) -> int:
     kernels, results = [*TWO_WORKERS, "--override-ini", "testpaths=tests/kernels"], []
     for lanes in (4, 16):
         print(f"Kernels, with subgroups of {lanes}", flush=True)
-        options = ["--ignore=tests/kernels/test_other_gpus.py", "-k", "not floor and not bound"]
+        options = ["--ignore=tests/kernels/test_other_gpus.py", *UNMASKED]
         variables = lavapipe | drivers.with_subgroups_of(lanes)
         results.append(pytest([*kernels, *options, *arguments], variables))
     print("Kernels, on SwiftShader", flush=True)
-    return pytest([*kernels, *arguments], drivers.swiftshader()) or max(results)
+    return pytest([*kernels, *UNMASKED, *arguments], drivers.swiftshader()) or max(results)
 
 
 def everywhere(arguments: list[str]) -> int:
@@ -215,9 +218,10 @@ def everywhere(arguments: list[str]) -> int:
     print("All tests, on conda-forge's driver", flush=True)
     first = pytest([*TWO_WORKERS, *arguments], conda)
     print("Kernels and runtime, on Debian's driver with the validation layer", flush=True)
-    second = pytest([*TWO_WORKERS, *VALIDATED_TESTS, *arguments], debian)
+    second = pytest([*TWO_WORKERS, *TWO_MASKS, *VALIDATED_TESTS, *arguments], debian)
     print("Kernels, runtime and three real models, through SlangPy", flush=True)
-    third = pytest([*TWO_WORKERS, "--device=slangpy-vulkan", *SLANGPY_TESTS, *arguments], conda)
+    slangpy = ["--device=slangpy-vulkan", *UNMASKED, *SLANGPY_TESTS]
+    third = pytest([*TWO_WORKERS, *slangpy, *arguments], conda)
     fourth = on_windows_and_oldest_runtime(arguments, conda)
     return on_other_subgroups(arguments, conda) or first or second or third or fourth
 

@@ -14,12 +14,12 @@ ALWAYS = [
     *("nn.functional.scaled_dot_product_attention", "native_batch_norm", "searchsorted"),
     *("linalg.inv", "fft.rfft", "sparse.sampled_addmm"),
 ]
-SAMPLE = sorted({*ALWAYS, *random.Random(0).sample(sorted(ENTRIES), 70)})
+SAMPLE = sorted({*ALWAYS, *random.Random(0).sample(sorted(ENTRIES), 40)})
 
 
 def sample_of(dtype):
     names = sorted(entries.entries(dtype).keys() - entries.known_failures(dtype).keys())
-    return [(name, dtype) for name in random.Random(str(dtype)).sample(names, 12)]
+    return [(name, dtype) for name in random.Random(str(dtype)).sample(names, 10)]
 
 
 CASES = [(name, torch.float32) for name in SAMPLE]

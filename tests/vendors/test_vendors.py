@@ -58,18 +58,24 @@ print(device.info.id, time.process_time() - start < 1, caught[0].message)
     assert line.startswith("cpu True") and "did not end within 2 seconds" in line
 
 
-def models():
-    (unet,) = (x.path() for x in ARCHITECTURES if x.family == "diffusion")
-    real = (zoo.resnet50, zoo.minilm, zoo.whisper_encoder, zoo.ocr_recogniser, zoo.smollm2_int4)
-    return [*(fetch() for fetch in real), unet]
+def models(every):
+    paths = [zoo.resnet50(), zoo.minilm(), zoo.smollm2_int4()]
+    if every:
+        (unet,) = (x.path() for x in ARCHITECTURES if x.family == "diffusion")
+        paths += [zoo.whisper_encoder(), zoo.ocr_recogniser(), unet]
+    return paths
 
 
 @pytest.mark.models
 @pytest.mark.parametrize(
-    "gpu", [*ONE_OF_EACH_VENDOR, *(pytest.param(x, marks=pytest.mark.slow) for x in OTHERS)]
+    ("gpu", "every"),
+    [
+        *((x, False) for x in ONE_OF_EACH_VENDOR),
+        *(pytest.param(x, True, marks=pytest.mark.slow) for x in ONE_OF_EACH_VENDOR + OTHERS),
+    ],
 )
-def test_the_kernels_of_real_models_fit(gpu, tmp_path):
-    report, paths = tmp_path / "rows.json", models()
+def test_the_kernels_of_real_models_fit(gpu, every, tmp_path):
+    report, paths = tmp_path / "rows.json", models(every)
     options = ["--gpu", gpu, "--json", report, "--precision=float16", "--precision=float32"]
     subprocess.run([sys.executable, "-m", "tests.vendors", *options, *paths], check=True)
     rows = json.loads(report.read_text())
