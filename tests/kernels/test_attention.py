@@ -67,8 +67,18 @@ def test_dropout_and_gradients(device, dtype):
     assert kernels(dispatches).count(name) == (6 if dtype == "float32" else 5)
 
 
+def test_gradients_with_dropout_and_a_bias_fit_eight_buffers(any_device):
+    check(any_device, training.trained, *training.operands("float32", 9), random(2, 9, 14))
+
+
 def test_the_gradients_take_memory_in_proportion_to_the_length(device):
-    program = device.compile(*build(training.trained, training.operands("float32"), symbolic=(1,)))
+    """With only eight buffers, dropout's operands leave no room, and some are stored in full."""
+    drops = "device-addresses" in device.info.features
+
+    def trained(*operands):
+        return training.trained(*operands[:-1], operands[-1] if drops else None)
+
+    program = device.compile(*build(trained, training.operands("float32"), symbolic=(1,)))
 
     def scratch(length):
         shapes = (x.shape for x in training.operands("float32", length))

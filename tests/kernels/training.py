@@ -7,10 +7,10 @@ from anygpu.ops.attend_training import TrainedAttention
 from tests.checking import random
 
 
-def trained(q, k, v, grad, key):
+def trained(q, k, v, grad, key, bias=None):
     """Causal, with grouped heads. The first query sees no key."""
     earlier = ops.iota(q.graph, k.shape[-2]) < ops.iota(q.graph, q.shape[-2])[:, None]
-    attention = TrainedAttention(q, k, v, [earlier], 0.25, 0.25, key)
+    attention = TrainedAttention(q, k, v, [earlier if bias is None else bias], 0.25, 0.25, key)
     return [result := attention.result(), *attention.gradients(grad, result)]
 
 

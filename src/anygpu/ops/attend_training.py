@@ -105,12 +105,16 @@ class TrainedAttention:
         is_added = any(x.dtype != dtypes.bool_ for x in self.masks)
         return [-peak, -logarithm] if is_added else [-peak - logarithm]
 
-    def _sum(self, operands: Sequence[Value], *, factors: _Chain | None, of_keys: bool) -> Value:
-        """With `factors` for the second products, or else with the weights that are kept."""
+    def _sum(self, operands: Sequence[Value], *, mean: Value | None, of_keys: bool) -> Value:
+        """Weighted by the second products less `mean`, or else by the weights that are kept."""
         (scale, *masks), (number, *others) = self._scores
+        # In one tensor, since a kernel may have only eight buffers.
+        joined = views.concat([*self._shifts, *([] if mean is None else [-mean])], -1)
+        shifts = [joined[..., i : i + 1] for i in range(len(self._shifts))]
+        factors = None if mean is None else self._drop(0).then([_ADD], [joined[..., -1:]])
         chain = (factors or _Chain()).then([scale], [number])
         chain = chain if factors else chain.then(*self._drop(-np.inf))
-        chain = chain.then(masks, others).then([_ADD] * len(self._shifts), self._shifts)
+        chain = chain.then(masks, others).then([_ADD] * len(shifts), shifts)
         shape = (*self.q.shape[:-1], self.k.shape[-2])
         given = [views.broadcast_to(x, shape) for x in chain.operands]
         q, k, v = operands
@@ -126,7 +130,7 @@ class TrainedAttention:
 
     def result(self) -> Value:
         operands = self.q, self._shared(self.k), self._shared(self.v)
-        return _wide(self._sum(operands, factors=None, of_keys=False)) * (1 / (1 - self.dropout))
+        return _wide(self._sum(operands, mean=None, of_keys=False)) * (1 / (1 - self.dropout))
 
     def _over_shared_heads(self, grad: Value, factor: float) -> Value:
         *batch, heads, length, depth = grad.shape
@@ -139,7 +143,7 @@ class TrainedAttention:
         """Those of the queries, the keys and the values, given that of the result."""
         q, k, v, kept = self.q, self.k, self.v, 1 / (1 - self.dropout)
         guards, keys = q.graph.guards, self._shared(k)
-        of_v = self._sum((q, keys, grad), factors=None, of_keys=True)
+        of_v = self._sum((q, keys, grad), mean=None, of_keys=True)
         if guards.equal(k.shape[-2], 1):  # the terms would not cancel exactly
             return _wide(q) * 0, _wide(k) * 0, self._over_shared_heads(of_v, kept)
 
@@ -148,11 +152,9 @@ class TrainedAttention:
         mean = reduce_sum(_wide(grad) * _wide(result), -1, keepdims=True) / kept
         if q.dtype.itemsize > 2:  # what is left over is added, so a weight of 1 cancels exactly
             ones = creation.full(q.graph, (*keys.shape[:-1], _FEWEST_COLUMNS), 1, q.dtype)
-            rests = self._drop(0).then([_ADD], [-mean])
-            mean += self._sum((*both, ones), factors=rests, of_keys=False)[..., :1]
-        factors = self._drop(0).then([_ADD], [-mean])
-        of_q = self._sum((*both, keys), factors=factors, of_keys=False)
-        of_k = self._sum((*both, q), factors=factors, of_keys=True)
+            mean += self._sum((*both, ones), mean=mean, of_keys=False)[..., :1]
+        of_q = self._sum((*both, keys), mean=mean, of_keys=False)
+        of_k = self._sum((*both, q), mean=mean, of_keys=True)
         return (
             _wide(of_q) * (self.scale * kept),
             self._over_shared_heads(of_k, self.scale * kept),
