@@ -25,6 +25,8 @@ import system
 import windows
 from environment import CACHE, PYTHON, ROOT, build_once, prepare, require
 
+Runs = dict[str, tuple[list[str], dict[str, str]]]  # pytest's options and variables, by title
+
 HAS_NO_DEVICE = 3
 SLANGPY_PROBE = "import anygpu; anygpu.Device('slangpy-vulkan')"
 SLANGPY_TESTS = [
@@ -72,6 +74,14 @@ def pytest(arguments: list[str], variables: dict[str, str], log: IO[str] | None 
     environment = {"GALLIVM_PERF": "nopt"} | os.environ | variables
     environment.pop("PYTHONDONTWRITEBYTECODE", None)  # hundreds of processes import anygpu
     return subprocess.run(command, cwd=ROOT, env=environment, stdout=log, stderr=log).returncode
+
+
+def in_turn(runs: Runs, arguments: list[str], log: IO[str] | None = None) -> int:
+    failed = 0
+    for title, (options, variables) in runs.items():
+        print(title, file=log, flush=True)
+        failed = pytest([*options, *arguments], variables, log) or failed
+    return failed
 
 
 def bring_browser() -> None:
@@ -170,13 +180,12 @@ def on_direct3d(arguments: list[str]) -> int:
     return windows.python(*runs, variables=direct3d.fetched_models())
 
 
-def on_windows_and_oldest_runtime(arguments: list[str], driver: dict[str, str]) -> int:
-    """Side by side, since each keeps only one core busy."""
-    variables = driver | oldest_runtime.variables()
-    with tempfile.TemporaryFile("w+", errors="replace") as log, ThreadPoolExecutor() as pool:
-        oldest = pool.submit(
-            pytest, [*quick_tests(PROVIDER_TESTS), WITHOUT_GENAI, *arguments], variables, log
-        )
+def on_windows_and_the_rest(arguments: list[str], driver: dict[str, str]) -> int:
+    """Wine keeps only one core busy, so the other takes the oldest runtime and the subgroups."""
+    provider = [*quick_tests(PROVIDER_TESTS), WITHOUT_GENAI], driver | oldest_runtime.variables()
+    runs = {"The provider, in the oldest ONNX Runtime": provider, **other_subgroups(driver)}
+    with tempfile.TemporaryFile("a+", errors="replace") as log, ThreadPoolExecutor() as pool:
+        rest = pool.submit(in_turn, runs, arguments, log)
         print("The installed wheel, on a Windows Python under Wine, and Direct3D 12", flush=True)
         first = windows.python(
             windows_tests([*(f"--deselect={test}" for test in LONG_UNDER_WINE), *arguments]),
@@ -185,9 +194,9 @@ def on_windows_and_oldest_runtime(arguments: list[str], driver: dict[str, str]) 
             *windows.exporting(arguments),
             variables=direct3d.fetched_models(),
         )
-        second = oldest.result()
+        second = rest.result()
         log.seek(0)
-        print("The provider, in the oldest ONNX Runtime", log.read(), sep="\n", flush=True)
+        print(log.read(), flush=True)
     return first or second
 
 
@@ -198,16 +207,15 @@ def for_all_targets(arguments: list[str]) -> int:
     return first or second
 
 
-def on_other_subgroups(arguments: list[str], lavapipe: dict[str, str]) -> int:
+def other_subgroups(lavapipe: dict[str, str]) -> Runs:
     """The masks without subgroups would run the same shaders at every width."""
-    kernels, results = [*TWO_WORKERS, "--override-ini", "testpaths=tests/kernels"], []
+    kernels, runs = ["--override-ini", "testpaths=tests/kernels", *UNMASKED], {}
     for lanes in (4, 16):
-        print(f"Kernels, with subgroups of {lanes}", flush=True)
-        options = ["--ignore=tests/kernels/test_other_gpus.py", *UNMASKED]
-        variables = lavapipe | drivers.with_subgroups_of(lanes)
-        results.append(pytest([*kernels, *options, *arguments], variables))
-    print("Kernels, on SwiftShader", flush=True)
-    return pytest([*kernels, *UNMASKED, *arguments], drivers.swiftshader()) or max(results)
+        runs[f"Kernels, with subgroups of {lanes}"] = (
+            [*kernels, "--ignore=tests/kernels/test_other_gpus.py"],
+            lavapipe | drivers.with_subgroups_of(lanes),
+        )
+    return runs | {"Kernels, on SwiftShader": (kernels, drivers.swiftshader())}
 
 
 def everywhere(arguments: list[str]) -> int:
@@ -222,8 +230,7 @@ def everywhere(arguments: list[str]) -> int:
     print("Kernels, runtime and three real models, through SlangPy", flush=True)
     slangpy = ["--device=slangpy-vulkan", *UNMASKED, *SLANGPY_TESTS]
     third = pytest([*TWO_WORKERS, *slangpy, *arguments], conda)
-    fourth = on_windows_and_oldest_runtime(arguments, conda)
-    return on_other_subgroups(arguments, conda) or first or second or third or fourth
+    return on_windows_and_the_rest(arguments, conda) or first or second or third
 
 
 def main() -> int:
@@ -282,7 +289,8 @@ def main() -> int:
     if options.direct3d:
         return on_direct3d(arguments)
     if options.other_subgroups:
-        return on_other_subgroups(arguments, drivers.conda_driver(loader=True))
+        runs = other_subgroups(drivers.conda_driver(loader=True))
+        return in_turn(runs, [*TWO_WORKERS, *arguments])
     if options.newest_torch:
         tests = ["--override-ini", "testpaths=tests/pytorch", *arguments]
         return pytest(tests, this_machines_driver() | newest_torch.variables())
