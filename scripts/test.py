@@ -189,7 +189,7 @@ def on_windows_and_the_rest(arguments: list[str], driver: dict[str, str]) -> int
         print("The installed wheel, on a Windows Python under Wine, and Direct3D 12", flush=True)
         first = windows.python(
             windows_tests([*(f"--deselect={test}" for test in LONG_UNDER_WINE), *arguments]),
-            direct3d.pytest(direct3d.PART, arguments),
+            direct3d.pytest([*direct3d.PART, *UNMASKED], arguments),
             windows.pytest(["-m", "models", "tests/ort/test_hosts.py", *arguments]),
             *windows.exporting(arguments),
             variables=direct3d.fetched_models(),
@@ -282,7 +282,8 @@ def main() -> int:
     options, arguments = parser.parse_known_args()
     if not sys.argv[1:]:
         prepare("test-quick")
-        return pytest([*TWO_WORKERS, *QUICK, "@tests/quick.txt"], this_machines_driver())
+        quick = [*TWO_WORKERS, *QUICK, "-k", "not slangpy"]  # which cannot open every driver
+        return pytest([*quick, "@tests/quick.txt"], this_machines_driver())
     prepare("test")
     if options.windows:
         return windows.python(windows_tests(arguments), *windows.exporting(arguments))
