@@ -159,11 +159,9 @@ def quick_tests(paths: list[str]) -> list[str]:
     return [*QUICK, "--override-ini", f"testpaths={' '.join(paths)}"]
 
 
-def on_oldest_runtime(arguments: list[str], driver: dict[str, str]) -> int:
-    return pytest(
-        [*quick_tests(PROVIDER_TESTS), WITHOUT_GENAI, *arguments],
-        driver | oldest_runtime.variables(),
-    )
+def on_oldest_runtime(driver: dict[str, str]) -> Runs:
+    run = [*quick_tests(PROVIDER_TESTS), WITHOUT_GENAI], driver | oldest_runtime.variables()
+    return {"The provider, in the oldest ONNX Runtime": run}
 
 
 def windows_tests(arguments: list[str], *corpus: str) -> list[str]:
@@ -182,8 +180,7 @@ def on_direct3d(arguments: list[str]) -> int:
 
 def on_windows_and_the_rest(arguments: list[str], driver: dict[str, str]) -> int:
     """Wine keeps only one core busy, so the other takes the oldest runtime and the subgroups."""
-    provider = [*quick_tests(PROVIDER_TESTS), WITHOUT_GENAI], driver | oldest_runtime.variables()
-    runs = {"The provider, in the oldest ONNX Runtime": provider, **other_subgroups(driver)}
+    runs = on_oldest_runtime(driver) | other_subgroups(driver)
     with tempfile.TemporaryFile("a+", errors="replace") as log, ThreadPoolExecutor() as pool:
         rest = pool.submit(in_turn, runs, arguments, log)
         print("The installed wheel, on a Windows Python under Wine, and Direct3D 12", flush=True)
@@ -298,7 +295,7 @@ def main() -> int:
     if options.oldest_runtime:
         bring_compiler()
         bring_headers()
-        return on_oldest_runtime(arguments, this_machines_driver())
+        return in_turn(on_oldest_runtime(this_machines_driver()), arguments)
     bring_compiler()
     if options.all_targets:
         return for_all_targets(arguments)
