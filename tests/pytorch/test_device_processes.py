@@ -102,6 +102,7 @@ def test_code_for_the_cpu_works_as_before_and_opens_no_device(tmp_path):
         assert torch.onnx.export(linear, (x,), verbose=False).model_proto.graph.node
         batches = torch.utils.data.DataLoader(x, 4, shuffle=True, pin_memory=True)
         assert sorted(next(iter(batches)).tolist()) == sorted(x.pin_memory().tolist())
+        assert torch.anygpu.get_device_properties().name
         assert not context.is_open()
     """
     programs.run(source, tmp_path)

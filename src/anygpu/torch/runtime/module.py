@@ -67,16 +67,19 @@ def get_device_name(device: Which = None) -> str:
 class _Properties(NamedTuple):
     name: str
     total_memory: int
-    multi_processor_count: int
     major: int = 8  # as on the first of CUDA's cards with bfloat16, which libraries tell by this
     minor: int = 0
+
+    @property
+    def multi_processor_count(self) -> int:
+        """Only this opens the device, so a program can look at the rest before it chooses one."""
+        capabilities = context.current().device.capabilities
+        return 1 if capabilities is None else capabilities.cores
 
 
 def get_device_properties(device: Which = None) -> _Properties:
     _check(device)
-    capabilities = context.current().device.capabilities
-    cores = 1 if capabilities is None else capabilities.cores
-    return _Properties(context.info().name, context.info().memory, cores)
+    return _Properties(context.info().name, context.info().memory)
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:
