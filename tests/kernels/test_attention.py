@@ -64,7 +64,7 @@ def test_dropout_and_gradients(device, dtype):
     name = "cooperative_attention" if cooperative else "portable_attention"
     options = {"prefer": f"{name} *", "tolerance": 4e-3 if dtype == "float16" else None}
     dispatches = check(device, training.trained, *training.operands(dtype), **options)
-    assert kernels(dispatches).count(name) == (6 if dtype == "float32" else 5)
+    assert kernels(dispatches).count(name) == 6
 
 
 def test_gradients_with_dropout_and_a_bias_fit_eight_buffers(any_device):

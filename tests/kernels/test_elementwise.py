@@ -19,8 +19,12 @@ def usable(device, dtype):
 def test_functions_of_one_float(any_device):
     x = np.array(EDGES + SPECIAL + list(random(81) * 3), np.float32)
     functions = (ops.exp, ops.expm1, ops.log, ops.log1p, ops.sqrt, ops.tanh, ops.erf, ops.floor)
-    functions += (ops.ceil, ops.rint, ops.sign, ops.sigmoid, ops.softplus, ops.relu, ops.elu)
+    functions += (ops.ceil, ops.sign, ops.sigmoid, ops.softplus, ops.relu, ops.elu)
     check(any_device, lambda x: [f(x) for f in functions], x)
+
+
+def test_halves_round_to_even(any_device):
+    check(any_device, ops.rint, np.array(EDGES + SPECIAL + list(random(81) * 3), np.float32))
 
 
 def test_periodic_functions_far_from_zero(any_device):

@@ -139,7 +139,7 @@ def test_attention_with_dropout_and_its_gradients(device, tilings, monkeypatch):
     device._gpu[1](named("fragment_attention"))
     monkeypatch.setattr(attention, "_tilings", small)
     dispatches = check(device, training.trained, *training.operands("float16"), tolerance=4e-3)
-    assert kernels(dispatches).count("fragment_attention") == 5
+    assert kernels(dispatches).count("fragment_attention") == 6
 
 
 def quantised(graph, depth, columns, bits=4, block=32, zeros=False, matrices=(), seed=0):

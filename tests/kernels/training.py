@@ -11,7 +11,7 @@ def trained(q, k, v, grad, key, bias=None):
     """Causal, with grouped heads. The first query sees no key."""
     earlier = ops.iota(q.graph, k.shape[-2]) < ops.iota(q.graph, q.shape[-2])[:, None]
     attention = TrainedAttention(q, k, v, [earlier if bias is None else bias], 0.25, 0.25, key)
-    return [result := attention.result(), *attention.gradients(grad, result)]
+    return [attention.result(), *attention.gradients(grad)]
 
 
 def operands(dtype, length=70):

@@ -38,6 +38,18 @@ def test_it_matches_the_cpu(case, dtype, tolerance):
     assert_close(found, expected, rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_gradients_stay_accurate_where_one_key_has_nearly_all_the_weight(dtype):
+    torch.manual_seed(0)
+    k = torch.eye(16)[None, :, None]
+    operands = [x.to(dtype) for x in (40 * k, k, torch.randn(1, 16, 1, 16))]
+    weights = torch.randn(1, 1, 16, 16).to(dtype)
+    found = with_gradients(operands, weights, "anygpu", dtype)
+    expected = with_gradients(operands, weights, "cpu", torch.float64)
+    for x, right in zip(found, expected, strict=True):
+        assert_close(x, right, rtol=0, atol=0.01 * right.abs().max().item())
+
+
 def test_backward_drops_what_forward_dropped():
     torch.manual_seed(0)
     q, k = (torch.randn(1, 2, 32, 8, device="anygpu", requires_grad=True) for _ in range(2))

@@ -44,17 +44,20 @@ class Result(enum.Enum):
     """What attention gives for a query. Training needs the last two."""
 
     MEAN = enum.auto()  # of the values, weighted by the softmax of the scores
-    # The greatest score, and then the logarithm of the softmax's denominator, both 0 if no score is
-    # finite. They are float32, and the values give only the number of columns.
+    # The greatest score, the logarithm of the softmax's denominator, the factors' mean under that
+    # softmax, and 0, over and over. All are 0 if no score is finite. They are float32, and the
+    # values give only the number of columns.
     STATISTICS = enum.auto()
     SUM = enum.auto()  # of the values, weighted by the exponentials of the scores
 
 
-def _statistics(scores: Array, columns: int) -> Array:
+def _statistics(scores: Array, factors: Array | int, columns: int) -> Array:
     peak = scores.max(-1, keepdims=True, initial=-np.inf)
     peak = np.where(peak == -np.inf, 0, peak)
-    total = np.exp(scores - peak).sum(-1, keepdims=True)
-    return np.tile(np.concatenate([peak, np.log(np.where(total == 0, 1, total))], -1), columns // 2)
+    weights = np.exp(scores - peak)
+    total = np.maximum(weights.sum(-1, keepdims=True), 1)
+    mean = (weights * factors).sum(-1, keepdims=True) / total
+    return np.tile(np.concatenate([peak, np.log(total), mean, 0 * total], -1), columns // 4)
 
 
 def _attention(
@@ -79,11 +82,11 @@ def _attention(
     if ranged:
         key = np.arange(k.shape[-2])
         scores = np.where((operands[-2] <= key) & (key < operands[-1]), scores, -np.inf)
+    factors = stepped(steps[:factor_steps], slice(depth, None), operands) if factor_steps else None
     if result is Result.STATISTICS:
-        return _statistics(scores, v.shape[-1])
+        return _statistics(scores, 0 if factors is None else factors, v.shape[-1])
     if result is Result.SUM:
-        factors = stepped(steps[:factor_steps], slice(depth, None), operands) if factor_steps else 1
-        return (np.exp(scores) * factors) @ v
+        return (np.exp(scores) * (1 if factors is None else factors)) @ v
     peak = scores.max(-1, keepdims=True, initial=-np.inf)
     weights = np.exp(scores - peak)
     weights /= weights.sum(-1, keepdims=True)
@@ -126,9 +129,11 @@ def _decompose(
     if result is Result.STATISTICS:
         peak = reduce_max(scores, -1, keepdims=True)
         peak = elementwise.where(elementwise.equal(peak, -math.inf), 0, peak)
-        total = reduce_sum(elementwise.exp(scores - peak), -1, keepdims=True)
-        logarithm = elementwise.log(elementwise.where(elementwise.equal(total, 0), 1, total))
-        return views.concat([peak, logarithm] * (q.graph.guards.fix(v.shape[-1]) // 2), -1)
+        weights = elementwise.exp(scores - peak)
+        total = elementwise.maximum(reduce_sum(weights, -1, keepdims=True), 1)
+        mean = reduce_sum(weights * (0 if factors is None else factors), -1, keepdims=True) / total
+        four = [peak, elementwise.log(total), mean, total * 0]
+        return views.concat(four * (q.graph.guards.fix(v.shape[-1]) // 4), -1)
     if result is Result.SUM:
         weights = elementwise.exp(scores) * (1 if factors is None else factors)
     else:
@@ -141,8 +146,8 @@ def _decompose(
 # Its inputs are the queries, keys and values, and then the steps' operands. If it is `ranged`, two
 # more follow: each query's first key, and the one after its last. All have the scores' shape.
 #
-# A sum may have `factor_steps`. Then only the first half of the depth gives the scores. The second
-# gives products to which so many of the first steps apply, and which multiply the weights.
+# A sum or statistics may have `factor_steps`. Then only the first half of the depth gives the
+# scores. The second gives products, which so many of the first steps turn into factors.
 ATTENTION = Op("attention", Kind.KERNEL, _attention, _decompose)
 FACTOR_DEPTH = 32  # each such half is a multiple of this
 

@@ -92,25 +92,36 @@ class TrainedAttention:
     def _scores(self) -> _Chain:
         return _Chain().then(*score_steps(self.q, self.masks, self.scale, 0))
 
-    @cached_property
-    def _shifts(self) -> list[Value]:
-        """What turns the scores into the logarithms of the weights."""
-        q, k = self.q, self.k
+    def _statistics(self, q: Value, k: Value, *, has_factors: bool) -> tuple[list[Value], Value]:
+        """What turns the scores into the logarithms of the weights, and the factors' mean.
+
+        That mean is also the result times its gradient, but the result has been rounded, and where
+        one weight is nearly 1 the gradients are smaller than that error.
+        """
         width = q.graph.guards.fix(k.shape[-1])
         unused = views.pad(k, [(0, max(_FEWEST_COLUMNS - width, 0))])[..., :_FEWEST_COLUMNS]
-        operands = q, self._shared(k), self._shared(unused), *self._scores
-        found = attention_with_steps(*operands, zero_masked=True, result=Result.STATISTICS)
-        peak, logarithm = found[..., :1], found[..., 1:2]
+        factors = _Chain()
+        if has_factors:
+            factors = self._drop(0) if self.key is not None else _Chain((_ADD,), (self._number(0),))
+        found = attention_with_steps(
+            *(q, k, unused, *factors.then(*self._scores)),
+            zero_masked=True,
+            result=Result.STATISTICS,
+            factor_steps=len(factors.steps),
+        )
+        peak, logarithm, mean = (found[..., i : i + 1] for i in range(3))
         # Beside a mask of the lowest float, the logarithm would be lost in their sum.
         is_added = any(x.dtype != dtypes.bool_ for x in self.masks)
-        return [-peak, -logarithm] if is_added else [-peak - logarithm]
+        return [-peak, -logarithm] if is_added else [-peak - logarithm], mean
 
-    def _sum(self, operands: Sequence[Value], *, mean: Value | None, of_keys: bool) -> Value:
+    def _sum(
+        self, operands: Sequence[Value], shifts: list[Value], *, mean: Value | None, of_keys: bool
+    ) -> Value:
         """Weighted by the second products less `mean`, or else by the weights that are kept."""
         (scale, *masks), (number, *others) = self._scores
         # In one tensor, since a kernel may have only eight buffers.
-        joined = views.concat([*self._shifts, *([] if mean is None else [-mean])], -1)
-        shifts = [joined[..., i : i + 1] for i in range(len(self._shifts))]
+        joined = views.concat([*shifts, *([] if mean is None else [-mean])], -1)
+        shifts = [joined[..., i : i + 1] for i in range(len(shifts))]
         factors = None if mean is None else self._drop(0).then([_ADD], [joined[..., -1:]])
         chain = (factors or _Chain()).then([scale], [number])
         chain = chain if factors else chain.then(*self._drop(-np.inf))
@@ -130,7 +141,9 @@ class TrainedAttention:
 
     def result(self) -> Value:
         operands = self.q, self._shared(self.k), self._shared(self.v)
-        return _wide(self._sum(operands, mean=None, of_keys=False)) * (1 / (1 - self.dropout))
+        shifts, _ = self._statistics(*operands[:2], has_factors=False)
+        total = self._sum(operands, shifts, mean=None, of_keys=False)
+        return _wide(total) * (1 / (1 - self.dropout))
 
     def _over_shared_heads(self, grad: Value, factor: float) -> Value:
         *batch, heads, length, depth = grad.shape
@@ -139,22 +152,18 @@ class TrainedAttention:
             return grad
         return reduce_sum(views.reshape(grad, (*batch, own, heads // own, length, depth)), -3)
 
-    def gradients(self, grad: Value, result: Value) -> tuple[Value, Value, Value]:
+    def gradients(self, grad: Value) -> tuple[Value, Value, Value]:
         """Those of the queries, the keys and the values, given that of the result."""
         q, k, v, kept = self.q, self.k, self.v, 1 / (1 - self.dropout)
         guards, keys = q.graph.guards, self._shared(k)
-        of_v = self._sum((q, keys, grad), mean=None, of_keys=True)
-        if guards.equal(k.shape[-2], 1):  # the terms would not cancel exactly
-            return _wide(q) * 0, _wide(k) * 0, self._over_shared_heads(of_v, kept)
-
         depth = -(-max(guards.fix(x.shape[-1]) for x in (q, v)) // FACTOR_DEPTH) * FACTOR_DEPTH
         both = _side_by_side(q, grad, depth), self._shared(_side_by_side(k, v, depth))
-        mean = reduce_sum(_wide(grad) * _wide(result), -1, keepdims=True) / kept
-        if q.dtype.itemsize > 2:  # what is left over is added, so a weight of 1 cancels exactly
-            ones = creation.full(q.graph, (*keys.shape[:-1], _FEWEST_COLUMNS), 1, q.dtype)
-            mean += self._sum((*both, ones), mean=mean, of_keys=False)[..., :1]
-        of_q = self._sum((*both, keys), mean=mean, of_keys=False)
-        of_k = self._sum((*both, q), mean=mean, of_keys=True)
+        shifts, mean = self._statistics(*both, has_factors=True)
+        of_v = self._sum((q, keys, grad), shifts, mean=None, of_keys=True)
+        if guards.equal(k.shape[-2], 1):  # the terms would not cancel exactly
+            return _wide(q) * 0, _wide(k) * 0, self._over_shared_heads(of_v, kept)
+        of_q = self._sum((*both, keys), shifts, mean=mean, of_keys=False)
+        of_k = self._sum((*both, q), shifts, mean=mean, of_keys=True)
         return (
             _wide(of_q) * (self.scale * kept),
             self._over_shared_heads(of_k, self.scale * kept),

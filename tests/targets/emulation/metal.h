@@ -66,13 +66,15 @@ struct mem_flags { enum { mem_device, mem_threadgroup, mem_texture, mem_threadgr
 inline void threadgroup_barrier(int) { emulation::barrier(); }
 
 enum memory_order { memory_order_relaxed };
-struct atomic_uint { uint value; };
-#define ATOMIC(name, result)                                                             \
-    inline uint atomic_fetch_##name##_explicit(atomic_uint* place, uint b, memory_order) \
-    {                                                                                    \
-        uint a = place->value;                                                           \
-        place->value = result;                                                           \
-        return a;                                                                        \
+template <class T> struct atomic { using Value = T; T value; };
+using atomic_int = atomic<int>; using atomic_uint = atomic<uint>;
+#define ATOMIC(name, result)                                                                     \
+    template <class T>                                                                           \
+    T atomic_fetch_##name##_explicit(atomic<T>* place, typename atomic<T>::Value b, memory_order) \
+    {                                                                                            \
+        T a = place->value;                                                                      \
+        place->value = result;                                                                   \
+        return a;                                                                                \
     }
 ATOMIC(add, a + b) ATOMIC(and, a & b) ATOMIC(or, a | b) ATOMIC(max, max(a, b))
 ATOMIC(min, min(a, b))

@@ -127,7 +127,7 @@ void work(uint3 id, uint local)
         COPY_TILE(START_V, load_v, first_key, BLOCK_KEYS, VALUE_DEPTH)
 #endif
 
-        float share[SHARE];
+        float share[SHARE], others[SHARE];
         [unroll] for (int i = 0; i < SHARE; i += RUN)
         {
             int key = member * SHARE + i;
@@ -135,8 +135,9 @@ void work(uint3 id, uint local)
             float seconds[RUN] = run_at(row + SECONDS + key / FLOATS);
             finish_scores(block, query - first_query, first_key, key, scores, seconds);
             [unroll] for (int lane = 0; lane < RUN; lane++) share[i + lane] = scores[lane];
+            [unroll] for (int lane = 0; lane < RUN; lane++) others[i + lane] = seconds[lane];
         }
-        float factor = softmax.absorb(share, thread);
+        float factor = absorb(softmax, share, others, thread);
         GroupMemoryBarrierWithWaveSync(); // a team lies within a subgroup
 
         [unroll] for (int i = 0; i < SHARE; i += RUN)

@@ -142,7 +142,7 @@ struct Worker
         }
     }
 
-    void finish_scores(int first_key, inout Scores scores, Scores seconds)
+    void finish_scores(int first_key, inout Scores scores, inout Scores seconds)
     {
         int key = first_key + RUN * t; // the thread's first
         [unroll] for (int r = 0; r < ROWS; r++)
@@ -153,6 +153,7 @@ struct Worker
                 [unroll] for (int i = 0; i < RUN; i++) others[i] = seconds[r][first + i];
                 queries.adjust(row + 8 * r, key + 4 * first, run, others);
                 [unroll] for (int i = 0; i < RUN; i++) scores[r][first + i] = run[i];
+                [unroll] for (int i = 0; i < RUN; i++) seconds[r][first + i] = others[i];
             }
         [branch] if (queries.has_edge(first_key))
             [unroll] for (int r = 0; r < ROWS; r++)
@@ -186,9 +187,10 @@ struct Worker
             }
     }
 
-    [mutating] void weigh(Scores scores, out float factors[ROWS])
+    [mutating] void weigh(Scores scores, Scores seconds, out float factors[ROWS])
     {
-        [unroll] for (int r = 0; r < ROWS; r++) factors[r] = softmax[r].absorb(scores[r], thread);
+        [unroll] for (int r = 0; r < ROWS; r++)
+            factors[r] = absorb(softmax[r], scores[r], seconds[r], thread);
         [unroll] for (int r = 0; r < ROWS; r += 2)
             [unroll] for (int step = 0; step < BLOCK_KEYS / 16; step++)
             {
@@ -209,12 +211,12 @@ struct Worker
         score<0, GROUPS_K - SECOND_DEPTH / 32>(start, scores);
         score<GROUPS_K - SECOND_DEPTH / 32, GROUPS_K>(start, seconds);
         finish_scores(first_key, scores, seconds);
-        weigh(scores, factors);
+        weigh(scores, seconds, factors);
         if (GIVES == GIVES_MEAN) scale(factors);
         add_values(start);
     }
 
-    void finish()
+    [mutating] void finish()
     {
         [unroll] for (int r = 0; r < ROWS; r++)
         {

@@ -51,14 +51,11 @@ def result_of(anchor: Value) -> Result:
     return Result(anchor.attrs.get("result", Result.MEAN))
 
 
-def _weight(reader: Reader, index: Shape) -> Term:
-    """Of a sum. No softmax follows, so the score becomes its weight here."""
-    attrs = reader.problem.anchor.attrs
-    first, rest = attrs["steps"][: attrs["factor_steps"]], attrs["steps"][attrs["factor_steps"] :]
-    score = _stepped(reader, rest, reader.lanes("scores"), index, first)
-    factor = _stepped(reader, first, reader.lanes("seconds"), index) if first else Term("1")
-    code = f"exp2({score.code} * {math.log2(math.e)}) * {factor.code}"
-    return reader.let("float", code, score, factor)
+def _score_and_factor(reader: Reader, steps: Sequence[Step], index: Shape) -> tuple[Term, Term]:
+    count = reader.problem.anchor.attrs.get("factor_steps", 0)
+    score = _stepped(reader, steps[count:], reader.lanes("scores"), index, steps[:count])
+    factor = _stepped(reader, steps[:count], reader.lanes("seconds"), index) if count else Term("1")
+    return score, factor
 
 
 def adjusted(reader: Reader, score: Term, index: Shape) -> Term:
@@ -90,22 +87,25 @@ def _generate_scores(builder: Builder, blocks: Blocks, run: int) -> None:
     problem, anchor = builder.problem, builder.problem.anchor
     (*batch, queries, _), keys = anchor.shape, anchor.inputs[1].shape[-2]
     steps, scale = _split_scale(anchor)
+    has_factors = bool(anchor.attrs.get("factor_steps"))
     row = sizes.unravel(Index("batch", sizes.product(batch)), tuple(batch))
     row += (Index("query", queries),)
 
     def generate(reader: Reader) -> None:
         key = Index("part", keys // reader.width) * reader.width + reader.lane
-        if result_of(anchor) is Result.SUM:
-            reader.write_lanes("scores", _weight(reader, (*row, key)))
-        else:
-            score = _stepped(reader, steps, reader.lanes("scores"), (*row, key))
-            reader.write_lanes("scores", score)
+        score, factor = _score_and_factor(reader, steps, (*row, key))
+        if result_of(anchor) is Result.SUM:  # no softmax follows, so the score becomes its weight
+            code = f"exp2({score.code} * {math.log2(math.e)}) * {factor.code}"
+            score = reader.let("float", code, score, factor)
+        elif has_factors:
+            reader.write_lanes("seconds", factor)
+        reader.write_lanes("scores", score)
 
     # Where a run would be loaded lane by lane, shorter ones may not be.
     widths = [width for width in (8, 4, 2) if width <= widest_run(keys, run)]
     width = next((x for x in widths if not scattered(problem, x, generate)), max([1, *widths]))
     generate(reader := Reader(builder, width))
-    arrays = f"inout float scores[{width}], float seconds[{width}]"
+    arrays = f"inout float scores[{width}], inout float seconds[{width}]"
     reader.finish(f"void adjust_part(int batch, int query, int part, {arrays})")
 
     if ranged := anchor.attrs.get("ranged", False):
@@ -113,7 +113,6 @@ def _generate_scores(builder: Builder, blocks: Blocks, run: int) -> None:
         first, end = (reader.read(x, (*row, 0)).code for x in anchor.inputs[-2:])
         reader.after.append(f"return int2({first}, {end});")
         reader.finish("int2 load_range(int batch, int query)")
-    has_factors = bool(anchor.attrs.get("factor_steps"))
     half = problem.guards.fix(anchor.inputs[0].shape[-1]) // 2 * has_factors
     builder.define(RANGED=ranged, SCORE_PART=width, SECOND_DEPTH=half)
     builder.sizes(RAGGED_KEYS=int(not sizes.is_multiple(keys, blocks.keys)))

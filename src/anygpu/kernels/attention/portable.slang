@@ -86,7 +86,7 @@ void work(uint3 id, uint local)
             float row[RUN] = scores[r];
             if (SECOND_DEPTH != 0) row = firsts[r];
             finish_scores(block, line, first_key, member * RUN, row, scores[r]);
-            float factor = softmax[r].absorb(row, thread);
+            float factor = absorb(softmax[r], row, scores[r], thread);
             weights[line * (TEAM + 1) + member] = float4(row[0], row[1], row[2], row[3]);
             [unroll] for (int j = 0; j < VALUE_CHUNKS * VALUE_RUNS; j++) sums[r][j] *= factor;
         }

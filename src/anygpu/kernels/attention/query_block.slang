@@ -44,7 +44,7 @@ struct QueryBlock
     int query(int i) { return min(first_query + i, QUERIES - 1); }
 
     // For N keys from `key`, which is a multiple of N.
-    void adjust<let N : int>(int i, int key, inout float scores[N], float seconds[N])
+    void adjust<let N : int>(int i, int key, inout float scores[N], inout float seconds[N])
     {
         [unroll] for (int first = 0; first < N; first += SCORE_PART)
         {
@@ -55,6 +55,7 @@ struct QueryBlock
             [unroll] for (int j = 0; j < SCORE_PART; j++) others[j] = seconds[first + j];
             adjust_part(batch, query(i), number, part, others);
             [unroll] for (int j = 0; j < SCORE_PART; j++) scores[first + j] = part[j];
+            [unroll] for (int j = 0; j < SCORE_PART; j++) seconds[first + j] = others[j];
         }
     }
 
@@ -83,10 +84,21 @@ float hide(float score, int key, int2 range)
 
 // A thread's N scores of the `i`th query, from `within` keys into the block at `first_key`.
 void finish_scores<let N : int>(
-    QueryBlock block, int i, int first_key, int within, inout float scores[N], float seconds[N])
+    QueryBlock block, int i, int first_key, int within,
+    inout float scores[N], inout float seconds[N])
 {
     block.adjust(i, first_key + within, scores, seconds);
     if (!block.has_edge(first_key)) return;
     int2 range = block.range_of(i);
     [unroll] for (int j = 0; j < N; j++) scores[j] = hide(scores[j], first_key + within + j, range);
+}
+
+// Turns finished `scores` into weights, and returns the factor for all that has been added up.
+float absorb<let N : int>(
+    inout RunningSoftmax softmax, inout float scores[N], float seconds[N], int thread)
+{
+    float factor = softmax.absorb(scores, thread);
+    if (GIVES == GIVES_STATISTICS && SECOND_DEPTH != 0)
+        [unroll] for (int i = 0; i < N; i++) softmax.weighted += scores[i] * seconds[i];
+    return factor;
 }

@@ -13,6 +13,7 @@ struct RunningSoftmax
 {
     float peak = -INFINITY; // that the weights are relative to
     float total = 0; // this thread's share of the sum of the weights
+    float weighted = 0; // and of the weights times their factors, for statistics
 
     float shift() { return peak == -INFINITY ? 0.0 : peak; } // every key so far may be masked
 
@@ -22,6 +23,7 @@ struct RunningSoftmax
         float factor = to == peak ? 1.0 : exp2((peak - to) * SCORE_SCALE);
         peak = to;
         total *= factor;
+        weighted *= factor;
         return factor;
     }
 
@@ -46,19 +48,24 @@ struct RunningSoftmax
     }
 
     // The factor that normalises the row, once it has been absorbed whole.
-    float normaliser(int thread)
+    [mutating] float normaliser(int thread)
     {
         if (GIVES == GIVES_SUM) return 1;
         float sum = team_sum(total, thread);
-        if (GIVES == GIVES_STATISTICS) return sum == 0 ? 0.0 : log(sum);
+        if (GIVES == GIVES_STATISTICS)
+        {
+            if (sum == 0) sum = 1;
+            weighted = team_sum(weighted, thread) / sum;
+            return log(sum);
+        }
         if (sum == 0) return ZERO_MASKED != 0 || KEYS == 0 ? 0.0 : NOT_A_NUMBER;
         return 1 / sum;
     }
 
-    // Four of a row's results, from a column that is even.
+    // Four of a row's results, from a column that is a multiple of four.
     float4 results(float4 sums, float normaliser)
     {
-        if (GIVES == GIVES_STATISTICS) return float2(shift(), normaliser).xyxy;
+        if (GIVES == GIVES_STATISTICS) return float4(shift(), normaliser, weighted, 0);
         return NORMALISED(sums, normaliser);
     }
 };

@@ -33,9 +33,9 @@ _FORWARD = library.define(
     f"attention(Tensor q, Tensor k, Tensor v, {_SETTINGS}) -> Tensor", _like_output
 )
 _BACKWARD = library.define(
-    f"attention_backward(Tensor grad, Tensor y, Tensor q, Tensor k, Tensor v, {_SETTINGS})"
+    f"attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, {_SETTINGS})"
     " -> (Tensor, Tensor, Tensor)",
-    lambda grad, y, q, k, v, *_: tuple(map(torch.empty_like, (q, k, v))),
+    lambda grad, q, k, v, *_: tuple(map(torch.empty_like, (q, k, v))),
 )
 
 
@@ -66,8 +66,8 @@ def _forward(*args: Any) -> Value:
 
 
 @lowering(_BACKWARD)
-def _backward(grad: Value, y: Value, *args: Any) -> tuple[Value, Value, Value]:
-    return _trained(*args).gradients(grad, y)
+def _backward(grad: Value, *args: Any) -> tuple[Value, Value, Value]:
+    return _trained(*args).gradients(grad)
 
 
 class _Attention(torch.autograd.Function):
@@ -78,7 +78,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def setup_context(saved: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         q, k, v, mask, *saved.settings, key = inputs
-        saved.save_for_backward(output, q, k, v, mask, key)
+        saved.save_for_backward(q, k, v, mask, key)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
