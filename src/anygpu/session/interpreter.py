@@ -174,6 +174,7 @@ class Settings(NamedTuple):
     options: Options
     fallback: bool
     operators: "Custom"
+    uses_onnxruntime: bool  # for a whole model on the CPU
 
 
 class _Store:
@@ -204,7 +205,7 @@ class _Store:
 
 
 def _key_of(settings: Settings, device: Device) -> str | None:
-    model, options, fallback, operators = settings
+    model, options, fallback, operators, _ = settings
     if model.key is None or operators or options.custom or (target := device._identity()) is None:
         return None
     return file.key_of(model.key, model.files.weights_digests, options, fallback, target)

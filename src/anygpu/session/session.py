@@ -85,6 +85,7 @@ class Session:
     """
 
     _is_strict = False
+    _uses_onnxruntime = True
 
     def __init__(
         self,
@@ -139,9 +140,8 @@ class Session:
         self.metadata: dict[str, str] = dict(interface.metadata)
 
         self._model, self._names = model, dict.fromkeys(info.name for info in interface.outputs)
-        self._loaded = Loaded(
-            Settings(model, compiling, fallback, operators), imaging, Background()
-        )
+        settings = Settings(model, compiling, fallback, operators, self._uses_onnxruntime)
+        self._loaded = Loaded(settings, imaging, Background())
         self._supervisor = Supervisor(self._loaded, device, fallback and not self._is_strict)
         self._wanted, self._options = device, options
         self._feeds = Feeds(interface, imaging.inputs)
@@ -391,3 +391,12 @@ class StrictSession(Session):
     """For front ends, which must see it when the device is lost or out of memory."""
 
     _is_strict = True
+
+
+class NumpySession(Session):
+    """For a few integers that the host needs, in a process that may not import ONNX Runtime."""
+
+    _uses_onnxruntime = False
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model, "cpu")

@@ -16,13 +16,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
 from anygpu.ir.dtypes import Array
+from anygpu.runtime.memory.tensor import as_array
 from anygpu.session.caches import Cache
 from anygpu.session.session import Session
 from anygpu.session.state import State
@@ -30,8 +31,10 @@ from anygpu.session.state import State
 AXIS = 2
 # Among the inputs and outputs of GroupQueryAttention.
 _QUERY, _PASTS, _LAST, _TOTAL, _PRESENTS = 0, slice(3, 5), 5, 6, slice(1, 3)
-_MOST_NODES_FOR_THE_TOTAL = 24
+_MOST_NODES_FOR_THE_TOTAL = 20
 _ROWS, _LENGTHS = "anygpu/rows", "anygpu/lengths"
+
+Open: TypeAlias = Callable[[onnx.ModelProto], Session]
 
 
 @dataclass(eq=False)
@@ -108,7 +111,7 @@ def _constant(graph: onnx.GraphProto, number: int, dtype: type = np.int64) -> st
 
 
 def _part_for(model: onnx.ModelProto, names: Sequence[str]) -> onnx.ModelProto:
-    """The nodes that compute some integers, which it gives in one row."""
+    """The nodes that compute these values."""
     needed, nodes = {*names}, list[onnx.NodeProto]()
     for node in reversed(model.graph.node):
         if not needed.isdisjoint(node.output):
@@ -116,10 +119,8 @@ def _part_for(model: onnx.ModelProto, names: Sequence[str]) -> onnx.ModelProto:
             nodes.insert(0, node)
     inputs = [x for x in model.graph.input if x.name in needed]
     weights = [x for x in model.graph.initializer if x.name in needed]
-    output = helper.make_tensor_value_info(_LENGTHS, onnx.TensorProto.INT32, None)
-    graph = helper.make_graph(nodes, "lengths", inputs, [output], weights)
-    rows = [_add(graph, "Reshape", name, _constant(graph, -1)) for name in names]
-    _add(graph, "Concat", *rows, name=_LENGTHS, axis=0)
+    outputs = [helper.make_tensor_value_info(name, onnx.TensorProto.INT32, None) for name in names]
+    graph = helper.make_graph(nodes, "lengths", inputs, outputs, weights)
     return helper.make_model(graph, ir_version=model.ir_version, opset_imports=model.opset_import)
 
 
@@ -170,15 +171,17 @@ def _with_new_rows(
 class SharedCaches:
     """`pasts` has the input for each present. It is empty if the model has no such caches."""
 
-    def __init__(self, model: onnx.ModelProto, open: Callable[[onnx.ModelProto], Session]) -> None:
-        self._model, self._open, self._layers = model, open, _layers(model.graph)
+    def __init__(self, model: onnx.ModelProto, open: Open, open_on_host: Open) -> None:
+        self._model, self._open, self._open_on_host = model, open, open_on_host
+        self._layers = _layers(model.graph)
         pairs = (zip(x.output[_PRESENTS], x.input[_PASTS], strict=True) for x in self._layers)
         self.pasts = {present: past for layer in pairs for present, past in layer}
         self._lengthy: str | None = None  # an input whose second axis has counted the new tokens
         self._sessions: dict[bool, Session] = {}
         if not self.pasts:
             return
-        self._total = _part_for(model, self._layers[0].input[_LAST : _TOTAL + 1])
+        self._counts = self._layers[0].input[_LAST : _TOTAL + 1]
+        self._total = _part_for(model, [*dict.fromkeys(self._counts)])
         self._given = [x.name for x in self._total.graph.input]
         opset = next((x.version for x in model.opset_import if not x.domain), 0)
         is_cheap = len(self._total.graph.node) <= _MOST_NODES_FOR_THE_TOTAL and opset >= 10
@@ -192,11 +195,13 @@ class SharedCaches:
 
     @functools.cached_property
     def _counter(self) -> Session:
-        return self._open(self._total)
+        """The lengths decide what is submitted, so the GPU would need a round trip for them."""
+        return self._open_on_host(self._total)
 
     def lengths(self, inputs: Mapping[str, Any]) -> Lengths:
-        (found,) = self._counter.run({name: inputs[name] for name in self._given}).values()
-        *lasts, total = found.tolist() or [0]
+        found = self._counter.run({x: as_array(inputs[x]) for x in self._given})
+        lasts, totals = (found[x].ravel().tolist() for x in self._counts)
+        total = totals[0] if totals else 0
         return Lengths(total, all(last + 1 == total for last in lasts))
 
     def _pasts(self, mirror: Mirror, buffers: Sequence[Array], start: int) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from anygpu.ort.tally import TALLY
 from anygpu.runtime.device.device import Device
 from anygpu.runtime.gpu_program import GpuProgram
 from anygpu.runtime.memory.tensor import as_array
-from anygpu.session.session import Session, StrictSession
+from anygpu.session.session import NumpySession, Session, StrictSession
 
 _MOST_SHORTCUTS = 256
 
@@ -67,9 +67,14 @@ class _Opener:
     options: ProviderOptions
 
     def __call__(self, model: onnx.ModelProto) -> Session:
-        source: Any = Packed(model.SerializeToString(), self.weights)
         precision, metacommands = self.options.precision, self.options.metacommands
-        return StrictSession(source, self.device, precision, metacommands=metacommands)
+        return StrictSession(self._packed(model), self.device, precision, metacommands=metacommands)
+
+    def on_host(self, model: onnx.ModelProto) -> Session:
+        return NumpySession(self._packed(model))
+
+    def _packed(self, model: onnx.ModelProto) -> Any:
+        return Packed(model.SerializeToString(), self.weights)
 
 
 class FusedGroup:
@@ -95,7 +100,7 @@ class FusedGroup:
         compiled.expand(self._model)
         self._open = _Opener(files.contents, device, options)
         self._session = self._open(self._model)
-        caches = SharedCaches(self._model, self._open)
+        caches = SharedCaches(self._model, self._open, self._open.on_host)
         self._buffers = Buffers(caches, self._numbers, is_genais(path)) if caches.pasts else None
 
     def __del__(self) -> None:
@@ -103,13 +108,11 @@ class FusedGroup:
         self._shortcuts.clear()
 
     def compute(self, context: int) -> None:
-        if (
-            self._open.device.is_lost
-        ):  # the run that met the loss has failed, and this one starts anew
+        if self._open.device.is_lost:  # the run that met the loss has failed; this one starts anew
             self._shortcuts.clear()
             self._open.device = self._session.device
             if self._buffers is not None:
-                self._buffers.restart(SharedCaches(self._model, self._open))
+                self._buffers.restart(SharedCaches(self._model, self._open, self._open.on_host))
         run, found = whole_run.current.run, values.inputs_of(context, self._inputs.values())
         given = {} if run is None else run.inputs
         if self._buffers is not None and self._update_in_place(context, self._buffers, found):

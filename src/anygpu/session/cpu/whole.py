@@ -50,7 +50,8 @@ class OnOnnxRuntime(_OnNumpy):
 def on_cpu(settings: Settings) -> Interpreter:
     """ONNX Runtime's CPU provider or, if that cannot take the model, the NumPy definitions."""
     model = settings.model.parsed()
-    if not any((x.domain, x.op_type) in settings.operators for x in model.ir.graph.all_nodes()):
+    is_custom = any((x.domain, x.op_type) in settings.operators for x in model.ir.graph.all_nodes())
+    if settings.uses_onnxruntime and not is_custom:
         with contextlib.suppress(UnsupportedError):
             return OnOnnxRuntime(settings, provider.for_model(model))
     return _OnNumpy(settings)
