@@ -8,6 +8,7 @@ from anygpu.ir.dtypes import DType
 
 OURS: dict[torch.dtype, DType] = {getattr(torch, dtype.name): dtype for dtype in dtypes.ALL}
 THEIRS: dict[DType, torch.dtype] = {ours: theirs for theirs, ours in OURS.items()}
+USUAL_FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32})
 
 
 def ours(dtype: torch.dtype) -> DType:

@@ -15,6 +15,7 @@ from anygpu.torch.eager import (
     dispatch,
     foreach,
     library,
+    linear,
     optimisers,
     transformer,
 )
@@ -81,13 +82,14 @@ def register() -> None:
         owner = ops if op.namespace == "aten" else library.LIBRARY
         owner.impl(op, _checking_device(op, kernel), "PrivateUse1")
     everything.fallback(any_operator, "PrivateUse1")
-    for op, kernel in autocast.kernels():
+    for op, kernel in (dict(autocast.kernels()) | {linear.LINEAR: linear.under_autocast}).items():
         ops.impl(op, kernel, "AutocastPrivateUse1")
     everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
 
     for key in ("AutogradPrivateUse1", "PrivateUse1"):
         ops.impl("_has_compatible_shallow_copy_type", _can_share_a_parameter, key)
         ops.impl("scaled_dot_product_attention", attention.scaled_dot_product_attention, key)
+        ops.impl(linear.LINEAR, linear.linear, key)
     # These would resolve a lazy sign by a copy, which is the very operator.
     for key in ("Conjugate", "Negative"):
         ops.impl("_copy_from", torch.library.fallthrough_kernel, key)

@@ -10,6 +10,7 @@ from anygpu.ir import dtypes
 from anygpu.ir.graph import Value
 from anygpu.ops import attend
 from anygpu.ops.attend_training import TrainedAttention
+from anygpu.torch.dtypes import USUAL_FLOATS
 from anygpu.torch.eager import library
 from anygpu.torch.lowerings.registry import DISTRUSTED, lowering
 from anygpu.torch.runtime import context
@@ -17,7 +18,6 @@ from anygpu.torch.runtime import context
 aten = torch.ops.aten
 
 _SETTINGS = "Tensor? mask, bool causal, float scale, float dropout, Tensor? key"
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def _like_output(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
@@ -72,13 +72,10 @@ def _backward(grad: Value, *args: Any) -> tuple[Value, Value, Value]:
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> Any:
-        return _FORWARD(q, k, v, *settings)
-
-    @staticmethod
-    def setup_context(saved: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        q, k, v, mask, *saved.settings, key = inputs
+    def forward(saved: Any, *args: Any) -> Any:
+        q, k, v, mask, *saved.settings, key = args
         saved.save_for_backward(q, k, v, mask, key)
+        return _FORWARD(*args)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -89,7 +86,7 @@ class _Attention(torch.autograd.Function):
 
 def _is_usual(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, grouped: bool) -> bool:
     """Whether the operands are valid and in the form that nearly all models use."""
-    if not (q.dim() == k.dim() == v.dim() >= 3 and q.dtype == k.dtype == v.dtype in _FLOATS):
+    if not (q.dim() == k.dim() == v.dim() >= 3 and q.dtype == k.dtype == v.dtype in USUAL_FLOATS):
         return False
     if any(x.device != q.device or x.numel() == 0 for x in (q, k, v)):
         return False
@@ -121,9 +118,8 @@ def scaled_dot_product_attention(
     is_valid = 0 <= dropout_p < 1 and not (is_causal and attn_mask is not None)
     if not (is_wanted and is_valid and _is_usual(q, k, v, attn_mask, enable_gqa)):
         settings = (attn_mask, dropout_p, is_causal)
-        usual = aten.scaled_dot_product_attention.default
-        key = torch._C.DispatchKey.CompositeImplicitAutograd
-        return usual._op_dk(key, q, k, v, *settings, scale=scale, enable_gqa=enable_gqa)
+        op, named = aten.scaled_dot_product_attention.default, {"enable_gqa": enable_gqa}
+        return library.as_pytorch_spells(op, q, k, v, *settings, scale=scale, **named)
     seed = torch.empty(2, dtype=torch.int32, device=q.device).random_() if dropout_p else None
     scale = attend.default_scale(int(q.shape[-1])) if scale is None else scale
     is_recorded = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))

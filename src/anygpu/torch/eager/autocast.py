@@ -76,6 +76,10 @@ def _call(op: Operator, policy: Callable[..., Any], /, *args: Any, **kwargs: Any
         return op(*args, **kwargs)
 
 
+def in_16_bits(op: Operator, /, *args: Any) -> Any:
+    return _call(op, _narrow, *args)
+
+
 def in_float32(op: Operator, /, *args: Any) -> Any:
     return _call(op, _float32, *args)
 

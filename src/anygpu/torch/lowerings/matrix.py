@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from anygpu import ops
-from anygpu.errors import UnsupportedError
 from anygpu.ir import dtypes
 from anygpu.ir.graph import Value
-from anygpu.torch.lowerings.operands import as_value, wide
+from anygpu.torch.lowerings.operands import as_value, demand, wide
 from anygpu.torch.lowerings.registry import aten, composite, lowering
 
 _TAYLOR_TERMS = {torch.float32: 15, torch.float64: 24}  # until 2^k / k! is lost in rounding
@@ -24,8 +23,7 @@ def product(a: Value, b: Value) -> Value:
 @lowering(aten.addmm.default, aten.baddbmm.default, aten.addmv)
 def add_product(c: Value, a: Value, b: Value, *, beta: float = 1, alpha: float = 1) -> Value:
     """With a `beta` of 0, not even a NaN of `c` counts."""
-    if c.dtype != a.dtype:
-        raise UnsupportedError(f"its operands are {c.dtype} and {a.dtype}")
+    demand(c.dtype == a.dtype == b.dtype, f"its operands are {c.dtype}, {a.dtype} and {b.dtype}")
     y = wide(ops.matmul(a, b))
     y = y * as_value(y.graph, alpha, y.dtype)
     added = ops.broadcast_to(wide(c), y.shape) * as_value(y.graph, beta, y.dtype)

@@ -4,11 +4,13 @@ PyTorch's own kernels can only be reached from Python by way of a list of boxed 
 costs more than all the rest. So they are left only the calls that are new or unusual.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from anygpu.runtime.memory.tensor import dense_strides
 from anygpu.torch.runtime import memory
 
 aten = torch.ops.aten
@@ -18,9 +20,14 @@ _MOST_REMEMBERED = 4096
 _as_strided: Callable[..., Tensor] = memory.on_metadata(aten.as_strided.default)
 _view = memory.on_metadata(aten.view.default)
 # Its result is an inference tensor if the mode is on, where a view is one if its base is.
-_reinterpret: Callable[..., Tensor] = vars(torch._C._dynamo.guards)["_reinterpret_tensor"]
+reinterpret: Callable[..., Tensor] = vars(torch._C._dynamo.guards)["_reinterpret_tensor"]
 _is_inferring = torch.is_inference_mode_enabled
 _viewed: dict[object, tuple[tuple[int, ...], tuple[int, ...]]] = {}
+
+
+@functools.lru_cache(_MOST_REMEMBERED)
+def dense(*shape: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return shape, dense_strides(shape)
 
 
 def as_strided(
@@ -34,14 +41,14 @@ def as_strided(
         and (first + memory.reach(shape, strides)) * x.itemsize <= x.untyped_storage().nbytes()
         and x.is_inference() == _is_inferring()
     ):
-        return _reinterpret(x, tuple(shape), tuple(strides), first - own)
+        return reinterpret(x, tuple(shape), tuple(strides), first - own)
     return _as_strided(x, shape, strides, offset)
 
 
 def view(x: Tensor, shape: Sequence[int]) -> Tensor:
     known = _viewed.get(key := (x.shape, x.stride(), *shape))
     if known is not None and x.is_inference() == _is_inferring():
-        return _reinterpret(x, *known, 0)
+        return reinterpret(x, *known, 0)
     result: Tensor = _view(x, shape)
     if len(_viewed) >= _MOST_REMEMBERED:
         _viewed.clear()
