@@ -54,6 +54,10 @@ def test_a_choice_by_comparison_is_no_extreme(any_device, dtype):
     check(any_device, choices, values.repeat(len(values)), np.tile(values, len(values)))
 
 
+def test_a_constant_zero_is_divided_like_any_number(any_device):
+    check(any_device, lambda x: [0 / x, 1 / (0 / x)], np.array(EDGES + SPECIAL, np.float32))
+
+
 def test_extremes_keep_nan(any_device):
     a, b = (x.astype(np.float32) for x in np.meshgrid([1, *SPECIAL], [2, *SPECIAL]))
     check(any_device, lambda a, b: [ops.maximum(a, b), ops.minimum(a, b), ops.is_nan(a)], a, b)

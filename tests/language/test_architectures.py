@@ -11,6 +11,7 @@ import pytest
 import anygpu
 from anygpu.language import cache
 from tests.language import folders
+from tests.ort import sessions
 
 PROMPT = [5, 9, 200, 31, 77, 4, 90, 100, 17, 18, 44]
 
@@ -96,6 +97,10 @@ def test_experts_in_cudas_own_layout_are_refused(device, tmp_path):
     path.write_text(json.dumps(config))
     with pytest.raises(anygpu.ModelError, match="qmoe_weights_prepacked=0"):
         anygpu.LanguageModel(tmp_path, device)
+    with pytest.raises(anygpu.ModelError, match="qmoe_weights_prepacked=0"):
+        anygpu.Session(tmp_path / "model.onnx", device)
+    with pytest.raises(Exception, match="qmoe_weights_prepacked=0"):
+        sessions.session(str(tmp_path / "model.onnx"))
 
 
 @pytest.mark.parametrize("name", ["llama", "lfm2"])

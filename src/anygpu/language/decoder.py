@@ -81,23 +81,12 @@ def _last_logits() -> Conversion:
     return conversion
 
 
-def _check_experts(session: Session, folder: Folder) -> None:
-    for node in session._model.parsed().ir.graph.all_nodes():
-        if node.op_type == "QMoE" and node.attributes.get_int("weights_prepacked", -1) != 0:
-            raise ModelError(
-                f"the experts of {folder.label} are in a layout that only CUDA's kernels read; "
-                "build it for another provider, or with qmoe_weights_prepacked=0"
-            )
-
-
 class Decoder:
     def __init__(self, session: Session, folder: Folder) -> None:
         self.session, self._folder = session, folder
         inputs, outputs = ({x.name: x for x in each} for each in (session.inputs, session.outputs))
         if TOKENS not in inputs or LOGITS not in outputs:
             raise ModelError(f"{folder.model} is no decoder from {TOKENS} to {LOGITS}")
-        if folder.has_own_layouts and b"QMoE" in session._model.files.contents["\0model"].tobytes():
-            _check_experts(session, folder)
         self.dtype = np.dtype(inputs[TOKENS].dtype)
         words = (outputs[LOGITS].shape or [None])[-1]
         self.vocabulary = words if isinstance(words, int) else None

@@ -2,13 +2,13 @@
 
 import os
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
 from anygpu import files
 from anygpu.errors import InputError, ModelError
-from anygpu.onnx import hub
+from anygpu.onnx import genai, hub
 
 # Where a folder has several, the first of these is taken.
 _FILES = [
@@ -17,7 +17,6 @@ _FILES = [
     for variant in ("_q4f16", "_fp16", "_q4", "", "_quantized")
 ]
 _LEAST_SLACK = 256  # tokens that a sliding window's cache takes in place before it has to shift
-_WITH_OWN_LAYOUTS = {"cuda", "nvtensorrtrtx"}
 
 T = TypeVar("T")
 
@@ -31,25 +30,8 @@ class Defaults(msgspec.Struct):
     eos_token_id: int | list[int] | None = None
 
 
-class _Window(msgspec.Struct):
-    window_size: int
-    layers: list[int] = []
-    cache_slack: int = 0
-
-
-class _SessionOptions(msgspec.Struct):
-    provider_options: list[dict[str, Any]] = []
-
-
-class _Decoder(msgspec.Struct):
-    filename: str
-    head_size: int | None = None
-    sliding_window: _Window | None = None
-    session_options: _SessionOptions = msgspec.field(default_factory=_SessionOptions)
-
-
 class _GenaiModel(msgspec.Struct):
-    decoder: _Decoder
+    decoder: genai.Decoder
     context_length: int
     eos_token_id: int | list[int] | None = None
 
@@ -92,9 +74,8 @@ class Folder:
             self._path = self._path.parent
 
         self.windows: dict[int, int] = {}  # the entries of each layer whose cache has a fixed size
-        self.has_own_layouts = False  # of experts' weights, which only its provider can read
-        if (genai := self.json("genai_config.json", _GenaiConfig)) is not None:
-            file = self._read_genai(genai)
+        if (config := self.json(genai.CONFIG, _GenaiConfig)) is not None:
+            file = self._read_genai(config)
         else:
             self._read_transformers()
             file = named or self._only_model()
@@ -109,8 +90,6 @@ class Folder:
         if (window := decoder.sliding_window) is not None:
             slack = max(window.cache_slack, _LEAST_SLACK)
             self.windows = dict.fromkeys(window.layers, window.window_size + slack)
-        providers = {x.lower() for each in decoder.session_options.provider_options for x in each}
-        self.has_own_layouts = not providers.isdisjoint(_WITH_OWN_LAYOUTS)
         if files.leaves_folder(decoder.filename):
             raise ModelError(
                 f"{self.label} names the file {decoder.filename!r}, outside its folder"

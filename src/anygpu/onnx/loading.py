@@ -3,12 +3,14 @@
 import contextlib
 import threading
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from anygpu.errors import ModelError
 from anygpu.module import file
 from anygpu.module.interface import Interface
-from anygpu.onnx.files import ModelFiles, Packed, Source
+from anygpu.onnx import genai
+from anygpu.onnx.files import MODEL, ModelFiles, Packed, Source
 
 if TYPE_CHECKING:
     from anygpu.onnx.model import Model
@@ -32,6 +34,18 @@ class LoadedModel:
             if self.key is not None:
                 file.store(self.key, interface)
         self.interface = interface
+        self.check_experts(self.files.path)
+
+    def check_experts(self, path: Path | None) -> None:
+        """Only the folder that the model came from says how their weights are laid out."""
+        decoder = genai.decoder_near(path)
+        if decoder and decoder.has_own_layouts and b"QMoE" in self.files.contents[MODEL].tobytes():
+            nodes = (x for x in self.parsed().ir.graph.all_nodes() if x.op_type == "QMoE")
+            if any(x.attributes.get_int("weights_prepacked", -1) for x in nodes):
+                raise ModelError(
+                    f"the experts of {path} are in a layout that only CUDA's kernels read; "
+                    "build it for another provider, or with qmoe_weights_prepacked=0"
+                )
 
     def _cached(self) -> Interface | None:
         """Parsing says better what is wrong with a file of weights."""

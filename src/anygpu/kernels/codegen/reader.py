@@ -52,10 +52,13 @@ class Reader(Function):
         operands = [self.read(x, index, mask) for x in value.inputs]
         source = value.inputs[-1].dtype
         code = scalars.pointwise(value.op, source, value.dtype, [x.code for x in operands])
-        if _is_reciprocal(value):  # as in a sigmoid; only quotients need the repair of `op_divide`
+        dividend = _constant_dividend(value)
+        if dividend == 1:  # as in a sigmoid; only quotients need the repair of `op_divide`
             code = f"1 / {operands[1].code}"
         elif _multiplies_by_zero(value):  # which some drivers take for 0, even beside a NaN
             code = f"zero_product({operands[0].code}, {operands[1].code})"
+        elif dividend == 0:  # likewise
+            code = f"zero_quotient({operands[0].code}, {operands[1].code})"
         if code == operands[0].code:
             return operands[0]
         return self.let(self.builder.type(value.dtype), code, *operands)
@@ -95,9 +98,9 @@ class Reader(Function):
         self.emit(f"{results}[{self.integer(self.lane).code}] = {term.code};", self.width > 1)
 
 
-def _is_reciprocal(value: Value) -> bool:
+def _constant_dividend(value: Value) -> float | None:
     is_quotient = value.op is elementwise.divide.op and value.dtype in dtypes.FLOATS
-    return is_quotient and elementwise.constant_number(value.inputs[0]) == 1
+    return elementwise.constant_number(value.inputs[0]) if is_quotient else None
 
 
 def _multiplies_by_zero(value: Value) -> bool:

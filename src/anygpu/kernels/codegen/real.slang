@@ -26,6 +26,11 @@ REAL zero_product(REAL a, REAL b)
     return copy_sign(zero_or_nan, has_sign(a) != has_sign(b) ? REAL(-1) : REAL(1));
 }
 
+REAL zero_quotient(REAL zero, REAL b)
+{
+    return zero_product(zero, b == 0 ? REAL(INFINITY) : isinf(b) ? copy_sign(REAL(1), b) : b);
+}
+
 // HLSL's `round` leaves halves to the driver, and lavapipe's RoundEven gives 1 for a double of 1.5.
 REAL op_rint(REAL x)
 {

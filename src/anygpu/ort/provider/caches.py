@@ -7,7 +7,6 @@ and the state is a mirror of it, which serves for as long as nobody else has wri
 
 import ctypes
 import functools
-import json
 import math
 import os
 import sys
@@ -23,6 +22,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from anygpu.ir.dtypes import Array
+from anygpu.onnx import genai
 from anygpu.runtime.memory.tensor import as_array
 from anygpu.session.caches import Cache
 from anygpu.session.session import Session
@@ -60,15 +60,14 @@ class Step(NamedTuple):
 
 def is_genais(model: Path | None) -> bool:
     """Whether onnxruntime-genai runs this decoder. It leaves a shared buffer's contents alone."""
-    with suppress(OSError, ValueError, LookupError, TypeError):
+    is_loaded = False
+    with suppress(OSError):
         if sys.platform == "win32":
             is_loaded = bool(ctypes.WinDLL("kernel32").GetModuleHandleW("onnxruntime-genai.dll"))
         else:
             is_loaded = bool(ctypes.CDLL("libonnxruntime-genai.so", os.RTLD_NOLOAD))
-        if model is not None and is_loaded:
-            config = json.loads(model.with_name("genai_config.json").read_bytes())
-            return bool(config["model"]["decoder"]["filename"] == model.name)
-    return False
+    decoder = genai.decoder_near(model) if is_loaded else None
+    return bool(model and decoder and Path(decoder.filename).name == model.name)
 
 
 def _reads(node: onnx.NodeProto) -> list[str]:

@@ -100,6 +100,7 @@ class FusedGroup:
         compiled.expand(self._model)
         self._open = _Opener(files.contents, device, options)
         self._session = self._open(self._model)
+        self._session._model.check_experts(path)
         caches = SharedCaches(self._model, self._open, self._open.on_host)
         self._buffers = Buffers(caches, self._numbers, is_genais(path)) if caches.pasts else None
 

@@ -5,12 +5,12 @@ Its `Config` cannot be read, so each keeps a note of the providers that it has b
 
 import functools
 import importlib
-import json
 import weakref
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from anygpu.onnx import genai
 from anygpu.ort.loader import library_path
 from anygpu.ort.standin import counting, forks
 from anygpu.ort.standin.choice import OURS, Providers, for_us
@@ -26,14 +26,12 @@ def _plain(name: str) -> str:
 
 def _in_folder(folder: str) -> Providers:
     """Empty if the file is not as usual, which is for onnxruntime-genai to say."""
-    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-        decoder = json.loads(Path(folder, "genai_config.json").read_bytes())["model"]["decoder"]
-        listed = decoder["session_options"]["provider_options"]
-        asked = {_plain(name): dict(options) for each in listed for name, options in each.items()}
-        if "cuda" in asked and b"QMoE" in Path(folder, decoder["filename"]).read_bytes():
+    if (decoder := genai.decoder_in(Path(folder))) is None:
+        return {}
+    with suppress(OSError):
+        if "cuda" in decoder.providers and b"QMoE" in Path(folder, decoder.filename).read_bytes():
             return {"only CUDA can read its experts": {}}
-        return asked
-    return {}
+    return {_plain(name): options for name, options in decoder.providers.items()}
 
 
 def _is_ours(asked: Providers) -> bool:
