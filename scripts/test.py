@@ -38,8 +38,10 @@ BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 TWO_WORKERS = ["-n", "2", "--dist", "worksteal"]
 QUICK = ["-m", "not models and not slow"]
 # The first driver runs every mask. The floor also has bound buffers in place of addresses.
-TWO_MASKS = ["-k", "not (bound and buffers)"]
-UNMASKED = ["-k", "not floor and not (bound and buffers)"]
+TWO_MASKS = ["--masks=full,floor", "-k", "not (bound and buffers)"]
+UNMASKED = ["--masks=full", "-k", "not floor and not (bound and buffers)"]
+# Where its vectors are wider than the processor's, lavapipe rounds halves away from zero.
+WRONG_WITH_16_LANES = "tests/kernels/test_elementwise.py::test_halves_round_to_even"
 VALIDATED_TESTS = [
     *("tests/kernels", "tests/runtime", "tests/graphics/test_vulkan.py"),
     *("tests/export/test_running.py", "tests/export/test_recording.py"),
@@ -207,9 +209,9 @@ def for_all_targets(arguments: list[str]) -> int:
 def other_subgroups(lavapipe: dict[str, str]) -> Runs:
     """The masks without subgroups would run the same shaders at every width."""
     kernels, runs = ["--override-ini", "testpaths=tests/kernels", *UNMASKED], {}
-    for lanes in (4, 16):
+    for lanes, others in {4: [], 16: [f"--deselect={WRONG_WITH_16_LANES}"]}.items():
         runs[f"Kernels, with subgroups of {lanes}"] = (
-            [*kernels, "--ignore=tests/kernels/test_other_gpus.py"],
+            [*kernels, "--ignore=tests/kernels/test_other_gpus.py", *others],
             lavapipe | drivers.with_subgroups_of(lanes),
         )
     return runs | {"Kernels, on SwiftShader": (kernels, drivers.swiftshader())}

@@ -29,6 +29,7 @@ _tests = itertools.count()
 
 def pytest_addoption(parser):
     parser.addoption("--device", help="the device to test on, in place of vulkan")
+    parser.addoption("--masks", help="the only masks to test under, such as full,floor")
 
 
 def pytest_configure(config):
@@ -41,6 +42,8 @@ def pytest_generate_tests(metafunc):
     if "any_device" in metafunc.fixturenames:
         is_of_kernels = metafunc.definition.path.parent.name == "kernels" and tested.is_native()
         names = [*masks.names(), *(masks.SINGLE_MASKS if is_of_kernels else ())]
+        if chosen := metafunc.config.getoption("--masks"):
+            names = [name for name in names if name in chosen.split(",")]
         metafunc.parametrize("any_device", names, indirect=True, scope="session")
 
 

@@ -25,9 +25,9 @@ def test_a_buffer_returns_with_its_lease_unless_it_was_disowned():
 
 def test_changing_lengths_end_up_in_the_longests_buffer():
     pool = Pool(HostBuffer, lambda: None)
-    for megabytes in (10, 12, 9, 14, 10, 11):
+    for megabytes in (10, 12, 9, 14, 10, 15, 9):
         assert pool.lease(megabytes << 20).buffer.size >= megabytes << 20
-    assert (pool.used, pool.held, pool.most_held) == (0, 14 << 20, 14 << 20)
+    assert (pool.used, pool.held, pool.most_held) == (0, 15 << 20, 15 << 20)
 
 
 def test_idle_memory_is_given_up_before_a_request_fails():

@@ -11,7 +11,8 @@ from anygpu.errors import OutOfMemoryError
 
 # Sizes that never return would pile up, so the pool keeps at most twice its peak, and this.
 _SLACK_BYTES = 64 << 20
-_SMALLEST_SHARED, _NEAR = 1 << 20, 1.5
+_SMALLEST_SHARED = 1 << 20
+_NEAR = 1.75  # below 2, or 16-bit tensors would take the buffers of their float32 twins
 
 
 class Lease:
