@@ -16,8 +16,8 @@ ACCUMULATOR operand_at<let LAYOUT : int>(int unit, int pitch, int row, int colum
     int line = LAYOUT == BY_ROWS ? row : column, element = LAYOUT == BY_ROWS ? column : row;
     int word = element / IN_A_WORD, part = element % IN_A_WORD;
     uint bits = memory[unit + line * pitch + word / 4][word % 4];
-    if (IN_A_WORD == 2) return ACCUMULATOR(unpack_float16(bits, part));
-    return ACCUMULATOR(unpack_int8(bits, part));
+    if (IN_A_WORD == 2) return ACCUMULATOR(bit_cast<half2>(bits)[part]);
+    return ACCUMULATOR(int(bits << (24 - part * 8)) >> 24);
 }
 
 #define MEMORY_PARAMETERS <let LAYOUT : int>(int unit, int pitch)

@@ -135,7 +135,8 @@ void work(uint3 id, uint local)
             float seconds[RUN] = run_at(row + SECONDS + key / FLOATS);
             finish_scores(block, query - first_query, first_key, key, scores, seconds);
             [unroll] for (int lane = 0; lane < RUN; lane++) share[i + lane] = scores[lane];
-            [unroll] for (int lane = 0; lane < RUN; lane++) others[i + lane] = seconds[lane];
+            if (GIVES == GIVES_STATISTICS)
+                [unroll] for (int lane = 0; lane < RUN; lane++) others[i + lane] = seconds[lane];
         }
         float factor = absorb(softmax, share, others, thread);
         GroupMemoryBarrierWithWaveSync(); // a team lies within a subgroup

@@ -153,7 +153,8 @@ struct Worker
                 [unroll] for (int i = 0; i < RUN; i++) others[i] = seconds[r][first + i];
                 queries.adjust(row + 8 * r, key + 4 * first, run, others);
                 [unroll] for (int i = 0; i < RUN; i++) scores[r][first + i] = run[i];
-                [unroll] for (int i = 0; i < RUN; i++) seconds[r][first + i] = others[i];
+                if (GIVES == GIVES_STATISTICS)
+                    [unroll] for (int i = 0; i < RUN; i++) seconds[r][first + i] = others[i];
             }
         [branch] if (queries.has_edge(first_key))
             [unroll] for (int r = 0; r < ROWS; r++)

@@ -55,7 +55,8 @@ struct QueryBlock
             [unroll] for (int j = 0; j < SCORE_PART; j++) others[j] = seconds[first + j];
             adjust_part(batch, query(i), number, part, others);
             [unroll] for (int j = 0; j < SCORE_PART; j++) scores[first + j] = part[j];
-            [unroll] for (int j = 0; j < SCORE_PART; j++) seconds[first + j] = others[j];
+            if (GIVES == GIVES_STATISTICS)
+                [unroll] for (int j = 0; j < SCORE_PART; j++) seconds[first + j] = others[j];
         }
     }
 

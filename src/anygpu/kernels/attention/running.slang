@@ -23,7 +23,7 @@ struct RunningSoftmax
         float factor = to == peak ? 1.0 : exp2((peak - to) * SCORE_SCALE);
         peak = to;
         total *= factor;
-        weighted *= factor;
+        if (GIVES == GIVES_STATISTICS) weighted *= factor;
         return factor;
     }
 

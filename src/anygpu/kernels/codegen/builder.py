@@ -13,6 +13,7 @@ from anygpu.ir import dtypes
 from anygpu.ir.dtypes import DType
 from anygpu.ir.sizes import Expr, Size
 from anygpu.kernels.codegen import scalars
+from anygpu.kernels.codegen.pruning import Library
 from anygpu.kernels.problem import Assertion, Launch, Problem, Slot, Stored
 
 _MOST_FIXED_PARAMETERS = 256  # half of a block, which leaves room for slots and symbols
@@ -32,10 +33,13 @@ def template(path: str) -> str:
     return f'#line 1 "{path}"\n' + re.sub(r'^#include "(.+)"$', included, text, flags=re.MULTILINE)
 
 
+_library = functools.cache(Library)
+
+
 @functools.lru_cache(maxsize=256)
-def _shared(source: str) -> str:
-    """An equal string from before, so that a thousand like layers hold their source once."""
-    return source
+def _source(defines: str, library: Library, code: str) -> str:
+    """Cached, so that a thousand like layers hold their source once."""
+    return "\n".join([defines, library.needed_by(f"{defines}\n{code}"), code])
 
 
 def wrapped(number: int) -> int:
@@ -160,9 +164,9 @@ class Builder:
         if any("op_threefry" in x or "op_dropped" in x for x in self.functions):
             libraries.append("random")
         slots = [f"{UNITS[unit]}, {name}" for (_, unit), name in self._slots.items()]
+        defines = "\n".join(f"#define {name} {value}" for name, value in self._defines.items())
+        library = _library(*(template(f"codegen/{name}.slang") for name in libraries))
         lines = [
-            *(f"#define {name} {value}" for name, value in self._defines.items()),
-            *(template(f"codegen/{name}.slang") for name in libraries),
             '#line 1 "generated"',
             "struct Parameters {",
             *(f"    SLOT_PARAMETER({slot});" for slot in slots),
@@ -177,7 +181,7 @@ class Builder:
             template("codegen/entry.slang"),
         ]
         return Launch(
-            Shader(_shared("\n".join(lines)), tuple(self._constants), subgroup),
+            Shader(_source(defines, library, "\n".join(lines)), tuple(self._constants), subgroup),
             tuple(Slot(tensor, tensor in self._written) for tensor, _ in self._slots),
             (*self._parameters, 0),
             groups,

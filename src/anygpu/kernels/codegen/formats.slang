@@ -23,26 +23,26 @@ uint bfloat16_bits(float x)
 float from_half(uint bits)
 {
     __requirePrelude(R"(
-__device__ inline float anygpu_from_half(unsigned short bits)
-{
-    float x;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
-    return x;
-}
-)");
+        __device__ inline float anygpu_from_half(unsigned short bits)
+        {
+            float x;
+            asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+            return x;
+        }
+    )");
     __intrinsic_asm "anygpu_from_half($0)";
 }
 
 uint to_half(float x)
 {
     __requirePrelude(R"(
-__device__ inline unsigned anygpu_to_half(float x)
-{
-    unsigned short bits;
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
-    return bits;
-}
-)");
+        __device__ inline unsigned anygpu_to_half(float x)
+        {
+            unsigned short bits;
+            asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+            return bits;
+        }
+    )");
     __intrinsic_asm "anygpu_to_half($0)";
 }
 

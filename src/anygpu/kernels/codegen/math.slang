@@ -158,37 +158,21 @@ float sine(float x, int quarters)
 float op_sin(float x) { return sine(x, 0); }
 float op_cos(float x) { return sine(x, 1); }
 
-// Division by zero gives zero, and a shift by the whole width shifts everything out, as in NumPy.
-#define DEFINE_INTEGER_OPS(T)                                                                    \
-    T op_divide(T a, T b) { return b == 0 ? T(0) : b < 0 && b + 1 == 0 ? T(0) - a : a / b; }     \
-    T op_fmod(T a, T b) { return b == 0 ? T(0) : a - b * op_divide(a, b); }                      \
-    T op_minimum(T a, T b) { return a < b ? a : b; }                                             \
-    T op_maximum(T a, T b) { return a > b ? a : b; }                                             \
-    T op_shift_left(T a, T b) { return b < 0 || b >= T(8 * sizeof(T)) ? T(0) : a << int(b); }    \
-    T op_shift_right(T a, T b)                                                                   \
-    {                                                                                            \
-        return b < 0 || b >= T(8 * sizeof(T)) ? (a < 0 ? ~T(0) : T(0)) : a >> int(b);            \
-    }                                                                                            \
-    T op_power(T x, T y)                                                                         \
-    {                                                                                            \
-        if (y < 0) return x * x == 1 ? ((y & 1) == 0 ? T(1) : x) : T(0);                         \
-        T result = 1;                                                                            \
-        for (; y != 0; y >>= 1, x *= x) result *= (y & 1) != 0 ? x : T(1);                       \
-        return result;                                                                           \
-    }
-
-// Checking unused functions is much of a small kernel's compile time.
 #if USES_INT
-DEFINE_INTEGER_OPS(int)
+#define T int
+#include "codegen/integer.slang"
 #endif
 #if USES_UINT
-DEFINE_INTEGER_OPS(uint)
+#define T uint
+#include "codegen/integer.slang"
 #endif
 #if USES_INT64_T
-DEFINE_INTEGER_OPS(int64_t)
+#define T int64_t
+#include "codegen/integer.slang"
 #endif
 #if USES_UINT64_T
-DEFINE_INTEGER_OPS(uint64_t)
+#define T uint64_t
+#include "codegen/integer.slang"
 #endif
 
 // Slang writes 64-bit literals as `long long`, and between two of those Metal has no `select`.
