@@ -181,8 +181,10 @@ def on_direct3d(arguments: list[str]) -> int:
 
 
 def on_windows_and_the_rest(arguments: list[str], driver: dict[str, str]) -> int:
-    """Wine keeps only one core busy, so the other takes the oldest runtime and the subgroups."""
-    runs = on_oldest_runtime(driver) | other_subgroups(driver)
+    """Wine keeps only one core busy, so the other takes the shorter runs."""
+    slangpy = ["--device=slangpy-vulkan", *UNMASKED, *SLANGPY_TESTS]
+    runs: Runs = {"Kernels, runtime and three real models, through SlangPy": (slangpy, driver)}
+    runs |= on_oldest_runtime(driver) | other_subgroups(driver)
     with tempfile.TemporaryFile("a+", errors="replace") as log, ThreadPoolExecutor() as pool:
         rest = pool.submit(in_turn, runs, arguments, log)
         print("The installed wheel, on a Windows Python under Wine, and Direct3D 12", flush=True)
@@ -226,10 +228,7 @@ def everywhere(arguments: list[str]) -> int:
     first = pytest([*TWO_WORKERS, *arguments], conda)
     print("Kernels and runtime, on Debian's driver with the validation layer", flush=True)
     second = pytest([*TWO_WORKERS, *TWO_MASKS, *VALIDATED_TESTS, *arguments], debian)
-    print("Kernels, runtime and three real models, through SlangPy", flush=True)
-    slangpy = ["--device=slangpy-vulkan", *UNMASKED, *SLANGPY_TESTS]
-    third = pytest([*TWO_WORKERS, *slangpy, *arguments], conda)
-    return on_windows_and_the_rest(arguments, conda) or first or second or third
+    return on_windows_and_the_rest(arguments, conda) or first or second
 
 
 def main() -> int:
