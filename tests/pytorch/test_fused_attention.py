@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as attention
 from torch.testing import assert_close
@@ -60,6 +61,16 @@ def test_backward_drops_what_forward_dropped():
     expected = ((q @ k.mT / 8**0.5).softmax(-1) * kept / 0.75) @ v
     assert_close(y, expected)
     assert_close(*(torch.autograd.grad(x, (q, k, v), weights) for x in (y, expected)))
+
+
+def test_forward_mode_keeps_its_tangent():
+    q = torch.linspace(-1, 1, 24).view(1, 2, 3, 4)
+    with sdpa_kernel(SDPBackend.MATH):
+        _, expected = torch.func.jvp(lambda x: attention(x, q, q), (q,), (q,))
+    with forward_ad.dual_level():
+        q = q.to("anygpu")
+        found = forward_ad.unpack_dual(attention(forward_ad.make_dual(q, q), q, q)).tangent
+    assert_close(found.cpu(), expected)
 
 
 def test_a_second_derivative_needs_the_math_backend():

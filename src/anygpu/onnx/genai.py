@@ -40,8 +40,9 @@ class Decoder(msgspec.Struct):
 def decoder_in(folder: Path) -> Decoder | None:
     """None unless the folder has a valid configuration."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
-        config = msgspec.json.decode((folder / CONFIG).read_text("utf-8-sig"))
-        return msgspec.convert(config["model"]["decoder"], Decoder)
+        if (path := folder / CONFIG).is_file():
+            config = msgspec.json.decode(path.read_text("utf-8-sig"))
+            return msgspec.convert(config["model"]["decoder"], Decoder)
     return None
 
 

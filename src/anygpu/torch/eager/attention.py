@@ -114,7 +114,8 @@ def scaled_dot_product_attention(
 ) -> Any:
     """Whoever needs more, such as a second derivative, gets PyTorch's by `sdpa_kernel(MATH)`."""
     is_wanted = torch.backends.cuda.flash_sdp_enabled() and context.current().queue is not None
-    is_wanted = is_wanted and not torch._C._are_functorch_transforms_active()
+    is_transformed = torch._C._are_functorch_transforms_active() or library.may_have_tangents()
+    is_wanted = is_wanted and not is_transformed
     is_valid = 0 <= dropout_p < 1 and not (is_causal and attn_mask is not None)
     if not (is_wanted and is_valid and _is_usual(q, k, v, attn_mask, enable_gqa)):
         settings = (attn_mask, dropout_p, is_causal)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from anygpu.torch.schemas import Operator
 
@@ -43,6 +44,11 @@ def are_ordinary(*tensors: torch.Tensor | None) -> bool:
         if x is not None:
             keys |= _keys_of(x).raw_repr()
     return not keys & _UNUSUAL
+
+
+def may_have_tangents() -> bool:
+    """Forward-mode differentiation would lose them in an operator of ours."""
+    return forward_ad._current_level >= 0
 
 
 def as_pytorch_spells(op: Operator, /, *args: Any, **kwargs: Any) -> Any:

@@ -10,7 +10,6 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from anygpu import ops
 from anygpu.ir.graph import Value
@@ -150,7 +149,7 @@ def _gradients(grad: Tensor, x: Any, weight: Any, types: Sequence[Type], shape: 
 
 def _is_usual(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """Whether the operands are valid, but for their types, and as nearly all models have them."""
-    if not library.are_ordinary(x, weight, bias) or forward_ad._current_level >= 0:
+    if not library.are_ordinary(x, weight, bias) or library.may_have_tangents():
         return False
     given, sides = x.shape, weight.shape
     return (
