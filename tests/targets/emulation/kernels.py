@@ -43,7 +43,7 @@ def _from_metal(code):
 def _from_cuda(code):
     code = code[code.rindex("#endif") + len("#endif") :]  # which ends Slang's prelude
     return (
-        re.sub(r"(?s:__device__ inline \w+ anygpu_.*?\n\})|#define run .*", "", code) + _CALL_CUDA
+        re.sub(r"(?s:__device__ inline \w+ anygpu_.*?\n *\})|#define run .*", "", code) + _CALL_CUDA
     )
 
 
