@@ -16,7 +16,7 @@ ACCUMULATOR operand_at<let LAYOUT : int>(int unit, int pitch, int row, int colum
     int line = LAYOUT == BY_ROWS ? row : column, element = LAYOUT == BY_ROWS ? column : row;
     int word = element / IN_A_WORD, part = element % IN_A_WORD;
     uint bits = memory[unit + line * pitch + word / 4][word % 4];
-    if (IN_A_WORD == 2) return ACCUMULATOR(bit_cast<half2>(bits)[part]);
+    if (IN_A_WORD == 2) return ACCUMULATOR(unpackHalf2x16ToFloat(bits)[part]);
     return ACCUMULATOR(int(bits << (24 - part * 8)) >> 24);
 }
 
