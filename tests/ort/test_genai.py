@@ -75,8 +75,15 @@ def test_a_folder_that_was_built_for_directml(tmp_path):
     assert reported(result)[1] > COUNT
 
 
-def test_experts_in_cudas_layout_are_left_to_cuda(tmp_path):
-    decoder = {"filename": "model.onnx", "session_options": {"provider_options": [{"cuda": {}}]}}
+def test_a_pipeline_that_asks_for_directml_is_served(tmp_path):
+    decoder = {"pipeline": [], "session_options": {"provider_options": [{"dml": {}}]}}
+    (tmp_path / "genai_config.json").write_text(json.dumps({"model": {"decoder": decoder}}))
+    assert standin._in_folder(str(tmp_path)) == {"dml": {}}
+
+
+@pytest.mark.parametrize("name", ["cuda", "CUDAExecutionProvider"])
+def test_experts_in_cudas_layout_are_left_to_cuda(name, tmp_path):
+    decoder = {"filename": "model.onnx", "session_options": {"provider_options": [{name: {}}]}}
     (tmp_path / "genai_config.json").write_text(json.dumps({"model": {"decoder": decoder}}))
     for operator, is_served in ((b"MatMul", True), (b"QMoE", False)):
         (tmp_path / "model.onnx").write_bytes(operator)

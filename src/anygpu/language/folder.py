@@ -30,8 +30,20 @@ class Defaults(msgspec.Struct):
     eos_token_id: int | list[int] | None = None
 
 
+class _Window(msgspec.Struct):
+    window_size: int
+    layers: list[int] = []
+    cache_slack: int = 0
+
+
+class _Decoder(msgspec.Struct):
+    filename: str
+    head_size: int | None = None
+    sliding_window: _Window | None = None
+
+
 class _GenaiModel(msgspec.Struct):
-    decoder: genai.Decoder
+    decoder: _Decoder
     context_length: int
     eos_token_id: int | list[int] | None = None
 

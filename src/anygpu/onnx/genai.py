@@ -10,26 +10,22 @@ CONFIG = "genai_config.json"
 _WITH_OWN_LAYOUTS = {"cuda", "nvtensorrtrtx"}
 
 
-class Window(msgspec.Struct):
-    window_size: int
-    layers: list[int] = []
-    cache_slack: int = 0
+def provider_name(spelling: str) -> str:
+    return spelling.lower().removesuffix("executionprovider")
 
 
 class _SessionOptions(msgspec.Struct):
-    provider_options: list[dict[str, dict[str, Any]]] = []
+    provider_options: list[dict[str, Any]] = []
 
 
 class Decoder(msgspec.Struct):
-    filename: str
-    head_size: int | None = None
-    sliding_window: Window | None = None
+    filename: str = ""  # a pipeline has several files instead
     session_options: _SessionOptions = msgspec.field(default_factory=_SessionOptions)
 
     @property
-    def providers(self) -> dict[str, dict[str, Any]]:
+    def providers(self) -> dict[str, Any]:
         listed = self.session_options.provider_options
-        return {name.lower(): options for each in listed for name, options in each.items()}
+        return {provider_name(name): options for each in listed for name, options in each.items()}
 
     @property
     def has_own_layouts(self) -> bool:

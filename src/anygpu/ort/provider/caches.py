@@ -31,7 +31,7 @@ from anygpu.session.state import State
 AXIS = 2
 # Among the inputs and outputs of GroupQueryAttention.
 _QUERY, _PASTS, _LAST, _TOTAL, _PRESENTS = 0, slice(3, 5), 5, 6, slice(1, 3)
-_MOST_NODES_FOR_THE_TOTAL = 20
+_MOST_NODES_FOR_THE_TOTAL = 19
 _ROWS, _LENGTHS = "anygpu/rows", "anygpu/lengths"
 
 Open: TypeAlias = Callable[[onnx.ModelProto], Session]
@@ -66,8 +66,8 @@ def is_genais(model: Path | None) -> bool:
             is_loaded = bool(ctypes.WinDLL("kernel32").GetModuleHandleW("onnxruntime-genai.dll"))
         else:
             is_loaded = bool(ctypes.CDLL("libonnxruntime-genai.so", os.RTLD_NOLOAD))
-    decoder = genai.decoder_near(model) if is_loaded else None
-    return bool(model and decoder and Path(decoder.filename).name == model.name)
+    decoder = genai.decoder_in(model.parent) if model and is_loaded else None
+    return bool(model and decoder and decoder.filename == model.name)
 
 
 def _reads(node: onnx.NodeProto) -> list[str]:

@@ -20,10 +20,6 @@ from anygpu.ort.standin.state import STATE
 _asked: weakref.WeakKeyDictionary[Any, Providers] = weakref.WeakKeyDictionary()
 
 
-def _plain(name: str) -> str:
-    return name.lower().removesuffix("executionprovider")
-
-
 def _in_folder(folder: str) -> Providers:
     """Empty if the file is not as usual, which is for onnxruntime-genai to say."""
     if (decoder := genai.decoder_in(Path(folder))) is None:
@@ -31,11 +27,11 @@ def _in_folder(folder: str) -> Providers:
     with suppress(OSError):
         if "cuda" in decoder.providers and b"QMoE" in Path(folder, decoder.filename).read_bytes():
             return {"only CUDA can read its experts": {}}
-    return {_plain(name): options for name, options in decoder.providers.items()}
+    return {name: options or {} for name, options in decoder.providers.items()}
 
 
 def _is_ours(asked: Providers) -> bool:
-    if not {"dml", _plain(OURS)}.isdisjoint(asked):
+    if not {"dml", genai.provider_name(OURS)}.isdisjoint(asked):
         return True
     return STATE.settings.all and asked.keys() <= {"cpu", "cuda", "webgpu"}
 
@@ -59,7 +55,7 @@ def _patch(native: Any) -> None:
 
     def append_noted(self: Any, name: str) -> None:
         append(self, name)
-        _asked.setdefault(self, {}).setdefault(_plain(name), {})
+        _asked.setdefault(self, {}).setdefault(genai.provider_name(name), {})
 
     def clear_noted(self: Any) -> None:
         clear(self)
@@ -67,7 +63,7 @@ def _patch(native: Any) -> None:
 
     def set_noted(self: Any, provider: str, name: str, value: str) -> None:
         set_option(self, provider, name, value)
-        _asked.setdefault(self, {}).setdefault(_plain(provider), {})[name] = value
+        _asked.setdefault(self, {}).setdefault(genai.provider_name(provider), {})[name] = value
 
     def load_served(self: Any, source: Any) -> None:
         if isinstance(source, str) and _is_ours(_in_folder(source)):
