@@ -7,6 +7,7 @@ from anygpu import ops
 from anygpu.kernels.matrix import cooperative
 from tests import emulated
 from tests.checking import build, check, random
+from tests.kernels import training
 
 WITH_MATRICES = [name for name, gpu in emulated.GPUS.items() if gpu["matrix_shapes"]]
 
@@ -55,6 +56,15 @@ def test_attention(name, depths):
     q, k, v = half(2, 70, depths[0]), half(2, 75, depths[0]), half(2, 75, depths[1], seed=1)
     mask = np.arange(75) < np.array([70, 3])[:, None, None]
     assert check_each_variant(emulated.opened(name), "cooperative", ops.attention, q, k, v, mask)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", emulated.GPUS)
+def test_attention_with_dropout_and_its_gradients(name):
+    family = "cooperative" if name in WITH_MATRICES else "portable"
+    options = {"prefer": f"{family}_attention *", "tolerance": 4e-3}
+    found = check(emulated.opened(name), training.trained, *training.operands("float16"), **options)
+    assert sum(x.kernel.startswith(f"{family}_attention") for x in found) == 6
 
 
 def test_the_portable_kernels_that_shuffle_on_64_lanes():

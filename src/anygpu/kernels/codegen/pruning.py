@@ -1,6 +1,6 @@
 """Leaves out the library's functions that a kernel does not call.
 
-Slang checks every function that it is given, which would be half of a small kernel's compile time.
+Slang checks every function that it is given, and unused ones would take a third of its time.
 """
 
 import functools

@@ -119,8 +119,8 @@ def scaled_dot_product_attention(
     is_valid = 0 <= dropout_p < 1 and not (is_causal and attn_mask is not None)
     if not (is_wanted and is_valid and _is_usual(q, k, v, attn_mask, enable_gqa)):
         settings = (attn_mask, dropout_p, is_causal)
-        op, named = aten.scaled_dot_product_attention.default, {"enable_gqa": enable_gqa}
-        return library.as_pytorch_spells(op, q, k, v, *settings, scale=scale, **named)
+        op = aten.scaled_dot_product_attention.default
+        return library.as_pytorch_spells(op, q, k, v, *settings, scale=scale, enable_gqa=enable_gqa)
     seed = torch.empty(2, dtype=torch.int32, device=q.device).random_() if dropout_p else None
     scale = attend.default_scale(int(q.shape[-1])) if scale is None else scale
     is_recorded = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from anygpu import ops
 from anygpu.ir.graph import Value
+from anygpu.runtime.memory.tensor import dense_strides
 from anygpu.torch.dtypes import USUAL_FLOATS, ours
 from anygpu.torch.eager import autocast, library
 from anygpu.torch.eager.kernel import EagerKernel
@@ -94,7 +95,8 @@ def _as_rows(x: Any) -> Any:
 
 def _from_rows(x: Tensor, like: Sequence[int]) -> Tensor:
     """A new matrix, with the leading axes of the shape `like`."""
-    return x if len(like) == 2 else views.reinterpret(x, *views.dense(*like[:-1], x.size(1)), 0)
+    shape = (*like[:-1], x.size(1))
+    return x if len(shape) == 2 else views.reinterpret(x, shape, dense_strides(shape), 0)
 
 
 def _is_needed(node: Any) -> bool:

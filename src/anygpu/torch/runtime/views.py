@@ -4,13 +4,11 @@ PyTorch's own kernels can only be reached from Python by way of a list of boxed 
 costs more than all the rest. So they are left only the calls that are new or unusual.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from anygpu.runtime.memory.tensor import dense_strides
 from anygpu.torch.runtime import memory
 
 aten = torch.ops.aten
@@ -23,11 +21,6 @@ _view = memory.on_metadata(aten.view.default)
 reinterpret: Callable[..., Tensor] = vars(torch._C._dynamo.guards)["_reinterpret_tensor"]
 _is_inferring = torch.is_inference_mode_enabled
 _viewed: dict[object, tuple[tuple[int, ...], tuple[int, ...]]] = {}
-
-
-@functools.lru_cache(_MOST_REMEMBERED)
-def dense(*shape: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    return shape, dense_strides(shape)
 
 
 def as_strided(
