@@ -5,6 +5,9 @@ import pytest
 
 from anygpu import ops
 from anygpu.compiler.passes.key_ranges import find_key_ranges
+from anygpu.ir.graph import walk
+from anygpu.ops.attend import ATTENTION
+from anygpu.ops.attend_training import TrainedAttention
 from tests.checking import build, check, random
 
 LENGTH = 520
@@ -49,6 +52,17 @@ def test_masks(device, name):
     (y,) = find_key_ranges(list(build(attention, arrays)[1].values()), 24)
     assert (y.attrs.get("ranged", False), len(y.attrs["steps"])) == (is_ranged, steps)
     check(device, attention, *arrays)
+
+
+def test_a_condition_that_is_given_has_ranges_also_in_the_gradients(device):
+    def both(q, k, v, grad, mask):
+        return ops.attention(q, k, v, mask), *TrainedAttention(q, k, v, [mask], 0.3).gradients(grad)
+
+    padded = (DISTANCE >= 0) & (DISTANCE != 7) & (np.arange(LENGTH) > 135)
+    arrays = [*(random(2, LENGTH, 8, seed=seed) for seed in range(4)), padded]
+    values = walk(find_key_ranges(list(build(both, arrays)[1].values()), 24))
+    assert [x.attrs.get("ranged") for x in values if x.op is ATTENTION] == [True] * 5
+    check(device, both, *arrays)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import anygpu
 from anygpu.runtime.stream import Stream
+from anygpu.torch.compile import partition
 from anygpu.torch.tracing.routine import Compiled
 
 
@@ -76,6 +77,32 @@ def test_a_graph_is_one_job(monkeypatch):
     jobs = counter(monkeypatch, Stream, "add")
     assert ours(x).tolist() == pytest.approx([2, 2, 2])
     assert len(jobs) == 1
+
+
+def layers(x, *weights):
+    for w in weights:
+        x = functional.linear(x.transpose(0, 1).contiguous(), w).tanh()
+    return x
+
+
+def test_no_view_is_saved_for_backward():
+    saved = []
+    given = [torch.randn(x, device="anygpu", requires_grad=True) for x in ((3, 4, 8), (8, 8))]
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        compiled(layers)(*given, given[1])
+    assert given[1].data_ptr() in map(torch.Tensor.data_ptr, saved)
+    assert all(x.is_contiguous() for x in saved if x.data_ptr() == given[1].data_ptr())
+
+
+def test_gradients_take_the_memory_of_spent_activations(monkeypatch):
+    monkeypatch.setattr(partition, "_SMALLEST_RELEASE", 1)
+    given = [torch.randn(8, 8, 64), *(torch.randn(12, 64, 64) / 8)]
+    agree(layers, ours := compiled(layers), *(x.requires_grad_() for x in given))
+    loss = ours(*(x.detach().to("anygpu").requires_grad_() for x in given)).sum()
+    torch.anygpu.reset_peak_memory_stats()
+    before = torch.anygpu.memory_allocated()
+    loss.backward()
+    assert torch.anygpu.max_memory_allocated() - before < sum(x.nbytes for x in given) / 2
 
 
 def test_outputs_are_the_views_that_they_were():

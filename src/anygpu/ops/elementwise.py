@@ -195,7 +195,7 @@ def constant_number(x: Operand) -> float | None:
         return None
     if not isinstance(x, Value):
         return x
-    while x.op in (views.BROADCAST, views.RESHAPE):
+    while x.op in (views.BROADCAST, views.RESHAPE, views.TRANSPOSE):
         x = x.inputs[0]
     array = x.attrs.get("array")
     return array.item() if array is not None and array.size == 1 else None

@@ -108,14 +108,16 @@ def _searched(mask: Value, fill: float | None, gap: float) -> _Range | None:
         bias = cast(own, dtypes.float32)
     else:
         bias = where(own, creation.scalar(graph, 0, dtypes.float32), fill)
-    seen = ~(bias < reductions.reduce_max(bias, -1, keepdims=True) - gap)
+    highest = reductions.reduce_max(bias, -1, keepdims=True)
+    seen = own if fill == -math.inf else ~(bias < highest - gap)
     key = creation.iota(graph, keys)
     first = reductions.reduce_min(where(seen, key, keys), -1, keepdims=True)
     end = reductions.reduce_max(where(seen, key + 1, 0), -1, keepdims=True)
     if own.source is not Source.CONSTANTS:
         is_shared = list(mask.shape) != shape
         counts = any(x.op in _COMPARISONS for x in walk([own], lambda x: x.op is CONSTANT))
-        return _Range(first, end, mask) if is_shared and counts else None
+        may_hide = counts or fill is not None  # any other is probably a bias
+        return _Range(first, end, mask) if is_shared and may_hide else None
 
     if graph.guards.fix(own.size) > _MOST_EVALUATED:
         return None

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._decomp import core_aten_decompositions
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
+from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
@@ -15,18 +15,23 @@ from torch.utils._pytree import tree_leaves
 from anygpu.errors import UnsupportedError
 from anygpu.kernels.problem import Order
 from anygpu.torch.compile import nodes, skip_frames
-from anygpu.torch.compile.partition import partitioned, traced_order
+from anygpu.torch.compile.partition import partitioned, releasing_cuts, traced_order
 from anygpu.torch.eager.decompose import decompositions
 from anygpu.torch.lowerings.registry import LOWERINGS
 from anygpu.torch.patches.wrapping import around
 from anygpu.torch.runtime import context
+
+aten = torch.ops.aten
+
+# The partitioner does not take these for views, until they are spelled as others.
+_UNKNOWN_VIEWS = (aten.transpose.int, aten._unsafe_view.default, aten.detach.default)
 
 
 @functools.cache
 def _decompositions() -> dict[Any, Callable[..., Any]]:
     """Those that are known to trace. Any other operator decomposes as it runs, between segments."""
     core = core_aten_decompositions()
-    return {
+    return {op: core[op] for op in _UNKNOWN_VIEWS} | {
         op: function
         for op, function in decompositions().items()
         if op not in LOWERINGS and not op.is_view and (op in core or torch.Tag.pointwise in op.tags)
@@ -50,25 +55,29 @@ class _Compilers:
     def __init__(self) -> None:
         self._inputs: list[tuple[list[int], Order] | None] = []
         self._saved = range(0)
+        self._activations: set[str] = set()
 
     def split(self, joint: GraphModule, inputs: Any, **options: Any) -> Any:
-        forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
+        with config.patch(recompute_views=True):  # a saved view would cost an eager call
+            forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
         self._saved = range(options["num_fwd_outputs"], len(_outputs(forward)))
+        saved = _outputs(forward)[self._saved.start :]
+        self._activations = {x.name for x in saved if x.op != "placeholder"}
         self._inputs = [_layout(x) for x in forward.graph.find_nodes(op="placeholder")]
         return forward, backward
 
     def inference(self, module: GraphModule, _: object) -> Any:
-        return make_boxed_func(partitioned(module, {}).forward)
+        return partitioned(module, {})
 
     def forward(self, module: GraphModule, _: object) -> Any:
         """Nobody sees what is saved for backward, so it may stay channels-last."""
-        return make_boxed_func(partitioned(module, dict.fromkeys(self._saved)).forward)
+        return partitioned(module, dict.fromkeys(self._saved))
 
     def backward(self, module: GraphModule, _: object) -> Any:
         """A gradient that lies as its input does needs no copy to become its `grad`."""
         pairs = enumerate(zip(self._inputs, map(_layout, _outputs(module)), strict=False))
         orders = {i: x[1] for i, (x, grad) in pairs if x and grad and x[0] == grad[0]}
-        return make_boxed_func(partitioned(module, orders).forward)
+        return partitioned(module, orders, releasing_cuts(module.graph, self._activations))
 
 
 def compile_graph(module: GraphModule, inputs: Sequence[Any], **options: Any) -> Any:

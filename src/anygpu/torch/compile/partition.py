@@ -4,8 +4,10 @@ Even stages are eager and odd ones are segments, and a node takes the first stag
 Views and arithmetic on sizes belong to none: each side that needs one computes it for itself.
 """
 
+import functools
+import math
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -19,6 +21,10 @@ from anygpu.torch.compile.segment import Segment, in_order
 from anygpu.torch.tracing.trace import order_of
 
 aten = torch.ops.aten
+
+# Their operands are stored in any case, so a cut before one costs little.
+_PRODUCTS = {aten.mm.default, aten.bmm.default, aten.convolution_backward.default}
+_RELEASES, _SMALLEST_RELEASE = 4, 16 << 20
 
 
 def traced_order(node: Node) -> Order:
@@ -47,14 +53,44 @@ def _base(node: Node) -> Node:
     return _base(node.all_input_nodes[0]) if _is_view(node) else node
 
 
+def _bytes(node: Node) -> int:
+    like = nodes.example_value(node)
+    try:
+        is_tensor = nodes.is_on_device(like)
+        return math.prod(map(nodes.hint, like.shape)) * like.itemsize if is_tensor else 0
+    except UnsupportedError:
+        return 0
+
+
+def releasing_cuts(backward: Graph, activations: Collection[str]) -> set[Node]:
+    """Where to start new segments, so that gradients can take the memory of spent activations."""
+    readers = (x for x in backward.nodes if not _is_view(x))
+    last_readers = {_base(x): node for node in readers for x in node.all_input_nodes}
+    spent = dict.fromkeys(backward.nodes, 0)
+    for x, reader in last_readers.items():
+        spent[reader] += _bytes(x) if x.op == "placeholder" and x.name in activations else 0
+    share, waiting, cuts = max(sum(spent.values()) / _RELEASES, _SMALLEST_RELEASE), 0, set()
+    for node, size in spent.items():
+        if waiting >= share and node.target in _PRODUCTS:
+            cuts.add(node)
+            waiting = 0
+        waiting += size
+    return cuts
+
+
 class _Partition:
-    def __init__(self, graph: Graph, orders: Mapping[int, Order | None]) -> None:
+    def __init__(
+        self, graph: Graph, orders: Mapping[int, Order | None], cuts: Collection[Node]
+    ) -> None:
         self._nodes: list[Node] = list(graph.nodes)
         self._output = self._nodes.pop()
         self._free: set[Node] = set()
         self._stage: dict[Node, int] = {}
+        earliest = 0
         for node in self._nodes:
-            self._place(node)
+            if node in cuts:
+                earliest = max(self._stage.values()) + 1
+            self._place(node, earliest)
         self._place_writes()
         self._eager = {x for x in self._nodes if x not in self._free and self._stage[x] % 2 == 0}
         self._bodies = {
@@ -71,7 +107,7 @@ class _Partition:
                 wanted = orders[number] if number in orders else self._traced(node)
                 self._orders[node] = self._orders.get(node) or wanted
 
-    def _place(self, node: Node) -> None:
+    def _place(self, node: Node, earliest: int) -> None:
         inputs = node.all_input_nodes
         latest = max((self._stage[x] for x in inputs), default=0)
         if node.target is operator.getitem:
@@ -81,6 +117,8 @@ class _Partition:
             is_free = (is_lowered and _is_view(node)) or _is_size_arithmetic(node)
         if is_free:
             self._free.add(node)
+        elif node.target is not operator.getitem:
+            latest = max(latest, earliest)
         self._stage[node] = latest if is_free else latest + (latest % 2 != is_lowered)
 
     def _place_writes(self) -> None:
@@ -170,9 +208,10 @@ class _Partition:
 
     def rebuilt(self) -> Graph:
         graph, known = Graph(), dict[Node, Node]()
-        for node in self._nodes:
-            if node.op == "placeholder":
-                known[node] = graph.node_copy(node)
+        given = graph.placeholder("given")
+        for number, node in enumerate(x for x in self._nodes if x.op == "placeholder"):
+            known[node] = graph.call_function(operator.getitem, (given, number))
+        graph.call_method("clear", (given,))
         for stage in range(max(self._stage.values(), default=0) + 1):
             if stage % 2 and self._bodies.get(stage):
                 inputs, outputs, segment = self._segment(stage)
@@ -194,6 +233,14 @@ def _calling(segment: Segment) -> Any:
     return run_segment
 
 
-def partitioned(module: GraphModule, orders: Mapping[int, Order | None]) -> GraphModule:
-    """`orders` has the outputs that need not lie as they were traced. None is for any order."""
-    return GraphModule(module, _Partition(module.graph, orders).rebuilt())
+def partitioned(
+    module: GraphModule, orders: Mapping[int, Order | None], cuts: Collection[Node] = ()
+) -> Callable[[list[Any]], Any]:
+    """A function that empties its list of inputs, so that each is freed after its last use.
+
+    `orders` has the outputs that need not lie as they were traced. None is for any order.
+    """
+    rebuilt = GraphModule(module, _Partition(module.graph, orders, cuts).rebuilt())
+    call: Any = functools.partial(rebuilt.forward)
+    call._boxed_call = True
+    return call  # type: ignore[no-any-return]
