@@ -11,12 +11,12 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from anygpu.backends.base import Buffer, Copy, Feature, Memory, Span
+from anygpu.backends.base import Buffer, Copy, Feature, Memory, Recording, Span
 from anygpu.copying import copy_into
 from anygpu.ir.dtypes import Array
 from anygpu.lru import LruCache
 from anygpu.runtime.batch import Batch, Operation, Run, addresses, barriers, workgroups
-from anygpu.runtime.memory.pool import Pool
+from anygpu.runtime.memory.pool import Lease, Pool
 from anygpu.runtime.plan import BoundPlan
 from anygpu.runtime.queue import Queue, mapped
 
@@ -26,6 +26,8 @@ _LIGHTEST_BATCH = 64
 _HEAVIEST_BATCH = 160
 _MOST_BATCHES, _MOST_SIZES_OF_A_BATCH = 512, 8
 _STAGING_BYTES = 32 << 20
+# Recording a small transfer takes longer than running it. A recording keeps its buffers alive.
+_MOST_TRANSFERS, _LARGEST_KEPT = 256, 16 << 10
 
 Timed: TypeAlias = Callable[[Sequence[tuple[str, float]]], None]  # takes kernels and their seconds
 
@@ -49,6 +51,9 @@ class Stream:
         self._batches: LruCache[list[Batch]] = LruCache(_MOST_BATCHES)
         upload = functools.partial(self._backend.allocate, memory=Memory.UPLOAD)
         self._staging = Pool(upload, queue.timeline.finish)
+        readback = functools.partial(self._backend.allocate, memory=Memory.READBACK)
+        self._readback = Pool(readback, queue.timeline.finish)
+        self._transfers: LruCache[Recording] = LruCache(_MOST_TRANSFERS)
         self._observer: Callable[[], Timed] | None = None
 
     def add(
@@ -131,13 +136,23 @@ class Stream:
         self.flush()
         self._queue.timeline.finish()
 
-    def copy(self, source: Span, target: Span, retire: Callable[[], None] = lambda: None) -> None:
+    def _send(self, recording: Recording, held: list[Lease]) -> None:
+        with self._lock:
+            self.flush()
+            self._queue.timeline.make_room()
+            self._queue.timeline.submit(recording, held.clear)
+
+    def copy(self, source: Span, target: Span) -> None:
         if source.size:
-            with self._lock:
-                self.flush()
-                self._queue.timeline.make_room()
-                recording = self._backend.record([Copy(source, target)])
-                self._queue.timeline.submit(recording, retire)
+            self._send(self._backend.record([Copy(source, target)]), [])
+
+    def _transfer(self, copy: Copy, staging: Lease) -> None:
+        """A recording cannot run twice at once, since it holds its staging buffer until it ends."""
+        if (recording := self._transfers.get(copy)) is None:
+            recording = self._backend.record([copy])
+            if max(copy.source.buffer.size, copy.target.buffer.size) <= _LARGEST_KEPT:
+                self._transfers.put(copy, recording)
+        self._send(recording, [staging])
 
     def upload(self, data: Array, target: Span) -> None:
         """The caller may change `data` as soon as this returns."""
@@ -146,18 +161,25 @@ class Stream:
             self._queue.timeline.settle()
             if self._staging.used > 2 * _STAGING_BYTES:
                 self.wait()
-            held = [self._staging.lease(part.size)]
-            source = Span(held[0].buffer, 0, part.size)
+            source = Span((staging := self._staging.lease(part.size)).buffer, 0, part.size)
             copy_into(mapped(source.buffer)[: part.size], part)
-            self.copy(source, Span(target.buffer, target.offset + start, part.size), held.clear)
+            into = Span(target.buffer, target.offset + start, part.size)
+            self._transfer(Copy(source, into), staging)
 
     def download(self, source: Span) -> Array:
-        self.flush()
-        data = self._queue.download(source)
+        if not 0 < source.size <= _LARGEST_KEPT:
+            self.flush()
+            data = self._queue.download(source)
+            self._queue.timeline.finish()
+            return data
+        staging = self._readback.lease(source.size)
+        self._transfer(Copy(source, Span(staging.buffer, 0, source.size)), staging)
         self._queue.timeline.finish()
-        return data
+        return mapped(staging.buffer)[: source.size].copy()
 
     def trim(self) -> None:
         """Release the staging memory and the recordings that are idle."""
+        self._transfers.clear()
         self._staging.trim()
+        self._readback.trim()
         self._batches.clear()

@@ -12,6 +12,7 @@ from anygpu.errors import OutOfMemoryError
 # Sizes that never return would pile up, so the pool keeps at most twice its peak, and this.
 _SLACK_BYTES = 64 << 20
 _SMALLEST_SHARED = 1 << 20
+_COARSEST_STEP = 2 << 20
 _NEAR = 1.75  # below 2, or 16-bit tensors would take the buffers of their float32 twins
 
 
@@ -25,9 +26,16 @@ class Lease:
         self.watch: int | None = None  # set while it belongs to a pool
 
 
+class _Watch(weakref.ref[Lease]):
+    """One object in place of a pair, since their number sets the garbage collector's pace."""
+
+    __slots__ = ("buffer",)
+    buffer: Buffer
+
+
 def size_class(size: int) -> int:
-    """Four significant bits, which wastes an eighth at most."""
-    step = max(1 << max(size.bit_length() - 4, 0), ALIGNMENT)
+    """At least four significant bits, which wastes an eighth at most."""
+    step = min(max(1 << max(size.bit_length() - 4, 0), ALIGNMENT), _COARSEST_STEP)
     return max(-(-size // step), 1) * step
 
 
@@ -38,9 +46,10 @@ class Pool:
         self._allocate, self._wait = allocate, wait
         self._lock = threading.RLock()
         self._idle: dict[int, list[Buffer]] = collections.defaultdict(list)
-        self._leased: dict[int, tuple[weakref.ref[Lease], Buffer]] = {}
+        self._leased: dict[int, _Watch] = {}
         # The collector appends from anywhere. A callback in Python would swallow a Ctrl-C.
-        self._returned: collections.deque[weakref.ref[Lease]] = collections.deque()
+        self._returned: collections.deque[object] = collections.deque()
+        self._give_back = self._returned.append
         self._used = self._held = self._most_ever_used = 0
         self.most_used = self.most_held = 0
 
@@ -79,7 +88,7 @@ class Pool:
         """Let the buffer live as long as anyone refers to it, and never hand it out again."""
         with self._lock:
             if lease.watch is not None:
-                _, buffer = self._leased.pop(lease.watch)
+                buffer = self._leased.pop(lease.watch).buffer
                 lease.watch = None
                 self._used -= buffer.size
                 self._held -= buffer.size
@@ -92,16 +101,16 @@ class Pool:
             self._held = self._used
 
     def _watched(self, lease: Lease) -> Lease:
-        watch = weakref.ref(lease, self._returned.append)
-        lease.watch = id(watch)
-        self._leased[lease.watch] = watch, lease.buffer
+        watch = _Watch(lease, self._give_back)
+        watch.buffer, lease.watch = lease.buffer, id(watch)
+        self._leased[lease.watch] = watch
         return lease
 
     def _collect(self) -> None:
         while self._returned:
-            if (leased := self._leased.pop(id(self._returned.popleft()), None)) is None:
+            if (watch := self._leased.pop(id(self._returned.popleft()), None)) is None:
                 continue  # Ctrl-C came before it was noted
-            _, buffer = leased
+            buffer = watch.buffer
             self._idle[buffer.size].append(buffer)
             self._used -= buffer.size
 

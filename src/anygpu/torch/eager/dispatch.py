@@ -70,9 +70,11 @@ def _to_copy(
     x: Tensor, dtype: torch.dtype | None = None, device: torch.device | None = None, **options: Any
 ) -> Any:
     """Autocast calls this for most operands."""
-    is_within = memory.is_ours(x) and (device is None or device in memory.DEVICES)
-    if is_within and options.get("layout") in _AS_USUAL:
-        is_usual, dtype = _AS_USUAL.issuperset(options.values()), dtype or x.dtype
+    is_usual, dtype = _AS_USUAL.issuperset(options.values()), dtype or x.dtype
+    if not memory.is_ours(x):
+        if is_usual and x.is_cpu and x.dtype == dtype and x.is_contiguous():
+            return transfers.to_device(x)
+    elif (device is None or device in memory.DEVICES) and options.get("layout") in _AS_USUAL:
         if dtype in OURS and transfers.is_plain(x):
             if is_usual:
                 return _cast_kernel(x, dtype=dtype)

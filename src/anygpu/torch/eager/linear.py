@@ -138,6 +138,10 @@ class _Linear(torch.autograd.Function):
         return tuple(found)
 
 
+# Function's own first looks for transforms, which ordinary tensors are free of.
+_apply: Any = super(torch.autograd.Function, _Linear).apply
+
+
 def _gradients(grad: Tensor, x: Any, weight: Any, types: Sequence[Type], shape: torch.Size) -> Any:
     if torch.is_grad_enabled() or not library.are_ordinary(grad, x, weight):
         rows: Any = (
@@ -167,8 +171,7 @@ def _is_usual(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 def _fused(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Any:
     if torch.is_grad_enabled() and torch._C._any_requires_grad(x, weight, bias):
-        apply: Any = _Linear.apply
-        return apply(x if x.dim() == 2 else x.contiguous(), weight, bias, dtype)[0]
+        return _apply(x if x.dim() == 2 else x.contiguous(), weight, bias, dtype)[0]
     return _from_rows(_forward_kernel(_as_rows(x), weight, bias, dtype, False, False)[0], x.shape)
 
 

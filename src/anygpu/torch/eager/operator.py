@@ -47,7 +47,9 @@ def _shaped_like(lowered: Any) -> Finish:
     if lowered is None:
         return lambda *_: None
     kind, present = type(lowered), [x is not None for x in lowered]
-    return lambda results, _: kind(results.pop(0) if x else None for x in present)
+    if all(present):
+        return lambda results, _: kind(results)
+    return lambda results, _: kind([results.pop(0) if x else None for x in present])
 
 
 def strides_of(like: Tensor) -> tuple[int, ...]:

@@ -4,6 +4,7 @@ import functools
 import math
 
 from anygpu import ops
+from anygpu.errors import UnsupportedError
 from anygpu.ir import dtypes
 from anygpu.ir.graph import Value
 from anygpu.ir.sizes import Size
@@ -28,6 +29,8 @@ from anygpu.torch.lowerings.operands import (
 from anygpu.torch.lowerings.pointwise import logaddexp
 from anygpu.torch.lowerings.reductions import ordered
 from anygpu.torch.lowerings.registry import aten, lowering
+
+_MOST_COMPARED = 64
 
 
 @lowering(aten.sort.stable)
@@ -183,3 +186,14 @@ def searchsorted(
 def bucketize(x: Operand, edges: Value, *, out_int32: bool = False, right: bool = False) -> Value:
     demand(edges.rank == 1, "its boundaries are no vector")
     return searchsorted(edges, x, out_int32=out_int32, right=right)
+
+
+@lowering(aten.isin.Tensor_Tensor)
+def isin(x: Value, among: Value, *, assume_unique: bool = False, invert: bool = False) -> Value:
+    guards = x.graph.guards
+    is_few = guards.at_most(1, among.size) and guards.at_most(among.size, _MOST_COMPARED)
+    if not is_few or dtypes.bool_ in (x.dtype, among.dtype):
+        raise UnsupportedError("PyTorch's decomposition sorts them")
+    x, among = (ops.cast(each, promote(x, among)) for each in (x, among))
+    found = ops.reduce_max(ops.equal(x[..., None], flat(among)), -1)
+    return ~found if invert else found
