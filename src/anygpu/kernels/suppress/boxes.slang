@@ -32,6 +32,7 @@ bool overlap(float4 a, float4 b, float threshold)
 {
     float2 sides = max(min(a.zw, b.zw) - max(a.xy, b.xy), 0.0);
     float common = strict_product(sides.x, sides.y);
+    if (common == 0 && threshold >= 0) return false; // as for most pairs
     float either = strict_sum(strict_sum(area(a), area(b)), -common);
     return either != 0 && ratio_exceeds(common, either, threshold);
 }

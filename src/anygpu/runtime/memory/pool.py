@@ -1,5 +1,6 @@
 """Memory for short-lived tensors, which is reused without waiting for the device."""
 
+import bisect
 import collections
 import contextlib
 import threading
@@ -46,6 +47,7 @@ class Pool:
         self._allocate, self._wait = allocate, wait
         self._lock = threading.RLock()
         self._idle: dict[int, list[Buffer]] = collections.defaultdict(list)
+        self._sizes: list[int] = []  # of all the buffers that there have been, in order
         self._leased: dict[int, _Watch] = {}
         # The collector appends from anywhere. A callback in Python would swallow a Ctrl-C.
         self._returned: collections.deque[object] = collections.deque()
@@ -132,11 +134,15 @@ class Pool:
         """
         if size < _SMALLEST_SHARED:
             return None
-        near = sorted(n for n, x in self._idle.items() if x and size / _NEAR < n < size * _NEAR)
-        if larger := [n for n in near if n > size]:
-            return self._idle[larger[0]].pop()
-        if near:
-            self._held -= self._idle[near[0]].pop().size
+        sizes, idle = self._sizes, self._idle
+        place = bisect.bisect(sizes, size)
+        for larger in sizes[place : bisect.bisect_left(sizes, size * _NEAR)]:
+            if idle[larger]:
+                return idle[larger].pop()
+        for smaller in sizes[bisect.bisect(sizes, size / _NEAR) : place]:
+            if idle[smaller]:
+                self._held -= idle[smaller].pop().size
+                break
         return None
 
     def _grow(self, size: int) -> Buffer:
@@ -149,6 +155,8 @@ class Pool:
             self.trim()
             self._wait()
             buffer = self._allocate(size)
+        if size not in self._sizes:
+            bisect.insort(self._sizes, size)
         self._held += size
         self.most_held = max(self.most_held, self._held)
         return buffer
