@@ -112,10 +112,14 @@ def conv_transpose(
     # zeros, and needs no kernel of its own.
     _check("conv_transpose", x, weights, weights.shape[0] if weights.rank else 0, groups)
     n = x.rank - 2
-    stride, extra = per_axis("stride", stride, n), per_axis("output_padding", output_padding, n)
-    w = weights
-    for axis, gap in enumerate(per_axis("dilation", dilation, n), 2):
-        w = views.dilate(w, axis, gap)
+    stride, extra = [*per_axis("stride", stride, n)], per_axis("output_padding", output_padding, n)
+    w, gaps = weights, [*per_axis("dilation", dilation, n)]
+    # An axis with both a stride and a dilation does take zeros, for the smaller of the two.
+    for i in range(n):
+        if gaps[i] > stride[i]:
+            x, stride[i] = views.dilate(x, 2 + i, stride[i]), 1
+        else:
+            w, gaps[i] = views.dilate(w, 2 + i, gaps[i]), 1
     kernel = w.shape[2:]
     taps = [sizes.ceil_divide(k, s) for k, s in zip(kernel, stride, strict=True)]
     inputs, outputs = w.shape[0] // groups, w.shape[1]
@@ -133,14 +137,15 @@ def conv_transpose(
 
     margins, crops = [], []
     for i, (before, after) in enumerate(pad_widths(padding, n)):
-        wanted = (x.shape[2 + i] - 1) * stride[i] + kernel[i] + extra[i] - after
-        cuts = before, (x.shape[2 + i] + taps[i] - 1) * stride[i] - wanted
+        wanted = (x.shape[2 + i] - 1) * stride[i] + (kernel[i] - 1) * gaps[i] + 1 + extra[i] - after
+        span = (taps[i] - 1) * gaps[i]
+        cuts = before, (x.shape[2 + i] + span) * stride[i] - wanted
         # Whole steps that would be cropped are left out of the convolution's own padding.
-        first, last = (_whole_steps(cut, stride[i], taps[i] - 1) for cut in cuts)
-        margins.append((taps[i] - 1 - first, taps[i] - 1 - last))
+        first, last = (_whole_steps(cut, stride[i], span) for cut in cuts)
+        margins.append((span - first, span - last))
         crops.append((first * stride[i] - cuts[0], last * stride[i] - cuts[1]))
 
-    y = conv(x, w, padding=margins, groups=groups)
+    y = conv(x, w, padding=margins, dilation=gaps, groups=groups)
     batch, spatial = y.shape[0], y.shape[2:]
     y = views.reshape(y, (batch, groups, *phases, outputs, *spatial))
     interleaved = [axis for i in range(n) for axis in (3 + n + i, 2 + i)]
