@@ -79,3 +79,38 @@ def test_an_index_that_is_broadcast_along_rows_is_sorted_once(device):
     result = device.compile(graph, outputs).run({"x0": x, "x1": at, "x2": updates})["y0"]
     np.add.at(x, (slice(None), at.ravel()), updates)
     np.testing.assert_allclose(result, x, atol=1e-4)
+
+
+def added(device, x, at, updates, symbolic=()):
+    dispatches = check(device, scatter("add"), x, at, updates, symbolic=symbolic)
+    assert any("atomic" in str(each) for each in dispatches)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int32", "uint8"])
+@pytest.mark.parametrize(("size", "symbolic"), [(3, ()), (9001, [0])])
+def test_many_elements_are_added_by_atomics(any_device, dtype, size, symbolic):
+    x, updates = random(size, dtype=dtype), random(5003, dtype=dtype, seed=1)
+    added(any_device, x, indices(size, 5003), updates, symbolic)
+
+
+def test_short_rows_are_added_by_atomics(device):
+    def function(x, at, updates):
+        return ops.scatter_nd(x, at, updates, reduction="add")
+
+    check(device, function, random(700, 3), indices(700, 5003, 1), random(5003, 3))
+
+
+def test_atomic_sums_are_rounded_once_at_any_scale(device):
+    scales = np.float32([1e-30, 1e-9, 1, 1e12, 1e34])
+    at = np.arange(100_000, dtype=np.int32) % len(scales)
+    updates = (random(len(at)) + 0.1) * scales[at]
+    odd = {5: [np.inf, 1], 6: [-np.inf, -np.inf], 7: [np.inf, -np.inf], 8: [np.nan, 1]}
+    odd |= {9: [3e38, 3e38], 10: [1e9, 1, -1e9], 11: [-0.3], 12: [5, -5]}
+    at = np.int32([*at, *(i for i, x in odd.items() for _ in x)])
+    updates = np.float32([*updates, *(y for x in odd.values() for y in x)])
+    arrays = [np.zeros(14, np.float32), at, updates]
+    graph, outputs = build(scatter("add"), arrays)
+    result = device.compile(graph, outputs).run(dict(zip(graph.inputs, arrays, strict=True)))["y0"]
+    with np.errstate(all="ignore"):
+        np.add.at(exact := np.zeros(14), at, updates.astype(float))
+        np.testing.assert_allclose(result, exact.astype(np.float32), rtol=1.3e-7)

@@ -20,24 +20,30 @@ def _swap_taps(x: Value) -> Value:
     return views.transpose(x, (0, 1, *range(middle, x.rank), *range(2, middle)))
 
 
-def overlap_add(x: Value, window: Window, spatial: Sequence[Size]) -> Value:
-    """The gradient of `window.slide`.
+def add_windows(x: Value, size: Size, stride: int, before: Size = 0, gap: int = 1) -> Value:
+    """Sum (..., windows, taps) into (..., size).
 
-    One axis at a time, each pixel gathers from the windows that cover it, so the sums need no
-    atomics and are the same in every run.
+    Each pixel gathers from the windows that cover it, so the sums need no atomics and are the same
+    in every run.
     """
-    n = len(spatial)
-    for i, size in enumerate(spatial):
-        count, taps, stride = x.shape[2], window.kernel[i], window.stride[i]
-        x = views.move_axis(views.move_axis(x, 2, -1), 1 + n - i, -1)
-        x = views.reshape(x, (*x.shape[:-2], count * taps))
+    count, taps = x.shape[-2], x.graph.guards.fix(x.shape[-1])
+    pixel = creation.iota(x.graph, size)[:, None] + before
+    if gap == 1:  # only every `stride`-th tap can reach a pixel
+        tap = pixel % stride + creation.iota(x.graph, -(-taps // stride)) * stride
+    else:
         tap = creation.iota(x.graph, taps)
-        start = (
-            creation.iota(x.graph, size)[:, None] + window.padding[i][0] - tap * window.dilation[i]
-        )
-        at = clip(start / stride, 0, count - 1)
-        taken = take(x, at * taps + tap, x.rank - 1)
-        x = reduce_sum(where(equal(at * stride, start), taken, 0), -1)
+    start = pixel - tap * gap
+    at = clip(start / stride, 0, count - 1)
+    flat = views.reshape(x, (*x.shape[:-2], count * taps))
+    taken = take(flat, at * taps + clip(tap, 0, taps - 1), flat.rank - 1)
+    return reduce_sum(where(equal(at * stride, start) & (tap < taps), taken, 0), -1)
+
+
+def overlap_add(x: Value, window: Window, spatial: Sequence[Size]) -> Value:
+    """The gradient of `window.slide`, one axis at a time."""
+    for i, size in enumerate(spatial):
+        x = views.move_axis(views.move_axis(x, 2, -1), 1 + len(spatial) - i, -1)
+        x = add_windows(x, size, window.stride[i], window.padding[i][0], window.dilation[i])
     return x
 
 

@@ -98,6 +98,31 @@ def _recurrent(
 RECURRENT = Op("recurrent", Kind.KERNEL, _recurrent)
 
 
+def all_states(
+    cell: str,
+    functions: Sequence[Activation],
+    inputs: Value,
+    weights: Value,
+    initial: Value,
+    extra: Value,
+    lengths: Value | None = None,
+) -> Value:
+    """`RECURRENT`, whose sequences are whole unless they have `lengths`."""
+    graph, hidden = inputs.graph, inputs.graph.guards.fix(weights.shape[-1])
+    dtype = common_type(cell, [inputs, weights, initial, extra], dtypes.FLOATS)
+    steps, batch, _ = inputs.shape
+    depth, width = GATES[cell] * hidden, hidden * (2 if cell.startswith("lstm") else 1)
+    operands = [
+        views.reshape(inputs, (steps, batch, depth)),
+        views.reshape(weights, (depth, hidden)),
+        views.reshape(initial, (batch, width)),
+        views.reshape(extra, (3, hidden)),
+        creation.full(graph, [batch], 0, dtypes.int32) + steps if lengths is None else lengths,
+    ]
+    shape = (steps, batch, width)
+    return graph.add(RECURRENT, operands, dtype, shape, cell=cell, functions=tuple(functions))
+
+
 def recurrent(
     cell: str,
     functions: Sequence[Activation],
@@ -116,9 +141,7 @@ def recurrent(
     recurrent product.
     """
     graph, hidden = inputs.graph, inputs.graph.guards.fix(weights.shape[-1])
-    dtype = common_type(cell, [inputs, weights, initial, extra], dtypes.FLOATS)
     steps, batch, _ = inputs.shape
-    depth, width = GATES[cell] * hidden, hidden * (2 if cell.startswith("lstm") else 1)
     if lengths is not None:
         lengths = views.reshape(checked_length(lengths, steps), [batch])
 
@@ -127,16 +150,8 @@ def recurrent(
             return x
         return x[::-1] if lengths is None else reverse_sequence(x, lengths)
 
-    initial = views.reshape(initial, (batch, width))
-    operands = [
-        ordered(views.reshape(inputs, (steps, batch, depth))),
-        views.reshape(weights, (depth, hidden)),
-        initial,
-        views.reshape(extra, (3, hidden)),
-        creation.full(graph, [batch], 0, dtypes.int32) + steps if lengths is None else lengths,
-    ]
-    shape = (steps, batch, width)
-    states = graph.add(RECURRENT, operands, dtype, shape, cell=cell, functions=tuple(functions))
+    states = all_states(cell, functions, ordered(inputs), weights, initial, extra, lengths)
+    initial = views.reshape(initial, states.shape[1:])
     outputs = ordered(states[..., :hidden])
     if lengths is not None:
         outputs = elementwise.where(creation.positions(outputs, 0) < lengths[:, None], outputs, 0)

@@ -22,7 +22,7 @@ from anygpu.ops.convolution import PerAxis, per_axis
 from anygpu.ops.elementwise import cast, ceil, clip, divide_exact, equal, floor, maximum, where
 from anygpu.ops.indexing import checked_index, rows_at
 from anygpu.ops.reductions import reduce_max, reduce_sum
-from anygpu.ops.scattering import scatter_flat
+from anygpu.ops.scattering import scatter_blocks
 
 Scale: TypeAlias = float | tuple[float, float]
 Samples: TypeAlias = int | tuple[int, Size]
@@ -155,8 +155,9 @@ class Grid:
         total = creation.full(grad.graph, (batch, *spatial, channels), 0, grad.dtype)
         taps = sampling.pixel_taps(self.x, self.image, self.places, self.mode, "border")
         rows, weights = (views.stack(each) for each in zip(*taps, strict=True))
-        flat = rows[..., None] * channels + creation.iota(grad.graph, channels)
-        return views.move_axis(scatter_flat(total, flat, grad * weights[..., None], "add"), -1, 1)
+        shares = grad * weights[..., None]
+        rows = views.broadcast_to(rows, shares.shape[:-1])
+        return views.move_axis(scatter_blocks(total, rows, shares, "add", total.rank - 1), -1, 1)
 
     def edges_grad(self, grad: Value, axis: int) -> tuple[Value, Value]:
         """For where the boxes start and end along an axis."""

@@ -51,7 +51,7 @@ def scatter_rows(x: Value, indices: Value, updates: Value, how: str = "replace")
     return cast(x.graph.add(SCATTER, [x, indices, updates], x.dtype, x.shape, how=how), dtype)
 
 
-def _scatter_blocks(x: Value, rows: Value, updates: Value, how: str, depth: int) -> Value:
+def scatter_blocks(x: Value, rows: Value, updates: Value, how: str, depth: int) -> Value:
     """`rows` are flat positions on the first `depth` axes of `x`."""
     count, width = sizes.product(x.shape[:depth]), sizes.product(x.shape[depth:])
     base, updates = views.reshape(x, (count, width)), views.reshape(updates, (rows.size, width))
@@ -62,7 +62,7 @@ def _scatter_blocks(x: Value, rows: Value, updates: Value, how: str, depth: int)
 
 def scatter_flat(x: Value, indices: Value, updates: Value, how: str = "replace") -> Value:
     """Scatter to int32 positions in the flattened `x`, which cannot be out of range."""
-    return _scatter_blocks(x, views.broadcast_to(indices, updates.shape), updates, how, x.rank)
+    return scatter_blocks(x, views.broadcast_to(indices, updates.shape), updates, how, x.rank)
 
 
 def scatter_elements(
@@ -86,7 +86,7 @@ def scatter_elements(
     flat = wrap_index(indices, x.shape[axis]) * strides[axis]
     for other in sorted(set(range(depth)) - {axis}):
         flat = flat + creation.positions(indices, other) * strides[other]
-    return _scatter_blocks(x, flat, updates, reduction, depth)
+    return scatter_blocks(x, flat, updates, reduction, depth)
 
 
 def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "replace") -> Value:
@@ -98,4 +98,4 @@ def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "re
     for axis, size in enumerate(x.shape[:depth]):
         row = row * size + wrap_index(indices[..., axis], size)
     updates = views.broadcast_to(updates, (*row.shape, *x.shape[depth:]))
-    return _scatter_blocks(x, row, updates, reduction, depth)
+    return scatter_blocks(x, row, updates, reduction, depth)

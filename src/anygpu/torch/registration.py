@@ -17,6 +17,7 @@ from anygpu.torch.eager import (
     library,
     linear,
     optimisers,
+    recurrent,
     transformer,
 )
 from anygpu.torch.eager import fourier as fourier  # which add operators
@@ -90,6 +91,8 @@ def register() -> None:
         ops.impl("_has_compatible_shallow_copy_type", _can_share_a_parameter, key)
         ops.impl("scaled_dot_product_attention", attention.scaled_dot_product_attention, key)
         ops.impl(linear.LINEAR, linear.linear, key)
+        for op, kernel in recurrent.kernels().items():
+            ops.impl(op, kernel, key)
     # These would resolve a lazy sign by a copy, which is the very operator.
     for key in ("Conjugate", "Negative"):
         ops.impl("_copy_from", torch.library.fallthrough_kernel, key)

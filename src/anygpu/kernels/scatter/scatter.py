@@ -1,13 +1,13 @@
-"""Scatters rows, with one writer for each, so that the result never depends on timing.
+"""Scatters rows, so that the result never depends on timing.
 
 To replace, the updates of a row elect the last of them. To combine, they are sorted by index and
 reduced in a tree, which needs no atomics on floats or on 64 bits and does not slow down when many
-updates meet.
+updates meet. Many short rows would take long to sort, so those are added as integers, by atomics.
 """
 
 from collections.abc import Iterator
 
-from anygpu.ir import dtypes
+from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import Value
 from anygpu.ir.sizes import Size
 from anygpu.kernels.codegen.passes import Pass, bound, in_registers, parameter
@@ -18,6 +18,9 @@ from anygpu.kernels.sort.sort import sort_rows
 from anygpu.ops import scattering
 
 _FAN_IN = 32
+# Atomics take rows up to this long, unless the updates are few, or few for the size of the base.
+_LONGEST_ATOMIC, _FEWEST_ATOMIC, _SPARSEST_ATOMIC = 4, 4096, 8
+_MOST_COPIES, _UPDATES_A_COPY = 64, 16
 
 
 class _Step(Pass):
@@ -83,9 +86,51 @@ def _combine(problem: Problem) -> list[Launch]:
     return [*launches, launch("WRITE", stride, problem.target, total=totals, base=base)]
 
 
+def _add_atomically(problem: Problem) -> list[Launch]:
+    anchor, (base, indices, updates) = problem.anchor, problem.anchor.inputs
+    (rows, columns), floats = base.shape, int(anchor.dtype in dtypes.FLOATS)
+    crowd = indices.size // (_UPDATES_A_COPY * sizes.maximum(rows, 1))
+    copies = sizes.minimum(crowd + 1, _MOST_COPIES)
+    # The peaks, the low words of all copies, and their high words. Integers have only low words.
+    words = Stored.dense(dtypes.uint32, (base.size * (floats + (1 + floats) * copies),))
+
+    def launch(name: str, items: Size) -> Launch:
+        step = Pass(problem)
+        step.define(NUMBER=step.type(anchor.dtype), FLOATS=floats, **{name: True})
+        step.sizes(ROWS=rows, COLUMNS=columns, ELEMENTS=base.size, COPIES=copies)
+        step.sizes(UPDATES=indices.size)
+        if name == "CLEAR":
+            step.stores(words=words)
+        elif name == "WRITE":
+            step.loads(words=words, base=base)
+            step.stores(result=problem.target)
+        else:
+            step.loads(index=indices, update=updates)
+            step.define(WORDS=step.slot(words, 4, written=True).split()[-1])
+        return step.for_each("scatter/atomic.slang", items)
+
+    adding = [launch(name, updates.size) for name in ("PEAK", "ADD")[1 - floats :]]
+    return [launch("CLEAR", words.shape[0]), *adding, launch("WRITE", base.size)]
+
+
+def _suits_atomics(problem: Problem) -> bool:
+    anchor, (base, indices, _) = problem.anchor, problem.anchor.inputs
+    if anchor.attrs["how"] != "add" or anchor.dtype.itemsize > 4:
+        return False
+    (rows, columns), at_most = base.shape, problem.guards.at_most
+    return (
+        at_most(columns, _LONGEST_ATOMIC)
+        and at_most(_FEWEST_ATOMIC, indices.size)
+        and at_most(rows, _SPARSEST_ATOMIC * indices.size)
+        and at_most(base.size, problem.capabilities.binding_range // 16)
+    )
+
+
 @kernel(scattering.SCATTER, epilogue=False)
 def scatter(problem: Problem) -> Iterator[Candidate]:
     if problem.anchor.attrs["how"] == "replace":
         yield Candidate("elect", lambda: _replace(problem))
+    elif _suits_atomics(problem):
+        yield Candidate("atomic", lambda: _add_atomically(problem))
     else:
         yield Candidate("sorted", lambda: _combine(problem))

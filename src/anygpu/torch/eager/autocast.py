@@ -44,9 +44,9 @@ def _is_eligible(x: object) -> bool:
     return x.is_floating_point() and x.dtype != torch.float64 and memory.is_ours(x)
 
 
-def _cast(x: Any, dtype: torch.dtype) -> Any:
+def cast(x: Any, dtype: torch.dtype) -> Any:
     if isinstance(x, list | tuple):
-        return [_cast(item, dtype) for item in x]
+        return [cast(item, dtype) for item in x]
     return x.to(dtype) if _is_eligible(x) and x.dtype != dtype else x
 
 
@@ -71,8 +71,8 @@ def _widest(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torc
 def _call(op: Operator, policy: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with torch._C._ExcludeDispatchKeyGuard(KEY):
         if (dtype := policy(op, args, kwargs)) is not None:
-            args = tuple(_cast(x, dtype) for x in args)
-            kwargs = {name: _cast(x, dtype) for name, x in kwargs.items()}
+            args = tuple(cast(x, dtype) for x in args)
+            kwargs = {name: cast(x, dtype) for name, x in kwargs.items()}
         return op(*args, **kwargs)
 
 

@@ -92,6 +92,20 @@ def _clone(x: Tensor, **options: Any) -> Any:
     return copy_(torch.empty_like(x, **options), x)
 
 
+def _index_put_(
+    usual: Callable[..., Any], x: Tensor, indices: list[Any], value: Tensor, *rest: bool
+) -> Any:
+    """`x[mask] = number` needs no positions, for which it would have to wait."""
+    (mask, *others), accumulates = indices or [None], any(rest[:1])
+    if (
+        (others or accumulates or mask is None or value.dim())
+        or (mask.dtype, mask.shape, value.dtype) != (torch.bool, x.shape[: mask.dim()], x.dtype)
+        or not (memory.is_ours(x) and memory.is_ours(mask) and transfers.is_plain(x))
+    ):
+        return usual(x, indices, value, *rest)
+    return x.masked_fill_(mask[(..., *[None] * (x.dim() - mask.dim()))], value)
+
+
 def _set_empty(x: Tensor) -> Tensor:
     return x.set_(x.new_empty(0).untyped_storage())
 
@@ -109,7 +123,9 @@ def kernels() -> dict[Operator, Callable[..., Any]]:
             in_place = None if op._schema.is_mutable else schemas.in_place_of(op)
             if in_place and not schemas.has_kernel(in_place, "CompositeImplicitAutograd"):
                 found[in_place] = EagerKernel(in_place, lowering, in_place=True)
+    put = aten._index_put_impl_.default
     return found | {
+        put: functools.partial(_index_put_, found[put]),
         **{op: memory.on_metadata(op) for op in _VIEWS},
         aten.as_strided.default: views.as_strided,
         aten._reshape_alias.default: views.as_strided,

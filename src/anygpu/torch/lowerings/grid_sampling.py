@@ -15,7 +15,7 @@ from anygpu.ir.sizes import Size
 from anygpu.ops.creation import positions
 from anygpu.ops.filters import filter_weight
 from anygpu.ops.indexing import take
-from anygpu.ops.scattering import scatter_flat
+from anygpu.ops.scattering import scatter_blocks
 from anygpu.torch.lowerings.operands import filled, wide
 from anygpu.torch.lowerings.registry import aten, lowering
 
@@ -132,8 +132,10 @@ def grid_sample_backward(
 
     of_x = None
     if wanted[0]:
-        shares = ops.where(inside, grad * _outer(weights), 0)
-        of_x = scatter_flat(filled(grad, 0, x.shape), places, shares, "add")
+        shares = ops.views.move_axis(ops.where(inside, grad * _outer(weights), 0), 1, -1)
+        rows = (positions(pixels, 0) * area + pixels)[:, 0]
+        total = scatter_blocks(filled(grad, 0, (batch * area, channels)), rows, shares, "add", 1)
+        of_x = ops.views.move_axis(ops.reshape(total, (batch, *spatial, channels)), -1, 1)
     if _MODES[mode] == "nearest":
         return of_x, filled(grid, 0)
     read = take(ops.reshape(wide(x), [x.size]), places, 0)

@@ -12,7 +12,7 @@ from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import Value
 from anygpu.ir.sizes import Size
 from anygpu.ops.indexing import take, wrap_index
-from anygpu.ops.scattering import scatter_flat, scatter_rows
+from anygpu.ops.scattering import scatter_blocks, scatter_rows
 from anygpu.torch.lowerings.operands import Operand, checked_index, filled, wide, with_axis
 from anygpu.torch.lowerings.registry import aten, composite, lowering
 
@@ -131,11 +131,13 @@ def index_put(
 ) -> Value:
     if values.dtype != x.dtype:
         raise UnsupportedError(f"it puts {values.dtype} into {x.dtype}")
-    places = _indexed(ops.reshape(ops.iota(x.graph, x.size), x.shape), indices)
-    while values.rank > places.rank and values.shape[0] == 1:
+    depth = 1 + max((axis for axis, index in enumerate(indices) if index is not None), default=0)
+    blocks, block = x.shape[:depth], x.shape[depth:]
+    places = _indexed(ops.reshape(ops.iota(x.graph, sizes.product(blocks)), blocks), indices)
+    while values.rank > places.rank + len(block) and values.shape[0] == 1:
         values = values[0]
-    updates = ops.broadcast_to(values, places.shape)
-    return scatter_flat(x, places, updates, "add" if accumulate else "replace")
+    updates = ops.broadcast_to(values, (*places.shape, *block))
+    return scatter_blocks(x, places, updates, "add" if accumulate else "replace", depth)
 
 
 @lowering(aten.nonzero_static)

@@ -5,12 +5,22 @@ from collections.abc import Sequence
 import torch
 
 from anygpu import ops
+from anygpu.errors import UnsupportedError
 from anygpu.ir import sizes
 from anygpu.ir.graph import Value
 from anygpu.ir.sizes import Size
 from anygpu.ops.indexing import take
+from anygpu.ops.patches import add_windows
 from anygpu.torch.dtypes import ours
-from anygpu.torch.lowerings.operands import Operand, as_value, axes, filled, flat, promote
+from anygpu.torch.lowerings.operands import (
+    Operand,
+    as_value,
+    axes,
+    filled,
+    flat,
+    promote,
+    wide,
+)
 from anygpu.torch.lowerings.registry import aten, lowering, prims
 
 lowering(aten.view.default, aten._unsafe_view, prims.reshape, eager=False)(ops.reshape)
@@ -217,6 +227,14 @@ def view_as_type(x: Value, dtype: torch.dtype) -> Value:
 def unfold(x: Value, dim: int, size: Size, step: int) -> Value:
     rows = ops.views.move_axis(x, dim, -1)
     return ops.views.move_axis(ops.views.windows(rows, [size], [step], [1]), -2, dim % x.rank)
+
+
+@lowering(aten.unfold_backward)
+def unfold_backward(grad: Value, shape: Sequence[Size], dim: int, size: int, step: int) -> Value:
+    if not shape or not size:
+        raise UnsupportedError("its windows have no axis or no elements")
+    windows = ops.views.move_axis(wide(grad), dim % len(shape), -2)
+    return ops.views.move_axis(add_windows(windows, shape[dim], step), -1, dim)
 
 
 @lowering(aten.diagonal.default, eager=False)
