@@ -69,3 +69,17 @@ def test_an_overflow_is_found_in_any_gradient(bad):
             grads[bad].view(-1)[-1] = torch.inf
         torch._amp_foreach_non_finite_check_and_unscale_(grads, found, found + 0.5)
         assert (found.item(), grads[1].tolist()) == (bad is not None, [0.5] * 5)
+
+
+@pytest.mark.parametrize("order", [2, 1, torch.inf])
+def test_gradients_are_clipped_by_one_list_of_norms(order):
+    for _ in range(4):
+        found = []
+        for device in ("cpu", "anygpu"):
+            torch.manual_seed(0)
+            weights = [torch.zeros(x, device=device, requires_grad=True) for x in (3, (4, 5), ())]
+            for x in weights:
+                x.grad = torch.randn(x.shape).to(device)
+            total = torch.nn.utils.clip_grad_norm_(weights, 0.5, order)
+            found.append([total, *(x.grad for x in weights)])
+        torch.testing.assert_close(found[1], found[0], check_device=False)

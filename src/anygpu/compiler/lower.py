@@ -33,6 +33,7 @@ from anygpu.kernels.matrix.vector import further_kernels
 from anygpu.kernels.problem import STATUS, Launch, Problem, Stored, pack
 from anygpu.kernels.registry import Candidate, Implementation, Variant, implementations, named
 from anygpu.module.plan import DispatchInfo
+from anygpu.ops.indexing import UPDATE_SLICE
 
 # The inputs and outputs that are not dense, by area and name.
 Layouts = Mapping[tuple[Area, str], Stored]
@@ -164,7 +165,7 @@ class Lowering:
             check_operands(group.anchor, self._guards)
         root, target = group.root, self._store(group.root)
         output = self.optimised.placement.outputs.get(root, "")
-        if updates_in_place(root, self.optimised.aliases.get(output)):
+        if root.op is UPDATE_SLICE and updates_in_place(root, self.optimised.aliases.get(output)):
             update, whole = root.inputs[1], target
             start = whole.position(root.attrs["starts"])
             root = pack(update, row_major(update.rank), output)

@@ -13,7 +13,7 @@ from anygpu.ops.elementwise import cast, floor
 from anygpu.ops.matrix import swap_last
 from anygpu.ops.reductions import reduce_sum
 from anygpu.ops.sampling import pixel_taps, weighted_pixels
-from anygpu.ops.scattering import scatter_rows
+from anygpu.ops.scattering import scatter_blocks
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class DeformableConv:
         taps = pixel_taps(self._images, creation.positions(self._places[0], 0), self._places)
         rows, weights = (views.stack(each) for each in zip(*taps, strict=True))
         updates = views.reshape(grad * weights[..., None], (rows.size, channels))
-        total = scatter_rows(total, views.reshape(rows, [rows.size]), updates, "add")
+        total = scatter_blocks(total, rows, updates, "add")
         return views.move_axis(views.reshape(total, (images, *spatial, channels)), -1, 1)
 
     def _slope(self, axis: int) -> Value:

@@ -103,7 +103,7 @@ def average_pool_grad(
     share = check_gradient(grad, reduce_sum(patches, window.axes)) / math.prod(window.kernel)
     coverage = window.coverage(x, count_padding)
     share = views.expand_dims(share if coverage is None else share / coverage, window.axes)
-    return overlap_add(views.broadcast_to(share, patches.shape), window, x.shape[2:])
+    return overlap_add(share, window, x.shape[2:])
 
 
 def max_pool_grad(

@@ -20,13 +20,18 @@ def _swap_taps(x: Value) -> Value:
     return views.transpose(x, (0, 1, *range(middle, x.rank), *range(2, middle)))
 
 
-def add_windows(x: Value, size: Size, stride: int, before: Size = 0, gap: int = 1) -> Value:
-    """Sum (..., windows, taps) into (..., size).
+def add_windows(
+    x: Value, size: Size, taps: int, stride: int, before: Size = 0, gap: int = 1
+) -> Value:
+    """Sum (..., windows, taps) into (..., size). One tap may stand for all.
 
     Each pixel gathers from the windows that cover it, so the sums need no atomics and are the same
     in every run.
     """
-    count, taps = x.shape[-2], x.graph.guards.fix(x.shape[-1])
+    count, given = x.shape[-2:]
+    if given == stride == 1:  # a sliding sum, which needs no table of places
+        padded = views.pad(x[..., 0], [((taps - 1) * gap - before, size + before - count)])
+        return reduce_sum(views.windows(padded, [taps], [1], [gap]), -1)
     pixel = creation.iota(x.graph, size)[:, None] + before
     if gap == 1:  # only every `stride`-th tap can reach a pixel
         tap = pixel % stride + creation.iota(x.graph, -(-taps // stride)) * stride
@@ -34,8 +39,8 @@ def add_windows(x: Value, size: Size, stride: int, before: Size = 0, gap: int = 
         tap = creation.iota(x.graph, taps)
     start = pixel - tap * gap
     at = clip(start / stride, 0, count - 1)
-    flat = views.reshape(x, (*x.shape[:-2], count * taps))
-    taken = take(flat, at * taps + clip(tap, 0, taps - 1), flat.rank - 1)
+    flat = views.reshape(x, (*x.shape[:-2], count * given))
+    taken = take(flat, at * given + clip(tap, 0, given - 1), flat.rank - 1)
     return reduce_sum(where(equal(at * stride, start) & (tap < taps), taken, 0), -1)
 
 
@@ -43,7 +48,8 @@ def overlap_add(x: Value, window: Window, spatial: Sequence[Size]) -> Value:
     """The gradient of `window.slide`, one axis at a time."""
     for i, size in enumerate(spatial):
         x = views.move_axis(views.move_axis(x, 2, -1), 1 + len(spatial) - i, -1)
-        x = add_windows(x, size, window.stride[i], window.padding[i][0], window.dilation[i])
+        steps = window.kernel[i], window.stride[i]
+        x = add_windows(x, size, *steps, window.padding[i][0], window.dilation[i])
     return x
 
 

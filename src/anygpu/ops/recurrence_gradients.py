@@ -74,7 +74,7 @@ def through_time(
         factors = [1 - h * h if cell == "tanh" else cast(h > 0, h.dtype)]
 
     depth, wide = weights.shape[0], cast(weights, h.dtype)
-    operands = [views.concat([of_h, keep, *factors], -1), views.transpose(wide)]
+    operands = [views.concat([of_h, keep, *factors], -1), views.transpose(weights)]
     shape = (*h.shape[:2], depth + hidden)
     found = graph.add(ADJOINT, operands, h.dtype, shape, has_cell=cell == "lstm")
     of_held, of_state = views.split(found, [depth, hidden], -1)

@@ -1,5 +1,7 @@
 """Writing elements at indices that a tensor holds."""
 
+import math
+
 import numpy as np
 
 from anygpu.errors import InputError
@@ -19,45 +21,40 @@ _COMBINE: dict[str, np.ufunc] = {
 }
 
 
-def _scatter(base: Array, indices: Array, updates: Array, how: str) -> Array:
+def _scatter(base: Array, indices: Array, updates: Array, how: str, depth: int) -> Array:
+    result = base.astype(base.dtype if how == "replace" else dtypes.widened(base.dtype), "C")
+    rows = result.reshape(math.prod(base.shape[:depth]), updates.shape[1])
     if how == "replace":
-        result = base.copy()
-        result[indices] = updates
-        return result
-    result = base.astype(dtypes.widened(base.dtype))
-    _COMBINE[how].at(result, indices, updates.astype(result.dtype))
+        rows[indices] = updates
+    else:
+        _COMBINE[how].at(rows, indices, updates.astype(result.dtype))
     return result.astype(base.dtype)
 
 
-# Its inputs are base[n, w], int32 indices[m] in range(n), and updates[m, w]. Where `replace` meets
-# an index twice, any one of the updates may win. Every other `how` sees no narrow integers.
+# Its inputs are a base, int32 indices[m], and updates[m, w]. The base is seen as rows of w, which
+# its first `depth` axes number, and the indices are in range. Where `replace` meets an index twice,
+# any one of the updates may win. Every other `how` sees no narrow integers.
 SCATTER = Op("scatter", Kind.KERNEL, _scatter)
 
 
-def scatter_rows(x: Value, indices: Value, updates: Value, how: str = "replace") -> Value:
-    """Scatter the rows of one matrix to int32 rows of another, which cannot be out of range."""
+def scatter_blocks(x: Value, rows: Value, updates: Value, how: str, depth: int = 1) -> Value:
+    """`rows` are int32 positions on the first `depth` axes of `x`, which cannot be out of range."""
     dtype = common_type("scatter", [x, updates], dtypes.ALL)
     if how == "mean":
         common_type("the mean of scatter", [x], dtypes.NUMBERS)
         wide = dtypes.widened(dtype) if dtype in dtypes.FLOATS else dtypes.int64
-        total = scatter_rows(cast(x, wide), indices, cast(updates, wide), "add")
-        base, each = (creation.full(x.graph, (v.shape[0], 1), 1) for v in (x, updates))
-        count = cast(scatter_rows(base, indices, each, "add"), wide)
+        total = scatter_blocks(cast(x, wide), rows, cast(updates, wide), "add", depth)
+        base = creation.full(x.graph, (*x.shape[:depth], *[1] * (x.rank - depth)), 1)
+        each = creation.full(x.graph, rows.shape, 1)
+        count = cast(scatter_blocks(base, rows, each, "add", depth), wide)
         return cast(total / count if dtype in dtypes.FLOATS else total // count, dtype)
     if how != "replace" and how not in _COMBINE:
         raise InputError(f"unknown reduction {how!r}")
     if how != "replace" and dtype.itemsize < 4 and dtype not in dtypes.FLOATS:
         x, updates = cast(x, dtypes.int32), cast(updates, dtypes.int32)
-    return cast(x.graph.add(SCATTER, [x, indices, updates], x.dtype, x.shape, how=how), dtype)
-
-
-def scatter_blocks(x: Value, rows: Value, updates: Value, how: str, depth: int) -> Value:
-    """`rows` are flat positions on the first `depth` axes of `x`."""
-    count, width = sizes.product(x.shape[:depth]), sizes.product(x.shape[depth:])
-    base, updates = views.reshape(x, (count, width)), views.reshape(updates, (rows.size, width))
-    return views.reshape(
-        scatter_rows(base, views.reshape(rows, [rows.size]), updates, how), x.shape
-    )
+    updates = views.reshape(updates, (rows.size, sizes.product(x.shape[depth:])))
+    inputs = [x, views.reshape(rows, [rows.size]), updates]
+    return cast(x.graph.add(SCATTER, inputs, x.dtype, x.shape, how=how, depth=depth), dtype)
 
 
 def scatter_flat(x: Value, indices: Value, updates: Value, how: str = "replace") -> Value:

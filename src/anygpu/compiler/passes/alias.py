@@ -14,7 +14,7 @@ from anygpu.compiler.passes.fuse import Group, Path
 from anygpu.compiler.passes.orders import Orders, same_layout
 from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Value
-from anygpu.ops import indexing, views
+from anygpu.ops import indexing, scattering, views
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Placement:
 
 
 def updates_in_place(value: Value, target: Value | None) -> bool:
-    return value.op is indexing.UPDATE_SLICE and value.inputs[0] is target
+    return value.op in (indexing.UPDATE_SLICE, scattering.SCATTER) and value.inputs[0] is target
 
 
 def _reached(edges: Mapping[Group, set[Group]], starts: set[Group]) -> Iterator[Group]:

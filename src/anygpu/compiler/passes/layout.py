@@ -18,6 +18,8 @@ from anygpu.kernels.matrix.depthwise import is_depthwise
 from anygpu.kernels.matrix.product import as_weights, matrices_of, product_of
 from anygpu.kernels.problem import PACK, base_of, pack
 from anygpu.ops import attend, convolution, elementwise, indexing, matrix, norms, views
+from anygpu.ops.recurrence import RECURRENT
+from anygpu.ops.recurrence_gradients import ADJOINT
 
 # A second operand that is no constant is packed on each run if this many rows then use it.
 _ROWS_WORTH_PACKING = 2048
@@ -111,6 +113,15 @@ def _along_keys(attention: Value, orders: Orders) -> Value:
     return with_inputs(attention, [*attention.inputs[:3], *map(packed, attention.inputs[3:])])
 
 
+def _packed_for_steps(layer: Value, *numbers: int) -> Value:
+    """A recurrence's steps wait for one another, so these inputs are computed beforehand."""
+    inputs = [*layer.inputs]
+    for number in numbers:
+        if (x := inputs[number]).source is Source.INPUTS and x.op is not INPUT:
+            inputs[number] = pack(x, row_major(x.rank))
+    return with_inputs(layer, inputs)
+
+
 def _has_whole_zeros(coding: codes.Coding) -> bool:
     if coding.affine.zero is None:
         return True
@@ -193,6 +204,10 @@ def lay_out(
     def prepared(value: Value) -> Value | None:
         if value.op is attend.ATTENTION:
             return _along_keys(value, orders)
+        if value.op is RECURRENT:
+            return _packed_for_steps(value, 1)
+        if value.op is ADJOINT:
+            return _packed_for_steps(value, 0, 1)
         if value.op is norms.NORMALIZE:
             return _rows_of_a_reshape(value, orders)
         if value.op is convolution.CONV:

@@ -1,5 +1,7 @@
 """For kernels of several passes, whose templates move an element or a run at a time."""
 
+from collections.abc import Mapping
+
 from anygpu.ir import dtypes, sizes
 from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Value
@@ -21,16 +23,29 @@ _COMBINATIONS = {
 
 
 class Pass(Builder):
-    """One launch. It sees each tensor as a matrix whose columns are the tensor's last axis."""
+    """One launch. It sees each tensor as a matrix whose columns are the tensor's last axis.
 
-    def __init__(self, problem: Problem) -> None:
+    Those in `depths` have their rows on that many axes, and their columns on all others.
+    """
+
+    def __init__(self, problem: Problem, depths: Mapping[str, int] = {}) -> None:
         super().__init__(problem)
         self.define(THREADS=THREADS)
+        self._depths = depths
+
+    def _index(self, name: str, shape: Shape, runs: Reader | None = None) -> Shape:
+        depth = self._depths.get(name, -1)
+        rows, columns = sizes.product(shape[:depth]), sizes.product(shape[depth:])
+        column: Size = Index("column", columns)
+        if runs is not None:
+            column = Index("run", columns // runs.width) * runs.width + runs.lane
+        row = sizes.unravel(Index("row", rows), shape[:depth])
+        return (*row, *sizes.unravel(column, shape[depth:]))
 
     def loads(self, **sources: Value | Stored) -> None:
         """Declare `load_<name>(row, column)` for each source."""
         for name, source in sources.items():
-            term = _read(reader := Reader(self, 1), source, _index(source.shape))
+            term = _read(reader := Reader(self, 1), source, self._index(name, source.shape))
             reader.after.append(f"return {term.code};")
             reader.finish(f"{self.type(source.dtype)} load_{name}(int row, int column)")
 
@@ -38,7 +53,8 @@ class Pass(Builder):
         """Declare `load_<name>(row, run, values)` for each, whose columns `width` must divide."""
         for name, source in sources.items():
             reader = Reader(self, width)
-            reader.write_lanes("values", _read(reader, source, _run_index(reader, source.shape)))
+            index = self._index(name, source.shape, reader)
+            reader.write_lanes("values", _read(reader, source, index))
             values = f"out {self.type(source.dtype)} values[{width}]"
             reader.finish(f"void load_{name}(int row, int run, {values})")
 
@@ -47,13 +63,14 @@ class Pass(Builder):
         for name, target in targets.items():
             reader, number = Reader(self, 1), self.type(target.dtype)
             reader.before.append(f"{number} values[1] = {{ value }};")
-            self._write(reader, target, _index(target.shape))
+            self._write(reader, target, self._index(name, target.shape))
             reader.finish(f"void store_{name}(int row, int column, {number} value)")
 
     def stores_runs(self, width: int, **targets: Stored) -> None:
         """Declare `store_<name>(row, run, values)` for each."""
         for name, target in targets.items():
-            self._write(reader := Reader(self, width), target, _run_index(reader, target.shape))
+            reader = Reader(self, width)
+            self._write(reader, target, self._index(name, target.shape, reader))
             values = f"{self.type(target.dtype)} values[{width}]"
             reader.finish(f"void store_{name}(int row, int run, {values})")
 
@@ -78,18 +95,6 @@ def _read(reader: Reader, source: Value | Stored, index: Shape) -> Term:
     if isinstance(source, Stored):
         return memory.load(reader, source, source.position(index), ())
     return reader.read(source, index)
-
-
-def _index(shape: Shape) -> Shape:
-    if not shape:
-        return ()
-    row = Index("row", sizes.product(shape[:-1]))
-    return (*sizes.unravel(row, shape[:-1]), Index("column", shape[-1]))
-
-
-def _run_index(reader: Reader, shape: Shape) -> Shape:
-    column = Index("run", shape[-1] // reader.width) * reader.width + reader.lane
-    return (*_index(shape)[:-1], column)
 
 
 def in_registers(dtype: DType) -> DType:

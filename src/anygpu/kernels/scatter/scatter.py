@@ -23,12 +23,18 @@ _LONGEST_ATOMIC, _FEWEST_ATOMIC, _SPARSEST_ATOMIC = 4, 4096, 8
 _MOST_COPIES, _UPDATES_A_COPY = 64, 16
 
 
+def _as_matrix(scatter: Value) -> tuple[Size, Size]:
+    return sizes.product(scatter.shape[: scatter.attrs["depth"]]), scatter.inputs[2].shape[1]
+
+
 class _Step(Pass):
     """A pass with a thread for each run of each of some rows."""
 
     def __init__(self, problem: Problem, name: str) -> None:
-        super().__init__(problem)
-        rows, length = problem.anchor.shape
+        is_final = name in ("COPY", "WRITE")
+        whole = ("base", "result") if is_final else ()
+        super().__init__(problem, dict.fromkeys(whole, problem.anchor.attrs["depth"]))
+        rows, length = _as_matrix(problem.anchor)
         self.width = widest_run(length, 8 if problem.anchor.dtype.itemsize <= 2 else 4)
         self.runs = length // self.width
         self.define(NUMBER=self.type(problem.anchor.dtype), WIDTH=self.width, **{name: True})
@@ -42,16 +48,19 @@ class _Step(Pass):
         return self.for_each(path, rows * self.runs)
 
 
-def _copy_base(problem: Problem) -> Launch:
+def _copy_base(problem: Problem) -> list[Launch]:
+    """In place, the cost follows the updates alone."""
     step, base = _Step(problem, "COPY"), problem.anchor.inputs[0]
+    if problem.source(base) is problem.target:
+        return []
     step.moves(problem.target, base=base)
-    return step.for_rows("scatter/copy.slang", base.shape[0])
+    return [step.for_rows("scatter/copy.slang", _as_matrix(problem.anchor)[0])]
 
 
 def _replace(problem: Problem) -> list[Launch]:
-    base, indices, updates = problem.anchor.inputs
-    winners = Stored.dense(dtypes.uint32, base.shape[:1])
-    launches = [_copy_base(problem)]
+    _, indices, updates = problem.anchor.inputs
+    winners = Stored.dense(dtypes.uint32, _as_matrix(problem.anchor)[:1])
+    launches = _copy_base(problem)
     for name in ("CLEAR", "VOTE", "WRITE"):
         step, writes = _Step(problem, name), name == "WRITE"
         step.loads(index=indices)
@@ -77,7 +86,7 @@ def _combine(problem: Problem) -> list[Launch]:
         step.sizes(UPDATES=indices.size, STRIDE=parameter(stride))
         return step.for_rows("scatter/combine.slang", indices.size)
 
-    launches = [*sort_rows(problem, indices, order, keys), _copy_base(problem)]
+    launches = [*sort_rows(problem, indices, order, keys), *_copy_base(problem)]
     launches.append(launch("GATHER", 1, totals, total=updates))
     stride, longest = _FAN_IN, bound(problem, indices.size, _FAN_IN**2)
     while stride * _FAN_IN < longest:
@@ -88,17 +97,16 @@ def _combine(problem: Problem) -> list[Launch]:
 
 def _add_atomically(problem: Problem) -> list[Launch]:
     anchor, (base, indices, updates) = problem.anchor, problem.anchor.inputs
-    (rows, columns), floats = base.shape, int(anchor.dtype in dtypes.FLOATS)
+    (rows, columns), floats = _as_matrix(anchor), int(anchor.dtype in dtypes.FLOATS)
     crowd = indices.size // (_UPDATES_A_COPY * sizes.maximum(rows, 1))
     copies = sizes.minimum(crowd + 1, _MOST_COPIES)
     # The peaks, the low words of all copies, and their high words. Integers have only low words.
     words = Stored.dense(dtypes.uint32, (base.size * (floats + (1 + floats) * copies),))
 
     def launch(name: str, items: Size) -> Launch:
-        step = Pass(problem)
-        step.define(NUMBER=step.type(anchor.dtype), FLOATS=floats, **{name: True})
-        step.sizes(ROWS=rows, COLUMNS=columns, ELEMENTS=base.size, COPIES=copies)
-        step.sizes(UPDATES=indices.size)
+        step = _Step(problem, name)
+        step.define(FLOATS=floats)
+        step.sizes(COLUMNS=columns, ELEMENTS=base.size, COPIES=copies, UPDATES=indices.size)
         if name == "CLEAR":
             step.stores(words=words)
         elif name == "WRITE":
@@ -117,7 +125,7 @@ def _suits_atomics(problem: Problem) -> bool:
     anchor, (base, indices, _) = problem.anchor, problem.anchor.inputs
     if anchor.attrs["how"] != "add" or anchor.dtype.itemsize > 4:
         return False
-    (rows, columns), at_most = base.shape, problem.guards.at_most
+    (rows, columns), at_most = _as_matrix(anchor), problem.guards.at_most
     return (
         at_most(columns, _LONGEST_ATOMIC)
         and at_most(_FEWEST_ATOMIC, indices.size)

@@ -158,8 +158,16 @@ def calls(
         yield row[:positional], {**dict(zip(names, row[positional:], strict=False)), **kwargs}
 
 
+def _norms(
+    args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> list[tuple[tuple[Any, ...], dict[str, Any]]]:
+    return [((x, *args[1:2]), dict(zip(["dtype"], args[2:], strict=False))) for x in args[0]]
+
+
 def kernels(known: Mapping[Operator, Any]) -> dict[Operator, Callable[..., Any]]:
-    found: dict[Operator, Callable[..., Any]] = {}
+    found: dict[Operator, Callable[..., Any]] = {
+        aten._foreach_norm.Scalar: ListKernel(known[aten.linalg_vector_norm.default], _norms)
+    }
     for pair in singles().items():
         for op, single in (pair, tuple(map(schemas.in_place_of, pair))):
             if op is not None and single is not None:

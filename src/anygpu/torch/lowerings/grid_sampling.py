@@ -134,7 +134,7 @@ def grid_sample_backward(
     if wanted[0]:
         shares = ops.views.move_axis(ops.where(inside, grad * _outer(weights), 0), 1, -1)
         rows = (positions(pixels, 0) * area + pixels)[:, 0]
-        total = scatter_blocks(filled(grad, 0, (batch * area, channels)), rows, shares, "add", 1)
+        total = scatter_blocks(filled(grad, 0, (batch * area, channels)), rows, shares, "add")
         of_x = ops.views.move_axis(ops.reshape(total, (batch, *spatial, channels)), -1, 1)
     if _MODES[mode] == "nearest":
         return of_x, filled(grid, 0)

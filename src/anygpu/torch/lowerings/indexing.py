@@ -12,7 +12,7 @@ from anygpu.ir import dtypes, sizes
 from anygpu.ir.graph import Value
 from anygpu.ir.sizes import Size
 from anygpu.ops.indexing import take, wrap_index
-from anygpu.ops.scattering import scatter_blocks, scatter_rows
+from anygpu.ops.scattering import scatter_blocks
 from anygpu.torch.lowerings.operands import Operand, checked_index, filled, wide, with_axis
 from anygpu.torch.lowerings.registry import aten, composite, lowering
 
@@ -33,7 +33,7 @@ def embedding(table: Value, index: Value, *_: object) -> Value:
 
 def add_rows(rows: Value, index: Value, count: Size) -> Value:
     """`count` rows, each the sum of those whose int32 `index` is its own."""
-    return scatter_rows(filled(rows, 0, (count, rows.shape[1])), index, rows, "add")
+    return scatter_blocks(filled(rows, 0, (count, rows.shape[1])), index, rows, "add")
 
 
 @lowering(aten.embedding_dense_backward)

@@ -9,6 +9,7 @@ from torch import Tensor
 from anygpu import ops
 from anygpu.ir import dtypes
 from anygpu.ir.graph import Value
+from anygpu.ops.indexing import take
 from anygpu.torch.lowerings.operands import as_value, demand, wide
 from anygpu.torch.lowerings.registry import aten, composite, lowering
 
@@ -40,6 +41,16 @@ def addbmm(c: Value, a: Value, b: Value, *, beta: float = 1, alpha: float = 1) -
 @lowering(aten._int_mm)
 def integer_product(a: Value, b: Value) -> Value:
     return ops.cast(a, dtypes.int32) @ ops.cast(b, dtypes.int32)
+
+
+@lowering(aten.linalg_cross)
+def cross(a: Value, b: Value, *, dim: int = -1) -> Value:
+    demand(a.dtype == b.dtype != dtypes.bool_, f"its operands are {a.dtype} and {b.dtype}")
+
+    def turned(x: Value, by: int) -> Value:
+        return take(wide(x), (ops.iota(x.graph, 3) + by) % 3, dim % x.rank)
+
+    return turned(a, 1) * turned(b, 2) - turned(a, 2) * turned(b, 1)
 
 
 @composite(aten.linalg_matrix_exp)

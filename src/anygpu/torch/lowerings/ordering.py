@@ -31,6 +31,7 @@ from anygpu.torch.lowerings.reductions import ordered
 from anygpu.torch.lowerings.registry import aten, lowering
 
 _MOST_COMPARED = 64
+_FEWEST_GROUPED, _SHARE = 2048, 32
 
 
 @lowering(aten.sort.stable)
@@ -52,7 +53,19 @@ def sort(x: Value, dim: int = -1, descending: bool = False) -> tuple[Value, Valu
 def topk(
     x: Value, k: Size, dim: int = -1, largest: bool = True, sort: bool = True
 ) -> tuple[Value, Value]:
-    return ops.top_k(x, k, dim, largest=largest) if x.rank else stable_sort(x, stable=True)
+    """`ops.top_k` sorts whole rows unless its sizes are fixed, so these are rounded up."""
+    if not x.rank:
+        return stable_sort(x, stable=True)
+    guards, rows = x.graph.guards, move_axis(x, dim, -1)
+    length = rows.shape[-1]
+    is_few = guards.at_most(_FEWEST_GROUPED, length) and guards.at_most(_SHARE * k, length)
+    if not is_few or guards.at_most(k, 1):
+        return ops.top_k(x, k, dim, largest=largest)
+    most, room = (1 << doublings(x.graph, size) for size in (k, length))
+    last = math.nan if x.dtype in dtypes.FLOATS else dtypes.highest(x.dtype)
+    rows = ops.pad(rows, [(0, room - length)], dtypes.lowest(x.dtype) if largest else last)
+    values, places = ops.top_k(rows, most, largest=largest)
+    return move_axis(values[..., :k], -1, dim), move_axis(places[..., :k], -1, dim)
 
 
 class _Sorted:

@@ -70,7 +70,7 @@ def index_add(x: Value, dim: int, index: Value, source: Value, *, alpha: Operand
     index, source = _of_slices(x, dim, index, source), wide(source)
     factor = as_value(x.graph, alpha, source.dtype)
     scaled = source & factor if x.dtype == dtypes.bool_ else source * factor
-    return scatter_along(wide(x), dim, index, scaled, "add")
+    return scatter_along(x, dim, index, scaled, "add")
 
 
 @lowering(aten.index_reduce)

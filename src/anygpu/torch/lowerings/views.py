@@ -234,7 +234,7 @@ def unfold_backward(grad: Value, shape: Sequence[Size], dim: int, size: int, ste
     if not shape or not size:
         raise UnsupportedError("its windows have no axis or no elements")
     windows = ops.views.move_axis(wide(grad), dim % len(shape), -2)
-    return ops.views.move_axis(add_windows(windows, shape[dim], step), -1, dim)
+    return ops.views.move_axis(add_windows(windows, shape[dim], size, step), -1, dim)
 
 
 @lowering(aten.diagonal.default, eager=False)
