@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from benchmarks.models import relative_error
+from benchmarks.pytorch.further_jobs import FURTHER_JOBS
 from benchmarks.pytorch.jobs import JOBS, NEW_LENGTHS, UNCOMPARED, Setting, Step
 from benchmarks.timing import timed
 
@@ -60,7 +61,7 @@ def _measure(name: str, side: str, options: argparse.Namespace, pipe: Any) -> Fi
     torch.backends.cuda.enable_cudnn_sdp(name not in NEW_LENGTHS)
     torch.manual_seed(0)
     compiled = torch.compile(backend="anygpu") if side == "compiled" else lambda x: x
-    step = JOBS[name](Setting(device, compiled, options.tiny))
+    step = (JOBS | FURTHER_JOBS)[name](Setting(device, compiled, options.tiny))
     first, result = timed(step)
     for _ in range(_WARM_UP_OF_NEW_LENGTHS if name in NEW_LENGTHS else _WARM_UP):
         step()
@@ -123,7 +124,7 @@ def _row(name: str, side: str, own: Figures, cuda: Figures) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.pytorch", description=__doc__)
     add = parser.add_argument
-    add("--jobs", nargs="*", default=[*JOBS], choices=JOBS)
+    add("--jobs", nargs="*", default=[*JOBS], choices=JOBS | FURTHER_JOBS)
     add("--sides", nargs="*", default=_SIDES, choices=_SIDES, help="the first is the baseline")
     add("--device", default="vulkan")
     add("--tiny", action="store_true", help="shrink the models, to try the jobs")

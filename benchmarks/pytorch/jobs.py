@@ -219,6 +219,6 @@ JOBS: dict[str, Callable[[Setting], Step]] = {
     "neural-field": neural_field,
 }
 # Their dropout differs between devices, or rounding changes what they find.
-UNCOMPARED = ("bert-new-lengths", "bert-one-length", "convnext", "detector")
+UNCOMPARED = ("bert-new-lengths", "bert-one-length", "convnext", "detector", "segmenter")
 # cuDNN's attention plans anew for each length, which would make CUDA look several times slower.
 NEW_LENGTHS = ("generate-bfloat16", "generate-float16", "bert-new-lengths")

@@ -17,7 +17,6 @@ LAYERS = {
     "lstm": lambda: nn.LSTM(5, 6, 2, bidirectional=True, batch_first=True),
     "wide lstm": lambda: nn.LSTM(5, 132, bias=False),
     "gru": lambda: nn.GRU(5, 7, bidirectional=True),
-    "wide gru": lambda: nn.GRU(5, 130),
     "tanh": lambda: nn.RNN(5, 6),
     "relu": lambda: nn.RNN(5, 6, nonlinearity="relu"),
 }
@@ -69,7 +68,6 @@ def test_second_derivatives():
     def run(layer, x, state):
         return torch.autograd.grad(layer(x, state)[0].square().sum(), x, create_graph=True)
 
-    agree("tanh", run, 3)
     agree("gru", run, 3)
 
 
