@@ -6,6 +6,7 @@ import pytest
 import anygpu
 from anygpu import ops
 from anygpu.ops.recurrence import GATES, Activation, recurrent
+from anygpu.ops.recurrence_gradients import ADJOINT
 from tests.checking import build, check, random
 
 SIGMOID, TANH = Activation("sigmoid"), Activation("tanh")
@@ -63,3 +64,19 @@ def test_other_activations(device):
         Activation("softplus"),
     ]
     run(device, "lstm", 4, 9, functions=functions)
+
+
+@pytest.mark.parametrize(
+    ("variant", "gates", "steps"), [("resident", 4, 131), ("stepped", 3, 5), ("stepped", 1, 1)]
+)
+def test_gradients_through_time(any_device, variant, gates, steps):
+    has_cell, hidden = gates == 4, 37
+
+    def adjoint(terms, weights):
+        shape = (*terms.shape[:2], (gates + 1) * hidden)
+        return terms.graph.add(ADJOINT, [terms, weights], terms.dtype, shape, has_cell=has_cell)
+
+    terms = random(steps, 3, (2 + gates + 2 * has_cell) * hidden) / 3
+    weights = random(hidden, gates * hidden) / 12
+    dispatches = check(any_device, adjoint, terms, weights, prefer=f"* {variant}", symbolic=[-3])
+    assert f"recurrent_adjoint {variant}" in [dispatch.kernel for dispatch in dispatches]

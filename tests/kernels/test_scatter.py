@@ -114,3 +114,18 @@ def test_atomic_sums_are_rounded_once_at_any_scale(device):
     with np.errstate(all="ignore"):
         np.add.at(exact := np.zeros(14), at, updates.astype(float))
         np.testing.assert_allclose(result, exact.astype(np.float32), rtol=1.3e-7)
+
+
+@pytest.mark.parametrize(("reduction", "count"), [("replace", 9), ("add", 9), ("add", 1400)])
+def test_in_place(any_device, reduction, count):
+    arrays = [
+        random(7, 3, dtype="float16"),
+        indices(7, count, 3),
+        random(count, 3, dtype="float16"),
+    ]
+    graph, outputs = build(scatter(reduction), arrays)
+    inputs = dict(zip(graph.inputs, arrays, strict=True))
+    expected = any_device.compile(graph, outputs).run(inputs)["y0"]
+    base = any_device.tensor(arrays[0])
+    any_device.compile(graph, outputs, aliases={"y0": "x0"}).run(inputs | {"x0": base})
+    np.testing.assert_array_equal(base.numpy(), expected)

@@ -91,6 +91,11 @@ def _backward(cell: str, grad: Value, states: Value, *layer: Value) -> tuple[Val
     return narrow[0] @ w, of_initial, *of_weights, *of_biases
 
 
+def _as_own_input(x: Tensor) -> Tensor:
+    """A gradient stops at this, even if another input has been computed from `x`."""
+    return x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
+
+
 class _Layer(torch.autograd.Function):
     @staticmethod
     def forward(saved: Any, cell: str, *layer: Tensor) -> Any:
@@ -103,11 +108,9 @@ class _Layer(torch.autograd.Function):
         states, *layer = saved.saved_tensors
         if not torch.is_grad_enabled() and library.are_ordinary(grad, states, *layer):
             return None, *_BACKWARD(saved.cell, grad, states, *layer)
-        is_recorded = torch.is_grad_enabled()
+        is_recorded = torch.is_grad_enabled()  # for a second derivative
         with torch.enable_grad():
-            layer = [
-                x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in layer
-            ]
+            layer = [_as_own_input(x) for x in layer]
             states = _step_by_step(saved.cell, *layer)
         return None, *torch.autograd.grad(states, layer, grad, create_graph=is_recorded)
 
@@ -163,13 +166,8 @@ def _network(
             outputs.append(states[..., :hidden])
             ends.append(last)
         x = torch.cat(outputs, -1)
-    return [
-        x,
-        *(
-            y.clone(memory_format=torch.contiguous_format)
-            for y in torch.stack(ends).split(hidden, 2)
-        ),
-    ]
+    parts = torch.stack(ends).split(hidden, 2)
+    return [x, *(y.clone(memory_format=torch.contiguous_format) for y in parts)]
 
 
 def _is_usual(
