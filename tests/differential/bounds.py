@@ -156,16 +156,23 @@ def _argsort(centre, x):
     return unless(unknown, np.zeros(centre.shape))
 
 
-def _scatter(op, centre, base, indices, updates, how):
+def _scatter(op, centre, base, indices, updates, how, depth):
+    matrix = math.prod(centre.shape[:depth]), updates.centre.shape[1]
+    base = Ball(*(np.reshape(x, matrix) for x in base))
+    radius = _scatter_rows(op, centre.reshape(matrix), base, indices, updates, how)
+    return radius.reshape(centre.shape)
+
+
+def _scatter_rows(op, centre, base, indices, updates, how):
     if indices.unknown.any():
         return np.full(centre.shape, np.inf)
     if how == "replace":  # any of several updates may win
         repeated = np.bincount(indices.centre, minlength=len(centre))[:, None] > 1
-        return unless(repeated, op.numpy(base.radius, indices.centre, updates.radius, how))
+        return unless(repeated, op.numpy(base.radius, indices.centre, updates.radius, how, 1))
 
     def fold(array, how):
         how = {"sum": "add", "prod": "mul"}.get(how, how)
-        return op.numpy(array[: len(centre)], indices.centre, array[len(centre) :], how)
+        return op.numpy(array[: len(centre)], indices.centre, array[len(centre) :], how, 1)
 
     both = Ball(*map(np.concatenate, zip(base, updates, strict=True)))
     return _fold(fold, {"add": "sum", "mul": "prod"}.get(how, how), centre, both)
