@@ -1,5 +1,6 @@
 """Nodes that become one program, and run as one job."""
 
+import functools
 import math
 import warnings
 from collections.abc import Mapping, Sequence
@@ -110,14 +111,23 @@ class Segment:
     def _is_size(self, place: int, given: Any) -> bool:
         return isinstance(self._likes[place], SymInt) and given >= 2
 
+    @functools.cached_property
+    def _sources(self) -> dict[str, tuple[int, int | None]]:
+        """The input and the axis that give each symbolic size, whose name is slow to print."""
+        found: list[tuple[object, int, int | None]]
+        found = [(self._likes[i], i, None) for i in self._others]
+        for i in self._tensors:
+            found += [(size, i, axis) for axis, size in enumerate(self._likes[i].shape)]
+        return {str(size): (i, axis) for size, i, axis in found if isinstance(size, SymInt)}
+
+    def _size(self, name: str, args: Sequence[Any]) -> Any:
+        place, axis = self._sources[name]
+        return args[place] if axis is None else args[place].size(axis)
+
     def _fitted(
         self, program: _SegmentProgram, layouts: Sequence[Layout], args: Sequence[Any]
     ) -> _SegmentPlan:
-        pairs = [(self._likes[i], args[i]) for i in self._others]
-        for i in self._tensors:
-            pairs += zip(self._likes[i].shape, args[i].shape, strict=True)
-        named = {str(like): size for like, size in pairs if isinstance(like, SymInt)}
-        known = {symbol: named[name] for name, symbol in program.symbols.items()}
+        known = {symbol: self._size(name, args) for name, symbol in program.symbols.items()}
         if min(known.values(), default=2) < 2:
             raise Mismatch("a symbol is 0 or 1")
         lengths = tuple(sizes.evaluate(size, known) for size in program.sizes)
