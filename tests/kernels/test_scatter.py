@@ -97,7 +97,8 @@ def test_short_rows_are_added_by_atomics(device):
     def function(x, at, updates):
         return ops.scatter_nd(x, at, updates, reduction="add")
 
-    check(device, function, random(700, 3), indices(700, 5003, 1), random(5003, 3))
+    dispatches = check(device, function, random(700, 3), indices(700, 5003, 1), random(5003, 3))
+    assert any("atomic" in str(each) for each in dispatches)
 
 
 def test_atomic_sums_are_rounded_once_at_any_scale(device):

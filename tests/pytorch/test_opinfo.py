@@ -14,7 +14,7 @@ ALWAYS = [
     *("nn.functional.scaled_dot_product_attention", "native_batch_norm", "searchsorted"),
     *("linalg.inv", "fft.rfft", "sparse.sampled_addmm"),
 ]
-SAMPLE = sorted({*ALWAYS, *random.Random(0).sample(sorted(ENTRIES), 24)})
+SAMPLE = sorted({*ALWAYS, *random.Random(0).sample(sorted(ENTRIES), 40)})
 
 
 def sample_of(dtype):

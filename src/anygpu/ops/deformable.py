@@ -12,8 +12,7 @@ from anygpu.ops import creation, views
 from anygpu.ops.elementwise import cast, floor
 from anygpu.ops.matrix import swap_last
 from anygpu.ops.reductions import reduce_sum
-from anygpu.ops.sampling import pixel_taps, weighted_pixels
-from anygpu.ops.scattering import scatter_blocks
+from anygpu.ops.sampling import image_grad, pixel_taps, weighted_pixels
 
 
 @dataclass(frozen=True)
@@ -79,15 +78,8 @@ class DeformableConv:
         return views.reshape(self._filters @ self._columns, shape)
 
     def _image_grad(self, grad: Value) -> Value:
-        images, channels, *spatial = self._images.shape
-        total = creation.full(
-            grad.graph, (images * sizes.product(spatial), channels), 0, grad.dtype
-        )
         taps = pixel_taps(self._images, creation.positions(self._places[0], 0), self._places)
-        rows, weights = (views.stack(each) for each in zip(*taps, strict=True))
-        updates = views.reshape(grad * weights[..., None], (rows.size, channels))
-        total = scatter_blocks(total, rows, updates, "add")
-        return views.move_axis(views.reshape(total, (images, *spatial, channels)), -1, 1)
+        return image_grad(self._images, taps, grad)
 
     def _slope(self, axis: int) -> Value:
         before, after = list(self._places), list(self._places)

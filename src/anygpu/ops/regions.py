@@ -22,7 +22,6 @@ from anygpu.ops.convolution import PerAxis, per_axis
 from anygpu.ops.elementwise import cast, ceil, clip, divide_exact, equal, floor, maximum, where
 from anygpu.ops.indexing import checked_index, rows_at
 from anygpu.ops.reductions import reduce_max, reduce_sum
-from anygpu.ops.scattering import scatter_blocks
 
 Scale: TypeAlias = float | tuple[float, float]
 Samples: TypeAlias = int | tuple[int, Size]
@@ -151,13 +150,8 @@ class Grid:
         return where(self.inside & self.used & (first > 0), grad, 0)
 
     def image_grad(self, grad: Value) -> Value:
-        batch, channels, *spatial = self.x.shape
-        total = creation.full(grad.graph, (batch, *spatial, channels), 0, grad.dtype)
         taps = sampling.pixel_taps(self.x, self.image, self.places, self.mode, "border")
-        rows, weights = (views.stack(each) for each in zip(*taps, strict=True))
-        shares = grad * weights[..., None]
-        rows = views.broadcast_to(rows, shares.shape[:-1])
-        return views.move_axis(scatter_blocks(total, rows, shares, "add", total.rank - 1), -1, 1)
+        return sampling.image_grad(self.x, taps, grad)
 
     def edges_grad(self, grad: Value, axis: int) -> tuple[Value, Value]:
         """For where the boxes start and end along an axis."""

@@ -16,6 +16,7 @@ from anygpu.ops import creation, views
 from anygpu.ops.elementwise import absolute, cast, clip, floor, fmod, minimum, rint, where
 from anygpu.ops.filters import filter_weight
 from anygpu.ops.indexing import take
+from anygpu.ops.scattering import scatter_blocks
 
 _OFFSETS = {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}
 
@@ -74,6 +75,16 @@ def pixel_taps(
             row = row * size + index
         result.append((row, functools.reduce(operator.mul, (weight for _, weight in taps))))
     return result
+
+
+def image_grad(x: Value, taps: Sequence[tuple[Value, Value]], grad: Value) -> Value:
+    """The gradient of `x`, from its `pixel_taps` and that of their sum, whose channels are last."""
+    batch, channels, *spatial = x.shape
+    total = creation.full(grad.graph, (batch, *spatial, channels), 0, grad.dtype)
+    rows, weights = (views.stack(each) for each in zip(*taps, strict=True))
+    shares = grad * weights[..., None]
+    rows = views.broadcast_to(rows, shares.shape[:-1])
+    return views.move_axis(scatter_blocks(total, rows, shares, "add", total.rank - 1), -1, 1)
 
 
 def weighted_pixels(

@@ -50,9 +50,10 @@ class _Step(Pass):
 
 def _copy_base(problem: Problem) -> list[Launch]:
     """In place, the cost follows the updates alone."""
-    step, base = _Step(problem, "COPY"), problem.anchor.inputs[0]
+    base = problem.anchor.inputs[0]
     if problem.source(base) is problem.target:
         return []
+    step = _Step(problem, "COPY")
     step.moves(problem.target, base=base)
     return [step.for_rows("scatter/copy.slang", _as_matrix(problem.anchor)[0])]
 

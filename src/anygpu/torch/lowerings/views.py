@@ -12,15 +12,7 @@ from anygpu.ir.sizes import Size
 from anygpu.ops.indexing import take
 from anygpu.ops.patches import add_windows
 from anygpu.torch.dtypes import ours
-from anygpu.torch.lowerings.operands import (
-    Operand,
-    as_value,
-    axes,
-    filled,
-    flat,
-    promote,
-    wide,
-)
+from anygpu.torch.lowerings.operands import Operand, as_value, axes, filled, flat, promote, wide
 from anygpu.torch.lowerings.registry import aten, lowering, prims
 
 lowering(aten.view.default, aten._unsafe_view, prims.reshape, eager=False)(ops.reshape)

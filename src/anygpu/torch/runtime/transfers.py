@@ -10,8 +10,6 @@ from anygpu.torch.runtime import context, memory
 
 aten = torch.ops.aten
 
-_NUMPY = {torch.bool: "?", torch.int32: "i4", torch.int64: "i8", torch.float32: "f4"}
-
 
 def _bytes(host: Tensor) -> Array:
     """The range of a CPU tensor, with no copy."""
@@ -92,6 +90,6 @@ def download(target: Tensor, source: Tensor) -> None:
 
 
 def item(x: Tensor) -> object:
-    if x.dtype in _NUMPY and x.numel() == 1 and not x.is_neg():
-        return context.current().stream.download(memory.range_of(x)).view(_NUMPY[x.dtype]).item()
+    if is_plain(x) and x.numel() == 1:
+        return context.current().stream.download(memory.range_of(x)).view(OURS[x.dtype]).item()
     return aten._local_scalar_dense(to_host(x))
