@@ -27,6 +27,7 @@ from anygpu.kernels.scan import scan as _scan
 from anygpu.kernels.scatter import scatter as _scatter
 from anygpu.kernels.sort import sort as _sort
 from anygpu.kernels.suppress import suppress as _suppress
+from anygpu.kernels.triangular import substitute as _substitute
 
 # Importing a family registers it.
 FAMILIES = (
@@ -57,4 +58,5 @@ FAMILIES = (
     _scatter,
     _sort,
     _suppress,
+    _substitute,
 )

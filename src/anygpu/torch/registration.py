@@ -21,6 +21,7 @@ from anygpu.torch.eager import (
     transformer,
 )
 from anygpu.torch.eager import fourier as fourier  # which add operators
+from anygpu.torch.eager import triangular as triangular
 from anygpu.torch.eager import vision as vision
 from anygpu.torch.eager.decompose import any_operator
 from anygpu.torch.patches import (

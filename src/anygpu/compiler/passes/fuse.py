@@ -20,6 +20,7 @@ from anygpu.kernels.problem import PACK, PLAIN_VIEWS, base_of, pack
 from anygpu.kernels.registry import implementations
 from anygpu.ops import attend, coupling, elementwise, forests, indexing, sampling, views
 from anygpu.ops.linear_attention import LINEAR_ATTENTION
+from anygpu.ops.triangular import SUBSTITUTE
 
 _MOST_OPERATIONS = 96  # in one kernel, which bounds its compile time
 _MOST_VIEWS = 16  # in a row, and between a kernel's root and an operation; each deepens the indices
@@ -183,6 +184,8 @@ def _rereads(value: Value, number: int) -> bool:
         return True
     if value.op is LINEAR_ATTENTION:  # each column reads all but the values and the state
         return number not in (2, 5)
+    if value.op is SUBSTITUTE:  # each column reads all the coefficients
+        return number == 0
     return number < len(matrix_operands(value))
 
 
