@@ -20,6 +20,17 @@ def gradients(device):
 
 torch.testing.assert_close(gradients("anygpu"), gradients("cpu"))
 """
+RECURRENT = """
+def through_time(device, kind, dtype):
+    torch.manual_seed(0)
+    layer, cell = (getattr(torch.nn, kind + x)(3, 3).to(device, dtype) for x in ("", "Cell"))
+    x = torch.randn(4, 2, 3, dtype=dtype).to(device).requires_grad_()
+    (y := cell(layer(x)[0][-1])[0]).sum().backward()
+    return [z.cpu() for z in (y, x.grad, layer.weight_hh_l0.grad)]
+
+for case in (("LSTM", dtype), ("GRU", dtype)):
+    torch.testing.assert_close(through_time("anygpu", *case), through_time("cpu", *case))
+"""
 
 
 def test_with_no_driver_the_cpu_does_it_all_and_warns_once(tmp_path):
@@ -33,10 +44,34 @@ def draw():
 
 assert draw() == draw()
 torch.anygpu.synchronize(), torch.anygpu.empty_cache()
-"""
+dtype = torch.float32
+{RECURRENT}"""
     missing = str(tmp_path / "missing.json")
     _, errors = programs.run(source, tmp_path, ANYGPU_DEVICE=None, VK_DRIVER_FILES=missing)
     assert errors.count("Warning: ") == 1 and "running on the CPU" in errors
+
+
+def test_a_gpu_without_float64_leaves_it_to_the_cpu(tmp_path):
+    source = f"""import torch, anygpu.torch
+dtype = torch.float64
+
+def results(device):
+    torch.manual_seed(0)
+    x = torch.rand(4, 4, dtype=dtype).to(device)
+    x[:, 0], x[:, 1] = x[:, 2], torch.ones(4)
+    return [
+        (torch.polar(x, x) * torch.fft.fft(x)).conj().resolve_conj(),
+        torch.linalg.solve_triangular(x, x, upper=True),
+        torch.logspace(2, 4, 4, 3.0, dtype=dtype, device=device),
+    ]
+
+ours = [x.cpu() for x in results("anygpu")]
+torch.testing.assert_close(ours, results("cpu"), rtol=1e-12, atol=1e-12)
+assert {{*torch.empty(99, dtype=dtype, device="anygpu").bernoulli_(0.5).tolist()}} == {{0, 1}}
+assert "anygpu::dft" in anygpu.torch.fallbacks()
+{RECURRENT}"""
+    _, errors = programs.run(source, tmp_path, ANYGPU_WITHOUT="float64")
+    assert "runs on the CPU" in errors and "the device has no float64" in errors
 
 
 def test_a_masked_device_trains_refuses_fallbacks_and_exits_with_work_pending(tmp_path):

@@ -25,7 +25,9 @@ def test_a_compiled_graph_solves():
 
     def run(device):
         function = solve if device.type == "cpu" else torch.compile(solve)
-        return function((torch.rand(9, 9) / 9 + torch.eye(9)).to(device), torch.ones(9, 2).to(device))
+        return function(
+            (torch.rand(9, 9) / 9 + torch.eye(9)).to(device), torch.ones(9, 2).to(device)
+        )
 
     assert_as_on_cpu(run)
 

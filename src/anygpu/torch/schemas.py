@@ -81,6 +81,12 @@ def named(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[s
     return {x.name: value for x, value in zip(op._schema.arguments, args, strict=False)} | kwargs
 
 
+def with_defaults(op: Operator, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The dispatcher drops trailing defaults, which another form of the operator may not have."""
+    positional = [x for x in op._schema.arguments if not x.kwarg_only]
+    return *args, *(x.default_value for x in positional[len(args) :])
+
+
 def written(
     op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], also: Collection[str] = ()
 ) -> list[Tensor]:

@@ -58,7 +58,7 @@ def _stored(op: Operator, functional: Operator, /, *args: Any, **kwargs: Any) ->
     targets = [kwargs.pop(name) for name in schemas.outs(op)]
     if targets and schemas.is_factory(functional):
         kwargs |= {"dtype": targets[0].dtype, "device": targets[0].device}
-    results = functional(*args, **kwargs)
+    results = functional(*schemas.with_defaults(op, args), **kwargs)
     for target, result in zip(tree_leaves(targets or args[:1]), tree_leaves(results), strict=True):
         if not torch.can_cast(result.dtype, target.dtype):
             raise RuntimeError(

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import os
 import threading
 import warnings
@@ -14,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from anygpu.errors import FallbackWarning, UnsupportedError
 from anygpu.torch import schemas
+from anygpu.torch.eager import reference
 from anygpu.torch.runtime import context, memory, transfers
 from anygpu.torch.runtime.random import KEYS
 
@@ -93,8 +95,6 @@ def _seeded_by_device(op: Any) -> Iterator[None]:
 def on_cpu(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> Any:
     if op.is_view:
         raise UnsupportedError(f"the view {op} is not supported on the anygpu device")
-    if op.namespace == "anygpu" and not schemas.has_kernel(op, "CPU"):
-        raise UnsupportedError(f"{op} cannot run on the GPU: {reason}")
     check_devices(op, (args, kwargs))
     hosts: dict[int, Tensor] = {}
     originals: dict[int, Tensor] = {}
@@ -116,8 +116,9 @@ def on_cpu(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) 
         return originals[id(x)] if id(x) in originals else transfers.to_device(x)
 
     host_args, host_kwargs = tree_map(down, (args, kwargs))
+    run = functools.partial(reference.evaluate, op) if reference.is_needed(op) else op
     with _seeded_by_device(op):
-        result = op(*host_args, **host_kwargs)
+        result = run(*host_args, **host_kwargs)
     _note(op._schema.name, reason)
 
     also = _SECRET_WRITES.get(op.overloadpacket, ())

@@ -182,7 +182,6 @@ def _is_usual(
     return (
         library.are_ordinary(x, *initials, *weights)
         and not library.may_have_tangents()
-        and context.current().queue is not None
         and [y.shape for y in initials] == [(count, batch, hidden)] * (1 + (cell == "lstm"))
         and [y.shape for y in weights] == [y for own in shapes for y in own * (count // layers)]
         and {y.dtype for y in (*initials, *weights)} == {x.dtype}

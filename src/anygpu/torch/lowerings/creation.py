@@ -127,9 +127,8 @@ def logspace(
 ) -> Value:
     """An exponent's rounding error grows with its size, so it is as fine as the device allows."""
     own = dtypes.widened(dtype) if dtype in dtypes.FLOATS else finest_float()
-    exponents = linspace(
-        graph, finest_float(), as_value(graph, start, own), as_value(graph, end, own), steps
-    )
+    ends = as_value(graph, start, own), as_value(graph, end, own)
+    exponents = linspace(graph, own if own == dtypes.float64 else finest_float(), *ends, steps)
     if base <= 0 or exponents.dtype != dtypes.float64:
         return ops.power(base, ops.cast(exponents, dtypes.float32))
     powers = ops.exp(exponents * math.log(base))

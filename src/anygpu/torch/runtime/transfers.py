@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from anygpu.backends.base import Feature
 from anygpu.ir.dtypes import Array
 from anygpu.runtime.memory.tensor import meet
 from anygpu.torch.dtypes import OURS
@@ -66,7 +67,10 @@ def copy_bytes(target: Tensor, source: Tensor) -> bool:
 
 
 def _has_kernels(x: Tensor) -> bool:
-    return is_plain(x) and context.current().queue is not None
+    here = context.current()
+    if here.queue is None or not is_plain(x):
+        return False
+    return x.dtype != torch.float64 or Feature.FLOAT64 in here.device.capabilities.features
 
 
 def upload(target: Tensor, source: Tensor) -> None:
