@@ -1,7 +1,5 @@
 """Forward substitution, which solves a small lower-triangular system."""
 
-import numpy as np
-
 from anygpu.ir import dtypes
 from anygpu.ir.dtypes import Array
 from anygpu.ir.graph import Kind, Op, Value

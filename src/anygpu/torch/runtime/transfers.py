@@ -67,10 +67,10 @@ def copy_bytes(target: Tensor, source: Tensor) -> bool:
 
 
 def _has_kernels(x: Tensor) -> bool:
-    here = context.current()
-    if here.queue is None or not is_plain(x):
+    capabilities = context.current().device.capabilities
+    if capabilities is None or not is_plain(x):
         return False
-    return x.dtype != torch.float64 or Feature.FLOAT64 in here.device.capabilities.features
+    return x.dtype != torch.float64 or Feature.FLOAT64 in capabilities.features
 
 
 def upload(target: Tensor, source: Tensor) -> None:
