@@ -278,3 +278,37 @@ def test_a_data_loader_pins_and_forks(workers):
     for batch in torch.utils.data.DataLoader(data, 4, pin_memory=True, num_workers=workers):
         total += batch.to(DEVICE, non_blocking=True)
     assert total.tolist() == [4, 6, 8, 10]
+
+
+def test_lazy_modules_move_before_their_first_call():
+    model = nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d()).to(DEVICE).double().float()
+    x = numbers(DEVICE, 4, 5)
+    y = model(x)
+    assert model[0].weight.device == model[1].running_mean.device == DEVICE
+    torch.testing.assert_close(y.cpu(), model.cpu()(x.cpu()))
+
+
+def test_operators_ignore_a_shape_that_a_subclass_claims():
+    class Packed(torch.Tensor):
+        shape = property(lambda _: torch.Size([64, 64]))
+
+    def run(device):
+        x = torch.randn(4, 6).as_subclass(Packed).to(device)
+        y = x.clone().mul_(2)
+        results = (
+            x + 1,
+            x.view(-1),
+            x[1:],
+            y,
+            nn.functional.linear(x, y),
+            x.roll(1),
+            x.renorm(2, 0, 1),
+        )
+        return [each.as_subclass(torch.Tensor) for each in results]
+
+    assert_as_on_cpu(run)
+
+
+def test_the_margin_loss_of_one_sample_is_a_number():
+    loss, labels = nn.MultiLabelMarginLoss(reduction="none"), torch.tensor([3, 0, -1, 1])
+    assert_as_on_cpu(lambda device: loss(numbers(device, 4), labels.to(device)))

@@ -97,7 +97,7 @@ class Arguments:
                     self.numbers.append(x.item() if x.is_cpu and not x.dim() else None)
                 else:
                     key.append(
-                        (x.dtype, x.shape, x.stride(), x.storage_offset() % TENSOR_ALIGNMENT)
+                        (x.dtype, x.size(), x.stride(), x.storage_offset() % TENSOR_ALIGNMENT)
                     )
                     self.tensors.append(x)
             elif kind in _NUMBERS:
@@ -129,7 +129,7 @@ class ArgumentTracer:
         """The next argument, as a lowering takes it."""
         if isinstance(x, Tensor) and memory.is_ours(x):
             self.layouts.append(Layout.of(x))
-            return self.trace.tensor(self.layouts[-1], [self._symbolic.get(n, n) for n in x.shape])
+            return self.trace.tensor(self.layouts[-1], [self._symbolic.get(n, n) for n in x.size()])
         if isinstance(x, Tensor):
             return self._lowering.host_tensor(self._number(x.dtype, True))
         if role is _OPERAND and type(x) in _NUMBERS:

@@ -122,6 +122,7 @@ def _spelled(op: Operator, foreign_type: torch.dtype | None, /, *args: Any, **kw
 
 
 def without_kernel(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], why: str) -> Any:
+    args, kwargs = memory.with_true_shapes((args, kwargs))
     arguments = tree_leaves((args, kwargs))
     if (foreign_type := _foreign_type(arguments)) is not None:
         why = f"kernels have no {foreign_type}"

@@ -19,6 +19,7 @@ from anygpu.torch.eager.fallback import check_devices, on_cpu
 from anygpu.torch.eager.families import Needs, Pattern, Sizing
 from anygpu.torch.eager.operator import Finish, Lowered, LoweredOperator, strides_of
 from anygpu.torch.lowerings.registry import COMPOSITES, OpLowering
+from anygpu.torch.runtime import memory
 from anygpu.torch.schemas import Operator
 from anygpu.torch.tracing.routine import Compiled, Routine
 from anygpu.torch.tracing.trace import CallTrace, Layout
@@ -91,7 +92,7 @@ class _NewCall:
         if self._expected is None:
             return True
         numbers = (x[0] for x in self._call.key if type(x) is tuple and x[1] is SymInt)
-        seen = {size for x in self._call.tensors for size in x.shape}
+        seen = {size for x in self._call.tensors for size in x.size()}
         likes = [self._expected[place] for place in places]
         has_usual_strides = all(
             x.numel() and dense_strides(tuple(x.shape), order) == strides_of(x)
@@ -153,7 +154,7 @@ class EagerKernel(LoweredOperator):
         self, arguments: Arguments, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> _Plan | _Refusal:
         try:
-            call = _NewCall(self, arguments, args, kwargs)
+            call = _NewCall(self, arguments, *memory.with_true_shapes((args, kwargs)))
             key, given = call.pattern.key, call.pattern.sizes
             needs = self._needs.get(key) or self._needs.put(key, call.needs())
             is_general = not self._may_fix(sizing := needs.sizing(given), needs)

@@ -87,7 +87,7 @@ def _as_rows(x: Any) -> Any:
     """As a matrix, unknown to autograd. Programs then serve any split into batch and length."""
     if x is None or x.dim() == 2:
         return x
-    *rows, width = x.shape
+    *rows, width = x.size()
     if not x.is_contiguous():
         return x.reshape(-1, width)
     return views.reinterpret(x, (math.prod(rows), width), (width, 1), 0)
@@ -119,10 +119,10 @@ class _Linear(torch.autograd.Function):
             x if needs_x and not keeps[0] else cast_x,
             weight if needs_weight and not keeps[1] else cast_weight,
         )
-        saved.shapes = x.shape, weight.shape
+        saved.shapes = x.size(), weight.size()
         saved.types = x.dtype, weight.dtype, None if bias is None else bias.dtype
         saved.set_materialize_grads(False)
-        return _from_rows(y, x.shape), cast_x, cast_weight
+        return _from_rows(y, x.size()), cast_x, cast_weight
 
     @staticmethod
     def backward(saved: Any, grad: Tensor | None, *of_casts: Tensor | None) -> Any:
@@ -157,7 +157,7 @@ def _is_usual(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """Whether the operands are valid, but for their types, and as nearly all models have them."""
     if not library.are_ordinary(x, weight, bias) or library.may_have_tangents():
         return False
-    given, sides = x.shape, weight.shape
+    given, sides = x.size(), weight.size()
     return (
         len(given) >= len(sides) == 2
         and given[-1] == sides[1]
@@ -172,7 +172,7 @@ def _is_usual(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 def _fused(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Any:
     if torch.is_grad_enabled() and torch._C._any_requires_grad(x, weight, bias):
         return _apply(x if x.dim() == 2 else x.contiguous(), weight, bias, dtype)[0]
-    return _from_rows(_forward_kernel(_as_rows(x), weight, bias, dtype, False, False)[0], x.shape)
+    return _from_rows(_forward_kernel(_as_rows(x), weight, bias, dtype, False, False)[0], x.size())
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:

@@ -100,7 +100,13 @@ def _pairs(scores: Value, labels: Value) -> tuple[Value, Value]:
     return ops.where(counts > 0, excess, 0), counts
 
 
-@lowering(aten.multilabel_margin_loss_forward.default)
+def _multilabel_results(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
+    """PyTorch's meta kernel gives a lone sample's loss an axis, and its real ones do not."""
+    loss, is_target = aten.multilabel_margin_loss_forward(x, target, reduction)
+    return loss if x.dim() > 1 else loss.reshape(()), is_target
+
+
+@lowering(aten.multilabel_margin_loss_forward.default, results=_multilabel_results)
 def multilabel_margin(x: Value, target: Value, reduction: int) -> tuple[Value, Value]:
     scores = _rows(wide(x))
     labels = _labels(scores, target)

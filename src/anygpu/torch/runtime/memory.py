@@ -2,22 +2,28 @@
 
 PyTorch has no allocator for a device that is written in Python. So a storage gets an address that
 is unique but leads nowhere, and views come from PyTorch's CPU kernels, which touch only metadata.
+
+Code that finds memory calls `size()`. A subclass may override `shape`: a lazy parameter's raises,
+and a packed weight's may be that of the unpacked one.
 """
 
 import functools
 import operator
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from anygpu.backends.base import Span
 from anygpu.errors import DeviceError
 from anygpu.runtime.memory.pool import Lease
 from anygpu.runtime.memory.tensor import TENSOR_ALIGNMENT
 from anygpu.torch.runtime import context
+
+T = TypeVar("T")
 
 aten = torch.ops.aten
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -56,6 +62,15 @@ _storage_at = torch._C._construct_storage_from_data_pointer
 
 def is_ours(x: Tensor | torch.UntypedStorage) -> bool:
     return x.device in DEVICES
+
+
+def with_true_shapes(tree: T) -> T:
+    """The same, with a plain alias of each tensor whose class overrides `shape`."""
+
+    def overrides(x: object) -> bool:
+        return isinstance(x, Tensor) and type(x).shape is not Tensor.shape
+
+    return tree_map_only(overrides, lambda x: Tensor.as_subclass(x, Tensor), tree)  # type: ignore[no-any-return]
 
 
 def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
@@ -107,7 +122,7 @@ def range_of(x: Tensor) -> Span:
     """From the first element to the end of the last."""
     lease, itemsize = lease_of(x), x.element_size()
     first = lease.start + int(x.storage_offset()) * itemsize
-    return Span(lease.buffer, first, reach(x.shape, x.stride()) * itemsize)
+    return Span(lease.buffer, first, reach(x.size(), x.stride()) * itemsize)
 
 
 def misalignment(x: Tensor) -> int:
@@ -127,7 +142,7 @@ def as_bytes(storage: torch.UntypedStorage) -> Tensor:
 def resize_(
     x: Tensor, shape: Sequence[int], memory_format: torch.memory_format | None = None
 ) -> Tensor:
-    if tuple(shape) == x.shape and memory_format is None:
+    if tuple(shape) == x.size() and memory_format is None:
         return x
     strides = torch.empty(shape, device="meta", memory_format=memory_format).stride()
     storage, offset = x.untyped_storage(), int(x.storage_offset())

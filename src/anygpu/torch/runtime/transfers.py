@@ -15,7 +15,7 @@ aten = torch.ops.aten
 def _bytes(host: Tensor) -> Array:
     """The range of a CPU tensor, with no copy."""
     size = host.element_size()
-    length, first = memory.reach(host.shape, host.stride()) * size, host.storage_offset() * size
+    length, first = memory.reach(host.size(), host.stride()) * size, host.storage_offset() * size
     flat = torch.empty(0, dtype=torch.uint8, device="cpu")
     return flat.set_(host.untyped_storage(), first if length else 0, (length,), (1,)).numpy()
 
@@ -24,7 +24,7 @@ def to_host(x: Tensor) -> Tensor:
     """A CPU tensor with the same strides, and a copy of all that lies between the elements."""
     data = context.current().stream.download(memory.range_of(x))
     host = torch.empty(0, dtype=x.dtype, device="cpu")
-    host.set_(torch.from_numpy(data).untyped_storage(), 0, x.shape, x.stride())
+    host.set_(torch.from_numpy(data).untyped_storage(), 0, x.size(), x.stride())
     torch._C._set_conj(host, x.is_conj())
     torch._C._set_neg(host, x.is_neg())
     return host
@@ -38,7 +38,7 @@ def write_back(host: Tensor, x: Tensor) -> None:
 def to_device(host: Tensor) -> Tensor:
     host = host.resolve_conj().resolve_neg()
     host = host if memory.is_dense(host) else host.contiguous()
-    write_back(host, x := memory.allocate(host.dtype, host.shape, host.stride()))
+    write_back(host, x := memory.allocate(host.dtype, host.size(), host.stride()))
     return x
 
 
@@ -50,8 +50,8 @@ def is_plain(x: Tensor) -> bool:
 def same_bytes(target: Tensor, source: Tensor) -> bool:
     """Whether copying the one range to the other copies the tensor."""
     return (
-        (target.dtype, target.shape, target.stride())
-        == (source.dtype, source.shape, source.stride())
+        (target.dtype, target.size(), target.stride())
+        == (source.dtype, source.size(), source.stride())
         and (target.is_conj(), target.is_neg()) == (source.is_conj(), source.is_neg())
         and memory.is_dense(target)
     )
@@ -81,7 +81,7 @@ def upload(target: Tensor, source: Tensor) -> None:
     else:
         if memory.is_dense(target) and not (target.is_conj() or target.is_neg()):
             host = torch.empty_strided(
-                target.shape, target.stride(), dtype=target.dtype, device="cpu"
+                target.size(), target.stride(), dtype=target.dtype, device="cpu"
             )
         else:
             host = to_host(target)
@@ -89,7 +89,7 @@ def upload(target: Tensor, source: Tensor) -> None:
 
 
 def download(target: Tensor, source: Tensor) -> None:
-    is_sparse = memory.reach(source.shape, source.stride()) > 2 * source.numel()
+    is_sparse = memory.reach(source.size(), source.stride()) > 2 * source.numel()
     target.copy_(to_host(source.clone() if is_sparse and _has_kernels(source) else source))
 
 

@@ -39,7 +39,7 @@ def as_strided(
 
 
 def view(x: Tensor, shape: Sequence[int]) -> Tensor:
-    known = _viewed.get(key := (x.shape, x.stride(), *shape))
+    known = _viewed.get(key := (x.size(), x.stride(), *shape))
     if known is not None and x.is_inference() == _is_inferring():
         return reinterpret(x, *known, 0)
     result: Tensor = _view(x, shape)

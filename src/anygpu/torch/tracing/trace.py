@@ -37,7 +37,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, x: Tensor) -> "Layout":
-        dtype, given = ours(x.dtype), tuple(x.shape)
+        dtype, given = ours(x.dtype), tuple(x.size())
         offset = memory.misalignment(x) // dtype.itemsize
         if x.is_contiguous():
             return cls(tuple(range(len(given))), dtype, given, None, offset)
