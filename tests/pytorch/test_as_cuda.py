@@ -75,6 +75,45 @@ def test_a_training_script_runs_unchanged(tmp_path):
     assert "vulkan:0" in errors and "on the CPU" not in errors
 
 
+def test_older_and_rarer_spellings(tmp_path):
+    source = """
+        import io
+        import torch
+        from torch import nn
+
+        x = torch.ones(2, 2).cuda()
+        assert isinstance(x, torch.cuda.FloatTensor) and not isinstance(x, torch.cuda.HalfTensor)
+        assert not isinstance(x.cpu(), torch.cuda.FloatTensor) and x.cpu().type(x.type()).is_cuda
+        assert not hasattr(x, "__cuda_array_interface__")
+        with torch.cuda.device_of(x):
+            assert torch.tril_indices(2, 2, device="cuda").tolist() == [[0, 1, 1], [0, 0, 1]]
+        assert torch.asarray([1], device="cuda").is_cuda
+        with torch.device("cuda"):
+            assert torch.tensor(1).is_cuda and torch.as_tensor([1]).is_cuda
+        with torch.device("meta"):
+            assert torch.tensor(1).is_meta
+
+        class Scripted(nn.Linear):
+            def forward(self, x):
+                return x @ self.weight + torch.tensor([1.0, 2.0], device=x.device)
+
+        model = Scripted(2, 2)
+        torch.jit.save(torch.jit.script(model), file := io.BytesIO())
+        loaded = torch.jit.load(io.BytesIO(file.getvalue()), map_location="cuda")
+        torch.testing.assert_close(loaded(x).cpu(), expected := model(x.cpu()))
+        torch.testing.assert_close(nn.parallel.data_parallel(model.cuda(), x, [0]).cpu(), expected)
+        torch.save(x.cpu(), file := io.BytesIO())
+        assert torch.load(io.BytesIO(file.getvalue()), lambda data, _: data.cuda(0)).equal(x)
+
+        torch.set_default_tensor_type("torch.cuda.FloatTensor")
+        assert (torch.Tensor([1, 2]) + torch.tensor([1, 2]) + nn.Linear(2, 2).bias).is_cuda
+        assert torch.FloatTensor([1]).is_cpu
+        torch.set_default_tensor_type(torch.DoubleTensor)
+        assert (torch.Tensor([1]) + torch.ones(1)).type() == "torch.DoubleTensor"
+    """
+    programs.run(source, tmp_path, before=EXEC, ANYGPU_TORCH_FALLBACK="0")
+
+
 def test_without_a_gpu_there_is_still_no_cuda(tmp_path):
     source = "import torch; assert not torch.cuda.is_available() and torch.ones(1).pin_memory()"
     programs.run(source, tmp_path, before=EXEC, ANYGPU_DEVICE="cpu")

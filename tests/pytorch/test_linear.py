@@ -124,3 +124,10 @@ def test_what_does_not_fit_is_refused_as_on_the_cpu():
     with pytest.raises(RuntimeError, match="device"):
         linear(x, weight.cpu())
     assert_close(linear(x[0, 0], weight, bias), linear(x, weight, bias)[0, 0])
+
+
+def test_16_bit_operands_can_give_a_float32_product():
+    a, b, c = torch.full((2, 3, 40), 250.0), torch.full((2, 40, 5), 251.0), torch.rand(5)
+    x, y, z = a.half().to("anygpu"), b.half().to("anygpu"), c.to("anygpu")
+    found = torch.bmm(x, y, torch.float32), torch.addmm(z, x[0], y[0], torch.float32, alpha=2)
+    torch.testing.assert_close([each.cpu() for each in found], [a @ b, c + 2 * a[0] @ b[0]])

@@ -7,11 +7,13 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
+from torch.jit import _builtins
+from torch.utils import _device
 
 from anygpu.errors import UnsupportedError
 from anygpu.torch.patches.wrapping import around
@@ -23,6 +25,7 @@ _LIBRARY = torch.library.Library("aten", "IMPL")
 _ANSWERS: dict[str, Any] = {
     **dict.fromkeys(("_lazy_init", "init", "ipc_collect", "reset_accumulated_memory_stats")),
     **dict.fromkeys(("set_per_process_memory_fraction", "set_sync_debug_mode")),
+    **dict.fromkeys(("_exchange_device", "_maybe_exchange_device"), 0),
     "is_current_stream_capturing": False,
     "is_bf16_supported": True,
     "is_tf32_supported": False,
@@ -58,29 +61,66 @@ def _refuse(name: str, *_: Any, **__: Any) -> NoReturn:
     raise UnsupportedError(f"torch.cuda.{name} needs real CUDA, and anygpu only stands in for it")
 
 
+def _device_of(given: Any) -> Any:
+    return context.NAME if given is None else _ours(given)
+
+
 def _cuda(x: Tensor, device: Any = None, non_blocking: bool = False, **options: Any) -> Tensor:
-    return x.to(context.NAME if device is None else _ours(device), **options)
+    return x.to(_device_of(device), **options)
+
+
+class _LegacyType(type):
+    """Such as `torch.cuda.FloatTensor`."""
+
+    on_cpu: Any
+    dtype: torch.dtype
+    default: ClassVar["_LegacyType | None"] = None
+
+    def __call__(cls, *args: Any, device: Any = None) -> Any:
+        return cls.on_cpu(*args).to(context.NAME)
+
+    def __instancecheck__(cls, x: object) -> bool:
+        return isinstance(x, Tensor) and memory.is_ours(x) and x.dtype == cls.dtype
+
+
+def _legacy_type(name: str) -> _LegacyType:
+    on_cpu = getattr(torch, name)
+    return _LegacyType(name, (), {"on_cpu": on_cpu, "dtype": on_cpu.dtype, "is_cuda": True})
+
+
+def _as_legacy_type(given: object) -> _LegacyType | None:
+    if isinstance(given, str) and given.startswith(("torch.cuda.", f"torch.{context.NAME}.")):
+        given = getattr(torch.cuda, given.rpartition(".")[2], None)
+    return given if isinstance(given, _LegacyType) else None
 
 
 def _type(usual: Callable[..., Any], x: Tensor, dtype: Any = None, *args: Any, **named: Any) -> Any:
-    name = dtype if isinstance(dtype, str) else getattr(dtype, "full_name", "")
-    if not name.startswith(("torch.cuda.", f"torch.{context.NAME}.")):
-        return usual(x, dtype, *args, **named)
-    return x.to(context.NAME, getattr(torch, name.rpartition(".")[2]).dtype)
+    ours = _as_legacy_type(dtype)
+    return x.to(context.NAME, ours.dtype) if ours else usual(x, dtype, *args, **named)
 
 
-def _legacy_type(name: str) -> Any:
-    on_cpu = getattr(torch, name)
-
-    def make(*args: Any, device: Any = None) -> Any:
-        return on_cpu(*args).to(context.NAME)
-
-    vars(make).update(full_name=f"torch.cuda.{name}", dtype=on_cpu.dtype)
-    return make
+def _new_tensor(cls: type[Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    x = torch._C.TensorBase.__new__(cls, *args, **kwargs)
+    is_default = cls is Tensor and _LegacyType.default and not kwargs.get("device")
+    return x.to(context.NAME) if is_default else x
 
 
-def _install_tensors() -> None:
-    """Every factory ends in one of these two, so a tensor that is made for CUDA lies on ours."""
+def _set_default_type(usual: Callable[[Any], None], given: Any) -> None:
+    """Unlike a default device, it also places what `torch.Tensor(...)` makes."""
+    ours = _as_legacy_type(given)
+    usual(ours.on_cpu if ours else given)
+    if ours or _LegacyType.default:
+        torch.set_default_device(context.NAME if ours else None)
+        Tensor.__new__ = staticmethod(_new_tensor)  # type: ignore[method-assign, assignment]
+    _LegacyType.default = ours
+
+
+def _no_cuda_array(_: Tensor) -> NoReturn:
+    raise AttributeError("__cuda_array_interface__ needs real CUDA, and this has no address")
+
+
+def _install_factories() -> None:
+    """All but a few end in `empty`, so a tensor that is made for CUDA lies on ours."""
 
     def make(kernel: Callable[..., Tensor], *args: Any, **options: Any) -> Tensor:
         context.check_index(options["device"].index)
@@ -90,13 +130,29 @@ def _install_tensors() -> None:
     with warnings.catch_warnings(action="ignore"):  # that a kernel is replaced
         _LIBRARY.impl(aten.empty.memory_format, functools.partial(make, memory.empty), "CUDA")
         _LIBRARY.impl("empty_strided", functools.partial(make, memory.empty_strided), "CUDA")
+        for op in (aten.tril_indices.default, aten.triu_indices.default):
+            _LIBRARY.impl(op, functools.partial(_renaming, op), "CUDA")
+    # Default devices and TorchScript know functions by their identity, and list them on first use.
+    _device._device_constructors()
+    _builtins._get_builtin_table()
+    for name in ("tensor", "as_tensor", "asarray"):
+        around(torch, name, _renaming)
+        _builtins._register_builtin(getattr(torch, name), f"aten::{name}")
+    around(_device.DeviceContext, "__init__", _renaming)
+    around(FakeTensor, "__new__", _renaming)  # which stand for tensors while compilers trace
+
+
+def _install_tensors() -> None:
     around(Tensor, "to", _renaming)
     around(Tensor, "type", _type)
-    for name in ("tensor", "as_tensor", "set_default_device", "get_device_module"):
-        around(torch, name, _renaming)
-    around(FakeTensor, "__new__", _renaming)  # which stand for tensors while compilers trace
+    around(torch, "set_default_tensor_type", _set_default_type)
+    around(torch, "get_device_module", _renaming)
+    around(torch.jit, "load", _renaming)
     changes: Any = Tensor
     changes.cuda, changes.is_cuda = _cuda, property(memory.is_ours)
+    changes.__cuda_array_interface__ = property(_no_cuda_array)
+    changes = torch.UntypedStorage
+    changes.cuda = lambda x, device=None, *_, **__: x.to(device=torch.device(_device_of(device)))
 
 
 @contextlib.contextmanager
@@ -158,6 +214,7 @@ def _install_distributed() -> None:
 def install() -> None:
     """Without a GPU, programs go on finding no CUDA, and take their own way for that."""
     context.answer_to("cuda")
+    _install_factories()
     _install_tensors()
     _install_module()
     _install_autocast()

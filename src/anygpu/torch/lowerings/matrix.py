@@ -10,6 +10,7 @@ from anygpu import ops
 from anygpu.ir import dtypes
 from anygpu.ir.graph import Value
 from anygpu.ops.indexing import take
+from anygpu.torch.dtypes import ours
 from anygpu.torch.lowerings.operands import as_value, demand, wide
 from anygpu.torch.lowerings.registry import aten, composite, lowering
 
@@ -29,6 +30,22 @@ def add_product(c: Value, a: Value, b: Value, *, beta: float = 1, alpha: float =
     y = y * as_value(y.graph, alpha, y.dtype)
     added = ops.broadcast_to(wide(c), y.shape) * as_value(y.graph, beta, y.dtype)
     return y if beta == 0 else y + added
+
+
+def _promoted(a: Value, b: Value, dtype: torch.dtype) -> tuple[Value, Value]:
+    demand(a.dtype == b.dtype, f"its operands are {a.dtype} and {b.dtype}")
+    return ops.cast(a, ours(dtype)), ops.cast(b, ours(dtype))
+
+
+@lowering(aten.mm.dtype, aten.bmm.dtype)
+def product_in(a: Value, b: Value, out_dtype: torch.dtype) -> Value:
+    return product(*_promoted(a, b, out_dtype))
+
+
+@lowering(aten.addmm.dtype, aten.baddbmm.dtype)
+def add_product_in(c: Value, a: Value, b: Value, out_dtype: torch.dtype, **scales: float) -> Value:
+    a, b = _promoted(a, b, out_dtype)
+    return add_product(ops.cast(c, a.dtype), a, b, **scales)
 
 
 @lowering(aten.addbmm)
