@@ -1,5 +1,7 @@
 """Programs that were written for CUDA, under `anygpu exec --all`."""
 
+from pathlib import Path
+
 from tests.pytorch import programs
 
 EXEC = ("-m", "anygpu", "exec", "--all", "--report")
@@ -112,6 +114,25 @@ def test_older_and_rarer_spellings(tmp_path):
         assert (torch.Tensor([1]) + torch.ones(1)).type() == "torch.DoubleTensor"
     """
     programs.run(source, tmp_path, before=EXEC, ANYGPU_TORCH_FALLBACK="0")
+
+
+def test_libraries_that_look_for_cuda_import_and_train(tmp_path):
+    source = """
+        import sys
+        import bitsandbytes, diffusers.models, lightning, peft, torch, transformers
+
+        _, folder, root = sys.argv
+        sys.path.append(root)
+        from tests.pytorch import tiny
+
+        data = [{"input_ids": x, "labels": x} for x in torch.randint(2, 60, (2, 8))]
+        settings = transformers.TrainingArguments(folder, max_steps=1, report_to=[])
+        model = peft.get_peft_model(tiny.llama(), peft.LoraConfig()).cuda()
+        with tiny.on_the_gpu():
+            transformers.Trainer(model, settings, train_dataset=data).train()
+        assert all(x.is_cuda for x in model.parameters())
+    """
+    programs.run(source, tmp_path, before=EXEC, arguments=[tmp_path, Path(__file__).parents[2]])
 
 
 def test_without_a_gpu_there_is_still_no_cuda(tmp_path):

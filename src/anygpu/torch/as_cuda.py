@@ -57,8 +57,13 @@ def _renaming(usual: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return usual(*map(_ours, args), **{name: _ours(x) for name, x in kwargs.items()})
 
 
-def _refuse(name: str, *_: Any, **__: Any) -> NoReturn:
-    raise UnsupportedError(f"torch.cuda.{name} needs real CUDA, and anygpu only stands in for it")
+def _refusing(name: str) -> type:
+    """A class, since libraries name these in annotations, and derive from them."""
+
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise UnsupportedError(f"torch.cuda.{name} needs real CUDA, and anygpu only stands in")
+
+    return type(name, (), {"__new__": refuse})
 
 
 def _device_of(given: Any) -> Any:
@@ -167,7 +172,7 @@ def _install_module() -> None:
         x: vars(module)[x] for x in shared if callable(vars(module)[x])
     } | _OLD_NAMES
     ours |= {x: lambda *_, answer=answer, **__: answer for x, answer in _ANSWERS.items()}
-    ours |= {x: functools.partial(_refuse, x) for x in _NEED_CUDA}
+    ours |= {x: _refusing(x) for x in _NEED_CUDA}
     ours |= {x: _legacy_type(x) for x in names if x.endswith("Tensor") and hasattr(torch, x)}
     ours["get_device_capability"] = lambda device=None: module.get_device_properties(device)[-2:]
     ours["memory_summary"] = lambda device=None, abbreviated=False: f"{module.memory_stats(device)}"
@@ -176,6 +181,8 @@ def _install_module() -> None:
     for name in ("range_push", "range_pop", "mark"):
         setattr(torch.cuda.nvtx, name, lambda *_: 0)
     vars(torch.cuda.nvtx)["range"] = _nvtx_range
+    # bitsandbytes looks this up as it is imported, if there is CUDA.
+    vars(torch._C)["_cuda_getCurrentRawStream"] = _refusing("Stream.cuda_stream")
 
 
 def _install_autocast() -> None:
