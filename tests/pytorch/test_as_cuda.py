@@ -90,6 +90,8 @@ def test_older_and_rarer_spellings(tmp_path):
         with torch.cuda.device_of(x):
             assert torch.tril_indices(2, 2, device="cuda").tolist() == [[0, 1, 1], [0, 0, 1]]
         assert torch.asarray([1], device="cuda").is_cuda
+        torch.cuda.default_generators[0].manual_seed(5)
+        assert torch.cuda.initial_seed() == 5
         with torch.device("cuda"):
             assert torch.tensor(1).is_cuda and torch.as_tensor([1]).is_cuda
         with torch.device("meta"):

@@ -99,3 +99,11 @@ def test_the_cpus_generators_are_as_they_were():
     assert isinstance(torch.default_generator, torch.Generator | None)
     assert isinstance(Mine(), Mine) and not isinstance(torch.Generator(), Mine)
     assert issubclass(Mine, torch.Generator) and not isinstance(1, torch.Generator)
+
+
+@pytest.mark.skipif(not hasattr(torch.accelerator, "random"), reason="PyTorch 2.14 added it")
+def test_the_accelerators_random_state_is_the_devices():
+    torch.manual_seed(3)
+    state, first = torch.accelerator.random.get_rng_state(), draw()
+    torch.anygpu.set_rng_state(state)
+    assert draw() == first and torch.accelerator.random.initial_seed() == 3

@@ -18,6 +18,7 @@ from torch.utils import _device
 from anygpu.errors import UnsupportedError
 from anygpu.torch.patches.wrapping import around
 from anygpu.torch.runtime import context, memory, module
+from anygpu.torch.runtime.random import KEYS
 
 aten = torch.ops.aten
 
@@ -176,6 +177,7 @@ def _install_module() -> None:
     ours |= {x: _legacy_type(x) for x in names if x.endswith("Tensor") and hasattr(torch, x)}
     ours["get_device_capability"] = lambda device=None: module.get_device_properties(device)[-2:]
     ours["memory_summary"] = lambda device=None, abbreviated=False: f"{module.memory_stats(device)}"
+    ours["default_generators"] = (KEYS,)
     for each in (torch.cuda, torch.cuda.memory, torch.cuda.random):
         vars(each).update({name: x for name, x in ours.items() if name in vars(each)})
     for name in ("range_push", "range_pop", "mark"):

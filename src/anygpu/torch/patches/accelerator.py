@@ -6,6 +6,7 @@ import torch
 
 from anygpu.torch.dtypes import OURS
 from anygpu.torch.runtime import context, module
+from anygpu.torch.runtime.random import KEYS, Keys
 
 
 def _nothing(*_: object) -> None:
@@ -17,11 +18,17 @@ def _capability(index: int) -> dict[str, Any]:
     return {"supported_dtypes": set(OURS)}
 
 
+def _default_generator(index: int) -> Keys:
+    context.check_index(index)
+    return KEYS
+
+
 def install() -> None:
     # The public functions call these by name, so it is no matter who has imported them already.
     answers = {
         "setDeviceIndex": module.set_device,
         "getDeviceCapability": _capability,
+        "getDefaultGenerator": _default_generator,
         "getStream": module.current_stream,
         "synchronizeDevice": module.synchronize,
         "isAllocatorInitialized": lambda: True,

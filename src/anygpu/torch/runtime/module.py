@@ -178,14 +178,14 @@ def manual_seed(seed: int) -> None:
 
 
 def seed() -> None:
-    KEYS.manual_seed(None)
+    KEYS.seed()
 
 
 manual_seed_all, seed_all = manual_seed, seed
 
 
 def initial_seed() -> int:
-    return KEYS.seed
+    return KEYS.initial_seed()
 
 
 def get_rng_state(device: Which = None) -> Tensor:

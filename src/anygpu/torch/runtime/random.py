@@ -20,17 +20,26 @@ def _scrambled(x: int) -> int:
 
 
 class Keys:
+    """The device's default generator, with the methods of `torch.Generator`."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self.seed, self._drawn = torch.initial_seed(), 0
+        self._seed, self._drawn = torch.initial_seed(), 0
 
-    def manual_seed(self, seed: int | None) -> None:
+    def manual_seed(self, seed: int) -> None:
         with self._lock:
-            self.seed, self._drawn = secrets.randbits(63) if seed is None else int(seed) & _MASK, 0
+            self._seed, self._drawn = int(seed) & _MASK, 0
+
+    def seed(self) -> int:
+        self.manual_seed(seed := secrets.randbits(63))
+        return seed
+
+    def initial_seed(self) -> int:
+        return self._seed
 
     def get_state(self) -> Tensor:
         with self._lock:
-            data = self.seed.to_bytes(8, "little") + self._drawn.to_bytes(8, "little")
+            data = self._seed.to_bytes(8, "little") + self._drawn.to_bytes(8, "little")
         return torch.tensor(list(data), dtype=torch.uint8, device="cpu")
 
     def set_state(self, state: Tensor) -> None:
@@ -40,7 +49,7 @@ class Keys:
             )
         data = bytes(state.tolist())
         with self._lock:
-            self.seed, self._drawn = (int.from_bytes(x, "little") for x in (data[:8], data[8:]))
+            self._seed, self._drawn = (int.from_bytes(x, "little") for x in (data[:8], data[8:]))
 
     def draw(self, generator: torch.Generator | None) -> int:
         """64 bits. A generator of the CPU gives them if the caller passed one."""
@@ -49,7 +58,7 @@ class Keys:
             return _scrambled(int(bits))
         with self._lock:
             self._drawn += 1
-            return _scrambled(_scrambled(self.seed) + self._drawn * _GOLDEN_RATIO & _MASK)
+            return _scrambled(_scrambled(self._seed) + self._drawn * _GOLDEN_RATIO & _MASK)
 
 
 KEYS = Keys()
