@@ -101,10 +101,11 @@ def test_older_and_rarer_spellings(tmp_path):
             def forward(self, x):
                 return x @ self.weight + torch.tensor([1.0, 2.0], device=x.device)
 
-        model = Scripted(2, 2)
-        torch.jit.save(torch.jit.script(model), file := io.BytesIO())
-        loaded = torch.jit.load(io.BytesIO(file.getvalue()), map_location="cuda")
-        torch.testing.assert_close(loaded(x).cpu(), expected := model(x.cpu()))
+        expected = (model := Scripted(2, 2))(x.cpu())
+        if hasattr(torch.jit, "load"):
+            torch.jit.save(torch.jit.script(model), file := io.BytesIO())
+            loaded = torch.jit.load(io.BytesIO(file.getvalue()), map_location="cuda")
+            torch.testing.assert_close(loaded(x).cpu(), expected)
         torch.testing.assert_close(nn.parallel.data_parallel(model.cuda(), x, [0]).cpu(), expected)
         torch.save(x.cpu(), file := io.BytesIO())
         assert torch.load(io.BytesIO(file.getvalue()), lambda data, _: data.cuda(0)).equal(x)

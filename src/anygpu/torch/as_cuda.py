@@ -153,7 +153,8 @@ def _install_tensors() -> None:
     around(Tensor, "type", _type)
     around(torch, "set_default_tensor_type", _set_default_type)
     around(torch, "get_device_module", _renaming)
-    around(torch.jit, "load", _renaming)
+    if hasattr(torch.jit, "load"):  # which PyTorch 2.16 has dropped
+        around(torch.jit, "load", _renaming)
     changes: Any = Tensor
     changes.cuda, changes.is_cuda = _cuda, property(memory.is_ours)
     changes.__cuda_array_interface__ = property(_no_cuda_array)
