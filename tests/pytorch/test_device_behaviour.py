@@ -312,3 +312,15 @@ def test_operators_ignore_a_shape_that_a_subclass_claims():
 def test_the_margin_loss_of_one_sample_is_a_number():
     loss, labels = nn.MultiLabelMarginLoss(reduction="none"), torch.tensor([3, 0, -1, 1])
     assert_as_on_cpu(lambda device: loss(numbers(device, 4), labels.to(device)))
+
+
+@pytest.mark.parametrize("antialias", [False, True])
+def test_resized_bytes_saturate_after_each_axis(antialias):
+    """The CPU's weights are fixed-point, so each of the two axes may round the other way."""
+    x = torch.randint(256, (1, 3, 40, 50), generator=torch.Generator().manual_seed(0)).byte()
+    found, expected = (
+        nn.functional.interpolate(x.to(device), (32, 60), mode="bicubic", antialias=antialias).cpu()
+        for device in (DEVICE, "cpu")
+    )
+    torch.testing.assert_close(found, expected, rtol=0, atol=2)
+    assert (found != expected).float().mean() < 0.02

@@ -170,10 +170,14 @@ class _Interpolation:
         for line in (each for each in lines if not self._skips(each)):
             pixels = self._sources(line)
             bands.append(Band(line.axis, pixels, self._weight(line, pixels, line.outputs)))
-        y = through(ops.cast(x, floating(x.dtype)), bands)
+        y = ops.cast(x, floating(x.dtype))
         if x.dtype in dtypes.FLOATS:
-            return y
-        return ops.clip(ops.floor(y + 0.5), dtypes.lowest(x.dtype), dtypes.highest(x.dtype))
+            return through(y, bands)
+        # PyTorch follows Pillow: it rounds and saturates after each axis, from the last.
+        limits = dtypes.lowest(x.dtype), dtypes.highest(x.dtype)
+        for band in reversed(bands):
+            y = ops.clip(ops.floor(through(y, [band]) + 0.5), *limits)
+        return y
 
     def backward(self, grad: Value, lines: Sequence[_ScaledAxis]) -> Value:
         bands = []
