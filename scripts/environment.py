@@ -36,7 +36,8 @@ def prepare(*extras: str) -> Path:
     if not all(stamp.exists() and stamp.read_text() == state for stamp in stamps):
         wanted = f"[{','.join(extras)}]" if extras else ""
         print(f"Installing anygpu{wanted}, which can take a few minutes", flush=True)
-        require(PYTHON, "-m", "pip", "install", "--quiet", "--editable", f".{wanted}")
+        options = "--quiet", "--no-compile"  # most of the packages' modules are never imported
+        require(PYTHON, "-m", "pip", "install", *options, "--editable", f".{wanted}")
         for stamp in stamps:
             stamp.write_text(state)
     return PYTHON
@@ -66,9 +67,9 @@ def succeeds(*command: str | Path) -> bool:
         return False
 
 
-def require(*command: str | Path, advice: str = "") -> None:
-    """Run a command in the checkout, and end the script with a message if it fails."""
-    if subprocess.run(command, cwd=ROOT).returncode != 0:
+def require(*command: str | Path, advice: str = "", cwd: str | Path = ROOT) -> None:
+    """Run a command, and end the script with a message if it fails."""
+    if subprocess.run(command, cwd=cwd).returncode != 0:
         sys.exit(f"This command failed: {shlex.join(map(str, command))}\n{advice}".strip())
 
 

@@ -42,6 +42,8 @@ TWO_MASKS = ["--masks=full,floor", "-k", "not (bound and buffers)"]
 UNMASKED = ["--masks=full", "-k", "not floor and not (bound and buffers)"]
 # Where its vectors are wider than the processor's, lavapipe rounds halves away from zero.
 WRONG_WITH_16_LANES = "tests/kernels/test_elementwise.py::test_halves_round_to_even"
+# These emulate GPUs whose subgroups have one known width.
+WITH_OWN_SUBGROUPS = ["tests/kernels/test_other_gpus.py", "tests/kernels/test_fragments.py"]
 VALIDATED_TESTS = [
     *("tests/kernels", "tests/runtime", "tests/graphics/test_vulkan.py"),
     *("tests/export/test_running.py", "tests/export/test_recording.py"),
@@ -73,7 +75,8 @@ PROBE = f"import sys, anygpu; sys.exit(0 if anygpu.devices('vulkan') else {HAS_N
 def pytest(arguments: list[str], variables: dict[str, str], log: IO[str] | None = None) -> int:
     command = [PYTHON, "-m", "pytest", *arguments]
     # Mesa's software driver spends more time optimising the tests' shaders than running them.
-    environment = {"GALLIVM_PERF": "nopt"} | os.environ | variables
+    # OpenMP's threads spin while they wait, on a core that another run needs.
+    environment = {"GALLIVM_PERF": "nopt", "OMP_NUM_THREADS": "1"} | os.environ | variables
     environment.pop("PYTHONDONTWRITEBYTECODE", None)  # hundreds of processes import anygpu
     return subprocess.run(command, cwd=ROOT, env=environment, stdout=log, stderr=log).returncode
 
@@ -213,7 +216,7 @@ def other_subgroups(lavapipe: dict[str, str]) -> Runs:
     kernels, runs = ["--override-ini", "testpaths=tests/kernels", *UNMASKED], {}
     for lanes, others in {4: [], 16: [f"--deselect={WRONG_WITH_16_LANES}"]}.items():
         runs[f"Kernels, with subgroups of {lanes}"] = (
-            [*kernels, "--ignore=tests/kernels/test_other_gpus.py", *others],
+            [*kernels, *(f"--ignore={path}" for path in WITH_OWN_SUBGROUPS), *others],
             lavapipe | drivers.with_subgroups_of(lanes),
         )
     return runs | {"Kernels, on SwiftShader": (kernels, drivers.swiftshader())}

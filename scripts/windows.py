@@ -152,7 +152,11 @@ def build_host() -> None:
     """A program in C, for the tests of the provider's library."""
     ort_tables.bring_headers()
     compiler = [PYTHON, "-m", "ziglang", "cc", "-target", "x86_64-windows-gnu", "-O1", "-s"]
-    require(*compiler, "-I", ort_tables.HEADERS, "tests/ort/host.c", "-o", HOME / "host.exe")
+    arguments = "-I", ort_tables.HEADERS, ROOT / "tests/ort/host.c", "-o", HOME / "host.exe"
+    # Zig takes over a minute to build Windows' C runtime, and keys it by the path from the working
+    # directory to its own. From a temporary one, this shares it with `anygpu export --build`.
+    with tempfile.TemporaryDirectory() as scratch:
+        require(*compiler, *arguments, cwd=scratch)
     shutil.copy(WINDOWS_PYTHON / "ucrtbase.dll", HOME)  # or it would get Wine's
 
 

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import tempfile
 
 from anygpu.export import build, project
 from tests.export import small
@@ -46,11 +47,11 @@ def compile_programs():
     )
     common += ["-I", FOLDER, library.with_suffix(".lib")]
     models = f"-DMODELS(X)={' '.join(f'X({name})' for name in project.models_in(FOLDER))}"
-    subprocess.run(
-        [*zig, "cc", HERE / "driver.c", *common, models, "-o", FOLDER / "driver.exe"], check=True
-    )
+    driver = [*zig, "cc", HERE / "driver.c", *common, models, "-o", FOLDER / "driver.exe"]
     frame = [EXAMPLES / "export/frame_d3d12.cpp", "-DANYGPU_USING_LIBRARY", "-ld3d12", "-w"]
-    subprocess.run([*zig, "c++", *frame, *common, "-o", FOLDER / "frame.exe"], check=True)
+    with tempfile.TemporaryDirectory() as scratch:  # from which Zig finds the library's C runtime
+        for command in (driver, [*zig, "c++", *frame, *common, "-o", FOLDER / "frame.exe"]):
+            subprocess.run(command, check=True, cwd=scratch)
 
 
 if __name__ == "__main__":
