@@ -324,3 +324,4 @@ def test_resized_bytes_saturate_after_each_axis(antialias):
     )
     torch.testing.assert_close(found, expected, rtol=0, atol=2)
     assert (found != expected).float().mean() < 0.02
+    assert not anygpu.torch.fallbacks()
